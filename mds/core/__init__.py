@@ -1,0 +1,1 @@
+"""The data model and its rules. Nothing here does I/O."""

@@ -1,0 +1,156 @@
+"""The element types that a set can hold, and conversions that lose nothing."""
+
+import re
+import sys
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mds.core.errors import SchemaError, import_extra
+
+Array: TypeAlias = NDArray[Any]
+Bytes: TypeAlias = NDArray[np.uint8]
+Ints: TypeAlias = NDArray[np.int64]
+DType: TypeAlias = np.dtype[Any]
+
+BOOL = np.dtype(np.bool_)
+BYTE = np.dtype(np.uint8)
+INT64 = np.dtype(np.int64)
+
+_NAMES = re.compile(
+    r"bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16|complex(64|128)|[US][1-9][0-9]{0,7}"
+    r"|(datetime|timedelta)64(\[([1-9][0-9]{0,8})?([YMWDhms]|[munpfa]s)\])?"
+)
+_LARGEST_EXACT_FLOAT = 2**53
+
+
+@lru_cache(maxsize=1024)
+def dtype_name(dtype: DType) -> str:
+    """The name that files and messages use."""
+    return dtype.str[1:] if dtype.kind in "US" else dtype.name
+
+
+def parse_dtype(name: str) -> DType:
+    if not _NAMES.fullmatch(name):
+        raise SchemaError(
+            f"dtype {name!r} cannot be stored; convert it with .astype() to bool, a number, a time "
+            "or fixed-width text (str), or use mds.Ragged.from_rows for rows of unequal length"
+        )
+    dtype: DType = np.dtype(
+        import_extra("ml_dtypes", "bfloat16").bfloat16 if name == "bfloat16" else name
+    )
+    return dtype
+
+
+def kind(dtype: DType) -> str:
+    """NumPy's letter for the family, with bfloat16 among the floats."""
+    return "f" if dtype.kind == "V" else dtype.kind
+
+
+def widest(dtypes: Iterable[DType]) -> DType | None:
+    """The dtype that holds all of these, if they are of one family."""
+    distinct = set(dtypes)
+    if len(distinct) == 1:
+        return distinct.pop()
+    kinds = {kind(dtype) for dtype in distinct}
+    if len(kinds) > 1 or not kinds <= set("iufcUS"):
+        return None
+    largest = max(distinct, key=lambda dtype: dtype.itemsize)
+    # Neither of float16 and bfloat16 holds the other.
+    return np.dtype(np.float32) if kinds == {"f"} and largest.itemsize == 2 else largest
+
+
+def to_array(data: Any) -> Array:
+    """`data` as an array of a supported dtype, sharing its memory where possible."""
+    array = data if type(data) is np.ndarray else _convert(data)
+    if array.ndim == 0:
+        raise SchemaError(
+            f"expected an array with the examples on axis 0, found a {type(data).__name__} "
+            "with no axes; wrap it in a list"
+        )
+    parse_dtype(dtype_name(array.dtype))
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _convert(data: Any) -> Array:
+    masked = sys.modules.get("numpy.ma")
+    if masked and isinstance(data, masked.MaskedArray):
+        raise SchemaError(
+            "a numpy.ma array would lose its mask; "
+            "pass mds.Field(a.data, mask=~np.ma.getmaskarray(a))"
+        )
+    try:
+        if str(getattr(data, "dtype", "")) == "torch.bfloat16":
+            return np.asarray(data.view(sys.modules["torch"].int16)).view(parse_dtype("bfloat16"))
+        array = np.asarray(data)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise SchemaError(
+            f"a {type(data).__name__} does not convert to an array ({error}); "
+            "for rows of unequal length, use mds.Ragged.from_rows"
+        ) from None
+    if not hasattr(data, "dtype") and _items_changed(data, array):
+        raise SchemaError(
+            f"mixed items would change on conversion to {dtype_name(array.dtype)}; "
+            "convert them to one type yourself, or make them separate fields"
+        )
+    return array
+
+
+def _items_changed(data: Any, array: Array) -> bool:
+    """Whether NumPy made text of numbers, or rounded large integers, to find one dtype."""
+    text = array.dtype.kind in "US"
+    large = array.dtype.kind in "fc" and (np.abs(array) >= np.float64(_LARGEST_EXACT_FLOAT)).any()
+    if not (text or large):
+        return False
+    items = data.astype(object) if hasattr(data, "astype") else data
+    changed = np.asarray(items, dtype=object) != array.astype(object)
+    return bool(np.any(changed & (array == array)))
+
+
+def cast_exactly(array: Array, dtype: DType) -> Array:
+    """Cast, allowing floats to round but nothing to wrap, overflow or be cut."""
+    if array.dtype == dtype:
+        return array
+    source, target = kind(array.dtype), kind(dtype)
+    numbers = source in "biuf" and target in "biufc"
+    if not array.size:
+        return np.empty(array.shape, dtype)
+    if numbers or source == target or (source == "i" and target in "mM"):
+        with np.errstate(all="ignore"):
+            cast = array.astype(dtype)
+            if target in "fc" and source in "fc":
+                kept = np.isfinite(cast) == np.isfinite(array)
+            elif numbers:
+                kept = (cast.real.astype(array.dtype) == array) & ((cast.real < 0) == (array < 0))
+            else:
+                kept = (cast.astype(array.dtype) == array) | (array != array)
+        if kept.all():
+            return cast
+        array = array[~kept]
+    raise SchemaError(f"{dtype_name(dtype)} cannot hold {array.item(0)!r}")
+
+
+def as_bytes(array: Array) -> Bytes:
+    """The elements in C order, as flat bytes. It copies only a strided array."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def from_bytes(data: Bytes, dtype: DType, shape: tuple[int, ...]) -> Array:
+    return np.ndarray(shape, dtype, data)
+
+
+def canonical_bytes(array: Array) -> Bytes:
+    """As `as_bytes`, with one bit pattern for every NaN."""
+    data = as_bytes(array)
+    if kind(array.dtype) not in "fc":
+        return data
+    floats = data.view(array.real.dtype)
+    with np.errstate(invalid="ignore"):
+        missing = np.isnan(floats)
+    if missing.any():
+        floats = floats.copy()
+        floats[missing] = np.nan
+    return floats.view(np.uint8)

@@ -1,0 +1,87 @@
+"""The errors and warnings that users see."""
+
+import importlib
+import inspect
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+
+class MdsError(Exception):
+    """The root of every error that this package defines."""
+
+
+class SchemaError(MdsError, ValueError):
+    """Input is malformed, or does not match other input."""
+
+
+class FormatError(MdsError, ValueError):
+    """A file is not of the kind that was expected."""
+
+
+class CorruptFileError(MdsError, ValueError):
+    """A file is of the right kind, but damaged or cut short."""
+
+
+class UnsupportedVersionError(MdsError, ValueError):
+    """A file needs a newer release of this package."""
+
+
+class LimitError(MdsError, ValueError):
+    """Input is larger than a stated limit."""
+
+
+class SourceChangedError(MdsError, RuntimeError):
+    """A file was replaced or removed while it was in use."""
+
+
+class OccupiedError(FormatError, FileExistsError):
+    """The target of a save holds something that is not ours to replace."""
+
+
+class LockedError(MdsError, BlockingIOError):
+    """Another writer holds the file."""
+
+
+class TransferError(MdsError, OSError):
+    """A remote store could not be reached, or broke off."""
+
+
+class RefusedError(TransferError, PermissionError):
+    """A remote store refused the credentials."""
+
+
+@contextmanager
+def concerning(subject: str) -> Iterator[None]:
+    """Start the message of any `MdsError` with the file or field that it is about."""
+    try:
+        yield
+    except MdsError as error:
+        error.args = (f"{subject}: {error}",)
+        raise
+
+
+def warn(message: str) -> None:
+    """Warn at the first caller outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("mds."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def install_hint(extra: str) -> str:
+    return f'in a clone of multidataset, run: pip install ".[{extra}]"'
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise ModuleNotFoundError(
+            f"this needs {error.name}, from the extra multidataset[{extra}]; {install_hint(extra)}",
+            name=error.name,
+        ) from None

@@ -1,0 +1,221 @@
+"""One array with its mask and options, and the rules that tie them together."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mds.core.dtypes import Array, DType, canonical_bytes, cast_exactly, dtype_name, kind, to_array
+from mds.core.errors import SchemaError, concerning
+from mds.core.plain import to_plain
+from mds.core.ragged import to_values, unnest
+from mds.core.schema import Classes, Column, FieldSchema, Role, Schema
+
+TimeAxis: TypeAlias = int | Mapping[str, int] | None
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Field:
+    """An array or a `Ragged`, with what it takes to pad and read it.
+
+    Args:
+        mask: Non-zero where the values are valid. It is per example (`[N]`, `[N, 1]`), per step
+            (`[N, T]`), or has the values' rank with each axis equal or 1.
+        time_axis: The one axis that may be padded: 1 for `[N, T, C]`, 2 for `[N, C, T]`.
+        pad_value: What to pad with. By default zero, `""` for text, and -1 with `classes`.
+        classes: The names of an integer field's codes. A negative code means "no class".
+    """
+
+    values: Any
+    mask: Any
+    time_axis: int | None
+    pad_value: Any
+    classes: Classes | None
+
+    def __init__(
+        self,
+        values: Any,
+        *,
+        mask: Any = None,
+        time_axis: int | None = None,
+        pad_value: Any = None,
+        classes: Iterable[str | int] | None = None,
+    ) -> None:
+        values = to_values(values)
+        if mask is not None:
+            with concerning("mask"):
+                mask = to_array(mask)
+            if len(mask) != len(values):
+                raise SchemaError(
+                    f"the mask has {len(mask)} examples, but the values have {len(values)}; "
+                    "both need the examples on axis 0"
+                )
+        vars(self).update(
+            values=values,
+            mask=mask,
+            time_axis=None if time_axis is None else _to_axis(time_axis),
+            pad_value=None if pad_value is None else to_pad(pad_value, values.dtype),
+            classes=None if classes is None else _to_classes(classes),
+        )
+        check_field(describe(self, "", "feature"), time_axis_may_follow=True)
+        if self.classes is not None:
+            check_codes(unnest(values)[1], self.classes, self.pad_value)
+
+
+def assemble(spec: FieldSchema, values: Any, mask: Any) -> Field:
+    """The `Field` for columns that are known to fit `spec`, without checking them again."""
+    field = object.__new__(Field)
+    vars(field).update(
+        values=values,
+        mask=mask,
+        time_axis=spec.time_axis,
+        pad_value=spec.pad_value,
+        classes=spec.classes,
+    )
+    return field
+
+
+def describe(field: Field, name: str, role: Role) -> FieldSchema:
+    levels, items = unnest(field.values)
+    return FieldSchema(
+        name,
+        role,
+        items.dtype,
+        items.shape[1:],
+        len(levels),
+        None if field.mask is None else Column(field.mask.dtype, field.mask.shape[1:]),
+        field.time_axis,
+        field.classes,
+        pad_bytes(field.pad_value, items.dtype),
+    )
+
+
+def _to_axis(axis: Any) -> int:
+    if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
+        raise SchemaError(f"time_axis must be an axis number, such as 1 or 2, found {axis!r:.40}")
+    return operator.index(axis)
+
+
+def to_pad(value: Any, dtype: DType) -> Any:
+    """`value` as a scalar of `dtype`."""
+    given = np.asarray(value)
+    try:
+        if given.ndim == 0:
+            return cast_exactly(given.reshape(1), dtype)[0]
+    except SchemaError:
+        pass
+    raise SchemaError(
+        f"{dtype_name(dtype)} cannot hold the pad_value {value!r:.40}; "
+        "choose one value that it can hold, or a wider dtype"
+    )
+
+
+def pad_bytes(value: Any, dtype: DType) -> bytes | None:
+    return None if value is None else canonical_bytes(np.array([value], dtype)).tobytes()
+
+
+def _to_classes(classes: Iterable[Any]) -> Classes:
+    if isinstance(classes, str | bytes | Set | Mapping) or not isinstance(classes, Iterable):
+        raise SchemaError(
+            f"classes must be a list of names in code order, found a {type(classes).__name__}"
+        )
+    with concerning("classes"):
+        names = tuple(map(to_plain, classes))
+    for name in names:
+        if type(name) not in (str, int):
+            raise SchemaError(f"the class {name!r:.40} is not text or an integer; use str()")
+    return names
+
+
+def check_codes(codes: Array, classes: Classes, pad_value: Any) -> None:
+    if not codes.size or int(codes.max()) < len(classes):
+        return
+    unnamed = codes[codes >= len(classes)]
+    if pad_value is not None:
+        unnamed = unnamed[unnamed != pad_value]
+    if unnamed.size:
+        raise SchemaError(
+            f"the code {unnamed[0]} has no name among {len(classes)} classes; "
+            "add the missing classes, or use a negative code for none"
+        )
+
+
+def check_field(field: FieldSchema, *, time_axis_may_follow: bool = False) -> None:
+    """Refuse options that do not fit the values."""
+    if field.depth and (field.mask is not None or field.time_axis is not None):
+        raise SchemaError(
+            "a Ragged takes no mask or time_axis, as its offsets give each row's length; "
+            "leave them out, or use a padded array"
+        )
+    if field.time_axis is not None and field.time_axis not in field.axes:
+        raise SchemaError(
+            f"time_axis={field.time_axis} is not an axis of {field.column} after the examples; "
+            "use 1 for [N, T, C] and 2 for [N, C, T]"
+        )
+    if field.classes is not None:
+        if field.dtype.kind not in "iu":
+            raise SchemaError(f"classes name integer codes, found {field.column}; convert it")
+        if len(set(field.classes)) < len(field.classes):
+            repeated = Counter(field.classes).most_common(1)[0][0]
+            raise SchemaError(f"the class {repeated!r} is listed twice; names must be unique")
+    if field.mask is not None:
+        _check_mask(field, field.mask, time_axis_may_follow)
+
+
+def _check_mask(field: FieldSchema, mask: Column, time_axis_may_follow: bool) -> None:
+    if kind(mask.dtype) not in "biuf":
+        raise SchemaError(f"a mask holds bools, integers or floats, found {mask}; convert it")
+    if mask.shape in ((), (1,)):
+        return
+    if len(mask.shape) == len(field.shape):
+        if all(size in (1, full) for size, full in zip(mask.shape, field.shape, strict=True)):
+            return
+    elif len(mask.shape) == 1 and field.time_axis is not None:
+        if mask.shape[0] == field.shape[field.time_axis - 1]:
+            return
+    elif len(mask.shape) == 1 and mask.shape[0] in field.shape:
+        if time_axis_may_follow:
+            return
+        raise SchemaError(
+            f"the per-step mask {mask} on {field.column} needs a time_axis; "
+            "pass time_axis=1 for [N, T, C] or 2 for [N, C, T]"
+        )
+    raise SchemaError(
+        f"the mask {mask} does not fit {field.column} with time_axis={field.time_axis}; "
+        "use [N], [N, 1], [N, T], or the values' rank with each axis equal or 1"
+    )
+
+
+def declare_time_axes(schema: Schema, time_axis: TimeAxis) -> Schema:
+    """Apply a `time_axis` argument: a dict by name, or one axis for rank-3 fields with none."""
+    if time_axis is None:
+        return schema
+    if isinstance(time_axis, Mapping):
+        with concerning("time_axis"):
+            schema.require(time_axis)
+        axes = {name: _to_axis(axis) for name, axis in time_axis.items() if axis is not None}
+    else:
+        axis = _to_axis(time_axis)
+        axes = {
+            field.name: axis
+            for field in schema.fields
+            if len(field.shape) == 2 and not field.depth and field.time_axis is None
+        }
+    fields = []
+    for field in schema.fields:
+        if field.name in axes:
+            with concerning(f"field {field.name!r}"):
+                if field.time_axis not in (None, axes[field.name]):
+                    raise SchemaError(
+                        f"it has time_axis={field.time_axis}, but the argument says "
+                        f"{axes[field.name]}; leave one of them out"
+                    )
+                field = replace(field, time_axis=axes[field.name])
+                check_field(field)
+        fields.append(field)
+    return replace(schema, fields=tuple(fields))

@@ -1,0 +1,266 @@
+"""Rows of unequal length, stored without padding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, pairwise
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from mds.core.dtypes import (
+    Array,
+    DType,
+    Ints,
+    as_bytes,
+    canonical_bytes,
+    cast_exactly,
+    dtype_name,
+    from_bytes,
+    to_array,
+    widest,
+)
+from mds.core.errors import SchemaError
+from mds.core.rows import Rows, as_array, expand, in_steps, is_single, offsets_of, to_rows
+from mds.core.spans import Spans, step_mask
+from mds.core.threads import CHUNK_BYTES, run_all
+
+
+class Ragged:
+    """Rows of unequal length: row `i` is `values[offsets[i]:offsets[i + 1]]`.
+
+    `values` may itself be a `Ragged`, as for documents of sentences of words.
+    """
+
+    __slots__ = ("_offsets", "_values")
+
+    def __init__(self, values: Any, offsets: Any) -> None:
+        self._values: Values = to_values(values)
+        self._offsets = _checked_offsets(offsets, len(self._values))
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[Any], dtype: DTypeLike | None = None) -> Ragged:
+        """Copy rows into a `Ragged`.
+
+        Each level of nested lists is a ragged level, whatever its lengths. An array is ragged on
+        its first axis only. Empty rows have no say in the dtype.
+        """
+        rows = list(rows)
+        for number, row in enumerate(rows):
+            if not _is_sequence(row):
+                raise SchemaError(f"row {number} is {row!r:.40}; each row must be a list or array")
+        filled = [row for row in rows if len(row)]
+        deciding = filled or [row for row in rows if hasattr(row, "dtype")][:1]
+        values: Values
+        if any(_is_nested(row) for row in filled):
+            values = cls.from_rows(chain.from_iterable(filled), dtype)
+        elif all(isinstance(row, list | tuple) for row in deciding):
+            values = _join_rows([to_array(list(chain.from_iterable(filled)))], dtype)
+        elif isinstance(deciding[0], Ragged):  # All rows are empty, and still have a depth.
+            levels, items = unnest(deciding[0])
+            values = nest(levels, _join_rows([items], dtype))
+        else:
+            values = _join_rows([to_array(row) for row in deciding], dtype)
+        return cls(values, offsets_of([len(row) for row in rows]))
+
+    @property
+    def values(self) -> Values:
+        return self._values
+
+    @property
+    def offsets(self) -> Ints:
+        return self._offsets
+
+    @property
+    def lengths(self) -> Ints:
+        return self._offsets[1:] - self._offsets[:-1]
+
+    @property
+    def dtype(self) -> DType:
+        return self._values.dtype
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        """As an array's shape, with `None` for each ragged axis."""
+        return (len(self), None, *self._values.shape[1:])
+
+    @property
+    def nbytes(self) -> int:
+        return self._offsets.nbytes + self._values.nbytes
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: Any) -> Values:
+        """One row for an integer; a `Ragged` for a slice, integers or booleans."""
+        chosen: Ragged = take(self, to_rows(index, len(self)))
+        return chosen.values if is_single(index) else chosen
+
+    def __iter__(self) -> Iterator[Values]:
+        return (self._values[start:stop] for start, stop in pairwise(self._offsets.tolist()))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Ragged):
+            return NotImplemented
+        (levels, items), (other_levels, other_items) = unnest(self), unnest(other)
+        return (
+            (self.dtype, self.shape) == (other.dtype, other.shape)
+            and all(map(np.array_equal, levels, other_levels))
+            and np.array_equal(canonical_bytes(items), canonical_bytes(other_items))
+        )
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("a Ragged is not one array; use its .values, or the set's .padded()")
+
+    def __repr__(self) -> str:
+        return f"Ragged(shape={self.shape}, dtype={dtype_name(self.dtype)})"
+
+
+Values: TypeAlias = Array | Ragged
+
+
+def to_values(data: Any) -> Values:
+    return data if isinstance(data, Ragged) else to_array(data)
+
+
+def _checked_offsets(offsets: Any, items: int) -> Ints:
+    array = to_array(offsets)
+    if array.ndim != 1 or array.dtype.kind not in "iu" or not len(array):
+        found = f"{dtype_name(array.dtype)} of shape {array.shape}"
+    elif array[0] != 0 or array[-1] != items:
+        found = f"they run from {array[0]} to {array[-1]}"
+    elif (falls := array[1:] < array[:-1]).any():
+        found = f"they fall at position {falls.argmax() + 1}"
+    else:
+        return array.astype(np.int64, copy=False)
+    raise SchemaError(
+        f"offsets must be integers that rise from 0 to len(values) = {items}, found: {found}; "
+        "mds.Ragged.from_rows builds them for you"
+    )
+
+
+def _is_sequence(item: Any) -> bool:
+    return isinstance(item, list | tuple | range) or bool(getattr(item, "shape", ()))
+
+
+def _is_nested(row: Any) -> bool:
+    return isinstance(row, Ragged) or (isinstance(row, list | tuple) and _is_sequence(row[0]))
+
+
+def _join_rows(arrays: Sequence[Array], dtype: DTypeLike | None) -> Array:
+    shapes = {array.shape[1:] for array in arrays}
+    if len(shapes) > 1:
+        raise SchemaError(
+            f"rows may differ on their first axis only, found items of shapes {list(shapes)[:4]}; "
+            "transpose them so that the axis of unequal length comes first"
+        )
+    dtypes = {array.dtype for array in arrays}
+    if dtype is not None:
+        target = np.dtype(dtype)
+        if target.kind in "US" and not target.itemsize:
+            target = np.result_type(target, *dtypes)
+    elif all(each.kind in "biufc" for each in dtypes):
+        target = np.result_type(*dtypes)
+    elif (common := widest(dtypes)) is not None:
+        target = common
+    else:
+        names = sorted(map(dtype_name, dtypes))
+        raise SchemaError(f"rows have the dtypes {names}; convert them to one")
+    return np.concatenate([cast_exactly(array, target) for array in arrays])
+
+
+def wrap(values: Values, offsets: Ints) -> Ragged:
+    """A `Ragged` of pieces that are known to fit, without checking them again."""
+    ragged = object.__new__(Ragged)
+    ragged._values, ragged._offsets = values, offsets
+    return ragged
+
+
+def unnest(values: Values) -> tuple[list[Ints], Array]:
+    """The offsets of each level, outermost first, and the innermost items."""
+    levels = []
+    while isinstance(values, Ragged):
+        levels.append(values.offsets)
+        values = values.values
+    return levels, values
+
+
+def nest(levels: Sequence[Ints], items: Array) -> Any:
+    """The inverse of `unnest`."""
+    values: Values = items
+    for offsets in reversed(levels):
+        values = wrap(values, offsets)
+    return values
+
+
+def extents(levels: Sequence[Ints], rows: Rows) -> Ints:
+    """`[depth, N]`: how many entries each of the rows has at each level."""
+    low = as_array(rows)
+    high, counts = low + 1, np.empty((len(levels), len(rows)), np.int64)
+    for level, offsets in enumerate(levels):
+        low, high = offsets[low], offsets[high]
+        counts[level] = high - low
+    return counts
+
+
+def take(values: Any, rows: Rows) -> Any:
+    """Rows of an array or a `Ragged`: a view for a range, else a copy."""
+    if not isinstance(values, Ragged):
+        return values[rows.start : rows.stop] if isinstance(rows, range) else _copy(values, rows)
+    if isinstance(rows, range):
+        offsets = values.offsets[rows.start : rows.stop + 1]
+        return wrap(take(values.values, range(offsets[0], offsets[-1])), offsets - offsets[0])
+    inner, starts = values.values, values.offsets[rows]
+    lengths = values.offsets[rows + 1] - starts
+    offsets = offsets_of(lengths)
+    if isinstance(inner, Ragged) or not inner.flags.c_contiguous:
+        return wrap(take(inner, expand(starts, lengths)), offsets)
+    packed = _spans(inner, starts, lengths).packed()
+    return wrap(from_bytes(packed, inner.dtype, (offsets[-1], *inner.shape[1:])), offsets)
+
+
+def _copy(array: Array, rows: Ints) -> Array:
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        return np.ascontiguousarray(array[rows])  # `take` would first copy the whole array.
+    row_bytes = array.nbytes // max(1, len(array))
+    if len(rows) * row_bytes < 8 * CHUNK_BYTES:
+        return array.take(rows, 0)
+    out = np.empty((len(rows), *array.shape[1:]), array.dtype)
+
+    def fill(some: Rows) -> None:
+        part = slice(some[0], some[-1] + 1)
+        array.take(rows[part], 0, out[part], "clip")  # The default mode buffers `out`.
+
+    run_all(fill, in_steps(range(len(rows)), max(1, 4 * CHUNK_BYTES // row_bytes)))
+    return out
+
+
+def _spans(items: Array, starts: Ints, lengths: Ints) -> Spans:
+    item_bytes = items.itemsize * math.prod(items.shape[1:])
+    return Spans(as_bytes(items), starts * item_bytes, lengths, item_bytes)
+
+
+def pad_spans(spans: Spans, item_shape: tuple[int, ...], fill: Array) -> tuple[Array, Array]:
+    """Spans as the rows of one array, and the mask of their steps."""
+    steps = int(spans.counts.max(initial=0))
+    shape = (len(spans.counts), steps, *item_shape)
+    return from_bytes(spans.padded(steps, fill), fill.dtype, shape), step_mask(spans.counts, steps)
+
+
+def pad(ragged: Ragged, rows: Rows, fill: Array) -> tuple[Array, Array]:
+    """The rows as one array, padded at the end of each ragged axis, and its mask."""
+    inner = ragged.values
+    if isinstance(rows, range) or isinstance(inner, Ragged) or not inner.flags.c_contiguous:
+        ragged = take(ragged, rows)
+        inner, starts, lengths = ragged.values, ragged.offsets[:-1], ragged.lengths
+    else:
+        starts = ragged.offsets[rows]
+        lengths = ragged.offsets[rows + 1] - starts
+    if not isinstance(inner, Ragged):
+        return pad_spans(_spans(inner, starts, lengths), inner.shape[1:], fill)
+    items, valid = pad(inner, range(len(inner)), fill)
+    values, _ = pad_spans(_spans(items, starts, lengths), items.shape[1:], fill)
+    mask, _ = pad_spans(_spans(valid, starts, lengths), valid.shape[1:], np.array(False))
+    return values, mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim))

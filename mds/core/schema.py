@@ -1,0 +1,188 @@
+"""What a set holds, without the data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from mds.core import plain
+from mds.core.dtypes import BOOL, BYTE, Array, DType, dtype_name
+from mds.core.errors import SchemaError
+from mds.core.lazy import lazy
+
+Role: TypeAlias = Literal["feature", "label"]
+Shape: TypeAlias = tuple[int, ...]
+Classes: TypeAlias = tuple[str | int, ...]
+
+
+class Key(NamedTuple):
+    """Names a column: a field's values, a field's mask, or the set's metadata."""
+
+    kind: Literal["values", "mask", "metadata"]
+    field: str
+
+    def __str__(self) -> str:
+        if self.kind == "metadata":
+            return "the metadata"
+        return f"{'the mask of ' if self.kind == 'mask' else ''}field {self.field!r}"
+
+
+METADATA = Key("metadata", "")
+
+
+class Column(NamedTuple):
+    """The type of a column: `depth` ragged axes, then items of `shape`."""
+
+    dtype: DType
+    shape: Shape
+    depth: int = 0
+
+    @property
+    def item_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+    def __str__(self) -> str:
+        axes = ["N", *"*" * self.depth, *map(str, self.shape)]
+        return f"{dtype_name(self.dtype)} [{', '.join(axes)}]"
+
+
+@dataclass(frozen=True)
+class FieldSchema:
+    """One field. `shape` leaves out axis 0 and the `depth` ragged axes that follow it."""
+
+    name: str
+    role: Role
+    dtype: DType
+    shape: Shape
+    depth: int = 0
+    mask: Column | None = None
+    time_axis: int | None = None
+    classes: Classes | None = None
+    # Bytes, so that a schema with a NaN here equals itself.
+    pad_bytes: bytes | None = None
+
+    @property
+    def column(self) -> Column:
+        return Column(self.dtype, self.shape, self.depth)
+
+    @lazy
+    def values_key(self) -> Key:
+        return Key("values", self.name)
+
+    @lazy
+    def mask_key(self) -> Key:
+        return Key("mask", self.name)
+
+    @property
+    def pad_value(self) -> Any:
+        return None if self.pad_bytes is None else np.frombuffer(self.pad_bytes, self.dtype)[0]
+
+    @property
+    def effective_pad(self) -> Any:
+        """The pad value, or the default that stands in for it."""
+        if self.pad_bytes is not None:
+            return self.pad_value
+        return np.zeros((), self.dtype)[()] if self.classes is None else np.int8(-1)
+
+    def fill(self) -> Array:
+        """The element to pad with."""
+        if self.pad_bytes is None and self.classes is not None and self.dtype.kind == "u":
+            raise SchemaError(
+                f"field {self.name!r} has classes, so it pads with -1, which "
+                f"{dtype_name(self.dtype)} cannot hold; use a signed dtype or set pad_value"
+            )
+        return np.array(self.effective_pad, self.dtype)
+
+    def mask_axes(self) -> Shape:
+        """The mask's shape at the rank of the values, with 1 wherever it is broadcast."""
+        shape = () if self.mask is None else self.mask.shape
+        if len(shape) == len(self.shape):
+            return shape
+        steps = shape[0] if shape else 1
+        return tuple(steps if axis == self.time_axis else 1 for axis in self.axes)
+
+    @property
+    def axes(self) -> range:
+        """The numbers of the axes that `shape` describes in a dense field."""
+        return range(1, len(self.shape) + 1)
+
+    def padded(self, values: Array, mask: Array) -> FieldSchema:
+        """This ragged field's schema once it has been padded to these arrays."""
+        return FieldSchema(
+            self.name,
+            self.role,
+            self.dtype,
+            shape=values.shape[1:],
+            mask=Column(BOOL, mask.shape[1:]),
+            time_axis=1,
+            classes=self.classes,
+            pad_bytes=self.pad_bytes,
+        )
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The fields of a set, features first. Index it by name; iterating gives the names."""
+
+    fields: tuple[FieldSchema, ...] = ()
+    has_metadata: bool = False
+    encoded_attrs: bytes = plain.NO_ATTRS
+
+    @lazy
+    def positions(self) -> dict[str, int]:
+        return {field.name: position for position, field in enumerate(self.fields)}
+
+    @lazy
+    def by_role(self) -> dict[Role | None, dict[str, FieldSchema]]:
+        """The features, the labels, and under `None` all fields."""
+        return {
+            role: {field.name: field for field in self.fields if role in (None, field.role)}
+            for role in ("feature", "label", None)
+        }
+
+    @lazy
+    def columns(self) -> dict[Key, Column]:
+        """Every column, in the order in which files hold them."""
+        columns = {}
+        for field in self.fields:
+            columns[field.values_key] = field.column
+            if field.mask is not None:
+                columns[field.mask_key] = field.mask
+        if self.has_metadata:
+            columns[METADATA] = Column(BYTE, (), 1)
+        return columns
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        attrs: dict[str, Any] = plain.decode(self.encoded_attrs)
+        return attrs
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schema, (self.fields, self.has_metadata, self.encoded_attrs)  # Not what is derived.
+
+    def __getitem__(self, name: str) -> FieldSchema:
+        return self.fields[self.positions[name]]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.positions
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.positions)
+
+    def __len__(self) -> int:
+        return len(self.fields)
+
+    def require(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self:
+                raise SchemaError(f"there is no field {name!r}; choose among {list(self)}")
+
+    def only(self, names: Iterable[str]) -> Schema:
+        """The schema with just these fields, in the order that it has them."""
+        chosen = dict.fromkeys(names)
+        self.require(chosen)
+        return replace(self, fields=tuple(field for field in self.fields if field.name in chosen))

@@ -1,0 +1,137 @@
+"""What a set's attributes return: its fields by name, its metadata, and arrays still on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mds.core import plain
+from mds.core.dtypes import Array, Ints, dtype_name
+from mds.core.ragged import Ragged
+from mds.core.rows import is_single, to_rows
+from mds.core.schema import METADATA, FieldSchema, Key
+from mds.core.source import Source, chunks, column_bytes
+
+T = TypeVar("T")
+
+
+class ByField(Mapping[str, T]):
+    """A read-only mapping, in order, by name or by position."""
+
+    def __init__(self, fields: Mapping[str, FieldSchema], get: Callable[[FieldSchema], T]) -> None:
+        self._fields, self._get = fields, get
+
+    def __getitem__(self, key: str | int) -> T:
+        if isinstance(key, int | np.integer):
+            if not -len(self) <= key < len(self):
+                raise IndexError(f"there is no position {key} among {list(self)}")
+            key = list(self._fields)[key]
+        if key not in self._fields:
+            raise KeyError(f"{key!r} is not among {list(self)}")
+        return self._get(self._fields[key])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._fields
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._fields)
+
+    def __len__(self) -> int:
+        return len(self._fields)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+
+class Metadata(Sequence[Any]):
+    """One item for each example. Each look decodes a new copy, so changing it changes no set."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __getitem__(self, index: Any) -> Any:
+        items = self._decode(to_rows(index, len(self)))
+        return items[0] if is_single(index) else items
+
+    def _decode(self, rows: Any) -> list[Any]:
+        return plain.decode_items(self._source.take(rows, [METADATA])[METADATA])
+
+    def __iter__(self) -> Iterator[Any]:
+        for rows in chunks(self._source, [METADATA], budget=1 << 18):
+            yield from self._decode(rows)
+
+    def __len__(self) -> int:
+        return self._source.length
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Metadata | list | tuple):
+            return NotImplemented
+        return len(self) == len(other) and all(
+            ours is theirs or ours == theirs for ours, theirs in zip(self, other, strict=True)
+        )
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{item!r:.80}" for item in self[:3])
+        return f"[{shown}{f', ... {len(self) - 3:,} more' if len(self) > 3 else ''}]"
+
+
+class LazyArray:
+    """An array or a `Ragged` that is read when it is indexed. Axis 0 chooses what is read."""
+
+    def __init__(self, source: Source, key: Key) -> None:
+        self._source, self._key = source, key
+        self.dtype, shape, depth = source.schema.columns[key]
+        self.shape: tuple[int | None, ...] = (source.length, *[None] * depth, *shape)
+        self.ndim = len(self.shape)
+
+    def __len__(self) -> int:
+        return self._source.length
+
+    @property
+    def nbytes(self) -> int:
+        return column_bytes(self._source, self._key)
+
+    @property
+    def lengths(self) -> Ints:
+        """The length of each row of a ragged field. It reads no values."""
+        if None not in self.shape:
+            raise AttributeError(f"{self._key} is not ragged, so it has no lengths")
+        lengths: Ints = self._source.extents(range(len(self)), self._key)[0]
+        return lengths
+
+    def __getitem__(self, index: Any) -> Any:
+        first, *rest = index if isinstance(index, tuple) and index else (index,)
+        if first is Ellipsis:
+            return self[:][index] if rest else self[:]
+        values = self._source.take(to_rows(first, len(self)), [self._key])[self._key]
+        if not rest:
+            return values[0] if is_single(first) else values
+        if isinstance(values, Ragged) and is_single(first):
+            return values[0][tuple(rest)]
+        # The same kind of index as the one given, so that NumPy combines it with the rest alike.
+        own = (
+            0
+            if is_single(first)
+            else slice(None)
+            if isinstance(first, slice)
+            else np.arange(len(values))
+        )
+        return values[(own, *rest)]
+
+    def __iter__(self) -> Iterator[Any]:
+        for rows in chunks(self._source, [self._key]):
+            yield from self._source.take(rows, [self._key])[self._key]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[:], dtype)
+
+    def __repr__(self) -> str:
+        return f"LazyArray(shape={self.shape}, dtype={dtype_name(self.dtype)})"

@@ -1,0 +1,1 @@
+"""Row orders, splits and cursors. This layer sees row numbers, never data."""

@@ -1,0 +1,42 @@
+"""Random orders that one seed reproduces on any machine and any release."""
+
+import os
+
+import numpy as np
+
+from mds.core.dtypes import Ints
+from mds.core.errors import SchemaError
+
+
+def checked_count(value: object, name: str, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise SchemaError(f"{name} must be an integer of at least {least}, found {value!r:.40}")
+    return int(value)
+
+
+def to_seed(seed: int | None) -> int:
+    """The seed, checked; for `None`, a new one."""
+    if seed is None:
+        return int.from_bytes(os.urandom(4), "little")
+    if checked_count(seed, "seed") >= 2**32:
+        raise SchemaError(f"seed must be below 2**32, found {seed}; use seed % 2**32")
+    return int(seed)
+
+
+def generator(seed: int, epoch: int = 0) -> "np.random.RandomState":
+    """NumPy keeps this stream frozen, which it does not promise of `Generator`."""
+    return np.random.RandomState([seed, epoch])
+
+
+def permutation(length: int, seed: int, epoch: int = 0) -> Ints:
+    return generator(seed, epoch).permutation(length).astype(np.int64, copy=False)
+
+
+def sample(length: int, count: int, seed: int, replace: bool) -> Ints:
+    count = checked_count(count, "n")
+    if count > length and not (replace and length):
+        way_out = "ask for fewer, or pass replace=True" if length else "the set is empty"
+        raise SchemaError(f"cannot sample {count} of {length} examples; {way_out}")
+    if replace and count:
+        return generator(seed).randint(length, size=count, dtype=np.int64)
+    return permutation(length, seed)[:count].copy()

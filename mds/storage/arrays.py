@@ -1,0 +1,166 @@
+"""One stored array across all parts of a file, addressed as one stretch of decoded bytes."""
+
+from __future__ import annotations
+
+from itertools import count
+
+import numpy as np
+
+from mds.core.dtypes import Array, Bytes, Ints, from_bytes
+from mds.core.rows import expand, in_budgets, offsets_of
+from mds.core.schema import Column
+from mds.core.spans import Spans, gather
+from mds.storage.blocks import BlockStore
+from mds.storage.index import ArrayId
+
+# A read this small is a look at a few rows, and the next look is likely to want the same block.
+_SMALL_READ = 256 << 10
+# Decoded blocks that one scattered read holds at a time.
+_WINDOW = 16 << 20
+_array_numbers = count()
+
+
+class StoredArray:
+    """Positions count decoded bytes from the start of the first part's run."""
+
+    def __init__(self, store: BlockStore, array: ArrayId) -> None:
+        index = store.index
+        runs = index.runs_of(array)
+        first = index.run_block_starts[runs]
+        sizes = np.where(runs < 0, 0, index.run_block_starts[runs + 1] - first)
+        self.store, self._number = store, next(_array_numbers)
+        self.blocks = expand(first, sizes)
+        self.edges = offsets_of(index.blocks.decoded[self.blocks])
+        self.counts = np.where(runs < 0, 0, index.run_counts[runs])
+        self._part_blocks = offsets_of(sizes)
+        self.part_starts = self.edges[self._part_blocks]
+        self._offsets = store.map_offsets(self.blocks) if len(self.blocks) else None
+
+    def read(self, start: int, stop: int) -> Bytes:
+        """One stretch. It never uses the map, so streaming does not grow the process."""
+        out = np.empty(stop - start, np.uint8)
+        if not len(out):
+            return out
+        edges = self.edges
+        first, last = (edges.searchsorted([start, stop - 1], "right") - 1).tolist()
+        whole = range(first + (edges[first] < start), last + (edges[last + 1] == stop))
+        if whole:
+            inside = out[edges[whole.start] - start : edges[whole.stop] - start]
+            self.store.load_all(self.blocks[whole.start : whole.stop], inside)
+        for edge in {first, last}:
+            if edge not in whole:
+                origin = int(edges[edge])
+                block = self._block(edge, keep=len(out) < _SMALL_READ)
+                low, high = max(start, origin), min(stop, origin + len(block))
+                out[low - start : high - start] = block[low - origin : high - origin]
+        return out
+
+    def _block(self, place: int, keep: bool) -> Bytes:
+        blocks = self.blocks[place : place + 1]
+        if keep:
+            return self.store.cached(blocks)[0]
+        out = np.empty(self.edges[place + 1] - self.edges[place], np.uint8)
+        self.store.load_joined(blocks, out)
+        return out
+
+    def rows(self, parts: Ints | int, rows: Ints, column: Column, origin: int) -> Array:
+        """Scattered rows of one size, where row 0 would lie at position `origin`."""
+        view = self._view()
+        if view is not None and view.whole is not None and view.unchecked is None:
+            return view.rows(column).take(rows, 0)
+        size = column.item_bytes
+        starts = rows * size + origin if origin else rows * size
+        data = gather(*self.locate(parts, starts, size), size)
+        return from_bytes(data, column.dtype, (len(rows), *column.shape))
+
+    def spans(self, parts: Ints | int, starts: Ints, counts: Ints, item_bytes: int) -> Spans:
+        return Spans(*self.locate(parts, starts, counts * item_bytes), counts, item_bytes)
+
+    def locate(self, parts: Ints | int, starts: Ints, sizes: Ints | int) -> tuple[Bytes, Ints]:
+        """A buffer in which each of these stretches is checked and whole, and where they start."""
+        view = self._view()
+        if view is None:
+            return self._through_cache(starts, np.broadcast_to(sizes, starts.shape))
+        if view.unchecked is not None:
+            view.check(self, self.touched(starts, sizes)[0])
+        return view.buffer, starts + view.shifts[parts]
+
+    def touched(self, starts: Ints, sizes: Ints | int) -> tuple[Ints, Ints]:
+        """The blocks that stretches touch, by place in `blocks`, and how many each touches."""
+        first = self.edges.searchsorted(starts, "right") - 1
+        last = self.edges.searchsorted(starts + sizes, "left") - 1
+        counts = (last - first + 1) * (sizes > 0)
+        return (first if (counts == 1).all() else expand(first, counts)), counts
+
+    def _view(self) -> _MappedArray | None:
+        if self._offsets is None or (mapped := self.store.map()) is None:
+            return None
+        view: _MappedArray | None = mapped.views.get(self._number)
+        if view is None:
+            first = self._part_blocks[:-1].clip(max=len(self.blocks) - 1)
+            shifts = self._offsets[first] - self.edges[first]
+            view = mapped.views[self._number] = _MappedArray(
+                mapped.buffer, self._offsets, shifts, self
+            )
+        return view
+
+    def _through_cache(self, starts: Ints, sizes: Ints) -> tuple[Bytes, Ints]:
+        places, counts = self.touched(starts, sizes)
+        needed = np.unique(places)
+        needed_sizes = self.edges[needed + 1] - self.edges[needed]
+        if 0 < needed_sizes.sum() <= min(_WINDOW, 4096 * len(starts)):
+            # Many stretches in few blocks: joining the blocks costs less than a slice for each.
+            joined = np.concatenate(self.store.cached(self.blocks[needed]))
+            home = self.edges[needed].searchsorted(starts, "right") - 1
+            moved = starts - self.edges[needed][home] + offsets_of(needed_sizes)[home]
+            return joined, moved * (sizes > 0)
+        targets = offsets_of(sizes)
+        out = np.empty(targets[-1], np.uint8)
+        # Cut the stretches at block edges, and visit each block once.
+        order = np.argsort(places, kind="stable")
+        places, owners = places[order], np.repeat(np.arange(len(starts)), counts)[order]
+        low = np.maximum(starts[owners], self.edges[places])
+        high = np.minimum((starts + sizes)[owners], self.edges[places + 1])
+        pieces = np.stack(
+            [places, low - self.edges[places], targets[owners] + low - starts[owners], high - low]
+        )
+        target = out.data
+        for window in in_budgets(needed_sizes, _WINDOW):
+            some = needed[window.start : window.stop]
+            decoded = (block.data for block in self.store.cached(self.blocks[some]))
+            blocks = dict(zip(some.tolist(), decoded, strict=True))
+            first, last = places.searchsorted([some[0], some[-1] + 1])
+            for place, start, at, size in zip(*pieces[:, first:last].tolist(), strict=True):
+                target[at : at + size] = blocks[place][start : start + size]
+        return out, targets[:-1]
+
+
+class _MappedArray:
+    """An array of raw blocks in one map of its file, and which blocks are still to be checked."""
+
+    def __init__(self, buffer: Bytes, offsets: Ints, shifts: Ints, array: StoredArray) -> None:
+        self.buffer, self.shifts, self._offsets = buffer, shifts, offsets
+        self.unchecked: Array | None = np.ones(len(offsets), np.bool_)
+        self.whole = buffer[offsets[0] :][: array.edges[-1]] if len(shifts) == 1 else None
+        self._rows: Array | None = None
+
+    def check(self, array: StoredArray, places: Ints) -> None:
+        unchecked = self.unchecked
+        if unchecked is None or not len(places := places[unchecked[places]]):
+            return
+        places = np.unique(places)
+        starts = self._offsets[places]
+        stops = starts + array.edges[places + 1] - array.edges[places]
+        data = self.buffer.data
+        stored = [data[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+        array.store.check(array.blocks[places], stored)
+        unchecked[places] = False
+        if not unchecked.any():
+            self.unchecked = None
+
+    def rows(self, column: Column) -> Array:
+        if self._rows is None:
+            assert self.whole is not None
+            count = len(self.whole) // column.item_bytes
+            self._rows = from_bytes(self.whole, column.dtype, (count, *column.shape))
+        return self._rows

@@ -1,0 +1,1 @@
+"""The `.mds` file, as spec/binary.md defines it."""

@@ -1,0 +1,163 @@
+"""Writing one commit: runs of blocks, then the manifest. It never seeks."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from mds.core.dtypes import Array, Bytes
+from mds.core.progress import Meter
+from mds.core.schema import Key, Schema
+from mds.core.source import Source
+from mds.core.threads import CPU_THREADS, ordered_map
+from mds.storage import codecs
+from mds.storage.binary.records import (
+    ALIGNMENT,
+    BLOCK,
+    HEADER_SIZE,
+    PART,
+    RUN,
+    TRAILER_SIZE,
+    Trailer,
+)
+from mds.storage.blocks import checksum
+from mds.storage.codecs import Codec
+from mds.storage.documents import encode_layout, encode_schema
+from mds.storage.runs import in_multiples, runs_of
+from mds.storage.sinks import Sink
+from mds.storage.system import Buffer
+
+# Small enough that a random row costs little to check or fetch; large enough to compress well.
+BLOCK_BYTES = 64 << 10
+_GATHERED_BYTES = 256 << 10
+
+
+class Encoded(NamedTuple):
+    """Blocks end to end, and their entries for the block table."""
+
+    data: Buffer
+    entries: Array
+
+
+class Encoder:
+    def __init__(self, sink: Sink, codec: Codec, previous: Trailer | None = None) -> None:
+        self.codec, self._sink, self._previous = codec, sink, previous
+        self._start = HEADER_SIZE if previous is None else previous.end
+        self.position = self._start
+        self._rows = 0 if previous is None else previous.rows
+        self._layouts: dict[bytes, int] = {}
+        self._parts, self._runs, self._blocks = bytearray(), bytearray(), bytearray()
+        self._gathered = bytearray()
+
+    def _write(self, data: Buffer) -> None:
+        self.position += len(data)
+        if len(data) < _GATHERED_BYTES:
+            self._gathered += data
+        if len(data) >= _GATHERED_BYTES or len(self._gathered) >= _GATHERED_BYTES:
+            self._flush()
+        if len(data) >= _GATHERED_BYTES:
+            self._sink.write(data)
+
+    def _flush(self) -> None:
+        data, self._gathered = self._gathered, bytearray()
+        if data:
+            self._sink.write(data)
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """On an error, forget what the block added. The caller rewinds the sink to `position`."""
+        position, rows, layouts = self.position, self._rows, len(self._layouts)
+        sizes = len(self._parts), len(self._runs), len(self._blocks)
+        try:
+            yield
+            self._flush()
+        except BaseException:
+            self.position, self._rows, self._gathered = position, rows, bytearray()
+            self._layouts = dict(list(self._layouts.items())[:layouts])
+            for table, size in zip((self._parts, self._runs, self._blocks), sizes, strict=True):
+                del table[size:]
+            raise
+
+    @contextmanager
+    def part(self, layout: Schema, rows: int) -> Iterator[None]:
+        """Make a part of the runs that the block adds."""
+        before = len(self._runs)
+        yield
+        number = self._layouts.setdefault(encode_layout(layout), len(self._layouts))
+        self._parts += struct.pack("<QII", rows, number, (len(self._runs) - before) // RUN.itemsize)
+        self._rows += rows
+
+    def add_run(
+        self, count: int, least_bytes: int, pieces: Iterable[Encoded], meter: Meter
+    ) -> None:
+        self._write(bytes(-self.position % ALIGNMENT))
+        self._sink.reserve(least_bytes)
+        offset, blocks = self.position, 0
+        for data, entries in pieces:
+            self._write(data)
+            self._blocks += entries.tobytes()
+            blocks += len(entries)
+            meter.advance(int(entries["decoded"].sum()))
+        self._runs += struct.pack("<QQQ", offset, count, blocks)
+
+    def add_column(self, source: Source, key: Key, meter: Meter) -> None:
+        is_raw = self.codec == Codec.RAW
+        for run in runs_of(source, key):
+            item_bytes = max(1, run.column.item_bytes)
+            block_bytes = max(1, BLOCK_BYTES // item_bytes) * item_bytes
+            tasks = ((data, block_bytes) for data in in_multiples(run.data, block_bytes))
+            # One thread hashes faster than the caller's can write.
+            threads = 0 if run.size < 1 << 20 else 1 if is_raw else CPU_THREADS
+            pieces = ordered_map(lambda task: _encode(self.codec, *task), tasks, threads)
+            self.add_run(run.count, run.size if is_raw else 0, pieces, meter)
+
+    def add_source(self, source: Source, meter: Meter) -> None:
+        """All rows as one part."""
+        if source.length:
+            with self.part(source.schema, source.length):
+                for key in source.schema.columns:
+                    self.add_column(source, key, meter)
+
+    def finish(self, schema: Schema) -> Trailer:
+        layouts = b"[" + b",".join(self._layouts) + b"]"
+        tables = b"".join([layouts, self._parts, self._runs, self._blocks])
+        self._write(tables)
+        document, previous = encode_schema(schema), self._previous
+        identity = len(document), checksum(document)
+        if previous is not None and (previous.schema_size, previous.schema_checksum) == identity:
+            schema_offset = previous.schema_offset
+        else:
+            schema_offset = self.position
+            self._write(document)
+        trailer = Trailer(
+            self._start,
+            self.position + TRAILER_SIZE,
+            0 if previous is None else previous.digest,
+            self._rows,
+            schema_offset,
+            *identity,
+            len(layouts),
+            len(self._parts) // PART.itemsize,
+            len(self._runs) // RUN.itemsize,
+            len(self._blocks) // BLOCK.itemsize,
+            checksum(tables),
+        )
+        self._write(trailer.encode())
+        self._flush()
+        return trailer
+
+
+def _encode(codec: Codec, data: Bytes, block_bytes: int) -> Encoded:
+    entries, pieces = [], []
+    for start in range(0, len(data), block_bytes):
+        block = data[start : start + block_bytes]
+        used, stored = codec, codecs.encode(codec, block)
+        if len(stored) >= len(block):
+            used, stored = Codec.RAW, block.data
+        entries.append((checksum(stored), len(stored), len(block), used))
+        pieces.append(stored)
+    return Encoded(data.data if codec == Codec.RAW else b"".join(pieces), np.array(entries, BLOCK))

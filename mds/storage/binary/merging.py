@@ -1,0 +1,109 @@
+"""Adding sources to a commit as parts, copying their blocks undecoded where that is possible."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+
+from mds.core.conform import needs_recoding
+from mds.core.joined import Joined
+from mds.core.progress import Meter
+from mds.core.resolve import fits
+from mds.core.schema import METADATA, Column, FieldSchema, Schema
+from mds.core.source import Chosen, Source
+from mds.core.threads import ordered_map
+from mds.storage.binary.encoder import Encoded, Encoder
+from mds.storage.binary.reader import BinaryFile
+from mds.storage.binary.records import BLOCK
+from mds.storage.blocks import BlockError
+from mds.storage.codecs import Codec
+from mds.storage.index import layout_places
+from mds.storage.stored import Deferred
+
+
+def add_merged(encoder: Encoder, sources: Sequence[Source], schema: Schema, meter: Meter) -> None:
+    """Add sources that have been resolved to `schema`."""
+    opened = (
+        each.opened if isinstance(each, Deferred) else each for each in sources if each.length
+    )
+    for copies, group in groupby(opened, lambda each: _can_copy(each, schema, encoder.codec)):
+        if copies:
+            for file in group:
+                assert isinstance(file, BinaryFile)
+                _copy_parts(encoder, file, schema, meter)
+        else:
+            others = list(group)
+            encoder.add_source(Joined(others, _shortened(schema, others)), meter)
+
+
+def _can_copy(source: Source, schema: Schema, codec: Codec) -> bool:
+    if not isinstance(source, BinaryFile):
+        return False
+    # A compressed file also has raw blocks, where compression did not help.
+    used = set(np.unique(source.index.blocks.codecs).tolist())
+    return used - {Codec.RAW} == {codec} - {Codec.RAW} and all(
+        fits(replace(layout[field.name], time_axis=field.time_axis), field)
+        for layout in source.index.layouts
+        for field in schema.fields
+    )
+
+
+def _shortened(schema: Schema, sources: Sequence[Source]) -> Schema:
+    """`schema` with each time axis only as long as these sources need."""
+    schemas = {id(source.schema): source.schema for source in sources}.values()
+    fields = (_with_shape(f, max(each[f.name].shape for each in schemas)) for f in schema.fields)
+    return replace(schema, fields=tuple(fields))
+
+
+def _with_shape(field: FieldSchema, shape: tuple[int, ...]) -> FieldSchema:
+    if shape == field.shape or field.mask is None or field.time_axis is None:
+        return field
+    mask = list(field.mask.shape)
+    if mask:
+        axis = field.time_axis - 1
+        mask[axis if len(mask) == len(shape) else 0] = shape[axis]
+    return replace(field, shape=shape, mask=Column(field.mask.dtype, tuple(mask)))
+
+
+def _copy_parts(encoder: Encoder, file: BinaryFile, schema: Schema, meter: Meter) -> None:
+    # Codes that mean other classes now are the one thing that has to be rewritten.
+    recoded = {
+        field.name: replace(file.schema[field.name], dtype=field.dtype, classes=field.classes)
+        for field in schema.fields
+        if needs_recoding(file.schema[field.name], field)
+    }
+    index = file.index
+    for part, layout_number in enumerate(index.part_layouts.tolist()):
+        stored = index.layouts[layout_number]
+        fields = tuple(recoded.get(name) or stored[name] for name in schema)
+        layout = Schema(fields, stored.has_metadata)
+        rows = range(*index.part_row_starts[part : part + 2].tolist())
+        with encoder.part(layout, len(rows)):
+            for key in layout.columns:
+                if key != METADATA and key.field in recoded:
+                    encoder.add_column(Joined([Chosen(file, rows)], layout), key, meter)
+                    continue
+                for array, place in layout_places(stored).items():
+                    if array.key == key:
+                        _copy_run(encoder, file, int(index.part_run_starts[part]) + place, meter)
+
+
+def _copy_run(encoder: Encoder, file: BinaryFile, run: int, meter: Meter) -> None:
+    store, table = file.store, file.index.blocks
+    blocks = np.arange(*file.index.run_block_starts[run : run + 2])
+
+    def read(task: slice) -> Encoded:
+        some = blocks[task]
+        data = np.empty(table.stored[some].sum(), np.uint8)
+        store.read_stored(some, data)
+        columns = table.checksums, table.stored, table.decoded, table.codecs
+        return Encoded(data.data, np.rec.fromarrays([each[some] for each in columns], dtype=BLOCK))
+
+    try:
+        pieces = ordered_map(read, store.tasks(blocks), threads=1)
+        encoder.add_run(
+            int(file.index.run_counts[run]), int(table.stored[blocks].sum()), pieces, meter
+        )
+    except BlockError as error:
+        file.fail(error)

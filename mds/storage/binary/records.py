@@ -1,0 +1,157 @@
+"""The fixed-size structures of a file, named as in the spec."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from mds.core.errors import CorruptFileError, FormatError
+from mds.storage.blocks import checksum
+from mds.storage.documents import VERSION, check_version
+
+MAGIC = b"\x89MDS\r\n\x1a\n"
+END_MAGIC = MAGIC[::-1]
+ALIGNMENT = 64
+HEADER_SIZE = 64
+SLOT_OFFSETS = (16, 40)
+TRAILER_SIZE = 112
+
+PART = np.dtype([("rows", "<u8"), ("layout", "<u4"), ("runs", "<u4")])
+RUN = np.dtype([("offset", "<u8"), ("count", "<u8"), ("blocks", "<u8")])
+BLOCK = np.dtype([("checksum", "<u8"), ("stored", "<u4"), ("decoded", "<u4"), ("codec", "u1")])
+
+_PREAMBLE = struct.Struct("<8sHH4x")
+_SLOT = struct.Struct("<QQ")
+_TRAILER = struct.Struct("<12Q")
+_CHECKSUM = struct.Struct("<Q")
+
+
+class Slot(NamedTuple):
+    """Where the last commit ends, and how many examples there are up to there."""
+
+    end: int
+    rows: int
+
+    def encode(self, preamble: bytes) -> bytes:
+        body = _SLOT.pack(*self)
+        return body + _CHECKSUM.pack(checksum(preamble + body))
+
+
+UNPINNED = Slot(0, 0)
+"""The last commit ends where the file does."""
+
+
+class Header(NamedTuple):
+    preamble: bytes
+    slots: tuple[Slot | None, ...]
+    """`None` for a slot that fails its checksum."""
+
+    @classmethod
+    def new(cls) -> Header:
+        return cls(_PREAMBLE.pack(MAGIC, *VERSION), (UNPINNED, UNPINNED))
+
+    @property
+    def version(self) -> tuple[int, int]:
+        _, major, minor = _PREAMBLE.unpack(self.preamble)
+        return major, minor
+
+    @property
+    def newest(self) -> Slot:
+        return max(slot for slot in self.slots if slot is not None)
+
+    def encode(self) -> bytes:
+        return self.preamble + b"".join(slot.encode(self.preamble) for slot in self.slots if slot)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Header:
+        if not MAGIC.startswith(data[: len(MAGIC)]):
+            raise FormatError(f"not an .mds file: {_foreign(data)}")
+        if len(data) < HEADER_SIZE:
+            raise CorruptFileError(
+                f"there are only {len(data)} bytes, less than a header; copy the file again "
+                "(a file object is read from its current position, so rewind it first)"
+            )
+        preamble = data[: _PREAMBLE.size]
+        slots = []
+        for offset in SLOT_OFFSETS:
+            slot = Slot(*_SLOT.unpack_from(data, offset))
+            slots.append(slot if data.startswith(slot.encode(preamble), offset) else None)
+        header = cls(preamble, tuple(slots))
+        check_version(header.version[0])
+        if not any(slots):
+            raise damaged("the header fails its checksums")
+        return header
+
+
+class Trailer(NamedTuple):
+    """The last bytes of a commit, which spans `start` to `end`."""
+
+    start: int
+    end: int
+    previous_digest: int
+    rows: int
+    schema_offset: int
+    schema_size: int
+    schema_checksum: int
+    layouts_size: int
+    parts: int
+    runs: int
+    blocks: int
+    tables_checksum: int
+
+    @property
+    def digest(self) -> int:
+        """The trailer's checksum. It covers the commit and, by the chain, all before it."""
+        return checksum(_TRAILER.pack(*self))
+
+    @property
+    def table_sizes(self) -> tuple[int, int, int, int]:
+        return (
+            self.layouts_size,
+            self.parts * PART.itemsize,
+            self.runs * RUN.itemsize,
+            self.blocks * BLOCK.itemsize,
+        )
+
+    @property
+    def tables_end(self) -> int:
+        """A commit that changes the schema has it between the tables and the trailer."""
+        return self.schema_offset if self.schema_offset >= self.start else self.end - TRAILER_SIZE
+
+    def encode(self) -> bytes:
+        return _TRAILER.pack(*self) + _CHECKSUM.pack(self.digest) + END_MAGIC
+
+    @classmethod
+    def decode(cls, data: bytes) -> Trailer:
+        if len(data) != TRAILER_SIZE or not data.endswith(END_MAGIC):
+            raise damaged(
+                "a commit does not end where it should, so the file is cut short or damaged"
+            )
+        if checksum(data[: _TRAILER.size]) != _CHECKSUM.unpack_from(data, _TRAILER.size)[0]:
+            raise damaged("a trailer fails its checksum")
+        return cls._make(_TRAILER.unpack_from(data))
+
+
+def damaged(problem: str) -> CorruptFileError:
+    return CorruptFileError(
+        f"{problem}; restore it from a copy, or save what is intact with `mds recover`"
+    )
+
+
+def _foreign(head: bytes) -> str:
+    """What a file without our magic seems to be, and what reads it."""
+    nd4j_modes = (b"MIXED_DATA_TYPES", b"LONG_SHAPE", b"\x07JAVACPP", b"\x04HEAP", b"\x06DIRECT")
+    if any(mode in head for mode in (*nd4j_modes, b"\x00\x05float", b"\x00\x06double")):
+        return "it looks like an ND4J file; read it with mds.read_nd4j"
+    if head.startswith((b"PK\x03\x04", b"\x89HDF")):
+        return "it is a zip or HDF5 file; read npz and HDF5 with mds.read_arrays"
+    if head.startswith(b"\x93NUMPY"):
+        return "it is an .npy file; pass np.load(path) to mds.MultiDataSet"
+    if head.startswith(MAGIC[:4]):
+        return "its magic is altered, as by a transfer in text mode; copy it again as binary"
+    return (
+        f"it starts with {head[:8]!r}, not the magic {MAGIC!r}. MosaicML's streaming shards share "
+        "the extension but are another format; for other data, see `mds import --help`"
+    )

@@ -1,0 +1,136 @@
+"""Turning stored blocks into checked, decoded bytes. No byte leaves a file any other way."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import count, pairwise
+from typing import TypeVar
+
+import numpy as np
+from xxhash import xxh3_64_intdigest as checksum
+
+from mds.core.dtypes import Bytes, Ints
+from mds.core.rows import in_budgets, offsets_of
+from mds.core.source import Access
+from mds.core.threads import CHUNK_BYTES, CPU_THREADS, ordered_map, run_all
+from mds.storage import codecs
+from mds.storage.cache import Session
+from mds.storage.files import Map
+from mds.storage.index import Index
+
+__all__ = ["BlockError", "BlockStore", "checksum", "split"]
+
+Sliced = TypeVar("Sliced", Bytes, memoryview)
+
+# Fetched in one round of parallel requests.
+_NETWORK_BYTES = 16 << 20
+_store_numbers = count()
+
+
+class BlockError(Exception):
+    """A damaged block. A source reports it as a `CorruptFileError` with the field and rows."""
+
+    def __init__(self, block: int, problem: str = "fails its checksum") -> None:
+        self.block, self.problem = int(block), problem
+
+
+class BlockStore(ABC):
+    """The blocks of one file or store, by their number in its index."""
+
+    def __init__(self, index: Index, session: Session, access: Access) -> None:
+        self.index, self.access, self._session = index, access, session
+        self._number = next(_store_numbers)
+
+    @abstractmethod
+    def fetch(self, blocks: Ints) -> Sequence[Bytes]:
+        """The stored bytes of blocks in rising order, unchecked."""
+
+    @abstractmethod
+    def check_unchanged(self) -> None:
+        """Raise `SourceChangedError` if what looks like damage is a newer save."""
+
+    @abstractmethod
+    def describe(self, block: int) -> str: ...
+
+    def map(self) -> Map | None:
+        return None
+
+    def map_offsets(self, blocks: Ints) -> Ints | None:
+        """Where in the map these blocks lie, if all of them can be read from it as they are."""
+        return None
+
+    def check(self, blocks: Ints, stored: Sequence[Bytes | memoryview]) -> None:
+        found = np.array([checksum(data) for data in stored], np.uint64)  # type: ignore[arg-type]
+        wrong = found != self.index.blocks.checksums[blocks]
+        if wrong.any():
+            raise BlockError(blocks[wrong.argmax()])
+
+    def decode(self, block: int, stored: Bytes, out: Bytes) -> None:
+        if not codecs.decode(self.index.blocks.codecs.item(block), stored, out):
+            raise BlockError(block, "does not decode to its size")
+
+    def load(self, blocks: Ints, outs: Sequence[Bytes]) -> None:
+        """Fill each of `outs` with its block."""
+        stored = self.fetch(blocks)
+        self.check(blocks, stored)
+        for block, data, out in zip(blocks.tolist(), stored, outs, strict=True):
+            self.decode(block, data, out)
+
+    def load_joined(self, blocks: Ints, out: Bytes) -> None:
+        """Fill `out` with the blocks, end to end."""
+        self.load(blocks, split(out, self.index.blocks.decoded[blocks]))
+
+    def tasks(self, blocks: Ints) -> list[slice]:
+        """Stretches of `blocks` that are each worth a thread."""
+        budget = _NETWORK_BYTES if self.access == Access.NETWORK else CHUNK_BYTES // 2
+        sizes = self.index.blocks.decoded[blocks]
+        return [slice(task.start, task.stop) for task in in_budgets(sizes, budget)]
+
+    def load_all(self, blocks: Ints, out: Bytes) -> None:
+        """As `load_joined`, on threads."""
+        if len(out) <= CHUNK_BYTES:
+            self.load_joined(blocks, out)
+            return
+        edges = offsets_of(self.index.blocks.decoded[blocks])
+        run_all(
+            lambda task: self.load_joined(blocks[task], out[edges[task.start] : edges[task.stop]]),
+            self.tasks(blocks),
+        )
+
+    def cached(self, blocks: Ints) -> list[Bytes]:
+        """Decoded blocks, which the caller must not change."""
+        keys = [(self._number, block) for block in blocks.tolist()]
+        recalled = self._session.recall(keys)
+        places = [place for place, data in enumerate(recalled) if data is None]
+        if places:
+            missing = blocks[places]
+            outs = [
+                np.empty(size, np.uint8) for size in self.index.blocks.decoded[missing].tolist()
+            ]
+            run_all(lambda task: self.load(missing[task], outs[task]), self.tasks(missing))
+            for place, out in zip(places, outs, strict=True):
+                recalled[place] = out
+                self._session.keep(keys[place], out)
+        return recalled  # type: ignore[return-value]
+
+    def scan(self) -> Iterator[tuple[int, list[BlockError]]]:
+        """Read every block. Yields how many were read, and the errors among them."""
+        everything = np.arange(len(self.index.blocks.stored))
+
+        def errors_in(task: slice) -> tuple[int, list[BlockError]]:
+            blocks = everything[task]
+            return len(blocks), self._errors(blocks)
+
+        return ordered_map(errors_in, self.tasks(everything), CPU_THREADS)
+
+    def _errors(self, blocks: Ints) -> list[BlockError]:
+        try:
+            self.load_joined(blocks, np.empty(self.index.blocks.decoded[blocks].sum(), np.uint8))
+        except BlockError as error:
+            if len(blocks) == 1:
+                return [error]
+            return [each for half in np.array_split(blocks, 2) for each in self._errors(half)]
+        return []
+
+
+def split(data: Sliced, sizes: Ints) -> list[Sliced]:
+    return [data[start:stop] for start, stop in pairwise(offsets_of(sizes).tolist())]

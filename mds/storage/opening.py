@@ -1,0 +1,76 @@
+"""From a path, a glob, a folder or a file object to sources. The content decides the format."""
+
+import errno
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+from mds.core.errors import concerning
+from mds.core.source import Source
+from mds.core.threads import NETWORK_THREADS, ordered_map
+from mds.storage import atomic
+from mds.storage.binary.reader import BinaryFile
+from mds.storage.cache import Session
+from mds.storage.files import StreamFile
+from mds.storage.places import LocalPlace, Place
+from mds.storage.targets import StorageOptions, Target, is_file_object, to_place
+from mds.storage.zarr import manifest as zarr_manifest
+from mds.storage.zarr.reader import ZarrStore, find_root
+
+_SUFFIXES = (".mds", ".zarr")
+
+
+def open_target(
+    target: Target, session: Session, storage_options: StorageOptions, skip: Place | None = None
+) -> list[Source]:
+    """Every source that `target` names. A glob or a folder leaves out `skip`."""
+    if is_file_object(target):
+        return [BinaryFile(StreamFile(target), None, session)]
+    place = to_place(target, storage_options)
+    if not re.search(r"[*?[]", place.name) or place.exists():
+        return open_place(place, session, skip)
+    if not (sources := _open_all(place.matches(), session, skip)):
+        raise FileNotFoundError(errno.ENOENT, "No such file, and nothing matches it", place.name)
+    return sources
+
+
+def open_place(place: Place, session: Session, skip: Place | None = None) -> list[Source]:
+    # Windows answers PermissionError for a folder, so ask first where asking is cheap.
+    if not (isinstance(place, LocalPlace) and os.path.isdir(place.name)):
+        with suppress(FileNotFoundError, IsADirectoryError):
+            return [BinaryFile(place.file(), place, session)]
+    if found := find_root(place):
+        store = ZarrStore(place, found, session)
+        store.check_documents()
+        return [store]
+    entries = place.entries()
+    with concerning(place.name):
+        if {".zgroup", ".zarray"} & set(entries):
+            raise zarr_manifest.plain_zarr()
+        if entries and place.base_name.lower().endswith(".zarr"):
+            raise zarr_manifest.damaged(f"its {zarr_manifest.ROOT} is missing")
+    # Hidden names, such as the "._a.mds" that macOS leaves, are not data.
+    names = [name for name in entries if name.lower().endswith(_SUFFIXES) and name[0] != "."]
+    if sources := _open_all(map(place.child, names), session, skip):
+        return sources
+    is_folder = entries or (isinstance(place, LocalPlace) and place.exists())
+    problem = "No .mds or .zarr entry in the folder" if is_folder else os.strerror(errno.ENOENT)
+    raise FileNotFoundError(errno.ENOENT, problem, place.name)
+
+
+def _open_all(places: Iterable[Place], session: Session, skip: Place | None) -> list[Source]:
+    wanted = [
+        place
+        for place in sorted(places, key=_natural_order)
+        if not atomic.is_temporary(place.base_name) and not (skip and place.is_within(skip))
+    ]
+    threads = 0 if all(isinstance(place, LocalPlace) for place in wanted) else NETWORK_THREADS
+    opened = ordered_map(lambda place: open_place(place, session, skip), wanted, threads)
+    return [source for sources in opened for source in sources]
+
+
+def _natural_order(place: Place) -> tuple[list[int | str], str]:
+    """So that 2 comes before 10."""
+    pieces = re.split(r"([0-9]+)", place.name)
+    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], place.name

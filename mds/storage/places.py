@@ -1,0 +1,173 @@
+"""A path or a URL, with the few operations that the formats need of either."""
+
+from __future__ import annotations
+
+import glob
+import os
+import shutil
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import dataclass
+
+from mds.core.source import Access
+from mds.storage import atomic, system
+from mds.storage.files import ByteFile, LocalFile, StreamFile
+from mds.storage.sinks import DescriptorSink, Sink, StreamSink
+from mds.storage.system import Buffer
+
+
+class Place(ABC):
+    """Places pickle, and name the same thing from any working directory."""
+
+    name: str
+    access: Access
+
+    @property
+    def base_name(self) -> str:
+        return os.path.basename(self.name.rstrip("/"))
+
+    @abstractmethod
+    def child(self, name: str) -> Place: ...
+
+    @abstractmethod
+    def resolved(self) -> str:
+        """One name for all the ways to spell this place."""
+
+    def is_within(self, other: Place) -> bool:
+        """Whether this is `other`, or lies below it."""
+        return f"{self.resolved()}/".startswith(f"{other.resolved()}/")
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def entries(self) -> list[str]:
+        """The names in this folder; none if it is missing."""
+
+    @abstractmethod
+    def matches(self) -> list[Place]:
+        """What this name matches as a glob."""
+
+    @abstractmethod
+    def file(self) -> ByteFile: ...
+
+    @abstractmethod
+    def read_children(self, names: Sequence[str]) -> list[bytes | None]:
+        """The contents of files in this folder, with `None` for a missing one."""
+
+    @abstractmethod
+    def put(self, pieces: Sequence[Buffer], sync: bool) -> None:
+        """Write a small new file. Locally, a reader may see a part of it."""
+
+    @abstractmethod
+    def replacing(self, sync: bool) -> AbstractContextManager[Sink]:
+        """Write a file that appears, whole, only if the block ends well."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Delete the file or the whole folder, if it is there."""
+
+
+@dataclass(frozen=True)
+class LocalPlace(Place):
+    name: str
+    access = Access.DISK
+
+    def child(self, name: str) -> LocalPlace:
+        return LocalPlace(os.path.join(self.name, name))
+
+    def resolved(self) -> str:
+        return os.path.realpath(self.name)
+
+    def exists(self) -> bool:
+        return os.path.exists(self.name)
+
+    def is_stream(self) -> bool:
+        """Whether this is a pipe or a device, which cannot be replaced or read twice."""
+        try:
+            mode = os.stat(self.name).st_mode
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+
+    def aside(self) -> LocalPlace:
+        folder, name = os.path.split(os.path.realpath(self.name))
+        return LocalPlace(os.path.join(folder, atomic.aside_name(name)))
+
+    def entries(self) -> list[str]:
+        try:
+            return list({atomic.original_name(name) for name in os.listdir(self.name)})
+        except FileNotFoundError:
+            return []
+
+    def matches(self) -> list[Place]:
+        # The folders that exist are meant as they are, even with brackets in their names.
+        root, pattern = os.path.split(self.name)
+        while not os.path.isdir(root):
+            root, name = os.path.split(root)
+            pattern = os.path.join(name, pattern)
+        folder, name = os.path.split(pattern)
+        found = {
+            os.path.join(root, os.path.dirname(path), atomic.original_name(os.path.basename(path)))
+            for each in (pattern, os.path.join(folder, atomic.aside_name(name)))
+            for path in glob.iglob(each, root_dir=root, recursive=True)
+        }
+        return [LocalPlace(path) for path in found]
+
+    def file(self) -> ByteFile:
+        if not self.is_stream():
+            return LocalFile(self.name)
+        with open(self.name, "rb") as stream:
+            return StreamFile(stream, spool=True)
+
+    def read_children(self, names: Sequence[str]) -> list[bytes | None]:
+        return [_read_if_present(os.path.join(self.name, name)) for name in names]
+
+    def put(self, pieces: Sequence[Buffer], sync: bool) -> None:
+        atomic.make_folders(os.path.dirname(self.name), sync)
+        descriptor = system.create(self.name)
+        try:
+            sink = DescriptorSink(descriptor)
+            for piece in pieces:
+                sink.write(piece)
+            if sync:
+                system.sync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def replacing(self, sync: bool) -> Iterator[Sink]:
+        if self.is_stream():
+            with open(self.name, "wb") as stream:
+                yield StreamSink(stream)
+            return
+        with naming_os_errors(self.name), closing(atomic.NewFile(self.name, sync)) as new:
+            yield DescriptorSink(new.descriptor)
+            new.publish()
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            is_folder = stat.S_ISDIR(os.lstat(self.name).st_mode)
+            shutil.rmtree(self.name) if is_folder else os.unlink(self.name)
+
+
+def _read_if_present(path: str) -> bytes | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+
+
+@contextmanager
+def naming_os_errors(path: str) -> Iterator[None]:
+    """Make a full disk name the target, where it would name nothing or a temporary file."""
+    try:
+        yield
+    except OSError as error:
+        named = error.filename
+        if error.errno and (named is None or atomic.TEMPORARY_SUFFIX in str(named)):
+            raise OSError(error.errno, error.strerror, path) from error
+        raise

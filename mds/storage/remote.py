@@ -1,0 +1,223 @@
+"""URLs, through fsspec."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mds.core.dtypes import Bytes
+from mds.core.errors import MdsError, RefusedError, TransferError, import_extra
+from mds.core.source import Access
+from mds.storage import atomic
+from mds.storage.files import ByteFile, changed
+from mds.storage.places import Place
+from mds.storage.sinks import Sink
+from mds.storage.system import Buffer
+
+# S3 allows 10,000 parts, so this allows objects of 320 GiB.
+_UPLOAD_PART_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class RemotePlace(Place):
+    name: str
+    options: Mapping[str, Any] = field(repr=False)  # It holds secrets.
+    access = Access.NETWORK
+
+    @contextmanager
+    def connected(self) -> Iterator[tuple[Any, str]]:
+        """The file system and the path in it. A driver's errors come out as an `OSError`."""
+        import fsspec
+
+        if self.name.startswith(("s3://", "s3a://")):
+            import_extra("s3fs", "s3")
+        try:
+            # fsspec keeps one instance for each process, which makes this safe after a fork.
+            yield fsspec.url_to_fs(self.name, **self.options)
+        except (MdsError, ImportError, IsADirectoryError, MemoryError):
+            raise
+        except FileNotFoundError as error:
+            raise FileNotFoundError(errno.ENOENT, "No such object or bucket", self.name) from error
+        except PermissionError as error:
+            raise RefusedError(
+                f"{self.name}: the store refused access ({error}); "
+                "check the keys in storage_options or the environment"
+            ) from error
+        except Exception as error:
+            raise TransferError(
+                f"{self.name}: the transfer failed ({type(error).__name__}: {error}); "
+                "check the URL, storage_options and the connection, then try again"
+            ) from error
+
+    def child(self, name: str) -> RemotePlace:
+        return RemotePlace(f"{self.name.rstrip('/')}/{name}", self.options)
+
+    def resolved(self) -> str:
+        with self.connected() as (files, path):
+            return str(files.unstrip_protocol(path)).rstrip("/")
+
+    def exists(self) -> bool:
+        with suppress(FileNotFoundError), self.connected() as (files, path):
+            files.invalidate_cache()
+            files.info(path)  # `exists` would take a dropped connection for a missing object.
+            return True
+        return False
+
+    def entries(self) -> list[str]:
+        with suppress(FileNotFoundError), self.connected() as (files, path):
+            files.invalidate_cache()
+            listed = files.ls(path, detail=True)
+            if any(each["name"] == path and each["type"] == "file" for each in listed):
+                return [self.base_name]
+            names = [each["name"].rstrip("/") for each in listed]
+            return [name.rpartition("/")[2] for name in names if name != path.rstrip("/")]
+        return []
+
+    def matches(self) -> list[Place]:
+        with self.connected() as (files, path):
+            files.invalidate_cache()
+            return [
+                RemotePlace(files.unstrip_protocol(each), self.options) for each in files.glob(path)
+            ]
+
+    def file(self) -> RemoteFile:
+        return RemoteFile(self)
+
+    def read_children(self, names: Sequence[str]) -> list[bytes | None]:
+        with self.connected() as (files, path):
+            paths = [f"{path.rstrip('/')}/{name}" for name in names]
+            results = files.cat_ranges(paths, [0] * len(paths), [None] * len(paths))
+            for result in results:
+                if isinstance(result, BaseException) and not isinstance(result, FileNotFoundError):
+                    raise result
+        return [None if isinstance(result, BaseException) else result for result in results]
+
+    def put(self, pieces: Sequence[Buffer], sync: bool) -> None:
+        with self.connected() as (files, path):
+            files.pipe_file(path, b"".join(pieces))
+
+    def files(self) -> list[str]:
+        """Every object below this folder, by its path from here."""
+        with self.connected() as (files, path):
+            files.invalidate_cache()
+            return [name.removeprefix(f"{path}/") for name in files.find(path)]
+
+    def copy_to(self, target: RemotePlace) -> None:
+        """Copy an object within its store, without downloading it."""
+        with target.connected() as (_, target_path), self.connected() as (files, path):
+            files.cp_file(path, target_path)
+
+    @contextmanager
+    def replacing(self, sync: bool) -> Iterator[Sink]:
+        upload = _Upload(self)
+        try:
+            yield upload
+            upload.publish()
+        except BaseException:
+            upload.discard()
+            raise
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError), self.connected() as (files, path):
+            files.invalidate_cache()
+            files.rm(path, recursive=True)
+
+
+class _Upload:
+    """An fsspec file publishes whatever it has when it is closed, even on an error. This does not.
+
+    Object stores hold an upload back until it is committed. Elsewhere it gets a temporary name.
+    """
+
+    def __init__(self, place: RemotePlace) -> None:
+        self._place = place
+        with place.connected() as (files, path):
+            self._temporary = None if files.async_impl else atomic.temporary_beside(path)
+            self._stream = (
+                files.open(self._temporary, "wb")
+                if self._temporary
+                else files.open(path, "wb", autocommit=False, block_size=_UPLOAD_PART_BYTES)
+            )
+
+    def write(self, data: Buffer) -> None:
+        with self._place.connected():
+            self._stream.write(data)
+
+    def reserve(self, size: int) -> None:
+        pass
+
+    def publish(self) -> None:
+        with self._place.connected() as (files, path):
+            self._stream.close()
+            files.mv(self._temporary, path) if self._temporary else self._stream.commit()
+
+    def discard(self) -> None:
+        with suppress(OSError), self._place.connected() as (files, _):
+            if self._temporary:
+                self._stream.close()
+                files.rm_file(self._temporary)
+            else:
+                self._stream.closed = True  # Or it would upload its buffer when collected.
+                self._stream.discard()
+
+
+class RemoteFile(ByteFile):
+    access = Access.NETWORK
+
+    def __init__(self, place: RemotePlace) -> None:
+        self.name, self._place = place.name, place
+
+    def size(self) -> int:
+        try:
+            with self._place.connected() as (files, path):
+                files.invalidate_cache()
+                return int(files.size(path))
+        except FileNotFoundError:
+            if self._seal is None:
+                raise
+            raise changed(self.name) from None
+
+    def last(self, size: int) -> bytes:
+        """At most `size` bytes from the end, without a request for the length."""
+        with self._place.connected() as (files, path):
+            return bytes(files.cat_file(path, start=-size))
+
+    def _fetch(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        starts, stops = [start for start, _ in spans], [start + size for start, size in spans]
+        try:
+            with self._place.connected() as (files, path):
+                results = files.cat_ranges([path] * len(spans), starts, stops)
+                for result in results:
+                    if isinstance(result, BaseException):
+                        raise result
+                return list(results)
+        except FileNotFoundError:
+            if self._seal is None:
+                raise
+            raise changed(self.name) from None
+        except TransferError as error:
+            # Object stores answer a range past the end with an error, not with no bytes.
+            if getattr(error.__cause__, "errno", None) == errno.EINVAL and self.size() <= max(
+                starts
+            ):
+                return [b""] * len(spans)
+            raise
+
+    def read_some(self, offset: int, out: memoryview) -> int:
+        (data,) = self._fetch([(offset, len(out))])
+        if len(data) > len(out):
+            raise TransferError(f"{self.name}: the server ignores byte ranges; download the file")
+        out[: len(data)] = data
+        return len(data)
+
+    def read_many(self, spans: Sequence[tuple[int, int]]) -> list[Bytes]:
+        pieces = [np.frombuffer(data, np.uint8) for data in self._fetch(spans)]
+        for (offset, size), piece in zip(spans, pieces, strict=True):
+            if len(piece) != size:
+                raise self.cut_short(offset + size)
+        return pieces

@@ -1,0 +1,1 @@
+"""The Zarr layout, as spec/zarr.md defines it."""

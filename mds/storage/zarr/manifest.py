@@ -1,0 +1,136 @@
+"""The root attribute that makes a Zarr group one of our stores, and the names of its arrays."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+
+from mds.core.errors import CorruptFileError, FormatError
+from mds.core.schema import METADATA, Column, Schema
+from mds.storage.blocks import checksum
+from mds.storage.codecs import Codec
+from mds.storage.documents import VERSION, Count, check_version, malformed, parse
+from mds.storage.index import ArrayId
+
+ROOT = "zarr.json"
+ATTRIBUTE = "mds"
+CRC_SIZE = 4
+CHUNK = np.dtype([("checksum", "<u8"), ("size", "<u4")])
+CODECS = {None: Codec.RAW, "zstd": Codec.ZSTD, "lz4": Codec.BLOSC_LZ4}
+
+_SAFE_NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
+
+
+class ArrayEntry(msgspec.Struct):
+    path: str
+    count: Count
+    chunk_rows: Count
+    metadata_checksum: str
+    chunks: bytes
+    """One `CHUNK` record for each chunk."""
+
+
+class Manifest(msgspec.Struct):
+    examples: Count
+    schema: dict[str, Any]
+    compression: str | None
+    arrays: list[ArrayEntry]
+
+
+class _Versioned(msgspec.Struct):
+    version: tuple[Count, Count]
+
+
+class Root(_Versioned, omit_defaults=True):
+    """With no manifest, it marks a first save to object storage that has not finished."""
+
+    checksum: str | None = None
+    manifest: dict[str, Any] | None = None
+    save: str | None = None
+    """On object storage, tells two saves of one set apart."""
+    staged: str | None = None
+    """On object storage, the subfolder that holds the arrays until they are copied into place."""
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Root:
+        document = msgspec.to_builtins(manifest)
+        return cls(VERSION, _manifest_checksum(document), document)
+
+    def encode(self) -> bytes:
+        group = {"zarr_format": 3, "node_type": "group", "attributes": {ATTRIBUTE: self}}
+        return msgspec.json.format(msgspec.json.encode(group), indent=2)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Root:
+        try:
+            group = msgspec.json.decode(data, type=dict[str, Any])
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise damaged(f"{ROOT} is not valid JSON ({error})") from None
+        attributes = group.get("attributes")
+        if not isinstance(attributes, dict) or ATTRIBUTE not in attributes:
+            raise plain_zarr()
+        ours = msgspec.json.encode(attributes[ATTRIBUTE])
+        check_version(parse(ours, _Versioned, ROOT).version[0])
+        if (group.get("zarr_format"), group.get("node_type")) != (3, "group"):
+            raise damaged(f"{ROOT} no longer describes a Zarr v3 group")
+        return parse(ours, cls, ROOT)
+
+    def checked_manifest(self) -> Manifest:
+        if self.manifest is None:
+            raise CorruptFileError("a save to it has not finished; wait for it, or save it again")
+        if _manifest_checksum(self.manifest) != self.checksum:
+            raise damaged(f"the manifest in {ROOT} fails its checksum")
+        if self.staged is not None and not re.fullmatch(r"\.[\w.]+\.tmp", self.staged):
+            raise malformed(ROOT, "the staged folder is not inside the store")
+        return parse(msgspec.json.encode(self.manifest), Manifest, "the manifest")
+
+
+def _manifest_checksum(document: dict[str, Any]) -> str:
+    return hex_checksum(msgspec.json.encode(document, order="sorted"))
+
+
+def hex_checksum(data: bytes) -> str:
+    return f"{checksum(data):016x}"
+
+
+def damaged(problem: str) -> CorruptFileError:
+    return CorruptFileError(f"{problem}; restore it from a copy, or save the set again")
+
+
+def plain_zarr() -> FormatError:
+    return FormatError(
+        "a plain Zarr store, not one that mds wrote; "
+        "read it with mds.read_arrays(path, features=...)"
+    )
+
+
+def array_path(schema: Schema, array: ArrayId) -> str:
+    """Zarr reads names as paths, so only harmless ones are kept."""
+    key, level = array
+    if key == METADATA:
+        stem = "_metadata"
+    elif _SAFE_NAME.fullmatch(key.field):
+        stem = key.field
+    else:
+        stem = f"_field{schema.positions[key.field]}"
+    if key.kind == "mask":
+        return f"{stem}.mask"
+    return stem if level == schema.columns[key].depth else f"{stem}.offsets.{level}"
+
+
+class Chunking(NamedTuple):
+    """An array that is cut along its first axis only."""
+
+    path: str
+    column: Column
+    rows: int
+
+    @property
+    def chunk_bytes(self) -> int:
+        return self.rows * self.column.item_bytes
+
+    def chunk_path(self, number: int) -> str:
+        return f"{self.path}/c.{number}{'.0' * len(self.column.shape)}"

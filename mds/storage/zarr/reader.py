@@ -1,0 +1,221 @@
+"""A Zarr store as a source.
+
+Chunks are read as files and checked against the manifest. zarr-python would read a lost chunk as
+zeros, and cannot tell that two were swapped.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import msgspec
+import numpy as np
+import xxhash
+
+from mds.core.dtypes import Bytes, Ints
+from mds.core.errors import FormatError, MdsError, concerning
+from mds.core.progress import Meter
+from mds.core.rows import offsets_of
+from mds.core.source import Access
+from mds.storage.blocks import BlockError, BlockStore
+from mds.storage.cache import Session
+from mds.storage.codecs import MAX_EXPANSION, Codec
+from mds.storage.documents import decode_schema, needs_upgrade
+from mds.storage.files import changed
+from mds.storage.index import MAX_COUNT, Blocks, Index, arrays_of, check_index, require
+from mds.storage.limits import check_limit
+from mds.storage.places import LocalPlace, Place
+from mds.storage.stored import Stored
+from mds.storage.zarr.manifest import (
+    CHUNK,
+    CODECS,
+    CRC_SIZE,
+    ROOT,
+    Chunking,
+    Root,
+    array_path,
+    damaged,
+    hex_checksum,
+)
+
+
+def find_root(place: Place) -> tuple[Place, bytes] | None:
+    """The folder that holds the group at `place`, and its root document."""
+    candidates = [place]
+    if isinstance(place, LocalPlace) and not place.exists():
+        candidates = [place.aside(), place]
+    for folder in candidates:
+        (data,) = folder.read_children([ROOT])
+        if data is not None:
+            return folder, data
+    return None
+
+
+class _Snapshot:
+    """Chunks are read by path, so a newer save shows as damage until the root is read again."""
+
+    def __init__(self, folder: Place, name: str, data: bytes) -> None:
+        self.root, self._folder, self._name = Root.decode(data), folder, name
+        self.folder = folder if self.root.staged is None else folder.child(self.root.staged)
+
+    def check_unchanged(self) -> None:
+        (data,) = self._folder.read_children([ROOT])
+        try:
+            unchanged = data is not None and Root.decode(data) == self.root
+        except MdsError:
+            unchanged = False
+        if not unchanged:
+            raise changed(self._name)
+
+
+class ZarrStore(Stored):
+    format = "zarr"
+
+    def __init__(self, place: Place, found: tuple[Place, bytes], session: Session) -> None:
+        self._place, self.session, self.name, self.access = place, session, place.name, place.access
+        folder, data = found
+        with concerning(self.name):
+            check_limit(session.limits, "manifest_bytes", len(data), "the size of the manifest")
+            self._snapshot = _Snapshot(folder, self.name, data)
+            self._manifest = self._snapshot.root.checked_manifest()
+            self.schema = decode_schema(msgspec.json.encode(self._manifest.schema), session.limits)
+            self.length = self._manifest.examples
+            check_limit(session.limits, "examples", self.length, "the number of examples")
+        self.version, self.digest = self._snapshot.root.version, str(self._snapshot.root.checksum)
+        self._root_bytes = len(data)
+        _ = self.arrays
+
+    def open_store(self) -> _Chunks:
+        manifest, arrays = self._manifest, arrays_of(self.schema)
+        if manifest.compression not in CODECS:
+            raise needs_upgrade(f"the compression {manifest.compression!r}")
+        require(len(manifest.arrays) >= len(arrays), "it lists too few arrays")
+        entries = manifest.arrays[: len(arrays)]
+        chunkings, tables, sizes = [], [np.empty(0, CHUNK)], [np.empty(0, np.int64)]
+        for (array, column), entry in zip(arrays.items(), entries, strict=True):
+            chunking = Chunking(array_path(self.schema, array), column, entry.chunk_rows)
+            size, full = entry.count * column.item_bytes, chunking.chunk_bytes
+            check_limit(self.session.limits, "block_bytes", full, f"a chunk of {array.key}")
+            require(
+                entry.path == chunking.path
+                and entry.chunk_rows > 0
+                and max(entry.count, self.length) < MAX_COUNT
+                and len(entry.chunks) == -(-size // max(1, full)) * CHUNK.itemsize,
+                f"the entry for {array.key} does not fit the schema",
+            )
+            table = np.frombuffer(entry.chunks, CHUNK)
+            require(table["size"] > full // MAX_EXPANSION + CRC_SIZE - 1, "a chunk is too small")
+            chunkings.append(chunking)
+            tables.append(table)
+            sizes.append(np.minimum(full, size - full * np.arange(len(table))))
+        table = np.concatenate(tables)
+        index = Index(
+            self.schema,
+            [self.schema],
+            part_layouts=np.zeros(1, np.int64),
+            part_row_starts=offsets_of([self.length]),
+            part_run_starts=offsets_of([len(entries)]),
+            run_counts=np.array([entry.count for entry in entries], np.int64),
+            run_block_starts=offsets_of([len(each) for each in tables[1:]]),
+            blocks=Blocks(
+                np.ascontiguousarray(table["checksum"]),
+                table["size"].astype(np.int64),
+                np.concatenate(sizes),
+                np.full(len(table), CODECS[manifest.compression], np.uint8),
+            ),
+        )
+        check_index(index, self.session.limits)
+        return _Chunks(index, self.session, self._snapshot, chunkings)
+
+    def check_documents(self) -> None:
+        """We do not need the arrays' own documents, but other readers believe them."""
+        listed = list(zip(arrays_of(self.schema), self._manifest.arrays, strict=False))
+        paths = [f"{entry.path}/{ROOT}" for _, entry in listed]
+        documents = self._snapshot.folder.read_children(paths)
+        for (array, entry), path, document in zip(listed, paths, documents, strict=True):
+            if document is None or hex_checksum(document) != entry.metadata_checksum:
+                self._snapshot.check_unchanged()
+                problem = "is missing" if document is None else "was edited or damaged"
+                raise damaged(f"{self.name}: damage in {array.key}: {path} {problem}")
+
+    def verify(self, meter: Meter) -> None:
+        self.check_documents()
+        super().verify(meter)
+
+    def opener(self) -> Callable[[], Stored]:
+        return partial(_reopen, self._place, self.session, self.digest)
+
+    def stored_bytes(self) -> int:
+        return self._root_bytes + int(self.index.blocks.stored.sum())
+
+
+def _reopen(place: Place, session: Session, digest: str) -> ZarrStore:
+    try:
+        if (found := find_root(place)) and (
+            store := ZarrStore(place, found, session)
+        ).digest == digest:
+            return store
+    except FormatError:
+        pass
+    raise changed(place.name)
+
+
+class _Chunks(BlockStore):
+    def __init__(
+        self, index: Index, session: Session, snapshot: _Snapshot, chunkings: list[Chunking]
+    ) -> None:
+        super().__init__(index, session, snapshot.folder.access)
+        self._snapshot, self._chunkings = snapshot, chunkings
+
+    def _locate(self, block: int) -> tuple[Chunking, str]:
+        starts = self.index.run_block_starts
+        run = int(starts.searchsorted(block, "right")) - 1
+        return self._chunkings[run], self._chunkings[run].chunk_path(block - int(starts[run]))
+
+    def fetch(self, blocks: Ints) -> Sequence[Bytes]:
+        numbers = blocks.tolist()
+        chunks = self._snapshot.folder.read_children([self._locate(each)[1] for each in numbers])
+        for block, chunk in zip(numbers, chunks, strict=True):
+            if not chunk:
+                raise BlockError(block, "is missing" if chunk is None else "is empty")
+        return [np.frombuffer(chunk, np.uint8) for chunk in chunks if chunk]
+
+    def decode(self, block: int, stored: Bytes, out: Bytes) -> None:
+        # Zarr pads the last chunk to full size. Our checksum has covered the CRC already.
+        full = self._locate(block)[0].chunk_bytes
+        whole = out if len(out) == full else np.empty(full, np.uint8)
+        super().decode(block, stored[:-CRC_SIZE], whole)
+        if whole is not out:
+            out[:] = whole[: len(out)]
+
+    def load(self, blocks: Ints, outs: Sequence[Bytes]) -> None:
+        if self.access == Access.NETWORK or self.index.blocks.codecs[blocks[0]] != Codec.RAW:
+            super().load(blocks, outs)
+            return
+        for place, out in enumerate(outs):
+            if not self._read_straight(int(blocks[place]), out):
+                super().load(blocks[place : place + 1], [out])
+
+    def _read_straight(self, block: int, out: Bytes) -> bool:
+        """Read a whole raw chunk into its final place. On failure, the plain path says why."""
+        chunking, path = self._locate(block)
+        try:
+            with open(os.path.join(self._snapshot.folder.name, path), "rb", buffering=0) as file:
+                if file.readinto(out.data) != chunking.chunk_bytes:
+                    return False
+                crc = file.read(CRC_SIZE + 1)
+        except OSError:
+            return False
+        digest = xxhash.xxh3_64(out.data)
+        digest.update(crc)
+        return len(crc) == CRC_SIZE and digest.intdigest() == self.index.blocks.checksums.item(
+            block
+        )
+
+    def check_unchanged(self) -> None:
+        self._snapshot.check_unchanged()
+
+    def describe(self, block: int) -> str:
+        return f"the chunk {self._locate(block)[1]}"

@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("MDS_EXAMPLES", "60")),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Real files that other software wrote. They are not ours to ship."""
+    if not os.environ.get("MDS_SAMPLES"):
+        pytest.skip("set MDS_SAMPLES to the folder of sample files")
+    return Path(os.environ["MDS_SAMPLES"])
+
+
+@pytest.fixture(params=["mds", "zarr"])
+def suffix(request):
+    return request.param
+
+
+@pytest.fixture
+def path(tmp_path, suffix):
+    """A target in each format."""
+    return tmp_path / f"set.{suffix}"
+
+
+@pytest.fixture
+def tiny_blocks(monkeypatch):
+    """Make small sets span many blocks, so that every edge is met."""
+    monkeypatch.setattr("mds.storage.binary.encoder.BLOCK_BYTES", 24)
+    monkeypatch.setattr("mds.storage.zarr.writer.CHUNK_BYTES", 56)

@@ -1,0 +1,51 @@
+"""What several test modules share."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import mds
+
+ROOT = Path(__file__).parents[2]
+
+
+def speech(rows=12, steps=5, first=0):
+    """A small set with one of everything. Its `id` label numbers the rows from `first`."""
+    ids = np.arange(first, first + rows)
+    random = np.random.RandomState(first)
+    return mds.MultiDataSet(
+        features={
+            "audio": mds.Field(
+                random.rand(rows, steps, 3).astype(np.float32),
+                mask=np.arange(steps) <= (ids % steps)[:, None],
+                time_axis=1,
+            ),
+            "tokens": mds.Ragged.from_rows([np.arange(i % 4) + i for i in ids], np.int32),
+        },
+        labels={"id": ids, "speaker": mds.Field(ids % 3, classes=["ann", "bo", "cy"])},
+        metadata=[{"utt": f"u{i}"} for i in ids],
+        attrs={"rate": 16000},
+    )
+
+
+def python_command(code, *arguments):
+    prelude = f"import sys; sys.path.insert(0, {str(ROOT)!r})\nimport mds, numpy as np\n"
+    return [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]
+
+
+def run_python(code, *arguments, **options):
+    """Run code in a new process, with `mds`, `np` and `sys` imported, and return what it prints."""
+    done = subprocess.run(python_command(code, *arguments), capture_output=True, **options)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout.decode().strip()
+
+
+def flip(path, offset, bit=0):
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        byte = file.read(1)[0]
+        file.seek(offset)
+        file.write(bytes([byte ^ 1 << bit]))

@@ -23,10 +23,10 @@ from mds.core.source import (
     read_padded,
     total_bytes,
 )
-from mds.dataset import building
+from mds.dataset import building, criteria
 from mds.dataset.building import KEEP
 from mds.dataset.views import ByField, LazyArray, Metadata
-from mds.sampling import orders
+from mds.sampling import orders, splits
 from mds.storage.codecs import Compression
 from mds.storage.limits import Limits, check_limit
 from mds.storage.saving import Destination, Format
@@ -143,6 +143,32 @@ class DataSet(ABC):
     def sample(self, n: int, *, seed: int | None = None, replace: bool = False) -> Self:
         """`n` random examples."""
         return self._chosen(orders.sample(len(self), n, orders.to_seed(seed), replace))
+
+    def split(
+        self,
+        sizes: Sequence[float],
+        *,
+        shuffle: bool = True,
+        seed: int | None = None,
+        stratify: Any = None,
+        group: Any = None,
+    ) -> tuple[Self, ...]:
+        """Disjoint sets that cover this one. Each keeps its rows in their present order.
+
+        Args:
+            sizes: Counts, or fractions that add up to 1.
+            shuffle: Whether rows go to their parts at random.
+            stratify: A field's name, a metadata key or an array, whose values every part gets in
+                the same proportions.
+            group: Likewise; rows with one value stay together, which makes sizes approximate.
+        """
+        parts = splits.split(
+            splits.to_counts(sizes, len(self)),
+            orders.to_seed(seed) if shuffle else None,
+            criteria.codes(self._source, stratify, "stratify"),
+            criteria.codes(self._source, group, "group"),
+        )
+        return tuple(map(self._chosen, parts))
 
     def copy(self) -> MultiDataSet:
         """The set in memory of its own."""

@@ -1,0 +1,104 @@
+"""The released files, and the spec's own claims."""
+
+import json
+import re
+
+import pytest
+
+import mds
+from fixtures import make_v1
+from tests.support import ROOT, run_python
+from tests.support.contents import contents
+from tests.support.forge import saved
+
+FOLDER = ROOT / "fixtures" / "v1"
+FILES = sorted(FOLDER.glob("*.mds"))
+BROKEN = sorted(FOLDER.glob("broken/*.mds"))
+
+
+def expected(path):
+    return json.loads(path.with_suffix(".json").read_text())
+
+
+def each(paths):
+    return pytest.mark.parametrize("fixture", paths, ids=lambda path: path.name)
+
+
+def read_everything(dataset):
+    return json.dumps(contents(dataset), sort_keys=True)
+
+
+def test_every_recipe_has_its_file(tmp_path):
+    assert {path.stem for path in FILES} >= {name for name, *_ in make_v1.binary_files(tmp_path)}
+    assert {path.stem for path in BROKEN} >= set(make_v1.BROKEN)
+
+
+@each([*FILES, *sorted(FOLDER.glob("*.zarr"))])
+def test_a_fixture_reads_as_its_json(fixture):
+    wanted, lazy = json.dumps(expected(fixture), sort_keys=True), mds.open(fixture)
+    assert read_everything(mds.load(fixture)) == wanted
+    assert read_everything(lazy[list(range(len(lazy)))]) == wanted
+    if fixture.stem == "torn-slot":
+        with pytest.raises(mds.CorruptFileError, match="data is whole"):
+            mds.verify(fixture)
+    else:
+        mds.verify(fixture)
+
+
+@pytest.mark.parametrize("name", make_v1.SAVED)
+def test_the_writer_reproduces_a_raw_fixture(name):
+    assert saved(make_v1.SAVED[name]()) == (FOLDER / f"{name}.mds").read_bytes()
+
+
+def test_fingerprints_never_change():
+    found = [
+        mds.open(FOLDER / f"{name}.mds").fingerprint()
+        for name in ("dtypes", "ragged", "metadata", "parts")
+    ]
+    assert found == [
+        "v1:cc623ea984a969583d2c723e77a43a85",
+        "v1:95f922f6794f2ccc229d58089e477760",
+        "v1:4cbfc8cdeb2823e5cc22a03e44699ed6",
+        "v1:a02db99453bb19e3fa08d67b2752a339",
+    ]
+
+
+@each(BROKEN)
+@pytest.mark.parametrize(
+    "read",
+    [
+        mds.verify,
+        lambda path: contents(mds.load(path)),
+        lambda path: contents((lazy := mds.open(path))[list(range(len(lazy)))]),
+    ],
+    ids=["verify", "load", "rows"],
+)
+def test_a_broken_fixture_is_refused(fixture, read):
+    wanted = expected(fixture)
+    with pytest.raises(getattr(mds, wanted["error"])) as caught:
+        read(fixture)
+    assert wanted["message"] in str(caught.value).removeprefix(str(fixture))
+    assert str(fixture) in str(caught.value) or fixture.stem == "metadata-not-plain"
+
+
+def test_broken_fixtures_are_refused_under_a_memory_cap():
+    refused = run_python(
+        """
+        import resource
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+        for path in sys.argv[1:]:
+            try:
+                list(mds.load(path).metadata or ())
+            except mds.MdsError as error:
+                print("out of memory" in str(error))
+        """,
+        *BROKEN,
+        env={"OPENBLAS_NUM_THREADS": "1"},
+    )
+    assert refused.split() == ["False"] * len(BROKEN)
+
+
+def test_the_spec_shows_the_smallest_file():
+    listing = (ROOT / "spec" / "binary.md").read_text().partition("## The smallest file")[2]
+    lines = re.findall(r"^ *\d+  ((?:[0-9A-F]{2} )*[0-9A-F]{2})\b", listing, re.MULTILINE)
+    assert bytes.fromhex(" ".join(lines)) == saved(mds.MultiDataSet())

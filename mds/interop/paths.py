@@ -1,0 +1,42 @@
+"""The local files that a reader's argument names."""
+
+import errno
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from mds.core.errors import SchemaError
+from mds.storage.places import LocalPlace
+from mds.storage.targets import PathLike, to_place
+
+
+def local_path(path: PathLike) -> Path:
+    place = to_place(path)
+    if not isinstance(place, LocalPlace):
+        raise SchemaError(f"{place.name}: this reader takes local files; download it first")
+    return Path(place.name)
+
+
+def natural_order(name: object) -> tuple[list[int | str], str]:
+    """So that 2 comes before 10."""
+    pieces = re.split(r"([0-9]{1,18})", str(name))
+    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], str(name)
+
+
+def expand(paths: PathLike | Iterable[PathLike], in_folder: str) -> list[Path]:
+    """Files, the matches of globs, and for a folder the files in it that match `in_folder`."""
+    files = []
+    for path in map(local_path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        if path.is_dir():
+            path /= in_folder
+        elif path.exists():
+            files.append(path)
+            continue
+        matches = [Path(place.name) for place in LocalPlace(str(path)).matches()]
+        if not (found := [match for match in matches if match.is_file()]):
+            raise FileNotFoundError(errno.ENOENT, "No such file, and nothing matches it", str(path))
+        files += sorted(found, key=natural_order)
+    if not files:
+        raise SchemaError("the list of paths is empty; name at least one file")
+    return files

@@ -14,6 +14,8 @@ from mds.storage.binary.reader import BinaryFile
 from mds.storage.cache import Session
 from mds.storage.files import StreamFile
 from mds.storage.places import LocalPlace, Place
+from mds.storage.shards import manifest as shards_manifest
+from mds.storage.shards.reading import open_shards, unfinished, without_unfinished
 from mds.storage.targets import StorageOptions, Target, is_file_object, to_place
 from mds.storage.zarr import manifest as zarr_manifest
 from mds.storage.zarr.reader import ZarrStore, find_root
@@ -28,6 +30,8 @@ def open_target(
     if is_file_object(target):
         return [BinaryFile(StreamFile(target), None, session)]
     place = to_place(target, storage_options)
+    if skip and place.is_within(skip):
+        skip = None  # It is asked for by name, as when a folder is resharded onto itself.
     if not re.search(r"[*?[]", place.name) or place.exists():
         return open_place(place, session, skip)
     if not (sources := _open_all(place.matches(), session, skip)):
@@ -45,6 +49,8 @@ def open_place(place: Place, session: Session, skip: Place | None = None) -> lis
         store.check_documents()
         return [store]
     entries = place.entries()
+    if shards_manifest.NAME in entries:
+        return open_shards(place, session)
     with concerning(place.name):
         if {".zgroup", ".zarray"} & set(entries):
             raise zarr_manifest.plain_zarr()
@@ -54,6 +60,8 @@ def open_place(place: Place, session: Session, skip: Place | None = None) -> lis
     names = [name for name in entries if name.lower().endswith(_SUFFIXES) and name[0] != "."]
     if sources := _open_all(map(place.child, names), session, skip):
         return sources
+    if any(map(shards_manifest.SUBFOLDER.fullmatch, entries)):
+        raise unfinished(place.name)
     is_folder = entries or (isinstance(place, LocalPlace) and place.exists())
     problem = "No .mds or .zarr entry in the folder" if is_folder else os.strerror(errno.ENOENT)
     raise FileNotFoundError(errno.ENOENT, problem, place.name)
@@ -65,6 +73,7 @@ def _open_all(places: Iterable[Place], session: Session, skip: Place | None) -> 
         for place in sorted(places, key=_natural_order)
         if not atomic.is_temporary(place.base_name) and not (skip and place.is_within(skip))
     ]
+    wanted = without_unfinished(wanted, session.limits)
     threads = 0 if all(isinstance(place, LocalPlace) for place in wanted) else NETWORK_THREADS
     opened = ordered_map(lambda place: open_place(place, session, skip), wanted, threads)
     return [source for sources in opened for source in sources]

@@ -1,0 +1,120 @@
+"""The one file that makes a folder a shard set."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+
+from mds.core.errors import CorruptFileError, concerning
+from mds.core.schema import Schema
+from mds.storage.blocks import checksum
+from mds.storage.documents import (
+    VERSION,
+    Count,
+    check_version,
+    decode_schema,
+    encode_schema,
+    needs_upgrade,
+    parse,
+)
+from mds.storage.index import MAX_COUNT, require
+from mds.storage.limits import Limits, check_limit
+from mds.storage.places import Place
+
+NAME = "mds-shards.json"
+SUBFOLDER = re.compile(r"mds-shards-[0-9a-f]{16}")
+MAX_SHARDS = 1_000_000
+
+
+class Shard(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    number: Count
+    rows: Count
+    digest: str
+    """The digest of the file's last commit, which covers all of its content."""
+    schema: Count = 0
+    """A position in the manifest's schemas."""
+
+
+def shard_name(number: int) -> str:
+    return f"{number:05}.mds"
+
+
+class _Versioned(msgspec.Struct):
+    mds_shards: tuple[Count, Count]
+
+
+class _Envelope(_Versioned):
+    checksum: str
+    set: msgspec.Raw
+
+
+class _Requirements(msgspec.Struct):
+    requires: list[str]
+
+
+class _Set(_Requirements):
+    subfolder: str
+    schemas: list[msgspec.Raw]
+    shards: Annotated[list[Shard], msgspec.Meta(min_length=1, max_length=MAX_SHARDS)]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    subfolder: str
+    """Drawn anew by each job, so it also tells one set from the next."""
+    schemas: list[Schema]
+    shards: list[Shard]
+
+    def encode(self) -> bytes:
+        schemas = [msgspec.Raw(encode_schema(schema)) for schema in self.schemas]
+        body = msgspec.json.encode(_Set([], self.subfolder, schemas, self.shards))
+        return msgspec.json.encode(_Envelope(VERSION, _digest(body), msgspec.Raw(body))) + b"\n"
+
+    @classmethod
+    def decode(cls, data: bytes, limits: Limits) -> Manifest:
+        check_version(parse(data, _Versioned, "the manifest").mds_shards[0])
+        envelope = parse(data, _Envelope, "the manifest")
+        body = bytes(envelope.set)
+        if _digest(body) != envelope.checksum:
+            raise CorruptFileError(
+                "the manifest fails its checksum, so it was damaged, edited or reformatted; "
+                "restore it from a copy, or pass a list of the shards' paths to mds.reshard"
+            )
+        if unknown := parse(body, _Requirements, "the manifest").requires:
+            raise needs_upgrade(f"the features {unknown!r:.200}")
+        found = parse(body, _Set, "the manifest")
+        shards, rows = found.shards, sum(shard.rows for shard in found.shards)
+        check_limit(limits, "examples", rows, "the number of examples")
+        require(rows < MAX_COUNT, "the number of examples is impossibly large")
+        require(bool(SUBFOLDER.fullmatch(found.subfolder)), "the subfolder has a foreign name")
+        require(len({shard.number for shard in shards}) == len(shards), "a shard is listed twice")
+        require(max(shard.schema for shard in shards) < len(found.schemas), "a schema is missing")
+        schemas = [decode_schema(bytes(schema), limits) for schema in found.schemas]
+        return cls(found.subfolder, schemas, shards)
+
+
+def _digest(body: bytes) -> str:
+    return f"{checksum(body):016x}"
+
+
+def read_manifest(folder: Place, limits: Limits) -> Manifest:
+    place = folder.child(NAME)
+    with concerning(place.name):
+        check_limit(limits, "manifest_bytes", place.file().size(), "the size of the manifest")
+        (data,) = folder.read_children([NAME])
+        if data is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), place.name)
+        return Manifest.decode(data, limits)
+
+
+def committed_subfolder(folder: Place, limits: Limits) -> str | None:
+    """Where the folder's shards are now, if it has a manifest."""
+    try:
+        return read_manifest(folder, limits).subfolder
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,5 @@
+"""The `mds` command."""
+
+from mds.cli.app import main
+
+__all__ = ["main"]

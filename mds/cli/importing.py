@@ -1,0 +1,177 @@
+"""Read another format into an .mds file or a Zarr store."""
+
+from collections.abc import Callable, Iterable
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option
+
+from mds.cli import terminal
+from mds.cli.options import TimeAxes, pairs, to_time_axis
+from mds.cli.outputs import SetOutput
+from mds.dataset.sets import MultiDataSet
+
+File = Annotated[str, Argument(metavar="FILE", help="The file to read.")]
+Files = Annotated[list[str], Argument(metavar="FILE...", help="Files, folders or patterns.")]
+Normalize = Annotated[bool, Option("--normalize", help="Turn uint8 images into float32 in 0..1.")]
+KeyLabels = Annotated[
+    str | None,
+    Option(
+        metavar="FILE|filename",
+        help="A file of `key class` lines, or `filename` if each file holds one class.",
+    ),
+]
+
+
+class Split(StrEnum):
+    train = "train"
+    test = "test"
+
+
+def _import(read: Callable[[], MultiDataSet], inputs: Iterable[str | None], out: SetOutput) -> None:
+    out.require_apart_from(inputs)
+    with terminal.progress("reading"):
+        dataset = read()
+    out.save(dataset)
+    out.tell_written(len(dataset))
+
+
+def mnist(
+    folder: Annotated[str, Argument(metavar="FOLDER", help="The folder with MNIST's files.")],
+    out: SetOutput,
+    split: Annotated[Split, Option(help="Which pair of files.")] = Split.train,
+    normalize: Normalize = False,
+) -> None:
+    """Read MNIST, or a set whose files are named like it.
+
+    Example:
+      mds import mnist downloads/mnist --split test -o test.mds
+    """
+    from mds.interop.idx import read_mnist
+
+    _import(lambda: read_mnist(folder, split.value, normalize=normalize), [folder], out)
+
+
+def idx(
+    images: Annotated[str, Argument(metavar="IMAGES", help="An IDX file: plain, gzip or xz.")],
+    out: SetOutput,
+    labels: Annotated[str | None, Option(metavar="FILE", help="An IDX file of labels.")] = None,
+    normalize: Normalize = False,
+) -> None:
+    """Read IDX files.
+
+    Example:
+      mds import idx images-idx3-ubyte.gz --labels labels-idx1-ubyte.gz -o digits.mds
+    """
+    from mds.interop.idx import read_idx
+
+    _import(lambda: read_idx(images, labels, normalize=normalize), [images, labels], out)
+
+
+def sequences(
+    path: File,
+    out: SetOutput,
+    vocabulary: Annotated[
+        str | None, Option(metavar="FILE", help="A word a line. By default, the words of the data.")
+    ] = None,
+    nested: Annotated[bool, Option("--nested", help="Blank lines end an example.")] = False,
+    unknown: Annotated[
+        str, Option(metavar="drop|error|WORD", help="What becomes of a word that is not listed.")
+    ] = "drop",
+) -> None:
+    """Read lines of `label<TAB>words`.
+
+    Example:
+      mds import sequences reviews.tsv --vocabulary words.txt -o reviews.mds
+    """
+    from mds.interop.sequences import read_sequences
+
+    _import(
+        lambda: read_sequences(path, vocabulary, nested=nested, unknown=unknown),
+        [path, vocabulary],
+        out,
+    )
+
+
+def vectors(paths: Files, out: SetOutput, labels: KeyLabels = None) -> None:
+    """Read lines of `key v1 v2 ...`, such as i-vectors.
+
+    Example:
+      mds import vectors 'ivectors/*.txt' --labels filename -o ivectors.mds
+    """
+    from mds.interop.vectors import read_vectors
+
+    _import(lambda: read_vectors(paths, labels=labels), [*paths, labels], out)
+
+
+def kaldi(paths: Files, out: SetOutput, labels: KeyLabels = None) -> None:
+    """Read Kaldi's ark and scp files.
+
+    Example:
+      mds import kaldi feats.ark --labels utt2spk -o feats.mds
+    """
+    from mds.interop.kaldi import read_kaldi
+
+    _import(lambda: read_kaldi(paths, labels=labels), [*paths, labels], out)
+
+
+def arrays(
+    path: File,
+    out: SetOutput,
+    feature: Annotated[
+        list[str], Option(metavar="[FIELD=]ARRAY", help="An array to read. Repeatable.")
+    ],
+    label: Annotated[
+        list[str] | None, Option(metavar="[FIELD=]ARRAY", help="Likewise, as a label.")
+    ] = None,
+    mask: Annotated[
+        list[str] | None, Option(metavar="FIELD=ARRAY", help="The mask of a field. Repeatable.")
+    ] = None,
+    time_axis: TimeAxes = None,
+) -> None:
+    """Read named arrays of an npz, HDF5 or plain Zarr store.
+
+    Example:
+      mds import arrays data.npz --feature image=x --label y -o data.mds
+    """
+    from mds.interop.arrays import read_arrays
+
+    def by_field(given: list[str] | None, option: str) -> dict[str, str]:
+        return pairs((each if "=" in each else f"{each}={each}" for each in given or ()), option)
+
+    _import(
+        lambda: read_arrays(
+            path,
+            features=by_field(feature, "--feature"),
+            labels=by_field(label, "--label"),
+            masks=pairs(mask, "--mask"),
+            time_axis=to_time_axis(time_axis),
+        ),
+        [path],
+        out,
+    )
+
+
+def nd4j(
+    path: File,
+    out: SetOutput,
+    time_axis: TimeAxes = None,
+    only: Annotated[
+        list[str] | None,
+        Option(metavar="PART", help="Read just this part, such as features_0. Repeatable."),
+    ] = None,
+) -> None:
+    """Read what ND4J saved: a MultiDataSet, a DataSet or an array.
+
+    Series of rank 3 have time last, unless --time-axis says otherwise.
+
+    Example:
+      mds import nd4j train.bin -o train.mds
+    """
+    from mds.interop.nd4j import read_nd4j
+
+    axes = to_time_axis(time_axis) or 2
+    _import(lambda: read_nd4j(path, time_axis=axes, only=only or None), [path], out)
+
+
+COMMANDS = [mnist, idx, sequences, vectors, kaldi, arrays, nd4j]

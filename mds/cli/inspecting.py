@@ -1,0 +1,180 @@
+"""The commands that look at sets."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from mds.cli import terminal
+from mds.cli.failures import FAILURE, UsageError, explain
+from mds.cli.options import AsJson, Inputs, Merging, Reading, Sources
+from mds.cli.outputs import Output
+from mds.core import compare
+from mds.core.errors import MdsError
+from mds.core.joined import Joined
+from mds.core.progress import Meter
+from mds.core.source import Source
+from mds.core.text import counted, printable
+from mds.dataset import functions
+from mds.dataset.sets import DataSet, source_of
+from mds.storage.cache import Session
+
+
+def file_names(dataset: DataSet) -> list[str | None]:
+    source = source_of(dataset)
+    return [each.name for each in (source.sources if isinstance(source, Joined) else [source])]
+
+
+def _title(sources: list[str]) -> str:
+    return sources[0] + (f" and {len(sources) - 1:,} more" if len(sources) > 1 else "")
+
+
+@contextmanager
+def _failing_as_json(as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if as_json and not isinstance(error, UsageError):
+            terminal.show_json({"error": explain(error)})
+        raise
+
+
+def info(inputs: Inputs, as_json: AsJson = False) -> None:
+    """Show fields, shapes, masks, lengths, classes and sizes.
+
+    It reads lengths, masks and labels, and leaves the bulk of the data alone.
+
+    Example:
+      mds info train.mds
+      mds info 'shards/*.mds' --json
+    """
+    from mds.cli import summary
+    from mds.report.survey import survey
+
+    with _failing_as_json(as_json), terminal.progress("reading") as progress:
+        found = survey(source_of(inputs.open()), with_values=False, progress=progress)
+    if as_json:
+        terminal.show_json(summary.document(found))
+    else:
+        summary.show(found, _title(inputs.sources))
+
+
+def head(
+    inputs: Inputs,
+    rows: Annotated[int, Option("--rows", "-n", metavar="N", min=0, help="How many.")] = 5,
+) -> None:
+    """Show the first examples.
+
+    Example:
+      mds head train.mds -n 3 --field tokens
+    """
+    from mds.report import examples, words
+
+    source = source_of(inputs.open())
+    names = [printable(words.clipped(name, 30)) for name in source.schema]
+    names += ["metadata"] * source.schema.has_metadata
+    width = max(map(len, names), default=0)
+    if not source.length:
+        terminal.show("no examples")
+    for row in range(min(rows, source.length)):
+        texts = list(map(str, examples.entries(source, row, source.schema.fields)))
+        if source.schema.has_metadata:
+            texts.append(examples.metadata_text(source, row))
+        terminal.show((f"row {row}", "bold"))
+        for name, text in zip(names, texts, strict=True):
+            terminal.show((f"  {name:{width}}  ", "cyan"), text, cropped=True)
+
+
+def verify(sources: Sources, reading: Reading, as_json: AsJson = False) -> None:
+    """Check every stored byte, and name the damaged rows.
+
+    Example:
+      mds verify train.mds 'shards/*.mds'
+    """
+    options = reading.options()
+    session = Session(options["limits"])
+    opened: list[Source] = []
+    errors: list[dict[str, Any]] = []
+
+    @contextmanager
+    def checking(name: str | None) -> Iterator[None]:
+        try:
+            yield
+        except (MdsError, OSError, ImportError) as error:
+            errors.append({"source": name, "error": explain(error)})
+            terminal.complain("error", explain(error))
+
+    with terminal.progress("verifying") as progress:
+        for name in sources:
+            with checking(name):
+                opened += functions.to_sources(name, session, options["storage_options"])
+        meter, intact = Meter(progress, sum(source.length for source in opened)), []
+        for source in opened:
+            with checking(source.name):
+                source.verify(meter)
+                intact.append({"source": source.name, "examples": source.length})
+    if as_json:
+        terminal.show_json({"ok": not errors, "intact": intact, "failed": errors})
+    elif not errors:
+        files = f" in {len(opened):,} files" if len(opened) > 1 else ""
+        terminal.show(
+            ("ok", "bold green"), f": {counted(meter.total, 'example')}{files}, no damage"
+        )
+    elif intact:
+        terminal.show(f"{len(errors):,} failed, {len(intact):,} intact")
+    if errors:
+        raise Exit(FAILURE)
+
+
+def diff(
+    first: Annotated[str, Argument(metavar="SOURCE", help="A set.")],
+    second: Annotated[str, Argument(metavar="OTHER", help="The set to compare it with.")],
+    merging: Merging,
+    rtol: Annotated[float, Option(metavar="X", min=0, help="Relative tolerance.")] = 0,
+    atol: Annotated[float, Option(metavar="X", min=0, help="Absolute tolerance.")] = 0,
+    metadata: Annotated[bool, Option(help="Compare metadata and attrs too.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Show how two sets differ, whatever their formats.
+
+    Without a tolerance, values must have the same bits.
+
+    Example:
+      mds diff train.mds train.zarr
+    """
+    tolerance = compare.Tolerance(rtol, atol) if rtol or atol else None
+    with _failing_as_json(as_json), terminal.progress("comparing"):
+        a, b = (source_of(functions.open(name, **merging.options())) for name in (first, second))
+        found = list(compare.differences(a, b, tolerance=tolerance, metadata=metadata))
+    if as_json:
+        terminal.show_json({"equal": not found, "differences": found})
+    elif not found:
+        terminal.show(("equal", "bold green"), f": {counted(a.length, 'example')}")
+    else:
+        for line in found:
+            terminal.show(line)
+    if found:
+        raise Exit(FAILURE)
+
+
+def report(inputs: Inputs, out: Output) -> None:
+    """Write one HTML page of statistics and pictures.
+
+    The page has no scripts, and needs no other file. The set may be larger than memory.
+
+    Example:
+      mds report train.mds -o train.html
+    """
+    from mds.report.page import render
+
+    with terminal.progress("reading") as progress:
+        dataset = inputs.open()
+        out.require_apart_from(file_names(dataset))
+        page = render(source_of(dataset), _title(inputs.sources), progress)
+    with out.place.replacing(sync=True) as sink:
+        sink.write(page.encode())
+    out.tell(f"wrote a report on {counted(len(dataset), 'example')} to ", (out.output, "bold"))
+
+
+COMMANDS = [info, head, verify, diff, report]

@@ -1,0 +1,1 @@
+"""What a set holds, in figures, words and pictures."""

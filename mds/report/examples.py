@@ -1,0 +1,93 @@
+"""Single examples, and their values in a line of text."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mds.core import plain
+from mds.core.dtypes import Array, kind
+from mds.core.ragged import Ragged
+from mds.core.schema import METADATA, FieldSchema
+from mds.core.source import Source
+from mds.report import words
+from mds.report.survey import step_axis, validity
+from mds.report.tallies import Numbers, only_valid
+
+_ITEMS_SHOWN = 12
+_LONGEST_LINE = 300
+_MASKED = "--"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One field of one example. `valid` has the shape of `values`."""
+
+    field: FieldSchema
+    values: Any
+    valid: Array | None
+
+    def __str__(self) -> str:
+        if isinstance(self.values, Ragged) or self.values.ndim < 2:
+            return words.clipped(self._spelled(self.values, self.valid), _LONGEST_LINE)
+        numbers = Numbers(self.field.dtype)
+        numbers.add(only_valid(self.values, self.valid))
+        details = [self.shape]
+        if numbers.count and self.field.classes is None and kind(numbers.dtype) not in "US":
+            details.append(
+                f"{'magnitudes' if kind(numbers.dtype) == 'c' else 'values'} {words.span(numbers)}"
+            )
+        elif self.values.size:
+            details.append(self._spelled(only_valid(self.values, self.valid), None))
+        details += [f"{numbers.nans:,} NaN"] if numbers.nans else []
+        details += [f"{numbers.infinities:,} infinite"] if numbers.infinities else []
+        return ", ".join(details)
+
+    @property
+    def shape(self) -> str:
+        """Such as "98 x 40, 75 steps valid"."""
+        shape = " \N{MULTIPLICATION SIGN} ".join(f"{size:,}" for size in self.values.shape)
+        if self.valid is None or self.valid.all():
+            return shape
+        if axis := step_axis(self.field):
+            steps = np.moveaxis(self.valid, axis - 1, 0).reshape(self.valid.shape[axis - 1], -1)
+            return f"{shape}, {int(steps.any(axis=1).sum()):,} of {len(steps):,} steps valid"
+        return f"{shape}, {words.percent(1 - float(self.valid.mean()))} masked out"
+
+    def _spelled(self, values: Any, valid: Any, most: int = _ITEMS_SHOWN) -> str:
+        if not values.shape:
+            item = values[()] if isinstance(values, np.ndarray) else values
+            return self._item(item) if valid is None or valid else _MASKED
+        inner = most if len(values.shape) == 1 else max(1, most // 2)
+        items = [
+            self._spelled(values[at], None if valid is None else valid[at], inner)
+            for at in range(min(len(values), inner))
+        ]
+        more = [f"… {len(values) - inner:,} more"] if len(values) > inner else []
+        return f"[{' '.join(items + more)}]"
+
+    def _item(self, item: Any) -> str:
+        classes, family = self.field.classes, kind(self.field.dtype)
+        if classes is not None:
+            return words.class_name(classes[item]) if 0 <= item < len(classes) else "(none)"
+        if family in "US":
+            return words.plain_value(item.item())
+        return f"{item.item():.4g}" if family in "fc" else str(item)
+
+
+def entries(source: Source, row: int, fields: tuple[FieldSchema, ...]) -> Iterator[Entry]:
+    """They are read one by one, so only one is in memory at a time."""
+    for field in fields:
+        keys = [field.values_key, *[field.mask_key] * bool(field.mask)]
+        table = source.take(range(row, row + 1), keys)
+        column, valid = table[field.values_key], validity(field, table)
+        values = column[0] if field.depth else column[0, ...]
+        yield Entry(
+            field, values, None if valid is None else np.broadcast_to(valid[0], values.shape)
+        )
+
+
+def metadata_text(source: Source, row: int) -> str:
+    (item,) = plain.decode_items(source.take(range(row, row + 1), [METADATA])[METADATA])
+    return words.plain_value(item)

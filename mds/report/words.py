@@ -1,0 +1,87 @@
+"""Figures and values as short text, for the terminal and the page alike."""
+
+import math
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from mds.core.dtypes import kind
+from mds.core.text import counted
+from mds.report.survey import FieldFigures
+from mds.report.tallies import Balance, Numbers
+
+_plain = reprlib.Repr()
+_plain.maxstring = _plain.maxother = 80
+_plain.maxlevel, _plain.maxdict, _plain.maxlist = 3, 8, 8
+
+
+def plain_value(value: Any) -> str:
+    """Metadata or an attr, of whatever size."""
+    return clipped(_plain.repr(value), 400)
+
+
+def clipped(text: str, most: int = 60) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def number(value: float) -> str:
+    if isinstance(value, int) or 1e3 <= abs(value) < 1e9:
+        return f"{round(value):,}"
+    return f"{value:.4g}"
+
+
+def percent(share: float) -> str:
+    """Only nothing is 0%, and only everything 100%."""
+    if share in (0, 1):
+        return f"{share:.0%}"
+    return "<0.1%" if share < 0.001 else ">99.9%" if share > 0.999 else f"{share:.1%}"
+
+
+def measure(numbers: Numbers, value: float) -> str:
+    """A point on the scale of `numbers`, in their own terms."""
+    if not math.isfinite(value):
+        return "beyond float64"
+    if kind(numbers.dtype) in "mM":
+        ticks = min(max(int(value), numbers.low), numbers.high)
+        return str(np.int64(ticks).view(numbers.dtype))
+    return number(int(value) if numbers.is_whole and value == int(value) else value)
+
+
+def span(numbers: Numbers) -> str:
+    if not numbers.count:
+        return ""
+    low, high = measure(numbers, numbers.low), measure(numbers, numbers.high)
+    return low if numbers.low == numbers.high else f"{low} to {high}"
+
+
+def lengths(figures: FieldFigures) -> str:
+    """Such as "3 to 17, mean 9.5", for each level."""
+    return "; inside, ".join(
+        span(level) + (f", mean {number(round(level.mean, 1))}" if level.low < level.high else "")
+        for level in figures.lengths
+        if level.count
+    )
+
+
+def padding(figures: FieldFigures) -> str:
+    if figures.padding is None:
+        return ""
+    if figures.field.depth:
+        return f"{percent(figures.padding)} if padded to the longest"
+    return f"{percent(figures.padding)} masked out"
+
+
+def class_name(name: Any) -> str:
+    return clipped(str(name)) or "''"
+
+
+def classes(balance: Balance) -> str:
+    """Such as "10 classes of 892 to 1,135 each"."""
+    count = len(balance.names)
+    words = f"{count:,} class{'' if count == 1 else 'es'}"
+    if balance.counts.any():
+        least, most = int(balance.counts.min()), int(balance.counts.max())
+        words += f" of {least:,}{f' to {most:,}' if least < most else ''}{' each' * (count > 1)}"
+        words += f", {balance.unused:,} unused" if balance.unused else ""
+    return words + (f", {counted(balance.unnamed, 'value')} with none" if balance.unnamed else "")

@@ -1,0 +1,95 @@
+"""The spec is enough: a reader that shares no code with `mds` agrees with the fixtures."""
+
+import ast
+import json
+import math
+from base64 import b64decode
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from spec import reader
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"
+GOOD = sorted(FIXTURES.glob("*.mds"))
+BROKEN = sorted(FIXTURES.glob("broken/*.mds"))
+
+
+def to_json(value):
+    """Put a value in the form that fixtures/v1/README.md describes."""
+    if isinstance(value, np.ndarray):
+        return {
+            "dtype": type_name(value.dtype),
+            "shape": list(value.shape),
+            "elements": elements(value),
+        }
+    if isinstance(value, dict):
+        return {key: to_json(child) for key, child in value.items()}
+    if isinstance(value, list):
+        return [to_json(child) for child in value]
+    if isinstance(value, complex):
+        return to_json([value.real, value.imag])
+    if isinstance(value, bytes):
+        return {"$bytes": value.hex()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$float": str(value)}
+    return value
+
+
+def type_name(dtype):
+    return dtype.str[1:] if dtype.kind in "US" else dtype.name
+
+
+def elements(array):
+    return to_json((array.view("int64") if array.dtype.kind in "mM" else array).ravel().tolist())
+
+
+def describe(field):
+    keys = ["name", "role", "time_axis", "classes", "pad_value", "offsets", "values", "mask"]
+    described = to_json({key: field[key] for key in keys})
+    if field["pad_value"] is not None:
+        pad = np.frombuffer(b64decode(field["pad_value"]), field["dtype"])
+        [described["pad_value"]] = elements(pad)
+    return described
+
+
+def text(value):
+    """Unlike `==`, text tells 0.0 from -0.0, and 1 from 1.0 and True."""
+    return json.dumps(value, sort_keys=True, indent=1)
+
+
+def test_fixtures_are_found():
+    assert GOOD
+    assert BROKEN
+
+
+@pytest.mark.parametrize("path", GOOD, ids=lambda path: path.stem)
+def test_reads_fixture(path):
+    found = reader.read(path)
+    described = to_json({key: found[key] for key in ["examples", "attrs", "metadata"]})
+    described["fields"] = [describe(field) for field in found["fields"]]
+    assert text(described) == text(json.loads(path.with_suffix(".json").read_bytes()))
+
+
+@pytest.mark.parametrize("path", BROKEN, ids=lambda path: path.stem)
+def test_refuses_broken_fixture(path):
+    error = json.loads(path.with_suffix(".json").read_bytes())["error"]
+    words = "upgrade" if error == "UnsupportedVersionError" else "^(?!.*upgrade)"
+    with pytest.raises(ValueError, match=words):
+        reader.read(path)
+
+
+def test_reader_is_short():
+    assert len(Path(reader.__file__).read_bytes().splitlines()) < 200
+
+
+def test_reader_does_not_import_mds():
+    modules = []
+    for node in ast.walk(ast.parse(Path(reader.__file__).read_bytes())):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            modules.append(node.module)
+    assert "mds" not in {module.partition(".")[0] for module in modules}

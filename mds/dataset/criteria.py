@@ -1,6 +1,6 @@
 """What `stratify`, `group` and `bucket_by` name, as one integer for each row."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Set, Sized
+from collections.abc import Hashable, Iterator, Mapping, Set, Sized
 from typing import Any
 
 import numpy as np
@@ -49,14 +49,6 @@ def lengths(source: Source, criterion: Any) -> Ints | None:
         return cast_exactly(given, INT64)
 
 
-def valid_steps(field: FieldSchema, mask: Array) -> Array:
-    """`[N, T]` booleans: the steps at which a field's mask holds anything valid."""
-    assert field.time_axis is not None
-    others = tuple(axis for axis in field.axes if axis != field.time_axis)
-    valid = mask.reshape(len(mask), *field.mask_axes()).astype(bool).any(axis=others)
-    return np.broadcast_to(valid, (len(mask), field.shape[field.time_axis - 1]))
-
-
 def ends(valid: Array) -> Ints:
     """For each row of `[N, T]` booleans, the number of steps up to its last true one."""
     found: Ints = (valid * np.arange(1, valid.shape[1] + 1)).max(axis=1, initial=0)
@@ -72,10 +64,15 @@ def _field_lengths(source: Source, field: FieldSchema) -> Ints:
             f"the rows of field {field.name!r}, {field.column}, all have one length; name a ragged "
             "field or one with a time_axis and a mask, or give an array of lengths"
         )
-    return np.concatenate([ends(valid_steps(field, m)) for m in stream(source, field.mask_key)])
+    others = tuple(axis for axis in field.axes if axis != field.time_axis)
+    steps, parts = field.shape[field.time_axis - 1], []
+    for mask in stream(source, field.mask_key):
+        valid = mask.astype(bool).reshape(len(mask), *field.mask_axes()).any(axis=others)
+        parts.append(ends(np.broadcast_to(valid, (len(mask), steps))))
+    return np.concatenate(parts)
 
 
-def _per_example(source: Source, criterion: Any) -> Iterable[Any]:
+def _per_example(source: Source, criterion: Any) -> Any:
     """The values under a metadata key, or those of an array."""
     if isinstance(criterion, str):
         return _under_key(source, criterion)
@@ -87,8 +84,7 @@ def _per_example(source: Source, criterion: Any) -> Iterable[Any]:
         raise SchemaError(
             f"found {len(criterion)} values for {source.length} examples; give one for each"
         )
-    values: Any = np.asarray(criterion) if hasattr(criterion, "__array__") else criterion
-    return values  # type: ignore[no-any-return]
+    return np.asarray(criterion) if hasattr(criterion, "__array__") else criterion
 
 
 def _under_key(source: Source, key: str) -> Iterator[Any]:
@@ -104,9 +100,9 @@ def _under_key(source: Source, key: str) -> Iterator[Any]:
         yield item[key]
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     value = plain.to_plain(value)
-    return (plain.canonical(value),) if isinstance(value, list | dict) else value  # type: ignore[no-any-return]
+    return (plain.canonical(value),) if isinstance(value, list | dict) else value
 
 
 def _array_codes(values: Array) -> Ints:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal, Self, overload
 
@@ -23,10 +24,12 @@ from mds.core.source import (
     read_padded,
     total_bytes,
 )
-from mds.dataset import building, criteria
+from mds.dataset import building, criteria, feeding
 from mds.dataset.building import KEEP
 from mds.dataset.views import ByField, LazyArray, Metadata
 from mds.sampling import orders, splits
+from mds.sampling.cursor import Batches
+from mds.sampling.epochs import Last
 from mds.storage.codecs import Compression
 from mds.storage.limits import Limits, check_limit
 from mds.storage.saving import Destination, Format
@@ -169,6 +172,46 @@ class DataSet(ABC):
             criteria.codes(self._source, group, "group"),
         )
         return tuple(map(self._chosen, parts))
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        shuffle: feeding.Shuffle = False,
+        seed: int | None = None,
+        epochs: int | None = 1,
+        last: Last = "keep",
+        pad: bool = True,
+        bucket_by: Any = None,
+        rank: int = 0,
+        world_size: int = 1,
+        window_bytes: int = feeding.WINDOW_BYTES,
+    ) -> Batches[MultiDataSet]:
+        """A resumable iterator over writable batches. A lazy set reads ahead on a thread.
+
+        Args:
+            shuffle: `True` gives each epoch its own order. `"blocks"` mixes about `window_bytes`
+                at a time, for compressed or remote sets that are larger than the cache.
+            epochs: `None` never ends.
+            last: `"keep"` a short batch, `"drop"` it, or `"overlap"` it with the one before.
+            pad: Pad ragged fields to the batch's longest row, and give them masks.
+            bucket_by: A sequence field, a metadata key or an array: batch rows of like length.
+            rank, world_size: Yield only this process's share of each epoch.
+        """
+        cursor = feeding.cursor(
+            self._source,
+            batch_size,
+            shuffle=shuffle,
+            seed=seed,
+            epochs=epochs,
+            last=last,
+            pad=pad,
+            bucket_by=bucket_by,
+            rank=rank,
+            world_size=world_size,
+            window_bytes=window_bytes,
+        )
+        return Batches(cursor, partial(feeding.batches, self._source, pad, in_memory))
 
     def copy(self) -> MultiDataSet:
         """The set in memory of its own."""

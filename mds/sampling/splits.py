@@ -1,9 +1,9 @@
 """Dividing rows into parts: plainly, by stratum, by group, or by both."""
 
+import math
 from collections.abc import Iterable, Mapping, Set
 from fractions import Fraction
 from itertools import pairwise
-from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from mds.core.errors import SchemaError
 from mds.core.rows import Rows, offsets_of
 from mds.core.text import counted
 from mds.sampling import orders
+
+_NUMBERS = (int, float, Fraction, np.integer, np.floating)
 
 
 def split(
@@ -49,7 +51,7 @@ def to_counts(sizes: Any, length: int) -> list[int]:
             "sizes must list a count or a fraction for each part, such as [0.8, 0.2], "
             f"found {sizes!r:.60}"
         )
-    if all(isinstance(size, Integral) for size in given):
+    if all(isinstance(size, int | np.integer) for size in given):
         counts = [int(size) for size in given]
         if sum(counts) != length:
             raise SchemaError(
@@ -71,7 +73,7 @@ def to_counts(sizes: Any, length: int) -> list[int]:
 
 
 def _is_size(size: Any) -> bool:
-    return isinstance(size, Real) and not isinstance(size, bool) and 0 <= float(size) < np.inf
+    return isinstance(size, _NUMBERS) and not isinstance(size, bool) and bool(0 <= size < math.inf)
 
 
 def _apportion(strata: Ints, counts: Ints, random: "np.random.RandomState") -> Ints:

@@ -1,0 +1,138 @@
+"""From the options of `batches` to a cursor, and from the cursor's rows to data."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
+
+from mds.core.compare import schema_digest
+from mds.core.dtypes import Ints
+from mds.core.errors import SchemaError
+from mds.core.rows import in_steps
+from mds.core.source import Access, Memory, Source, chunks, read, read_padded, total_bytes
+from mds.core.threads import CHUNK_BYTES
+from mds.dataset import criteria
+from mds.sampling.cursor import Cursor
+from mds.sampling.epochs import Blocks, Last, Plan
+from mds.sampling.orders import checked_count, to_seed
+
+T = TypeVar("T")
+Shuffle: TypeAlias = bool | Literal["blocks"]
+
+# A quarter of the default cache: runs start and end within blocks, and in every column.
+WINDOW_BYTES = 64 << 20
+# A parcel is as many batches as fit this size, read in one call and handed over together.
+_PARCEL_BYTES = CHUNK_BYTES
+_PARCEL_ROWS = 1 << 16
+_PARCELS_AHEAD = 2
+
+
+def cursor(
+    source: Source,
+    batch_size: int,
+    *,
+    shuffle: Shuffle = False,
+    seed: int | None = None,
+    epochs: int | None = 1,
+    last: Last = "keep",
+    pad: bool = True,
+    bucket_by: Any = None,
+    rank: int = 0,
+    world_size: int = 1,
+    window_bytes: int = WINDOW_BYTES,
+) -> Cursor:
+    """Check the options of `batches`, and stand before the first batch."""
+    if shuffle not in (False, True, "blocks"):
+        raise SchemaError(f"shuffle must be False, True or 'blocks', found {shuffle!r:.40}")
+    if last not in get_args(Last):
+        raise SchemaError(f"last must be 'keep', 'drop' or 'overlap', found {last!r:.40}")
+    rank, world_size = checked_count(rank, "rank"), checked_count(world_size, "world_size", 1)
+    if rank >= world_size:
+        raise SchemaError(f"rank must be below world_size={world_size}, found {rank}")
+    if shuffle and seed is None and world_size > 1:
+        raise SchemaError("ranks must agree on each epoch's order; give all of them one seed")
+    blocks = None
+    if shuffle == "blocks":
+        # The size in memory, not in a file, so that equal sets are shuffled alike.
+        row_bytes = max(1, total_bytes(source) // max(1, source.length))
+        blocks = Blocks.fitting(checked_count(window_bytes, "window_bytes", 1), row_bytes)
+    plan = Plan(
+        source.length,
+        checked_count(batch_size, "batch_size", 1),
+        last,
+        to_seed(seed) if shuffle else None,
+        blocks,
+        criteria.lengths(source, bucket_by),
+        rank,
+        world_size,
+    )
+    return Cursor(
+        plan,
+        None if epochs is None else checked_count(epochs, "epochs"),
+        drawn=bool(shuffle) and seed is None,
+        facts={"schema": schema_digest(source.schema), "pad": bool(pad)},
+    )
+
+
+def batches(
+    source: Source, pad: bool, wrap: Callable[[Memory], T], plan: Plan, start: int, stop: int | None
+) -> Iterator[T]:
+    """The batches from `start` to `stop`. In a forked child they end early, to be begun anew."""
+    pad = pad and any(field.depth for field in source.schema.fields)
+    finish = read_padded if pad else read
+    if source.access == Access.MEMORY:
+        for rows in plan.stretches(start, stop):
+            yield wrap(finish(source, rows))
+        return
+    for parcel in _ahead(_parcels(source, plan, start, stop, pad)):
+        for some in in_steps(range(parcel.length), plan.batch_size):
+            yield wrap(finish(parcel, some))
+
+
+def _parcels(
+    source: Source, plan: Plan, start: int, stop: int | None, pad: bool
+) -> Iterator[Memory]:
+    size, finish = plan.batch_size, read_padded if pad else read
+    for stretch in plan.stretches(start, stop, max(1, _PARCEL_ROWS // size)):
+        done = 0
+        try:
+            for rows in _in_parcels(source, stretch, size):
+                # Padding depends on the batch, so a parcel of several is padded as it is cut.
+                yield finish(source, rows) if len(rows) <= size else read(source, rows)
+                done += len(rows)
+        except Exception:
+            pass  # Go on batch by batch, so that the error comes from the one that it belongs to.
+        for some in in_steps(stretch[done:], size):
+            yield finish(source, some)
+
+
+def _in_parcels(source: Source, rows: Ints, size: int) -> Iterator[Ints]:
+    """Cut rows at the last edge of a batch before each parcel's worth of bytes."""
+    start = reach = 0
+    for chunk in chunks(source, source.schema.columns, rows, _PARCEL_BYTES):
+        reach += len(chunk)
+        stop = reach if reach == len(rows) else reach - reach % size
+        if stop > start:
+            yield rows[start:stop]
+            start = stop
+
+
+def _ahead(items: Iterator[T]) -> Iterator[T]:
+    """`items`, made on a thread. Nothing waits for it: it ends once this iterator is dropped."""
+    process, thread = os.getpid(), ThreadPoolExecutor(1, "mds-read-ahead")
+
+    def make() -> T | None:
+        return next(items, None)
+
+    coming = deque(thread.submit(make) for _ in range(_PARCELS_AHEAD))
+    try:
+        while (item := coming.popleft().result()) is not None:
+            coming.append(thread.submit(make))
+            yield item
+            if os.getpid() != process:
+                return  # A fork does not copy the thread.
+    finally:
+        # A kept traceback would keep this frame, and so the thread.
+        if os.getpid() == process:
+            thread.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,129 @@
+"""A place among a plan's batches that can be saved, and the iterator that advances it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import xxhash
+
+from mds.core.errors import SchemaError, concerning
+from mds.sampling import orders
+from mds.sampling.epochs import VERSION, Plan
+
+T = TypeVar("T")
+
+
+class Cursor:
+    """Counts the batches that were consumed, however far ahead anything has read.
+
+    Args:
+        epochs: The epochs in one pass, or `None` for no end.
+        drawn: Whether the plan's seed was drawn, so that a state may bring its own.
+        facts: What else a state must agree on.
+    """
+
+    def __init__(
+        self, plan: Plan, epochs: int | None, drawn: bool, facts: Mapping[str, Any]
+    ) -> None:
+        if epochs is None and not plan.per_epoch:
+            raise SchemaError(
+                f"with epochs=None there must be a batch to repeat, but rank {plan.rank} of "
+                f"{plan.world_size} gets none from {plan.length} examples with "
+                f"batch_size={plan.batch_size} and last={plan.last!r}"
+            )
+        self.plan, self.position = plan, 0
+        self.per_pass = None if epochs is None else epochs * plan.per_epoch
+        self._drawn = drawn
+        lengths = None if plan.lengths is None else np.ascontiguousarray(plan.lengths, "<i8")
+        self._settings = {
+            "version": VERSION,
+            "length": plan.length,
+            **facts,
+            "batch_size": plan.batch_size,
+            "shuffle": "blocks" if plan.blocks else plan.seed is not None,
+            "window": list(plan.blocks) if plan.blocks else None,
+            "epochs": epochs,
+            "last": plan.last,
+            "bucket_by": None if lengths is None else xxhash.xxh3_64_hexdigest(lengths.data),
+            "rank": plan.rank,
+            "world_size": plan.world_size,
+        }
+
+    def __len__(self) -> int:
+        if self.per_pass is None:
+            raise TypeError("with epochs=None the batches never end, so they have no len()")
+        return self.per_pass
+
+    @property
+    def epochs_completed(self) -> int:
+        return self.position // max(1, self.plan.per_epoch)
+
+    @property
+    def end_of_pass(self) -> int | None:
+        """The position at which the pass that is under way, or about to begin, will end."""
+        return self.per_pass and (self.position // self.per_pass + 1) * self.per_pass
+
+    def state(self) -> dict[str, Any]:
+        return {**self._settings, "seed": self.plan.seed, "position": self.position}
+
+    def restore(self, state: Mapping[str, Any], most: int | None = None) -> None:
+        """Go to a state's position, which may not be past `most`. A refusal changes nothing."""
+        ours = self.state()
+        with concerning("cannot resume"):
+            if not isinstance(state, Mapping) or not ours.keys() <= state.keys():
+                raise SchemaError(f"expected what state_dict() returned, found {state!r:.80}")
+            free = ("position", "seed") if self._drawn else ("position",)
+            if differences := [
+                f"{name} is {state[name]!r:.40} in the state, but {value!r} here"
+                for name, value in ours.items()
+                if name not in free and state[name] != value
+            ]:
+                raise SchemaError(f"{'; '.join(differences)}; use the same set and settings")
+            position = orders.checked_count(state["position"], "its position")
+            if most is not None and position > most:
+                raise SchemaError(f"its position is {position}, past all {most} batches")
+            if self._drawn:
+                seed = orders.to_seed(orders.checked_count(state["seed"], "its seed"))
+                self.plan = replace(self.plan, seed=seed)
+        self.position = position
+
+
+class Batches(Iterator[T]):
+    """An iterator over batches that knows its epoch, and resumes exactly.
+
+    A batch that raises an error is not counted, so the next call tries it again.
+    """
+
+    def __init__(
+        self, cursor: Cursor, read: Callable[[Plan, int, int | None], Iterator[T]]
+    ) -> None:
+        self._cursor, self._read = cursor, read
+        self._stream: Iterator[T] = iter(())
+
+    def __next__(self) -> T:
+        cursor = self._cursor
+        while (batch := next(self._stream, None)) is None:
+            if cursor.position == cursor.per_pass:
+                raise StopIteration
+            self._stream = self._read(cursor.plan, cursor.position, cursor.per_pass)
+        cursor.position += 1
+        return batch
+
+    def __len__(self) -> int:
+        """This rank's batches over all epochs, however many have been consumed."""
+        return len(self._cursor)
+
+    @property
+    def epochs_completed(self) -> int:
+        """It rises with each epoch's last batch."""
+        return self._cursor.epochs_completed
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was returned, as plain JSON."""
+        return self._cursor.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a state of the same set and settings, without reading what is skipped."""
+        self._cursor.restore(state, self._cursor.per_pass)
+        self._stream = iter(())

@@ -1,0 +1,42 @@
+"""NumPy's npz. `np.load` would allocate whatever size a header claims."""
+
+import io
+import zipfile
+from pathlib import Path
+from typing import cast
+
+from numpy.lib import format as npy
+
+from mds.core.dtypes import Array, dtype_name, parse_dtype
+from mds.core.errors import FormatError
+from mds.interop.streams import read_array, require_end
+
+
+class Npz:
+    def __init__(self, path: Path) -> None:
+        self._zip = zipfile.ZipFile(path)
+
+    def names(self) -> list[str]:
+        return [name.removesuffix(".npy") for name in self._zip.namelist() if name.endswith(".npy")]
+
+    def read(self, name: str) -> tuple[Array, None] | None:
+        try:
+            member = self._zip.getinfo(f"{name}.npy")
+        except KeyError:
+            return None
+        with cast(io.BufferedIOBase, self._zip.open(member)) as file:
+            is_first_version = npy.read_magic(file) == (1, 0)
+            header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+            shape, is_fortran, dtype = header(file)
+            if dtype.hasobject:
+                raise FormatError(
+                    "it holds pickled Python objects, and reading never unpickles; save it as "
+                    "numbers or text, or if you trust it, use np.load(allow_pickle=True)"
+                )
+            parse_dtype(dtype_name(dtype))
+            array = read_array(file, dtype, shape[::-1] if is_fortran else shape)
+            require_end(file, array)
+        return (array.T if is_fortran else array), None
+
+    def close(self) -> None:
+        self._zip.close()

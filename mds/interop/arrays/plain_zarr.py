@@ -1,0 +1,124 @@
+"""Zarr v2 and v3 folders that other programs wrote."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import zarr
+
+from mds.core.dtypes import Array, dtype_name, parse_dtype
+from mds.core.errors import CorruptFileError, FormatError, LimitError, SchemaError
+from mds.interop.arrays.container import fixed_width
+from mds.interop.streams import FETCH_AGAIN, claimed_bytes
+from mds.storage.zarr.manifest import ATTRIBUTE, ROOT
+
+_DOCUMENTS: dict[Literal[2, 3], str] = {3: ROOT, 2: ".zarray"}
+_MOST_CHUNKS = 10_000_000
+# A store names its own codecs, and some, such as "pickle", run code.
+_SAFE_CODECS = {
+    *("bytes", "transpose", "sharding_indexed", "vlen-utf8"),
+    *("blosc", "bz2", "gzip", "lz4", "lzma", "pcodec", "zfpy", "zlib", "zstd"),
+    *("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"),
+    *("astype", "bitround", "cast_value", "delta", "fixedscaleoffset", "packbits"),
+    *("quantize", "scale_offset", "shuffle"),
+}
+
+
+class PlainZarr:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        if (path / ROOT).is_file() and ATTRIBUTE in _parse(path / ROOT).get("attributes", {}):
+            raise FormatError("it is a set that mds saved; read it with mds.load or mds.open")
+        if _array_document(path):
+            raise FormatError(
+                "it is one array, not a group; pass the folder above it, "
+                f"with {path.name!r} as the array's name"
+            )
+
+    def names(self) -> Iterator[str]:
+        for folder, children, _ in os.walk(self._path):
+            children.sort()
+            if _array_document(Path(folder)):
+                children.clear()
+                yield Path(folder).relative_to(self._path).as_posix()
+
+    def read(self, name: str) -> tuple[Array, str | None] | None:
+        folder = self._path / name.lstrip("/")
+        if not (found := _array_document(folder)):
+            return None
+        version, document = found
+        codecs = _codec_names(document)
+        if unsafe := [codec for codec in codecs if codec not in _SAFE_CODECS]:
+            raise FormatError(
+                f"it uses the codec {unsafe[0]!r:.40}, which is not among those known to run no "
+                "code (reading never unpickles); write it as numbers or text with a standard codec"
+            )
+        array = zarr.open_array(folder, mode="r", zarr_format=version)
+        is_text = "vlen-utf8" in codecs
+        if not is_text:
+            parse_dtype(dtype_name(array.dtype))
+        if not array.shape:
+            raise SchemaError("it has no axes; choose arrays that have the examples on axis 0")
+        claimed_bytes(array.dtype, array.shape)
+        claimed_bytes(array.dtype, array.shards or array.chunks)
+        absent = _check_chunks(
+            array, folder, is_blosc=not array.shards and codecs[-1:] == ["blosc"]
+        )
+        values = np.asarray(array[...])
+        return (fixed_width(values) if is_text else values), absent
+
+    def close(self) -> None:
+        """Nothing stays open between reads."""
+
+
+def _parse(path: Path) -> Any:
+    return json.loads(path.read_bytes())  # Zarr writes NaN, which strict parsers refuse.
+
+
+def _array_document(folder: Path) -> tuple[Literal[2, 3], Any] | None:
+    for version, name in _DOCUMENTS.items():
+        if os.path.isfile(folder / name):
+            document = _parse(folder / name)
+            return None if document.get("node_type") == "group" else (version, document)
+    return None
+
+
+def _codec_names(document: Any) -> list[str]:
+    """In the order of encoding, each followed by those that it wraps."""
+    names = []
+    for key in ("filters", "compressor", "codecs", "index_codecs"):
+        listed = document.get(key) or []
+        for codec in listed if isinstance(listed, list) else [listed]:
+            codec = {"name": codec} if isinstance(codec, str) else codec
+            names += [
+                str(codec[k]).removeprefix("numcodecs.") for k in ("id", "name") if k in codec
+            ]
+            names += _codec_names(codec.get("configuration") or {})
+    return names
+
+
+def _check_chunks(array: Any, folder: Path, *, is_blosc: bool) -> str | None:
+    """Say which chunks are absent: Zarr reads a lost one as it reads one that was never written."""
+    edges = zip(array.shape, array.shards or array.chunks, strict=True)
+    grid = [-(-size // max(1, edge)) for size, edge in edges]
+    if (chunks := math.prod(grid)) > _MOST_CHUNKS:
+        raise LimitError(
+            f"it has {chunks:,} chunks, past the limit of {_MOST_CHUNKS:,}; write larger chunks"
+        )
+    absent, first = 0, ""
+    for position in np.ndindex(*grid) if chunks else ():
+        key = array.metadata.encode_chunk_key(position)
+        try:
+            with open(folder / key, "rb") as file:
+                start, size = file.read(16), os.fstat(file.fileno()).st_size
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            absent, first = absent + 1, first or key
+            continue
+        # Zarr may read an empty shard as fill, and Blosc reads past the end of a cut chunk.
+        if not size or (is_blosc and size < max(16, int.from_bytes(start[12:], "little"))):
+            raise CorruptFileError(f"the chunk {key} is cut short at byte {size:,}; {FETCH_AGAIN}")
+    return f"{absent:,} of its {chunks:,} chunks (the first is {first})" if absent else None

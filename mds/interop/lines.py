@@ -1,0 +1,78 @@
+"""Text files, a line at a time, and the numbers in them."""
+
+import io
+import math
+import re
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from mds.core.dtypes import cast_exactly
+from mds.core.errors import FormatError, LimitError, MdsError, concerning
+from mds.interop.streams import open_bytes
+
+LONGEST_LINE = 1 << 26
+BOM = "\ufeff"
+FLOAT32 = np.dtype(np.float32)
+
+# Bytes that are not UTF-8 are decoded as these surrogates, so that we can name their line.
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+@contextmanager
+def open_lines(path: Path) -> Iterator[Iterator[str]]:
+    """Every line, blank ones too. Errors from the block name the file and the line being read."""
+    number = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal number
+        while line := text.readline(LONGEST_LINE + 1):
+            number += 1
+            yield checked_line(line)
+
+    with open_bytes(path) as file, io.TextIOWrapper(file, "utf-8", "surrogateescape") as text:
+        try:
+            yield lines()
+        except MdsError:
+            with concerning(f"line {number}"):
+                raise
+
+
+def checked_line(line: str) -> str:
+    if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+        raise FormatError(
+            "it is not UTF-8 text, but binary or in another encoding such as UTF-16; "
+            "if it is text, save it as UTF-8"
+        )
+    if len(line) > LONGEST_LINE:
+        raise LimitError(f"it is longer than {LONGEST_LINE:,} characters; split it")
+    return line.lstrip(BOM)  # Files joined by `cat` have one at each seam.
+
+
+def is_number(word: str) -> bool:
+    try:
+        float(word)
+    except ValueError:
+        return False
+    return "_" not in word  # Python would read "1_0" as 10.
+
+
+def parse_floats(text: str) -> "array[float]":
+    """Numbers that white space separates, as float32."""
+    words = text.split()
+    try:
+        values = array("f", map(float, words))
+    except ValueError:
+        values = None
+    if values is None or "_" in text:
+        odd = next(word for word in words if not is_number(word))
+        raise FormatError(
+            f"{odd!r:.40} is not a number; separate numbers with spaces, "
+            "and write decimals with a point"
+        )
+    if not math.isfinite(sum(values)):
+        cast_exactly(np.array(words, np.float64), FLOAT32)  # Refuses what overflowed.
+    return values

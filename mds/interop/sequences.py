@@ -1,0 +1,104 @@
+"""Labelled sequences of words, as lines of `label<TAB>words`."""
+
+import re
+from array import array
+
+import numpy as np
+
+from mds.core.dtypes import Ints
+from mds.core.errors import FormatError
+from mds.core.field import Field
+from mds.core.ragged import nest
+from mds.core.text import printable
+from mds.dataset.sets import MultiDataSet
+from mds.interop.labels import class_codes
+from mds.interop.lines import is_number, open_lines
+from mds.interop.paths import local_path
+from mds.interop.vocabulary import Vocabulary, Words
+from mds.storage.targets import PathLike
+
+_INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
+
+
+def read_sequences(
+    path: PathLike, vocabulary: Words = None, *, nested: bool = False, unknown: str = "drop"
+) -> MultiDataSet:
+    """Read lines of `label<TAB>words` as the ragged feature `tokens` and the label `label`.
+
+    The vocabulary is kept as the `classes` of `tokens`. Integer labels keep their values, and
+    names become `classes`.
+
+    Args:
+        vocabulary: A file with a word a line (the first has id 0), a mapping from word to id, or
+            a list of words. By default, the words of the data in order of first appearance.
+        nested: Blank lines end an example, which is then a sequence of labelled lines.
+        unknown: For a word that is not in the vocabulary: `"drop"` it, with one warning for the
+            file; raise an `"error"`; or use this word of the vocabulary in its place.
+    """
+    path = local_path(path)
+    known, labels = Vocabulary(vocabulary, unknown), _Labels()
+    tokens, line_offsets, example_starts = array("i"), array("q", [0]), array("q")
+    after_blank = True
+    with open_lines(path) as lines:
+        for line in lines:
+            if not line.strip():
+                after_blank = True
+                continue
+            if after_blank:
+                example_starts.append(len(line_offsets) - 1)
+                after_blank = False
+            label, words = _parse(line)
+            labels.add(label)
+            tokens.extend(known.encode(words))
+            line_offsets.append(len(tokens))
+    known.warn_of_dropped(printable(str(path)))
+    example_starts.append(len(line_offsets) - 1)
+    outer = [np.frombuffer(example_starts, np.int64)] if nested else []
+    levels = [*outer, np.frombuffer(line_offsets, np.int64)]
+    return MultiDataSet(
+        {"tokens": Field(nest(levels, np.frombuffer(tokens, np.int32)), classes=known.words)},
+        {"label": labels.field(outer)},
+    )
+
+
+def _parse(line: str) -> tuple[str, list[str]]:
+    label, tab, words = line.partition("\t")
+    if not tab or not label.strip() or "\t" in words.strip():
+        raise FormatError(
+            f"expected `label<TAB>words`, found {line.rstrip()!r:.60}; put one TAB after the "
+            "label, and spaces between the words"
+        )
+    return label.strip(), words.split()
+
+
+class _Labels:
+    """Integers or names, but never both: a header would turn every integer into a name."""
+
+    def __init__(self) -> None:
+        self._distinct: dict[str, int] = {}
+        self._positions = array("i")
+
+    def add(self, label: str) -> None:
+        if label not in self._distinct:
+            is_integer, first = bool(_INTEGER.fullmatch(label)), next(iter(self._distinct), label)
+            if not is_integer and is_number(label) and not label.isalpha():
+                raise FormatError(
+                    f"the label {label!r:.40} is a number, but not an integer of at most 18 "
+                    "digits; write it as one, or as a name"
+                )
+            if is_integer != bool(_INTEGER.fullmatch(first)):
+                raise FormatError(
+                    f"the label is {label!r:.40}, but the first is {first!r:.40}; make the labels "
+                    "all integers or all names, and remove any header"
+                )
+            self._distinct[label] = len(self._distinct)
+        self._positions.append(self._distinct[label])
+
+    def field(self, levels: list[Ints]) -> Field:
+        if all(map(_INTEGER.fullmatch, self._distinct)):
+            values, classes = list(map(int, self._distinct)), None
+        else:
+            codes = class_codes(self._distinct)
+            values, classes = [codes[name] for name in self._distinct], list(codes)
+        labels = np.array(values, np.int64)[np.frombuffer(self._positions, np.int32)]
+        return Field(nest(levels, labels), classes=classes)

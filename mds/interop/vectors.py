@@ -1,0 +1,76 @@
+"""Vectors of one length, such as i-vectors, as lines of `key v1 v2 ...`."""
+
+import re
+from array import array
+from collections.abc import Iterable
+
+import numpy as np
+
+from mds.core.errors import FormatError, SchemaError
+from mds.core.text import counted, printable
+from mds.dataset.sets import MultiDataSet
+from mds.interop.labels import KeyedExamples, Labels
+from mds.interop.lines import FLOAT32, open_lines, parse_floats
+from mds.interop.paths import expand
+from mds.storage.targets import PathLike
+
+_DECIMAL = re.compile(r"[-+]?[0-9]*\.[0-9]+([eE][-+]?[0-9]+)?")
+
+
+def read_vectors(paths: PathLike | Iterable[PathLike], *, labels: Labels = None) -> MultiDataSet:
+    """Read lines of `key v1 v2 ...` or `key [ v1 v2 ... ]` as the float32 feature `vector`.
+
+    Each example's metadata is `{"key": key}`.
+
+    Args:
+        paths: A file, a glob, a folder, or a list of them.
+        labels: Where `label` gets its classes: a file of `key class` lines, a mapping from key
+            to class, or `"filename"` when there is one file for each class.
+    """
+    files = expand(paths, in_folder="*")
+    examples, values = KeyedExamples(labels, files), array("f")
+    width, first = 0, ""
+    for path in files:
+        with open_lines(path) as lines:
+            for line in filter(None, map(str.strip, lines)):
+                key, vector = _parse(line)
+                if not width:
+                    _require_key(key, line)
+                    width, first = len(vector), f"{key!r:.80} in {printable(path.name)}"
+                elif len(vector) != width:
+                    raise SchemaError(
+                        f"{key!r:.80} has {counted(len(vector), 'value')}, but {first} has "
+                        f"{width}; mend the line that is cut short, remove any header, or read "
+                        "vectors of unequal length with mds.read_kaldi"
+                    )
+                examples.add(key, path)
+                values += vector
+    vectors = np.frombuffer(values, FLOAT32).reshape(-1 if width else 0, width)
+    return examples.with_feature("vector", vectors)
+
+
+def _parse(line: str) -> tuple[str, "array[float]"]:
+    key = line.split(maxsplit=1)[0]
+    numbers = line[len(key) :].lstrip()
+    if numbers.startswith("["):
+        if not numbers.endswith("]"):
+            raise FormatError(
+                f"the vector {key!r:.80} has no closing bracket; mend the line if it is cut "
+                "short, or read matrices with mds.read_kaldi"
+            )
+        numbers = numbers[1:-1]
+    if not (vector := parse_floats(numbers)):
+        raise FormatError(
+            f"expected `key v1 v2 ...`, found {line!r:.60}; separate the key and its values "
+            "with spaces"
+        )
+    return key, vector
+
+
+def _require_key(key: str, line: str) -> None:
+    """In a file with no keys, the first value of each vector would pass for one."""
+    if _DECIMAL.fullmatch(key) and not line.endswith("]"):
+        raise FormatError(
+            f"it starts with the number {key:.40}, where a key belongs; start each line with a "
+            "key, or if this is one, put the values in [ brackets ]"
+        )

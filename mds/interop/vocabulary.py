@@ -1,0 +1,112 @@
+"""From words to codes. The list of words becomes a field's `classes`."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence, Set
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from mds.core.errors import FormatError, LimitError, SchemaError, warn
+from mds.core.text import counted
+from mds.interop.labels import Name
+from mds.interop.lines import open_lines
+from mds.interop.paths import local_path
+from mds.storage.targets import PathLike
+
+Words: TypeAlias = PathLike | Mapping[str, int] | Sequence[Name] | None
+
+_MOST_UNUSED_IDS = 1_000_000
+
+
+class Vocabulary:
+    def __init__(self, words: Words, unknown: str) -> None:
+        self._grows, self._unknown = words is None, unknown
+        self._dropped = Counter[str]()
+        self._codes: dict[Name, int] = {}
+        if isinstance(words, str | os.PathLike):
+            self._read(local_path(words))
+        elif isinstance(words, Set):
+            raise SchemaError("a vocabulary needs an order, but found a set; pass sorted(words)")
+        elif words is not None:
+            for word in _in_id_order(words) if isinstance(words, Mapping) else words:
+                self._add(word)
+        if unknown not in ("drop", "error") and unknown not in self._codes and not self._grows:
+            raise SchemaError(
+                f'unknown={unknown!r:.40} is not in the vocabulary; pass "drop", "error", '
+                "or the word that stands for unknown ones"
+            )
+
+    @property
+    def words(self) -> list[Name]:
+        return list(self._codes)
+
+    def _add(self, word: Name) -> None:
+        if word in self._codes:
+            raise SchemaError(
+                f"the word {word!r:.40} would have the ids {self._codes[word]} and "
+                f"{len(self._codes)}; list each word once"
+            )
+        self._codes[word] = len(self._codes)
+
+    def _read(self, path: Path) -> None:
+        with open_lines(path) as lines:
+            for line in lines:
+                # A line of only U+2028, say, is a word in some vocabularies, and holds its id.
+                word = line.strip() or line.strip(" \t\n")
+                if len(word.split()) > 1:
+                    raise FormatError(
+                        f"expected one word, found {word!r:.60}; keep a word a line, "
+                        "or pass a mapping from word to id"
+                    )
+                if word:
+                    self._add(word)
+
+    def encode(self, words: list[str]) -> list[int]:
+        codes = self._codes
+        try:
+            return [codes[word] for word in words]
+        except KeyError as error:
+            if self._grows:
+                return [codes.setdefault(word, len(codes)) for word in words]
+            if self._unknown == "error":
+                raise SchemaError(
+                    f"the word {error.args[0]!r:.40} is not in the vocabulary; add it, "
+                    'or pass unknown="drop" or the word that stands for unknown ones'
+                ) from None
+        if self._unknown != "drop":
+            return [codes.get(word, codes[self._unknown]) for word in words]
+        self._dropped.update(word for word in words if word not in codes)
+        return [codes[word] for word in words if word in codes]
+
+    def warn_of_dropped(self, source: str) -> None:
+        if self._dropped:
+            commonest = ", ".join(f"{word!r:.40}" for word, _ in self._dropped.most_common(5))
+            warn(
+                f"{source}: dropped {counted(self._dropped.total(), 'unknown word')} "
+                f"({len(self._dropped):,} distinct, such as {commonest}); to keep them, add them "
+                "to the vocabulary, or pass as unknown= the word that stands for them"
+            )
+
+
+def _in_id_order(ids: Mapping[str, int]) -> list[Name]:
+    """An id that no word has is named by its own number, which no word can equal."""
+    words: dict[int, str] = {}
+    for word, number in ids.items():
+        if not isinstance(word, str) or not isinstance(number, int | np.integer) or number < 0:
+            raise SchemaError(
+                f"the vocabulary maps {word!r:.40} to {number!r:.40}; map text to ids from 0 up"
+            )
+        if words.setdefault(number, word) != word:
+            raise SchemaError(
+                f"the vocabulary gives the id {number} to both {words[number]!r:.40} and "
+                f"{word!r:.40}; give each word its own"
+            )
+    size = int(max(words, default=-1)) + 1
+    if size - len(words) > _MOST_UNUSED_IDS:
+        raise LimitError(
+            f"the vocabulary leaves {size - len(words):,} ids unused, past the limit of "
+            f"{_MOST_UNUSED_IDS:,}; number its words from 0"
+        )
+    return [words.get(number, number) for number in range(size)]

@@ -1,0 +1,185 @@
+"""From a set to a file that ND4J's `MultiDataSet.load` reads."""
+
+import io
+import struct
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from mds.core import plain
+from mds.core.dtypes import Array, DType
+from mds.core.errors import concerning, warn
+from mds.core.schema import METADATA, FieldSchema, Role, Shape
+from mds.core.source import Source, stream
+from mds.core.threads import CHUNK_BYTES
+from mds.dataset.sets import DataSet, source_of
+from mds.interop.nd4j.arrays import (
+    check_holds,
+    could_be_placeholder,
+    encode_elements,
+    encode_header,
+)
+from mds.interop.nd4j.java_writing import encode_list
+from mds.storage.sinks import Sink, StreamSink
+from mds.storage.targets import Target, is_file_object, to_place
+
+METADATA_MARKER = struct.pack(">i", 1)
+
+_ROLES: tuple[Role, ...] = ("feature", "label")
+_NAMES_SHOWN = 8
+
+
+class _Outgoing(NamedTuple):
+    """An array to write. Its chunks are read only as they are written."""
+
+    dtype: DType
+    shape: Shape
+    chunks: Iterable[Array]
+
+
+def write_nd4j(ds: DataSet, target: Target) -> None:
+    """Write a set, lazy or not, for `MultiDataSet.load` in ND4J 1.0.0-beta4 or later.
+
+    Series of rank 3 are written time last, and ragged fields padded. One warning lists all that
+    the format cannot hold.
+
+    Args:
+        target: A path or a URL, which is replaced all or nothing, or a binary file object.
+    """
+    if isinstance(target, io.TextIOBase):
+        raise TypeError("the target is open as text; open it with mode 'wb'")
+    plan = _Plan(source_of(ds))
+    if plan.changes:
+        warn(f"ND4J's format cannot hold all of this set: {plan.summary()}")
+    if is_file_object(target):
+        plan.write(StreamSink(target))
+        getattr(target, "flush", lambda: None)()
+    else:
+        with to_place(target).replacing(sync=True) as sink:
+            plan.write(sink)
+
+
+class _Plan:
+    """What will be written. Every refusal and warning comes before the first byte."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.changes: dict[str, list[str]] = {}
+        values, masks = zip(*map(self._group, _ROLES), strict=True)
+        self._groups: list[list[_Outgoing]] = [*values, *masks]
+        for name in source.schema.attrs:
+            self._note("attrs are dropped", name)
+
+    def _note(self, change: str, name: str) -> None:
+        self.changes.setdefault(change, []).append(f"{name!r:.40}")
+
+    def summary(self) -> str:
+        return "; ".join(
+            f"{change} ({', '.join(names[:_NAMES_SHOWN])}{', ...' * (len(names) > _NAMES_SHOWN)})"
+            for change, names in self.changes.items()
+        )
+
+    def _group(self, role: Role) -> tuple[list[_Outgoing], list[_Outgoing]]:
+        fields = self._source.schema.by_role[role].values()
+        # ND4J's own mark for a missing mask loads as a real mask of -1 in a new JVM.
+        needs_masks = any(field.mask or field.depth for field in fields)
+        arrays, masks = [], []
+        for position, field in enumerate(fields):
+            with concerning(f"field {field.name!r}"):
+                check_holds(field.column)
+            if field.name != f"{role}s_{position}":
+                self._note("names become positions", field.name)
+            self._note_options(field)
+            field, values, mask = self._dense(field)
+            arrays.append(self._values(field, values))
+            if needs_masks:
+                masks.append(self._mask(field, mask))
+        return arrays, masks
+
+    def _dense(self, field: FieldSchema) -> tuple[FieldSchema, Iterable[Array], Iterable[Array]]:
+        """The field with no ragged axis, its values, and its mask if it has one."""
+        source = self._source
+        if not field.depth:
+            masks = stream(source, field.mask_key) if field.mask else ()
+            return field, stream(source, field.values_key), masks
+        self._note("ragged rows are padded and masked", field.name)
+        values, mask = source.take_padded(range(source.length), field.values_key, field.fill())
+        return field.padded(values, mask), [values], [mask]
+
+    def _note_options(self, field: FieldSchema) -> None:
+        if field.classes is not None:
+            self._note("class names are dropped", field.name)
+        if field.pad_bytes is not None:
+            self._note("pad_value is dropped", field.name)
+        if field.time_axis is not None and not _is_series(field):
+            self._note("time_axis is dropped, as the rank is not 3", field.name)
+
+    def _values(self, field: FieldSchema, chunks: Iterable[Array]) -> _Outgoing:
+        shape = (self._source.length, *_time_last(field, field.shape))
+        return _Outgoing(field.dtype, shape, (_chunk_time_last(field, each) for each in chunks))
+
+    def _mask(self, field: FieldSchema, chunks: Iterable[Array]) -> _Outgoing:
+        length = self._source.length
+        if field.mask is None:
+            self._note("a mask of ones is added, as a neighbour has a mask", field.name)
+            shape = (length, *[1] * len(field.shape))
+            mask = _Outgoing(np.dtype(np.float32), shape, [np.ones(shape, np.float32)])
+        else:
+            mask = _Outgoing(field.mask.dtype, (length, *field.mask.shape), chunks)
+        if _is_series(field):
+            mask = self._series_mask(field, mask)
+        if could_be_placeholder(mask.dtype, mask.shape):
+            (only,) = mask.chunks
+            if only.item() == -1:
+                self._note("a mask that is a single -1 stands for no mask", field.name)
+            mask = mask._replace(chunks=[only])
+        return mask
+
+    def _series_mask(self, field: FieldSchema, mask: _Outgoing) -> _Outgoing:
+        """ND4J does not broadcast the mask of a series: it takes `[N, T]` or `[N, C, T]`."""
+        axes, (channels, steps) = field.mask_axes(), _time_last(field, field.shape)
+        is_full = field.mask is not None and field.mask.shape == field.shape
+        shape = (channels, steps) if is_full or _time_last(field, axes)[0] != 1 else (steps,)
+        if field.mask and not is_full and field.mask.shape != (steps,):
+            self._note("the mask of a series is spread to [N, T] or [N, C, T]", field.name)
+        turned = (_chunk_time_last(field, each.reshape(len(each), *axes)) for each in mask.chunks)
+        chunks = (np.broadcast_to(each, (len(each), *(1, *shape)[-2:])) for each in turned)
+        return _Outgoing(mask.dtype, (mask.shape[0], *shape), chunks)
+
+    def write(self, sink: Sink) -> None:
+        source = self._source
+        sink.write(struct.pack(">4i", *map(len, self._groups)))
+        for group in self._groups:
+            for array in group:
+                sink.write(encode_header(array.dtype, array.shape))
+                for chunk in array.chunks:
+                    for rows in _in_pieces(chunk):
+                        sink.write(encode_elements(rows))
+        if source.schema.has_metadata:
+            sink.write(METADATA_MARKER)
+            batches = map(plain.decode_items, stream(source, METADATA))
+            for piece in encode_list(source.length, batches):
+                sink.write(piece)
+
+
+def _is_series(field: FieldSchema) -> bool:
+    return len(field.shape) == 2
+
+
+def _is_time_first(field: FieldSchema) -> bool:
+    return _is_series(field) and field.time_axis == 1
+
+
+def _time_last(field: FieldSchema, shape: Shape) -> Shape:
+    return shape[::-1] if _is_time_first(field) else shape
+
+
+def _chunk_time_last(field: FieldSchema, chunk: Array) -> Array:
+    return chunk.swapaxes(1, 2) if _is_time_first(field) else chunk
+
+
+def _in_pieces(chunk: Array) -> Iterator[Array]:
+    """Encoding copies, so a padded field or a spread mask goes a few megabytes at a time."""
+    step = max(1, CHUNK_BYTES // max(1, chunk[:1].nbytes))
+    return (chunk[start : start + step] for start in range(0, len(chunk), step))

@@ -157,7 +157,7 @@ def _read_lists(cursor: Cursor, names: list[str], chosen: set[str]) -> dict[str,
     for position, name in enumerate(names):
         if chosen.isdisjoint(names[position:]):
             return items
-        import_extra("javaobj.v2", "nd4j")
+        import_extra("javaobj", "nd4j")
         from mds.interop.nd4j.java_reading import parse_stream, to_list
 
         start = cursor.offset

@@ -93,13 +93,17 @@ class SetOutput(Output):
 
     @contextmanager
     def clearing_up(self) -> Iterator[None]:
-        """An object store has no temporary folder: what is new there has to be taken away."""
+        """After a failure, remove what is left of a new shard set, or of a new store at a URL."""
+        place = self.place
+        is_new = not place.exists()
         try:
             yield
         except BaseException:
-            if not (self.is_taken or isinstance(self.place, LocalPlace)) and self.suffix == ".zarr":
-                with suppress(OSError):
-                    self.place.remove()
+            with suppress(OSError):
+                if is_new and isinstance(place, LocalPlace):
+                    os.rmdir(place.name)
+                elif is_new and self.suffix == ".zarr":
+                    place.remove()
             raise
 
     def save(self, dataset: DataSet, *, format: Any = None, target: Any = None) -> None:

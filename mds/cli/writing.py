@@ -192,7 +192,7 @@ def reshard(
     seed, budget = _seed_if(shuffle, seed), _to_bytes(memory)
     if len(sources) > 1:
         out.require_apart_from(sources)
-    with terminal.progress("resharding") as progress:
+    with out.clearing_up(), terminal.progress("resharding") as progress:
         written = resharding.reshard(
             sources,
             out.output,

@@ -12,7 +12,7 @@ from mds.report.tallies import Balance, Numbers
 _CLASSES_LISTED = 20
 _COMMONEST, _RAREST = 8, 4
 _RANK_COLUMNS = 100
-_TICK_CHARACTERS = 56
+_TICK_CHARACTERS = 72
 
 
 def figure(title: str, note: str, *content: Content) -> Markup:
@@ -40,8 +40,8 @@ def _columns(
 ) -> Markup:
     peak = max(counts)
     # One tall column, such as an image's background, would flatten all the others.
-    is_log = peak > 8 * np.percentile([count for count in counts if count], 90, method="lower")
-    heights = np.log1p(counts) / math.log1p(peak) if is_log else np.divide(counts, peak)
+    is_peaked = peak > 8 * np.percentile([count for count in counts if count], 90, method="lower")
+    heights = np.divide(counts, peak) ** (0.5 if is_peaked else 1)
     bars = [
         tag(
             "rect",
@@ -59,7 +59,7 @@ def _columns(
     labels = [tag("span", text, style=f"left:{at / len(counts):.1%}") for at, text in ticks]
     return figure(
         title,
-        f"tallest {peak:,}{', log scale' if is_log else ''}",
+        f"tallest {peak:,}{', square-root scale' if is_peaked else ''}",
         stretched_svg(len(counts), bars, "columns", title),
         tag("div", labels, class_="ticks"),
     )

@@ -11,6 +11,7 @@ from mds.core.dtypes import Array, kind
 from mds.core.ragged import Ragged
 from mds.core.schema import METADATA, FieldSchema
 from mds.core.source import Source
+from mds.core.text import counted
 from mds.report import words
 from mds.report.survey import step_axis, validity
 from mds.report.tallies import Numbers, only_valid
@@ -48,6 +49,8 @@ class Entry:
     def shape(self) -> str:
         """Such as "98 x 40, 75 steps valid"."""
         shape = " \N{MULTIPLICATION SIGN} ".join(f"{size:,}" for size in self.values.shape)
+        if self.values.ndim == 1:
+            shape = counted(self.values.size, "value")
         if self.valid is None or self.valid.all():
             return shape
         if axis := step_axis(self.field):

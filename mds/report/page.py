@@ -176,7 +176,7 @@ def _value_facts(values: Numbers, measured: str) -> dict[str, Content]:
     family = kind(values.dtype)
     if values.count and family not in "mM":
         facts["Mean"] = words.measure(values, values.mean)
-        facts["Standard deviation"] = words.measure(values, values.deviation)
+        facts["Std. dev."] = words.measure(values, values.deviation)
     if family in "fcmM":
         facts[_nan_name(values)] = f"{values.nans:,}"
     if family in "fc":

@@ -40,13 +40,14 @@ class Histogram:
         joined: Counter[int] = Counter()
         for number, count in self.counts.items():
             joined[number >> (self.exponent - before)] += count
-        first = self._bin(low)
-        bins = np.floor(np.ldexp(values, -self.exponent)).astype(np.int64) - first
-        joined.update(dict(enumerate(np.bincount(bins).tolist(), first)))
+        first = int(self._bin(low))
+        joined.update(dict(enumerate(np.bincount(self._bin(values) - first).tolist(), first)))
         self.counts = +joined
 
-    def _bin(self, value: float) -> int:
-        return math.floor(math.ldexp(value, -self.exponent))
+    def _bin(self, values: Any) -> Any:
+        scaled = np.ldexp(values, -self.exponent)
+        # A tiny negative value underflows to zero, but belongs below it.
+        return np.floor(scaled).astype(np.int64) - ((scaled == 0) & (values < 0))
 
     @property
     def bins(self) -> range:

@@ -11,6 +11,8 @@ from mds.core.text import counted
 from mds.report.survey import FieldFigures
 from mds.report.tallies import Balance, Numbers
 
+_DIGITS, _MOST_DIGITS = 4, 17
+
 _plain = reprlib.Repr()
 _plain.maxstring = _plain.maxother = 80
 _plain.maxlevel, _plain.maxdict, _plain.maxlist = 3, 8, 8
@@ -25,10 +27,10 @@ def clipped(text: str, most: int = 60) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
-def number(value: float) -> str:
-    if isinstance(value, int) or 1e3 <= abs(value) < 1e9:
+def number(value: float, digits: int = _DIGITS) -> str:
+    if isinstance(value, int) or 10 ** (digits - 1) <= abs(value) < 1e9:
         return f"{round(value):,}"
-    return f"{value:.4g}"
+    return f"{value:,.{digits}g}"
 
 
 def percent(share: float) -> str:
@@ -45,7 +47,11 @@ def measure(numbers: Numbers, value: float) -> str:
     if kind(numbers.dtype) in "mM":
         ticks = min(max(int(value), numbers.low), numbers.high)
         return str(np.int64(ticks).view(numbers.dtype))
-    return number(int(value) if numbers.is_whole and value == int(value) else value)
+    if numbers.is_whole and value == int(value):
+        return number(int(value))
+    # Values far from zero and close together need more digits to tell them apart.
+    closeness = abs(value) / ((numbers.high - numbers.low) or math.inf)
+    return number(value, min(_DIGITS + int(math.log10(max(1, closeness))), _MOST_DIGITS))
 
 
 def span(numbers: Numbers) -> str:

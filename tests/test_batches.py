@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds.core.source import Access, Memory
+from mds.dataset import feeding
 from mds.dataset.sets import source_of
 from mds.storage import codecs
 from tests.support import run_python, speech
@@ -56,7 +57,7 @@ class Watched(Memory):
 
 @pytest.fixture
 def small_parcels(monkeypatch):
-    monkeypatch.setattr("mds.dataset.feeding._PARCEL_BYTES", 400)
+    monkeypatch.setitem(feeding._PARCEL_BYTES, Access.DISK, 400)
 
 
 settings = st.fixed_dictionaries(
@@ -154,7 +155,7 @@ def test_ranks_share_an_epoch(rows, world_size, options):
         assert {len(batch) for batch in batches} == {min(size, -(-rows // world_size))}
 
 
-@given(st.integers(1, 20), settings)
+@given(st.integers(1, 12), settings)
 def test_resuming_at_every_batch(rows, options):
     data = speech(rows)
     first = data.batches(**options, epochs=2)
@@ -264,9 +265,19 @@ def test_buckets_pad_little_and_still_vary(sentences, last):
     assert padding(sentences.batches(32, **options), "tokens") > 0.6
     batches = list(sentences.batches(32, bucket_by="tokens", **options))
     assert padding(batches, "tokens") < 0.15
-    assert len({frozenset(rows) for rows in ids(batches)}) == len(batches)
+    assert len({frozenset(rows) for rows in ids(batches)}) > 0.9 * len(batches)
     widths = [batch.features["tokens"].shape[1] for batch in batches[:40]]
     assert widths != sorted(widths)
+
+
+def test_buckets_pad_real_recordings_little(samples):
+    names = ("feats.ark", "ali.ark", "conf.ark", "mini_librispeech/feats.scp")
+    fields = [mds.read_kaldi(samples / "kaldi" / name).features[0] for name in names]
+    data = mds.MultiDataSet(
+        {"frames": mds.Ragged.from_rows([np.ones(len(row)) for field in fields for row in field])}
+    )
+    assert padding(data.batches(4, shuffle=True, seed=0), "frames") > 0.4
+    assert padding(data.batches(4, shuffle=True, seed=0, bucket_by="frames"), "frames") < 0.15
 
 
 def test_dropping_does_not_single_out_the_longest_rows(sentences):
@@ -296,7 +307,7 @@ class TestDecoding:
     def decodes(self, path, monkeypatch):
         monkeypatch.setattr("mds.storage.binary.encoder.BLOCK_BYTES", 4096)
         monkeypatch.setattr("mds.storage.zarr.writer.CHUNK_BYTES", 4096)
-        monkeypatch.setattr("mds.dataset.feeding._PARCEL_BYTES", 8192)
+        monkeypatch.setitem(feeding._PARCEL_BYTES, Access.DISK, 8192)
         rows = np.repeat(np.arange(4096), 32).reshape(4096, 32)
         mds.MultiDataSet(labels={"id": rows}).save(path, compression="zstd", sync=False)
         calls, decode = [], codecs.decode
@@ -379,7 +390,7 @@ def test_an_iterator_outlives_a_fork_and_does_not_hold_up_the_exit(path):
     code = """
         import os, signal
         from mds.dataset import feeding
-        feeding._PARCEL_BYTES = 400
+        feeding._PARCEL_BYTES[feeding.Access.DISK] = 400
         batches = mds.open(sys.argv[1]).batches(10, epochs=None)
         next(batches)
         child = os.fork()

@@ -34,10 +34,8 @@ def codes(source: Source, criterion: Any, option: str) -> Ints | None:
         return np.fromiter((seen.setdefault(_key(value), len(seen)) for value in values), np.int64)
 
 
-def lengths(source: Source, criterion: Any) -> Ints | None:
+def lengths(source: Source, criterion: Any) -> Ints:
     """Each row's length: that of a ragged field, up to a mask's last valid step, or as given."""
-    if criterion is None:
-        return None
     if not source.length:
         return np.empty(0, np.int64)
     with concerning("bucket_by"):

@@ -11,10 +11,9 @@ from mds.core.dtypes import Ints
 from mds.core.errors import SchemaError
 from mds.core.rows import in_steps
 from mds.core.source import Access, Memory, Source, chunks, read, read_padded, total_bytes
-from mds.core.threads import CHUNK_BYTES
 from mds.dataset import criteria
 from mds.sampling.cursor import Cursor
-from mds.sampling.epochs import Blocks, Last, Plan
+from mds.sampling.epochs import Blocks, Buckets, Last, Plan
 from mds.sampling.orders import checked_count, to_seed
 
 T = TypeVar("T")
@@ -22,8 +21,9 @@ Shuffle: TypeAlias = bool | Literal["blocks"]
 
 # A quarter of the default cache: runs start and end within blocks, and in every column.
 WINDOW_BYTES = 64 << 20
-# A parcel is as many batches as fit this size, read in one call and handed over together.
-_PARCEL_BYTES = CHUNK_BYTES
+# A parcel is as many batches as fit this size, read in one call and handed over together. From a
+# disk it should stay in the processor's cache; from a network it should fill parallel requests.
+_PARCEL_BYTES = {Access.DISK: 2 << 20, Access.NETWORK: 8 << 20}
 _PARCEL_ROWS = 1 << 16
 _PARCELS_AHEAD = 2
 
@@ -52,27 +52,27 @@ def cursor(
         raise SchemaError(f"rank must be below world_size={world_size}, found {rank}")
     if shuffle and seed is None and world_size > 1:
         raise SchemaError("ranks must agree on each epoch's order; give all of them one seed")
-    blocks = None
-    if shuffle == "blocks":
-        # The size in memory, not in a file, so that equal sets are shuffled alike.
-        row_bytes = max(1, total_bytes(source) // max(1, source.length))
-        blocks = Blocks.fitting(checked_count(window_bytes, "window_bytes", 1), row_bytes)
-    plan = Plan(
-        source.length,
-        checked_count(batch_size, "batch_size", 1),
-        last,
-        to_seed(seed) if shuffle else None,
-        blocks,
-        criteria.lengths(source, bucket_by),
-        rank,
-        world_size,
-    )
+    batch_size = checked_count(batch_size, "batch_size", 1)
+    window_bytes = checked_count(window_bytes, "window_bytes", 1)
+    blocks = Blocks.fitting(window_bytes, _row_bytes(source)) if shuffle == "blocks" else None
+    buckets = None
+    if bucket_by is not None:
+        scattered = shuffle and not blocks
+        window = None if scattered else window_bytes // (batch_size * _row_bytes(source))
+        buckets = Buckets.fitting(criteria.lengths(source, bucket_by), window)
+    used_seed = to_seed(seed) if shuffle else None
+    plan = Plan(source.length, batch_size, last, used_seed, blocks, buckets, rank, world_size)
     return Cursor(
         plan,
         None if epochs is None else checked_count(epochs, "epochs"),
         drawn=bool(shuffle) and seed is None,
         facts={"schema": schema_digest(source.schema), "pad": bool(pad)},
     )
+
+
+def _row_bytes(source: Source) -> int:
+    """The mean size in memory, not in a file, so that equal sets get equal orders."""
+    return max(1, total_bytes(source) // max(1, source.length))
 
 
 def batches(
@@ -110,7 +110,7 @@ def _parcels(
 def _in_parcels(source: Source, rows: Ints, size: int) -> Iterator[Ints]:
     """Cut rows at the last edge of a batch before each parcel's worth of bytes."""
     start = reach = 0
-    for chunk in chunks(source, source.schema.columns, rows, _PARCEL_BYTES):
+    for chunk in chunks(source, source.schema.columns, rows, _PARCEL_BYTES[source.access]):
         reach += len(chunk)
         stop = reach if reach == len(rows) else reach - reach % size
         if stop > start:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import numpy as np
 import xxhash
 
 from mds.core.errors import SchemaError, concerning
@@ -35,7 +34,7 @@ class Cursor:
         self.plan, self.position = plan, 0
         self.per_pass = None if epochs is None else epochs * plan.per_epoch
         self._drawn = drawn
-        lengths = None if plan.lengths is None else np.ascontiguousarray(plan.lengths, "<i8")
+        buckets = plan.buckets
         self._settings = {
             "version": VERSION,
             "length": plan.length,
@@ -45,7 +44,8 @@ class Cursor:
             "window": list(plan.blocks) if plan.blocks else None,
             "epochs": epochs,
             "last": plan.last,
-            "bucket_by": None if lengths is None else xxhash.xxh3_64_hexdigest(lengths.data),
+            "bucket_by": buckets and xxhash.xxh3_64_hexdigest(buckets.lengths.data),
+            "pool": buckets and buckets.pool_batches,
             "rank": plan.rank,
             "world_size": plan.world_size,
         }

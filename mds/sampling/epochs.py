@@ -18,8 +18,8 @@ VERSION = 1
 # Enough runs in a window to mix well, each long enough to use most of the blocks that it touches.
 _RUNS_IN_A_WINDOW = 32
 _LONGEST_RUN_BYTES = 2 << 20
-# Batches that are sorted together. More would pad less, but vary less between epochs.
-_BATCHES_IN_A_POOL = 64
+# The fewest and most batches to sort together. More pad less, but vary less between epochs.
+_POOL_BATCHES = (32, 512)
 
 
 class Blocks(NamedTuple):
@@ -44,6 +44,32 @@ class Blocks(NamedTuple):
         return rows
 
 
+class Buckets(NamedTuple):
+    """A sort by length within pools of a few batches, then a shuffle of each pool's batches."""
+
+    lengths: Ints
+    pool_batches: int
+
+    @classmethod
+    def fitting(cls, lengths: Ints, window_batches: int | None) -> "Buckets":
+        """Where adjacent rows should be read together, a pool keeps to about one window."""
+        fewest, most = _POOL_BATCHES
+        pool = most if window_batches is None else min(most, max(fewest, window_batches))
+        return cls(np.ascontiguousarray(lengths, "<i8"), pool)
+
+    def arrange(self, rows: Ints, size: int, random: "np.random.RandomState | None") -> None:
+        batches = _ceil(len(rows), size)
+        pools = _ceil(batches, self.pool_batches)
+        for number in range(pools):
+            pool = rows[number * batches // pools * size : (number + 1) * batches // pools * size]
+            pool[:] = pool[np.argsort(self.lengths[pool], kind="stable")]
+            # A short batch stays last, after the batch that it may overlap.
+            free = len(pool) // size - bool(len(pool) % size)
+            if random is not None and free > 1:
+                whole = pool[: free * size].reshape(free, size)
+                whole[:] = whole[random.permutation(free)]
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """One rank's batches, as a function of the settings and the epoch alone."""
@@ -54,8 +80,7 @@ class Plan:
     seed: int | None
     """`None` keeps the rows in order."""
     blocks: Blocks | None
-    lengths: Ints | None
-    """What to bucket by."""
+    buckets: Buckets | None
     rank: int
     world_size: int
 
@@ -85,9 +110,9 @@ class Plan:
         else:
             rows = random.permutation(self.length).astype(np.int64, copy=False)
         rows = rows[self.share.start : self.share.stop]
-        if self.lengths is None:
-            return rows
-        return _bucketed(as_array(rows), self.lengths, self.batch_size, random)
+        if self.buckets:
+            self.buckets.arrange(rows := as_array(rows), self.batch_size, random)
+        return rows
 
     def cut(self, order: Rows, first: int, count: int = 1) -> Ints:
         """The rows of batch `first` and of those that adjoin it, up to `count` batches in all."""
@@ -108,21 +133,6 @@ class Plan:
                 yield (rows := self.cut(order, batch, count))
                 batch += _ceil(len(rows), self.batch_size)
             start = (epoch + 1) * per_epoch
-
-
-def _bucketed(rows: Ints, lengths: Ints, size: int, random: "np.random.RandomState | None") -> Ints:
-    """Sort pools of rows by length, in place, and shuffle the batches within each pool."""
-    batches = _ceil(len(rows), size)
-    pools = _ceil(batches, _BATCHES_IN_A_POOL)
-    for number in range(pools):
-        pool = rows[number * batches // pools * size : (number + 1) * batches // pools * size]
-        pool[:] = pool[np.argsort(lengths[pool], kind="stable")]
-        # A short batch stays last, after the batch that it may overlap.
-        free = len(pool) // size - bool(len(pool) % size)
-        if random is not None and free > 1:
-            whole = pool[: free * size].reshape(free, size)
-            whole[:] = whole[random.permutation(free)]
-    return rows
 
 
 def _ceil(total: int, step: int) -> int:

@@ -62,7 +62,7 @@ def to_counts(sizes: Any, length: int) -> list[int]:
     # As the fractions that were meant, so that rounding in binary breaks no ties.
     fractions = [Fraction(float(size)).limit_denominator(10**9) for size in given]
     total = sum(fractions)
-    if abs(total - 1) > 1e-6:
+    if abs(float(total) - 1) > 1e-6:
         raise SchemaError(f"the fractions add up to {float(total):g}; make them add up to 1")
     quotas = [fraction * length / total for fraction in fractions]
     counts = [int(quota) for quota in quotas]

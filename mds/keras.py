@@ -1,0 +1,138 @@
+"""Feeding Keras: named inputs and outputs, with label masks as sample weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from mds.core.dtypes import Array, kind
+from mds.core.errors import SchemaError, import_extra
+from mds.core.rows import Rows
+from mds.core.schema import FieldSchema, Key, Schema
+from mds.core.source import Memory, Source, read_padded
+from mds.dataset import feeding
+from mds.dataset.sets import DataSet, source_of
+from mds.sampling.epochs import Plan
+
+__all__ = ["dataset"]
+
+_PyDataset: Any = import_extra("keras", "keras").utils.PyDataset
+
+
+def dataset(
+    ds: DataSet,
+    batch_size: int,
+    *,
+    inputs: str | Iterable[str] | None = None,
+    outputs: str | Iterable[str] | None = None,
+    workers: int = 1,
+    use_multiprocessing: bool = False,
+    max_queue_size: int = 10,
+    **options: Any,
+) -> Any:
+    """A `PyDataset` of `(inputs, targets)`, dicts by name, and sample weights if labels have masks.
+
+    Ragged fields are padded, and time comes second, as Keras expects.
+
+    Args:
+        inputs: By default every feature. `"<field>_mask"` names a field's mask.
+        outputs: By default every label.
+        workers, use_multiprocessing, max_queue_size: As for any `PyDataset`.
+        options: Those of `batches`, except `epochs` and `pad`.
+    """
+    if refused := sorted({"epochs", "pad"} & options.keys()):
+        raise SchemaError(f"leave out {refused[0]}: fit counts the epochs, and Keras needs padding")
+    source = source_of(ds)
+    schema = source.schema
+    outputs = _names(outputs, schema.by_role["label"])
+    schema.require(outputs)
+    for name in outputs:
+        _check_weights(schema[name])
+    return _Batches(
+        source,
+        feeding.cursor(source, batch_size, **options).plan,
+        {name: _input(schema, name) for name in _names(inputs, schema.by_role["feature"])},
+        outputs,
+        workers=workers,
+        use_multiprocessing=use_multiprocessing,
+        max_queue_size=max_queue_size,
+    )
+
+
+class _Batches(_PyDataset):  # type: ignore[misc]
+    def __init__(
+        self, source: Source, plan: Plan, inputs: dict[str, Key], outputs: list[str], **options: Any
+    ) -> None:
+        super().__init__(**options)
+        self._source, self._plan, self._inputs, self._outputs = source, plan, inputs, outputs
+        self._epoch = 0
+        self._order: Rows = plan.order(0)
+
+    def __len__(self) -> int:
+        return self._plan.per_epoch
+
+    def __getitem__(self, index: int) -> tuple[dict[str, Array], ...]:
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"batch {index} is out of range for {len(self)} batches")
+        batch = read_padded(self._source, self._plan.cut(self._order, index % len(self)))
+        inputs = {name: _time_second(batch, key) for name, key in self._inputs.items()}
+        if not self._outputs:
+            return (inputs,)
+        targets, weights = {}, {}
+        for name in self._outputs:
+            targets[name], weights[name] = _weighted(batch, batch.schema[name])
+        if all(batch.schema[name].mask is None for name in self._outputs):
+            return inputs, targets  # Keras refuses class_weight beside sample weights.
+        return inputs, targets, weights
+
+    def on_epoch_end(self) -> None:
+        self._epoch += 1
+        self._order = self._plan.order(self._epoch)
+
+
+def _names(given: str | Iterable[str] | None, default: Iterable[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(default if given is None else given)
+
+
+def _input(schema: Schema, name: str) -> Key:
+    choices = {f"{f.name}_mask": f.mask_key for f in schema.fields if f.mask or f.depth}
+    choices |= {field.name: field.values_key for field in schema.fields}
+    if name not in choices:
+        raise SchemaError(f"there is no input {name!r}; choose among {list(choices)}")
+    return choices[name]
+
+
+def _check_weights(field: FieldSchema) -> None:
+    """Keras averages a loss over the last axis before it weighs it, unless the labels are codes."""
+    axes = [size for axis, size in enumerate(field.mask_axes(), 1) if axis != field.time_axis]
+    is_codes = kind(field.dtype) in "iu" and (field.classes is not None or len(field.shape) > 1)
+    if axes and axes[-1] > 1 and not is_codes:
+        raise SchemaError(
+            f"the mask of label {field.name!r}, {field.mask}, varies along the last axis, which a "
+            "sample weight cannot; if that axis is time declare time_axis, or else add an axis of "
+            "size 1 after it to the label, its mask and the model's output"
+        )
+
+
+def _time_second(batch: Memory, key: Key) -> Array:
+    field, array = batch.schema[key.field], batch.table[key]
+    if field.time_axis is None or array.ndim <= len(field.shape):
+        return np.asarray(array)
+    return np.ascontiguousarray(np.moveaxis(array, field.time_axis, 1))
+
+
+def _weighted(batch: Memory, field: FieldSchema) -> tuple[Array, Array]:
+    """A label, and weights of its rank, so that Keras cannot take examples for steps."""
+    values = _time_second(batch, field.values_key)
+    mask = batch.table.get(field.mask_key, np.ones(batch.length))
+    weights = mask.astype(np.float32).reshape(batch.length, *field.mask_axes())
+    if field.time_axis is not None:
+        weights = np.ascontiguousarray(np.moveaxis(weights, field.time_axis, 1))
+    if field.mask is not None:
+        # Even at weight 0, a pad of -1 or NaN would break the loss.
+        values = np.where(weights != 0, values, np.zeros((), values.dtype))
+    if field.time_axis is not None and values.ndim == 2 and kind(values.dtype) not in "iu":
+        values = values[..., None]  # Or the loss would average over time before it is weighted.
+    return values, weights

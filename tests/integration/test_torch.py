@@ -1,0 +1,157 @@
+import io
+import re
+from itertools import islice
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, Subset
+
+import mds
+from tests.support import flip, speech
+
+GROUPS = ("features", "labels", "features_masks", "labels_masks")
+
+pytestmark = pytest.mark.filterwarnings("error:.*not writable")
+
+
+def ids(batches):
+    return [batch.labels["id"].tolist() for batch in batches]
+
+
+def assert_same(batch, expected):
+    assert len(batch) == len(expected)
+    assert batch.metadata == expected.metadata
+    for group in GROUPS:
+        ours, theirs = getattr(batch, group), getattr(expected, group)
+        assert list(ours) == list(theirs)
+        for position, name in enumerate(theirs):
+            assert ours[position] is ours[name]
+            if theirs[name] is None:
+                assert ours[name] is None
+            else:
+                np.testing.assert_array_equal(ours[name].numpy(), theirs[name], strict=True)
+
+
+@pytest.mark.parametrize("start", [None, "fork", "spawn"])
+def test_the_loader_gives_what_batches_does(tmp_path, start):
+    speech(20).save(tmp_path / "a.mds")
+    speech(20, steps=7, first=20).save(tmp_path / "b.zarr", compression="zstd")
+    data = mds.open(tmp_path).shuffle(1)
+    options = {"shuffle": True, "seed": 2, "last": "overlap", "bucket_by": "tokens"}
+    workers = {"num_workers": 2, "multiprocessing_context": start, "persistent_workers": True}
+    loader = mds.torch.loader(data, 6, **options, **(workers if start else {}))
+    assert isinstance(loader, DataLoader)
+    assert len(loader) == 7
+    for batch, expected in zip(
+        [*loader, *loader], data.batches(6, epochs=2, **options), strict=True
+    ):
+        assert_same(batch, expected)
+        batch.features["audio"].zero_()
+    assert loader.epochs_completed == 2
+
+
+@pytest.mark.parametrize("consumed", [0, 3, 5, 7])
+def test_resuming_counts_what_was_consumed(consumed):
+    first = mds.torch.loader(speech(20), 4, shuffle=True, num_workers=2)
+    seen = ids(islice((batch for _ in range(2) for batch in first), consumed))
+    torch.save(first.state_dict(), checkpoint := io.BytesIO())
+    state = torch.load(io.BytesIO(checkpoint.getvalue()))
+    resumed = mds.torch.loader(speech(20), 4, shuffle=True)
+    resumed.load_state_dict(state)
+    while resumed.epochs_completed < 3:
+        seen += ids(resumed)
+    assert seen == ids(speech(20).batches(4, shuffle=True, seed=state["seed"], epochs=3))
+
+
+def test_epochs_and_ranks():
+    options = {"epochs": 2, "rank": 1, "world_size": 2, "shuffle": True, "seed": 0}
+    assert ids(mds.torch.loader(speech(), 4, **options)) == ids(speech().batches(4, **options))
+    assert len(ids(islice(mds.torch.loader(speech(), 4, epochs=None), 10))) == 10
+    assert ids(mds.torch.loader(speech(), 99, last="drop")) == []
+
+
+def test_what_would_miscount_is_refused():
+    loader = mds.torch.loader(speech(), 4)
+    stale = iter(loader)
+    next(stale)
+    assert ids(loader) == [[4, 5, 6, 7], [8, 9, 10, 11]]
+    with pytest.raises(RuntimeError, match="one iterator at a time"):
+        next(stale)
+    with pytest.raises(mds.SchemaError, match="takes no in_order"):
+        mds.torch.loader(speech(), 4, in_order=False)
+    with pytest.raises(mds.SchemaError, match="batch_size is 4"):
+        mds.torch.loader(speech(), 5).load_state_dict(loader.state_dict())
+
+
+def test_damage_in_a_worker_reaches_the_caller(tmp_path):
+    mds.MultiDataSet(np.zeros((4, 100_000), np.uint8)).save(path := tmp_path / "set.mds")
+    flip(path, 250_000)
+    loader = mds.torch.loader(mds.open(path), 1, num_workers=1)
+    with pytest.raises(mds.CorruptFileError):
+        list(loader)
+    assert loader.state_dict()["position"] == 2
+
+
+def test_every_dtype_survives_a_worker():
+    names = ["bool", "uint16", "uint64", "float16", "complex64", "U3", "datetime64[s]"]
+    fields = {name: np.arange(6).reshape(3, 2).astype(name) for name in names}
+    brain = np.array([1.5, -3e38, 1e-30], ml_dtypes.bfloat16)
+    data = mds.MultiDataSet({**fields, "brain": brain, "none": np.ones((3, 0))})
+    dataset = mds.torch.Dataset(data)
+    stock = DataLoader(dataset, 3, collate_fn=dataset.collate)
+    for (batch,) in (mds.torch.loader(data, 3, num_workers=1), stock):
+        assert batch.features["brain"].dtype == torch.bfloat16
+        assert mds.MultiDataSet(batch.to("cpu").features) == data
+
+
+def test_moving_and_pinning_reach_every_tensor(monkeypatch):
+    (batch,) = mds.torch.loader(speech(), 12, pad=False)
+    assert mds.Ragged(*batch.features["tokens"]) == speech().features["tokens"]
+    # Pinning needs an accelerator, so a move stands in for it.
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.to("meta"))
+    for moved in (batch.to("meta"), torch.utils.data._utils.pin_memory.pin_memory(batch)):
+        tensors = [*moved.features["tokens"], moved.features_masks[0], moved.labels["id"]]
+        assert {tensor.device.type for tensor in tensors} == {"meta"}
+        assert moved.metadata == speech().metadata
+    assert batch.labels["id"].device.type == "cpu"
+
+
+def test_the_default_collate_takes_dense_fields():
+    data = speech().replace(features={"tokens": None})
+    dataset = mds.torch.Dataset(data)
+    assert dataset[-1]["labels"]["id"] == 11
+    for each in (Subset(dataset, [5, 2]), Subset(ConcatDataset([dataset] * 2), [17, 2])):
+        (batch,) = DataLoader(each, batch_size=2)
+        assert np.array_equal(batch["features"]["audio"], data.features["audio"][[5, 2]])
+        assert list(batch["features_masks"]) == ["audio"]
+    dataset[0]["features"]["audio"].zero_()
+    assert data.features["audio"][0].all()
+
+
+def test_our_collate_pads_ragged_fields(path):
+    nested = mds.Ragged.from_rows([[[1] * (i % 3)] * (i % 2 + 1) for i in range(12)])
+    data = speech().replace(labels={"nested": mds.Field(nested, pad_value=-100)})
+    data.save(path)
+    dataset = mds.torch.Dataset(mds.open(path), metadata=True)
+    for size, workers in [(5, 1), (1, 0)]:
+        loader = DataLoader(dataset, size, collate_fn=dataset.collate, num_workers=workers)
+        for batch, expected in zip(loader, data.batches(size), strict=True):
+            assert_same(batch, expected)
+
+
+def own_memory(batch):
+    """In a worker: its bytes, without the file's pages, which the system shares and reclaims."""
+    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def test_a_worker_does_not_grow_with_the_set(tmp_path):
+    peaks = []
+    for rows in (200_000, 4_000_000):
+        mds.MultiDataSet(np.ones((rows, 16), np.uint8)).save(tmp_path / "set.mds", sync=False)
+        view, _ = mds.open(tmp_path / "set.mds").split([0.9, 0.1], seed=0)
+        options = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": own_memory}
+        peaks.append(max(mds.torch.loader(view, 4096, shuffle=True, **options)))
+    assert peaks[1] - peaks[0] < 8 << 20  # Its row numbers alone are 29 MB.

@@ -84,6 +84,11 @@ def test_text_however_it_was_saved(write, saved, text, expected):
     assert mds.read_kaldi(write(saved(text))) == expected
 
 
+def test_an_empty_file_has_no_examples(write):
+    with pytest.warns(UserWarning, match="input holds no examples"):
+        assert len(mds.read_kaldi(write(""))) == 0
+
+
 def test_text_and_both_precisions_in_one_file(write):
     path = write(b"a [ 0.5 ]\n" + ark(b=np.array([0.1]), c=np.float32([2])))
     assert mds.read_kaldi(path) == set_of("f8", a=[0.5], b=[0.1], c=[2])
@@ -223,7 +228,7 @@ def test_samples(samples, name):
     expected, feats = expected_of(samples, f"kaldi/{name}"), data.features["feats"]
     # The index's reader rounds compressed values otherwise than Kaldi, by a float32 step or less.
     is_compressed = "compressed" in name or "librispeech" in name
-    slack = feats.values.size * np.spacing(feats.values.max()) if is_compressed else 1e-6
+    slack = feats.values.size * float(np.spacing(feats.values.max())) if is_compressed else 1e-6
     assert feats.values.sum(dtype=float) == pytest.approx(expected.pop("sum"), abs=slack)
     assert expected == {
         "examples": len(data),

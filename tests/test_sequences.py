@@ -61,6 +61,11 @@ def test_shards_with_their_own_vocabularies_merge(write, tmp_path):
     assert merged == mds.read_sequences(write("".join(texts)))
 
 
+def test_integers_however_they_are_spelled(write):
+    data = mds.read_sequences(write("2.0\ta\n+1\ta\n2E+00\ta\n2\ta\n"))
+    assert (data.labels["label"].tolist(), data.fields["label"].classes) == ([2, 1, 2, 2], None)
+
+
 def test_named_labels_are_sorted(write):
     label = mds.read_sequences(write("c10\ta\nvery bad\ta\nc2\ta\nnan\ta\n")).fields["label"]
     assert (label.classes, label.values.tolist()) == (
@@ -78,12 +83,13 @@ def test_nested(write, end):
 
 @pytest.mark.parametrize("nested", [False, True])
 def test_an_empty_file_has_no_examples(write, nested):
-    assert len(mds.read_sequences(write("\n"), nested=nested)) == 0
+    with pytest.warns(UserWarning, match="input holds no examples"):
+        assert len(mds.read_sequences(write("\n"), nested=nested)) == 0
 
 
 def test_unknown_words(write):
     text, words = write("1\ta\n1\tx a y\n1\tx\n", "text"), ["<unk>", "a"]
-    with pytest.warns(UserWarning, match=r"text: dropped 3 unknown words \(2 distinct") as caught:
+    with pytest.warns(UserWarning, match="text: dropped 3 unknown words, .*'x', 'y';") as caught:
         assert words_of(mds.read_sequences(text, words)) == [["a"], ["a"], []]
     assert [each.filename for each in caught] == [__file__]
     mapped = mds.read_sequences(text, words, unknown="<unk>")
@@ -107,6 +113,7 @@ def test_how_a_file_was_saved_changes_nothing(write, saved):
         ("\ta\n", "line 1: expected"),
         ("17\t1\ta b\n", "line 1: .*one TAB"),
         ("label\ttext\n1\ta\n", "line 2: .*header"),
+        ('"2"\t"a b"\n', "line 1: .*quoted"),
         ("0.5\ta\n", "line 1: .*not an integer"),
         ("9" * 19 + "\ta\n", "line 1: .*not an integer"),
         ("1\ta\n2\tcafé\n".encode("latin-1"), "line 2: .*save it as UTF-8"),
@@ -152,7 +159,7 @@ def test_memory_stays_near_the_result(write):
 @pytest.mark.parametrize("name", ["paddle/tour_train_wdseg", "paddle/tour_train_wdseg.nest"])
 def test_samples(samples, name):
     expected, nested = expected_of(samples, name), name.endswith(".nest")
-    with pytest.warns(UserWarning, match=f"1 unknown word .*{expected['oov'][0]}"):
+    with pytest.warns(UserWarning, match=f"1 unknown word, .*{expected['oov'][0]}"):
         data = mds.read_sequences(
             samples / name, samples / "paddle/tour_dict_phrase.dict", nested=nested
         )

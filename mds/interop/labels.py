@@ -1,5 +1,6 @@
 """Class labels for examples that have keys."""
 
+import io
 from array import array
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -7,7 +8,6 @@ from typing import TypeAlias
 
 import numpy as np
 
-from mds.core.dtypes import Ints
 from mds.core.errors import FormatError, SchemaError
 from mds.core.field import Field
 from mds.core.ragged import Values
@@ -40,11 +40,11 @@ class KeyedExamples:
             self._by_key, self._source = _read_classes(local_path(labels)), str(labels)
         self._labelled = labels is not None
         self._codes = class_codes((self._by_file or self._by_key).values())
-        self._keys: list[str] = []
+        self._keys = io.BytesIO()  # As a list, they would outweigh short vectors.
         self._labels = array("q")
 
     def add(self, key: str, path: Path) -> None:
-        self._keys.append(key)
+        self._keys.write(f"{key}\n".encode())
         if not self._labelled:
             return
         name = self._by_file[path] if self._by_file else self._by_key.get(key)
@@ -53,11 +53,12 @@ class KeyedExamples:
         self._labels.append(self._codes[name])
 
     def with_feature(self, name: str, values: Values) -> MultiDataSet:
-        codes: Ints = np.frombuffer(self._labels, np.int64)
+        self._keys.seek(0)
+        codes = np.frombuffer(self._labels, np.int64)
         return MultiDataSet(
             {name: values},
             {"label": Field(codes, classes=list(self._codes))} if self._labelled else None,
-            metadata=({"key": key} for key in self._keys),
+            metadata=({"key": line[:-1].decode()} for line in self._keys),
         )
 
 

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from mds.core.errors import SchemaError
+from mds.core.errors import SchemaError, warn
+from mds.core.text import printable
 from mds.storage.places import LocalPlace
 from mds.storage.targets import PathLike, to_place
 
@@ -16,6 +17,10 @@ def local_path(path: PathLike) -> Path:
     if not isinstance(place, LocalPlace):
         raise SchemaError(f"{place.name}: this reader takes local files; download it first")
     return Path(place.name)
+
+
+def warn_of_empty(path: Path) -> None:
+    warn(f"{printable(str(path))} holds no examples; if it should, the job that wrote it failed")
 
 
 def natural_order(name: object) -> tuple[list[int | str], str]:

@@ -1,6 +1,5 @@
 """Labelled sequences of words, as lines of `label<TAB>words`."""
 
-import re
 from array import array
 
 import numpy as np
@@ -11,13 +10,13 @@ from mds.core.field import Field
 from mds.core.ragged import nest
 from mds.core.text import printable
 from mds.dataset.sets import MultiDataSet
-from mds.interop.labels import class_codes
+from mds.interop.labels import Name, class_codes
 from mds.interop.lines import is_number, open_lines
-from mds.interop.paths import local_path
+from mds.interop.paths import local_path, warn_of_empty
 from mds.interop.vocabulary import Vocabulary, Words
 from mds.storage.targets import PathLike
 
-_INTEGER = re.compile(r"[-+]?[0-9]{1,18}")
+_MOST_DIGITS = 15  # A float holds these exactly.
 
 
 def read_sequences(
@@ -51,6 +50,8 @@ def read_sequences(
             labels.add(label)
             tokens.extend(known.encode(words))
             line_offsets.append(len(tokens))
+    if not example_starts:
+        warn_of_empty(path)
     known.warn_of_dropped(printable(str(path)))
     example_starts.append(len(line_offsets) - 1)
     outer = [np.frombuffer(example_starts, np.int64)] if nested else []
@@ -71,34 +72,42 @@ def _parse(line: str) -> tuple[str, list[str]]:
     return label.strip(), words.split()
 
 
+def _parse_label(label: str) -> Name:
+    if label[0] == label[-1] == '"':
+        raise FormatError(
+            f"the label {label:.40} is quoted, so the words may be too; save it without quotes"
+        )
+    if not is_number(label) or label.isalpha():
+        return label
+    if not (float(label).is_integer() and abs(float(label)) < 10**_MOST_DIGITS):
+        raise FormatError(
+            f"the label {label:.40} is not an integer of at most {_MOST_DIGITS} digits; "
+            "write it as one, or as a name"
+        )
+    return int(float(label))
+
+
 class _Labels:
     """Integers or names, but never both: a header would turn every integer into a name."""
 
     def __init__(self) -> None:
-        self._distinct: dict[str, int] = {}
+        self._distinct: list[Name] = []
+        self._position_of: dict[str, int] = {}
         self._positions = array("i")
 
-    def add(self, label: str) -> None:
-        if label not in self._distinct:
-            is_integer, first = bool(_INTEGER.fullmatch(label)), next(iter(self._distinct), label)
-            if not is_integer and is_number(label) and not label.isalpha():
-                raise FormatError(
-                    f"the label {label!r:.40} is a number, but not an integer of at most 18 "
-                    "digits; write it as one, or as a name"
-                )
-            if is_integer != bool(_INTEGER.fullmatch(first)):
+    def add(self, text: str) -> None:
+        if text not in self._position_of:
+            self._position_of[text] = len(self._distinct)
+            self._distinct.append(label := _parse_label(text))
+            if type(label) is not type(first := self._distinct[0]):
                 raise FormatError(
                     f"the label is {label!r:.40}, but the first is {first!r:.40}; make the labels "
                     "all integers or all names, and remove any header"
                 )
-            self._distinct[label] = len(self._distinct)
-        self._positions.append(self._distinct[label])
+        self._positions.append(self._position_of[text])
 
     def field(self, levels: list[Ints]) -> Field:
-        if all(map(_INTEGER.fullmatch, self._distinct)):
-            values, classes = list(map(int, self._distinct)), None
-        else:
-            codes = class_codes(self._distinct)
-            values, classes = [codes[name] for name in self._distinct], list(codes)
-        labels = np.array(values, np.int64)[np.frombuffer(self._positions, np.int32)]
-        return Field(nest(levels, labels), classes=classes)
+        codes = class_codes(label for label in self._distinct if isinstance(label, str))
+        values = np.array([codes.get(label, label) for label in self._distinct], np.int64)
+        labels = values[np.frombuffer(self._positions, np.int32)]
+        return Field(nest(levels, labels), classes=list(codes) or None)

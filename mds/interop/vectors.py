@@ -11,7 +11,7 @@ from mds.core.text import counted, printable
 from mds.dataset.sets import MultiDataSet
 from mds.interop.labels import KeyedExamples, Labels
 from mds.interop.lines import FLOAT32, open_lines, parse_floats
-from mds.interop.paths import expand
+from mds.interop.paths import expand, warn_of_empty
 from mds.storage.targets import PathLike
 
 _DECIMAL = re.compile(r"[-+]?[0-9]*\.[0-9]+([eE][-+]?[0-9]+)?")
@@ -31,6 +31,7 @@ def read_vectors(paths: PathLike | Iterable[PathLike], *, labels: Labels = None)
     examples, values = KeyedExamples(labels, files), array("f")
     width, first = 0, ""
     for path in files:
+        before = len(values)
         with open_lines(path) as lines:
             for line in filter(None, map(str.strip, lines)):
                 key, vector = _parse(line)
@@ -45,6 +46,8 @@ def read_vectors(paths: PathLike | Iterable[PathLike], *, labels: Labels = None)
                     )
                 examples.add(key, path)
                 values += vector
+        if len(values) == before:
+            warn_of_empty(path)
     vectors = np.frombuffer(values, FLOAT32).reshape(-1 if width else 0, width)
     return examples.with_feature("vector", vectors)
 

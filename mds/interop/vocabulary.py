@@ -1,7 +1,6 @@
 """From words to codes. The list of words becomes a field's `classes`."""
 
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import TypeAlias
@@ -18,12 +17,13 @@ from mds.storage.targets import PathLike
 Words: TypeAlias = PathLike | Mapping[str, int] | Sequence[Name] | None
 
 _MOST_UNUSED_IDS = 1_000_000
+_DROPPED_SHOWN = 5
 
 
 class Vocabulary:
     def __init__(self, words: Words, unknown: str) -> None:
         self._grows, self._unknown = words is None, unknown
-        self._dropped = Counter[str]()
+        self._dropped, self._first_dropped = 0, dict[str, None]()
         self._codes: dict[Name, int] = {}
         if isinstance(words, str | os.PathLike):
             self._read(local_path(words))
@@ -77,16 +77,19 @@ class Vocabulary:
                 ) from None
         if self._unknown != "drop":
             return [codes.get(word, codes[self._unknown]) for word in words]
-        self._dropped.update(word for word in words if word not in codes)
+        dropped = [word for word in words if word not in codes]
+        self._dropped += len(dropped)
+        if len(self._first_dropped) < _DROPPED_SHOWN:
+            self._first_dropped.update(dict.fromkeys(dropped))
         return [codes[word] for word in words if word in codes]
 
     def warn_of_dropped(self, source: str) -> None:
         if self._dropped:
-            commonest = ", ".join(f"{word!r:.40}" for word, _ in self._dropped.most_common(5))
+            shown = ", ".join(f"{word!r:.40}" for word in [*self._first_dropped][:_DROPPED_SHOWN])
             warn(
-                f"{source}: dropped {counted(self._dropped.total(), 'unknown word')} "
-                f"({len(self._dropped):,} distinct, such as {commonest}); to keep them, add them "
-                "to the vocabulary, or pass as unknown= the word that stands for them"
+                f"{source}: dropped {counted(self._dropped, 'unknown word')}, such as {shown}; "
+                "to keep them, add them to the vocabulary, "
+                "or pass as unknown= the word that stands for them"
             )
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import zarr
 
 from mds.core.dtypes import Array, dtype_name, parse_dtype
 from mds.core.errors import CorruptFileError, FormatError, LimitError, SchemaError
@@ -47,6 +46,8 @@ class PlainZarr:
                 yield Path(folder).relative_to(self._path).as_posix()
 
     def read(self, name: str) -> tuple[Array, str | None] | None:
+        import zarr
+
         folder = self._path / name.lstrip("/")
         if not (found := _array_document(folder)):
             return None

@@ -13,7 +13,7 @@ from mds.interop.kaldi.archive import open_archive
 from mds.interop.kaldi.locations import fetch, is_scp
 from mds.interop.labels import KeyedExamples, Labels
 from mds.interop.lines import FLOAT32
-from mds.interop.paths import expand
+from mds.interop.paths import expand, warn_of_empty
 from mds.storage.targets import PathLike
 
 
@@ -41,6 +41,8 @@ def read_kaldi(path: PathLike | Iterable[PathLike], *, labels: Labels = None) ->
                     )
                 rows.add(value)
                 examples.add(key, table)
+        if is_list is None:
+            warn_of_empty(table)
     return examples.with_feature("feats", rows.ragged())
 
 

@@ -51,7 +51,7 @@ def join(
     return Joined([source for _, source in filled], replace(schema, encoded_attrs=attrs))
 
 
-class _Share(NamedTuple):
+class Share(NamedTuple):
     """The rows that one source gives to a read, and their positions in the result."""
 
     source: Source
@@ -78,7 +78,7 @@ class Joined(Source):
         return first if len(self.sources) == 1 and first.schema == self.schema else self
 
     def take(self, rows: Rows, keys: Collection[Key], meter: Meter | None = None) -> Table:
-        shares = self._shares(rows)
+        shares = self.shares(rows)
         if meter is None and len(shares) == 1 and self._passes_through(shares[0].source, keys):
             return shares[0].source.take(shares[0].rows, keys)
         meter, columns = meter or Meter(), self.schema.columns
@@ -91,7 +91,7 @@ class Joined(Source):
     def extents(self, rows: Rows, key: Key) -> Ints:
         # Absent metadata is one byte a row.
         counts = np.ones((self.schema.columns[key].depth, len(rows)), np.int64)
-        for source, own, positions in self._shares(rows):
+        for source, own, positions in self.shares(rows):
             if key in source.schema.columns:
                 counts[:, as_index(positions)] = source.extents(own, key)
         return counts
@@ -101,7 +101,7 @@ class Joined(Source):
             return super().sizes(rows, key)
         each = (
             source.sizes(own, key) if key in source.schema.columns else [len(own)] * 2
-            for source, own, _ in self._shares(rows)
+            for source, own, _ in self.shares(rows)
         )
         return [sum(level) for level in zip(*each, strict=True)]
 
@@ -113,7 +113,8 @@ class Joined(Source):
         for source in self.sources:
             source.close()
 
-    def _shares(self, rows: Rows) -> list[_Share]:
+    def shares(self, rows: Rows) -> list[Share]:
+        """Which sources hold these rows, in the order of the sources."""
         if not len(rows):
             return []
         if isinstance(rows, range):
@@ -123,14 +124,14 @@ class Joined(Source):
             for source, (start, stop) in zip(self.sources[first : last + 1], bounds, strict=True):
                 low, high = max(start, rows.start), min(stop, rows.stop)
                 positions = range(low - rows.start, high - rows.start)
-                shares.append(_Share(source, range(low - start, high - start), positions))
+                shares.append(Share(source, range(low - start, high - start), positions))
             return shares
         owners = self._starts.searchsorted(rows, "right") - 1
         order = np.argsort(owners, kind="stable")
         owners = owners[order]
         own = rows[order] - self._starts[owners]
         cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(rows)]
-        return [_Share(self.sources[owners[a]], own[a:b], order[a:b]) for a, b in pairwise(cuts)]
+        return [Share(self.sources[owners[a]], own[a:b], order[a:b]) for a, b in pairwise(cuts)]
 
     def _conversion(self, source: Source, name: str) -> Conversion:
         key = id(source.schema), name
@@ -152,14 +153,14 @@ class Joined(Source):
             return NETWORK_THREADS
         return CPU_THREADS if size > max(2 * CHUNK_BYTES, pieces * _WORTH_A_THREAD) else 0
 
-    def _dense(self, shares: list[_Share], count: int, keys: list[Key], meter: Meter) -> Table:
+    def _dense(self, shares: list[Share], count: int, keys: list[Key], meter: Meter) -> Table:
         columns = self.schema.columns
         table = {key: np.empty((count, *columns[key].shape), columns[key].dtype) for key in keys}
         row_bytes = sum(columns[key].item_bytes for key in keys)
         if not row_bytes:
             return table
 
-        def fill(share: _Share) -> int:
+        def fill(share: Share) -> int:
             source, rows, positions = share
             taken = source.take(rows, [key for key in keys if key in source.schema.columns])
             for key in keys:
@@ -172,7 +173,7 @@ class Joined(Source):
 
         step = max(1, CHUNK_BYTES // row_bytes)
         pieces = (
-            _Share(source, *piece)
+            Share(source, *piece)
             for source, rows, positions in shares
             for piece in zip(in_steps(rows, step), in_steps(positions, step), strict=True)
         )
@@ -180,7 +181,7 @@ class Joined(Source):
             meter.advance(size)
         return table
 
-    def _ragged(self, shares: list[_Share], rows: Rows, key: Key, meter: Meter) -> Ragged:
+    def _ragged(self, shares: list[Share], rows: Rows, key: Key, meter: Meter) -> Ragged:
         column = self.schema.columns[key]
 
         def read(share: tuple[Source, Rows]) -> tuple[list[Ints], Array]:
@@ -212,7 +213,7 @@ class Joined(Source):
         return reordered
 
 
-def _in_chunks(shares: list[_Share], key: Key) -> Iterator[tuple[Source, Rows]]:
+def _in_chunks(shares: list[Share], key: Key) -> Iterator[tuple[Source, Rows]]:
     for source, rows, _ in shares:
         keys = [key] if key in source.schema.columns else []
         yield from ((source, some) for some in chunks(source, keys, rows))

@@ -86,7 +86,7 @@ def new_folder(path: str, sync: bool) -> Iterator[str]:
         if not os.path.exists(path):
             system.rename(temporary, path)
         elif not system.exchange(temporary, path):
-            _replace_in_two_steps(temporary, path, aside)
+            _replace_in_two_steps(temporary, path, aside, sync)
         if sync:
             system.sync_folder(parent)
         with suppress(FileNotFoundError):
@@ -95,11 +95,13 @@ def new_folder(path: str, sync: bool) -> Iterator[str]:
         shutil.rmtree(temporary, ignore_errors=True)
 
 
-def _replace_in_two_steps(new: str, path: str, aside: str) -> None:
+def _replace_in_two_steps(new: str, path: str, aside: str, sync: bool) -> None:
     """Between the steps, and after a kill between them, readers find the old folder aside."""
     shutil.rmtree(aside, ignore_errors=True)
     system.rename(path, aside)
     try:
+        if sync:
+            system.sync_folder(os.path.dirname(path))
         system.rename(new, path)
     except BaseException:
         with suppress(OSError):

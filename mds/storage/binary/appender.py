@@ -101,7 +101,8 @@ class Appender:
         """Drop what was written past `position`."""
         self._sink.position = position
         if self._owns_tail or self.trailer is None:
-            system.truncate(self._descriptor, position)
+            with suppress(OSError):  # Readers ignore the tail, and the next appender drops it.
+                system.truncate(self._descriptor, position)
 
     def commit(self, trailer: Trailer) -> None:
         """Publish the commit that has just been written."""
@@ -130,11 +131,12 @@ class Appender:
         """Drop whatever is not committed, and release the file."""
         if os.getpid() != self._process:
             return  # A forked child must leave its parent's work alone.
-        with suppress(OSError):  # Readers ignore the tail, and the next appender drops it.
-            if self._owns_tail and self.trailer is not None:
-                system.truncate(self._descriptor, self.trailer.end)
-        system.unlock(self._descriptor)
-        self._new.close() if self._new else os.close(self._descriptor)
+        try:
+            if self.trailer is not None:
+                self.rewind(self.trailer.end)
+        finally:
+            system.unlock(self._descriptor)
+            self._new.close() if self._new else os.close(self._descriptor)
 
 
 class _Descriptor(ByteFile):

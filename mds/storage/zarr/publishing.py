@@ -16,7 +16,7 @@ from mds.storage.zarr.manifest import ROOT, Root
 
 
 def publish(place: Place, write_arrays: Callable[[Place], Root], sync: bool) -> None:
-    old = _replaceable_root(place)
+    old = replaceable_root(place)
     if isinstance(place, RemotePlace):
         if old is None or old.manifest is None:
             _publish_first(place, write_arrays)
@@ -26,15 +26,18 @@ def publish(place: Place, write_arrays: Callable[[Place], Root], sync: bool) -> 
     with naming_os_errors(place.name), atomic.new_folder(place.name, sync) as temporary:
         folder = LocalPlace(temporary)
         folder.child(ROOT).put([write_arrays(folder).encode()], sync)
-        _replaceable_root(place)  # The writing may have taken hours.
+        replaceable_root(place)  # The writing may have taken hours.
 
 
-def _replaceable_root(place: Place) -> Root | None:
+def replaceable_root(place: Place) -> Root | None:
     """The root of our store at `place`, or None if nothing is there. Anything else is refused."""
     try:
         entries = place.entries()
     except NotADirectoryError:
         raise _occupied(place, "it is a file") from None
+    if isinstance(place, RemotePlace) and entries:
+        # Some stores go on listing a folder after its last object is deleted.
+        entries = list({name.partition("/")[0] for name in place.files()})
     if not entries:
         return None
     (data,) = place.read_children([ROOT])

@@ -1,0 +1,61 @@
+"""A TCP relay on loopback that records HTTP requests, and can drop its connections."""
+
+import re
+import socket
+import socketserver
+import threading
+from contextlib import contextmanager, suppress
+
+
+class Relay(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+
+    def __init__(self, upstream_port):
+        super().__init__(("127.0.0.1", 0), _Connection)
+        self.port, self.upstream_port = self.server_address[1], upstream_port
+        self.reset()
+
+    def reset(self, bytes_left=None, requests_left=None):
+        """Start counting again. Once either allowance is used up, every connection drops."""
+        self.requests, self.downloaded = [], 0
+        self._bytes_left, self._requests_left = bytes_left, requests_left
+
+    def passes(self, data, is_request):
+        if is_request:
+            self.requests += re.findall(rb"\A(?:GET|HEAD|PUT|POST|DELETE) \S+", data)
+        else:
+            self.downloaded += len(data)
+        if self._bytes_left is not None:
+            self._bytes_left -= len(data)
+            return self._bytes_left >= 0
+        return self._requests_left is None or len(self.requests) <= self._requests_left
+
+
+class _Connection(socketserver.BaseRequestHandler):
+    def handle(self):
+        with socket.create_connection(("127.0.0.1", self.server.upstream_port)) as upstream:
+            answers = threading.Thread(
+                target=self._pump, args=(upstream, self.request, False), daemon=True
+            )
+            answers.start()
+            self._pump(self.request, upstream, True)
+            answers.join()
+
+    def _pump(self, source, target, is_request):
+        with suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while (data := source.recv(1 << 16)) and self.server.passes(data, is_request):
+                target.sendall(data)
+        for end in (source, target):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+
+@contextmanager
+def relay(upstream_port):
+    with Relay(upstream_port) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

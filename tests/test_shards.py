@@ -180,6 +180,21 @@ def test_a_task_is_sent_only_its_own_inputs(tmp_path, shuffle):
         assert max(map(len, executor.sent)) < len(pickle.dumps(source)) / 5
 
 
+def test_the_caller_does_not_hold_the_block_tables_of_its_inputs(tmp_path, tiny_blocks):
+    mds.MultiDataSet(np.zeros((5000, 3))).save(tmp_path / "0.mds")
+    held = []
+
+    def stop(number):
+        held.append(tracemalloc.get_traced_memory()[0])
+        raise InterruptedError
+
+    tracemalloc.start()
+    with pytest.raises(InterruptedError):
+        reshard([tmp_path / "0.mds"] * 40, tmp_path / "out", executor=Inline(stop))
+    tracemalloc.stop()
+    assert held[0] < 40 * 5000 * 4  # A block's checksum alone has 8 bytes.
+
+
 def test_progress_rises_to_its_total(tmp_path):
     calls = []
     reshard(speech(40), tmp_path, shuffle=True, memory=4000, progress=lambda *c: calls.append(c))
@@ -399,7 +414,7 @@ def test_a_file_or_a_store_is_no_folder(path):
         ({"shards": 10**9}, mds.LimitError, "ask for fewer"),
         ({"memory": "1GB"}, mds.SchemaError, "memory must be"),
         ({"memory": 100, "shuffle": True}, mds.LimitError, "at least 375 bytes"),
-        ({"seed": 1}, mds.SchemaError, "shuffle=True"),
+        ({"seed": -1}, mds.SchemaError, "seed must be"),
         ({"executor": "dask"}, mds.SchemaError, "executor must be"),
         ({"compression": "gzip"}, mds.SchemaError, "compression must be"),
     ],

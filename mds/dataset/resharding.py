@@ -3,7 +3,7 @@
 from functools import partial
 from itertools import pairwise
 
-from mds.core.errors import LimitError, SchemaError
+from mds.core.errors import LimitError
 from mds.core.field import TimeAxis
 from mds.core.joined import Joined, join
 from mds.core.progress import Meter, Progress
@@ -11,10 +11,10 @@ from mds.dataset import functions
 from mds.dataset.functions import Sources, to_sources
 from mds.dataset.sets import LazyDataSet
 from mds.sampling.orders import checked_count, to_seed
-from mds.storage.cache import Session
 from mds.storage.codecs import Compression, to_codec
 from mds.storage.limits import Limits, check_writable
-from mds.storage.shards.excerpts import excerpt, file_names
+from mds.storage.opening import Survey
+from mds.storage.shards.excerpts import excerpt, input_folders
 from mds.storage.shards.executors import ExecutorChoice, Runner, to_runner
 from mds.storage.shards.job import Job, new_job
 from mds.storage.shards.manifest import MAX_SHARDS, Shard
@@ -54,9 +54,7 @@ def reshard(
     shards, memory = checked_count(shards, "shards", 1), checked_count(memory, "memory", 1)
     if shards > MAX_SHARDS:
         raise LimitError(f"shards={shards:,} is past the limit of {MAX_SHARDS:,}; ask for fewer")
-    if seed is not None and not shuffle:
-        raise SchemaError("a seed is for shuffling; pass shuffle=True as well, or leave it out")
-    seed, codec, session = to_seed(seed), to_codec(compression), Session(limits)
+    seed, codec, session = to_seed(seed), to_codec(compression), Survey(limits)
     place = to_place(folder, storage_options)
     opened = to_sources(sources, session, storage_options, skip=place)
     source = join(opened, time_axis=time_axis, promote=promote)
@@ -65,7 +63,7 @@ def reshard(
     meter = Meter(progress, source.length * (2 if shuffle else 1))
     with (
         to_runner(executor, memory if shuffle else 0) as run,
-        new_job(place, codec, sync, session.limits, file_names(source)) as job,
+        new_job(place, codec, sync, session.limits, input_folders(source)) as job,
     ):
         if shuffle and source.length:
             written = write_shuffled(source, edges, seed, memory, job, run, meter)

@@ -1,5 +1,6 @@
 """From a path, a glob, a folder or a file object to sources. The content decides the format."""
 
+import copy
 import errno
 import os
 import re
@@ -23,6 +24,10 @@ from mds.storage.zarr.reader import ZarrStore, find_root
 _SUFFIXES = (".mds", ".zarr")
 
 
+class Survey(Session):
+    """Keeps only the schema, length and digest of each file, to plan a job over any number."""
+
+
 def open_target(
     target: Target, session: Session, storage_options: StorageOptions, skip: Place | None = None
 ) -> list[Source]:
@@ -43,11 +48,11 @@ def open_place(place: Place, session: Session, skip: Place | None = None) -> lis
     # Windows answers PermissionError for a folder, so ask first where asking is cheap.
     if not (isinstance(place, LocalPlace) and os.path.isdir(place.name)):
         with suppress(FileNotFoundError, IsADirectoryError):
-            return [BinaryFile(place.file(), place, session)]
+            return [_kept(BinaryFile(place.file(), place, session), session)]
     if found := find_root(place):
         store = ZarrStore(place, found, session)
         store.check_documents()
-        return [store]
+        return [_kept(store, session)]
     entries = place.entries()
     if shards_manifest.NAME in entries:
         return open_shards(place, session)
@@ -65,6 +70,13 @@ def open_place(place: Place, session: Session, skip: Place | None = None) -> lis
     is_folder = entries or (isinstance(place, LocalPlace) and place.exists())
     problem = "No .mds or .zarr entry in the folder" if is_folder else os.strerror(errno.ENOENT)
     raise FileNotFoundError(errno.ENOENT, problem, place.name)
+
+
+def _kept(source: Source, session: Session) -> Source:
+    if isinstance(session, Survey):
+        with suppress(TypeError):  # A pipe cannot be opened again.
+            return copy.copy(source)  # As when it is pickled, the copy is `Deferred`.
+    return source
 
 
 def _open_all(places: Iterable[Place], session: Session, skip: Place | None) -> list[Source]:

@@ -1,7 +1,7 @@
 """Cutting a source into the inputs of tasks."""
 
 import copy
-from collections.abc import Iterator
+import os
 from functools import partial
 from itertools import pairwise, starmap
 from typing import NamedTuple
@@ -29,7 +29,7 @@ def excerpt(source: Source, rows: Rows) -> Source:
     if isinstance(source, Chosen):
         return excerpt(source.source, pick(source.rows, rows))
     if isinstance(source, Joined):
-        shares = source._shares(rows)
+        shares = source.shares(rows)
         joined = Joined([excerpt(share.source, share.rows) for share in shares], source.schema)
         if isinstance(rows, range):
             return joined
@@ -38,14 +38,13 @@ def excerpt(source: Source, rows: Rows) -> Source:
     return Chosen(copy.copy(source) if isinstance(source, Deferred) else source, rows)
 
 
-def file_names(source: Source) -> Iterator[str]:
+def input_folders(source: Source) -> set[str]:
+    """The base names of the folders that hold a source's files."""
     if isinstance(source, Joined):
-        for each in source.sources:
-            yield from file_names(each)
-    elif isinstance(source, Chosen):
-        yield from file_names(source.source)
-    elif source.name:
-        yield source.name
+        return set().union(*map(input_folders, source.sources))
+    if isinstance(source, Chosen):
+        return input_folders(source.source)
+    return {os.path.basename(os.path.dirname(source.name))} if source.name else set()
 
 
 def measure(source: Joined, budget: int, run: Runner, most_rows: int) -> list[Extent]:

@@ -82,12 +82,11 @@ def _number(shard: Shard) -> int:
 
 @contextmanager
 def new_job(
-    folder: Place, codec: Codec, sync: bool, limits: Limits, inputs: Iterable[str] = ()
+    folder: Place, codec: Codec, sync: bool, limits: Limits, inputs: set[str]
 ) -> Iterator[Job]:
-    """Clear what killed jobs left, sparing the `inputs`. If the block fails, clear its own too."""
+    """Clear what killed jobs left, except the subfolders `inputs`. On an error, clear its own."""
     entries = _entries_of_folder(folder)
-    spared = {os.path.basename(os.path.dirname(name)) for name in inputs}
-    _remove_uncommitted(folder, set(filter(SUBFOLDER.fullmatch, entries)) - spared, limits)
+    _remove_uncommitted(folder, set(filter(SUBFOLDER.fullmatch, entries)) - inputs, limits)
     _remove(folder, (e for e in entries if e.startswith(f".{NAME}.") and atomic.is_temporary(e)))
     subfolder = folder.child(f"mds-shards-{os.urandom(8).hex()}")
     if isinstance(subfolder, LocalPlace):

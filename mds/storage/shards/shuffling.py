@@ -24,7 +24,7 @@ from mds.core.joined import Joined
 from mds.core.progress import Meter
 from mds.core.rows import in_budgets, offsets_of
 from mds.core.schema import Schema
-from mds.core.source import Access, Chosen, Source, read
+from mds.core.source import Access, Chosen, Source, read, total_bytes
 from mds.core.text import format_bytes
 from mds.core.threads import NETWORK_THREADS, ordered_map
 from mds.storage.shards.excerpts import Extent, combined, excerpt, measure
@@ -34,6 +34,7 @@ from mds.storage.shards.manifest import Shard
 from mds.storage.shards.spills import Keyed, join_records, read_records, write_spill
 
 # A load is what a worker holds at once. The rest of its memory is for copies and buffers.
+# In the second pass it may be half, so that a load and the buckets on its edges are one read.
 _LOADS_PER_MEMORY = 3
 # Besides its bytes, a row in a load costs its key, its bucket and its place in the order.
 _ROW_OVERHEAD = 32
@@ -65,7 +66,7 @@ def write_shuffled(
     source: Joined, edges: list[int], seed: int, memory: int, job: Job, run: Runner, meter: Meter
 ) -> list[Shard]:
     """Write shard `i` with the shuffled rows from `edges[i]` to `edges[i + 1]`."""
-    loads, load_bytes = _plan_loads(source, memory, run)
+    loads = _plan_loads(source, memory, run)
     buckets = len(loads) * _BUCKETS_PER_LOAD
     offsets_at = np.zeros(len(loads), np.int64)
     rows, sizes = np.zeros((2, buckets), np.int64)
@@ -92,7 +93,7 @@ def write_shuffled(
     shards_per_task = max(1, (len(edges) - 1) // len(loads))
     gathers = (
         _plan_gather(
-            spills, first, edges[first : first + shards_per_task + 1], starts, sizes, load_bytes
+            spills, first, edges[first : first + shards_per_task + 1], starts, sizes, memory // 2
         )
         for first in range(0, len(edges) - 1, shards_per_task)
     )
@@ -100,8 +101,7 @@ def write_shuffled(
     return shards
 
 
-def _plan_loads(source: Joined, memory: int, run: Runner) -> tuple[list[Extent], int]:
-    """The loads of the first pass, and the bytes that one of the second may have."""
+def _plan_loads(source: Joined, memory: int, run: Runner) -> list[Extent]:
     most = max(1, memory // _LOADS_PER_MEMORY)
     # Measured in pieces, so that loads come out nearly full however the inputs are cut.
     piece = max(1, most // _BUCKETS_PER_LOAD)
@@ -112,7 +112,7 @@ def _plan_loads(source: Joined, memory: int, run: Runner) -> tuple[list[Extent],
     total = max(sum(each.size for each in pieces), source.length * _ROW_OVERHEAD)
     _check_memory(total, memory)
     size = min(most, max(total // _WANTED_LOADS, _SMALL_LOAD))
-    return combined(pieces, size, size // _ROW_OVERHEAD), most
+    return combined(pieces, size, size // _ROW_OVERHEAD)
 
 
 def _check_memory(total: int, memory: int) -> None:
@@ -140,7 +140,8 @@ def _scatter(
     counts = np.bincount(bucket_of, minlength=buckets)
     order = np.argsort(bucket_of, kind="stable")
     groups = (order[a:b] for a, b in pairwise(offsets_of(counts).tolist()))
-    offsets = write_spill(job.spill(number), (Keyed(keys[g], read(load, g)) for g in groups))
+    records = (Keyed(keys[group], read(load, group)) for group in groups)
+    offsets = write_spill(job.spill(number), records, total_bytes(load))
     return _Spilled(number, counts, offsets)
 
 

@@ -33,10 +33,11 @@ class Keyed(NamedTuple):
     rows: Memory
 
 
-def write_spill(place: Place, buckets: Iterable[Keyed]) -> Ints:
+def write_spill(place: Place, buckets: Iterable[Keyed], least_bytes: int) -> Ints:
     """Returns the offsets of the records. The last is where the file lists them."""
     sizes = []
     with place.replacing(sync=False) as sink:
+        sink.reserve(least_bytes)
         small = bytearray()
         for number, bucket in enumerate(buckets):
             pieces = _encode(bucket, number)

@@ -1,0 +1,108 @@
+"""Sets as a source and a sink of Ray Data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from mds.core.field import TimeAxis
+from mds.core.joined import Joined
+from mds.core.schema import Schema
+from mds.dataset import functions
+from mds.dataset.functions import Sources
+from mds.dataset.sets import DataSet, LazyDataSet, source_of
+from mds.sampling.orders import checked_count
+from mds.storage.cache import Session
+from mds.storage.codecs import Compression, to_codec
+from mds.storage.limits import Limits
+from mds.storage.shards.excerpts import input_folders, measure
+from mds.storage.shards.executors import connected_ray, to_runner
+from mds.storage.shards.job import new_job
+from mds.storage.targets import PathLike, StorageOptions, to_place
+
+__all__ = ["read", "write"]
+
+# Ray's batches have no place for a schema, but a dataset's context passes to those made from it.
+_SCHEMA_SETTING, _INPUTS_SETTING = "mds.schema", "mds.inputs"
+# The least that a read task takes on, where an input has that much.
+_EXTENT_BYTES, _EXTENT_ROWS = 32 << 20, 1 << 20
+
+
+def read(
+    sources: Sources,
+    *,
+    fields: str | Iterable[str] | None = None,
+    time_axis: TimeAxis = None,
+    promote: bool = False,
+    storage_options: StorageOptions = None,
+    limits: Limits | None = None,
+) -> Any:
+    """Whatever `mds.open` takes, with its options, as a Ray `Dataset` that keeps its order.
+
+    It has a column for each field, and `<field>.mask` for each mask. `mds.metadata` holds each
+    example's metadata as MessagePack, and `mds.schema` says which schema a row was read with.
+    """
+    ray = connected_ray()
+    from mds.ray.connectors import MdsDatasource
+
+    data = functions.open(
+        sources,
+        fields=fields,
+        time_axis=time_axis,
+        promote=promote,
+        storage_options=storage_options,
+        limits=limits,
+    )
+    source = source_of(data)
+    source = source if isinstance(source, Joined) else Joined([source], source.schema)
+    with to_runner("ray", 0) as run:
+        extents = measure(source, _EXTENT_BYTES, run, _EXTENT_ROWS)
+    dataset = ray.data.read_datasource(MdsDatasource(source, extents))
+    dataset.context.execution_options.preserve_order = True
+    dataset.context.set_config(_SCHEMA_SETTING, source.schema)
+    dataset.context.set_config(_INPUTS_SETTING, input_folders(source))
+    return dataset
+
+
+def write(
+    dataset: Any,
+    folder: PathLike,
+    *,
+    like: DataSet | None = None,
+    labels: str | Iterable[str] = (),
+    shard_rows: int | None = None,
+    compression: Compression = None,
+    sync: bool = True,
+    storage_options: StorageOptions = None,
+    limits: Limits | None = None,
+) -> LazyDataSet:
+    """Write a Ray `Dataset` as a shard set, all or nothing, and return it opened.
+
+    Args:
+        like: A set whose fields say what the columns of the same names are: their roles, ragged
+            depths, classes, time axes and pad values. Its attrs are kept too. By default it is
+            the set that `read` made this dataset from.
+        labels: Further columns that are labels. Other new columns are features.
+        shard_rows: Gather Ray's blocks into shards of at least this many rows.
+        compression, sync, storage_options: As in `save`.
+    """
+    ray = connected_ray()
+    from mds.ray.batches import Template, schema_mark
+    from mds.ray.connectors import MdsDatasink
+
+    if not isinstance(dataset, ray.data.Dataset):
+        raise TypeError(
+            f"expected a Ray Dataset, found a {type(dataset).__name__}; for a set, use mds.reshard"
+        )
+    names = frozenset([labels] if isinstance(labels, str) else labels)
+    if like is None:
+        schema = dataset.context.get_config(_SCHEMA_SETTING, Schema())
+        template = Template(schema, names, schema_mark(schema))
+    else:
+        template = Template(source_of(like).schema, names, None)
+    rows = None if shard_rows is None else checked_count(shard_rows, "shard_rows", 1)
+    place, codec = to_place(folder, storage_options), to_codec(compression)
+    inputs = dataset.context.get_config(_INPUTS_SETTING, set())
+    with new_job(place, codec, sync, Session(limits).limits, inputs) as job:
+        dataset.write_datasink(MdsDatasink(job, template, rows))
+    return functions.open(folder, storage_options=storage_options, limits=limits)

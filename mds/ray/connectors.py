@@ -1,0 +1,79 @@
+"""The classes that Ray Data calls. Importing this module imports Ray."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import msgspec
+from ray.data import Datasink, Datasource, ReadTask
+from ray.data.block import BlockAccessor, BlockMetadata
+
+from mds.core.joined import Joined, join
+from mds.core.resolve import resolve
+from mds.core.schema import Schema
+from mds.core.source import Source, chunks, read
+from mds.ray.batches import Template, column_names, from_batch, to_block
+from mds.storage.shards.excerpts import Extent, combined, excerpt
+from mds.storage.shards.job import Job
+from mds.storage.shards.manifest import Shard
+
+_BLOCK_BYTES = 64 << 20
+
+
+class MdsDatasource(Datasource):  # type: ignore[misc]
+    def __init__(self, source: Joined, extents: list[Extent]) -> None:
+        super().__init__()
+        column_names(source.schema)  # Refuse a clash before any task starts.
+        self._source, self._extents = source, extents or [Extent(range(0), 0)]
+
+    def estimate_inmemory_data_size(self) -> int:
+        return sum(extent.size for extent in self._extents)
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[Any]:
+        budget = self.estimate_inmemory_data_size() // parallelism
+        return [
+            ReadTask(
+                partial(_read_blocks, excerpt(self._source, rows)),
+                BlockMetadata(
+                    num_rows=len(rows), size_bytes=size, input_files=None, exec_stats=None
+                ),
+            )
+            for rows, size in combined(self._extents, budget, self._source.length)
+        ]
+
+
+def _read_blocks(source: Source) -> Iterator[Any]:
+    for rows in chunks(source, source.schema.columns, budget=_BLOCK_BYTES):
+        yield to_block(read(source, rows))
+
+
+class MdsDatasink(Datasink):  # type: ignore[misc]
+    """Each write task makes one shard, named by the task, so that a retry replaces it."""
+
+    def __init__(self, job: Job, template: Template, shard_rows: int | None) -> None:
+        self._job, self._template, self._shard_rows = job, template, shard_rows
+
+    @property
+    def min_rows_per_write(self) -> int | None:
+        return self._shard_rows
+
+    def write(self, blocks: Iterable[Any], ctx: Any) -> tuple[Shard, Schema] | None:
+        accessors = map(BlockAccessor.for_block, blocks)
+        parts = [from_batch(a.to_numpy(), self._template) for a in accessors if a.num_rows()]
+        if not parts:
+            return None
+        rows = join(parts)
+        return self._job.write_shard(ctx.task_idx, rows.schema, [rows]), rows.schema
+
+    def on_write_complete(self, write_result: Any) -> None:
+        empty = self._template.schema
+        written = [*filter(None, write_result.write_returns)]
+        written = written or [(self._job.write_shard(0, empty, []), empty)]
+        numbers: dict[Schema, int] = {}
+        shards = [
+            msgspec.structs.replace(shard, schema=numbers.setdefault(schema, len(numbers)))
+            for shard, schema in sorted(written, key=lambda each: each[0].number)
+        ]
+        # Tasks infer their schemas apart. A set that would not open must not replace one that does.
+        resolve({schema: f"shard {shard.number}" for shard, schema in written})
+        self._job.commit(list(numbers), shards)

@@ -1,0 +1,182 @@
+"""Two Ray nodes on loopback, with an S3 server as their shared storage."""
+
+import os
+import re
+import signal
+from collections import Counter
+
+import msgspec
+import numpy as np
+import pytest
+from hypothesis import given
+
+import mds
+from mds.dataset.sets import in_memory, source_of
+from mds.storage.shards.job import Job
+from tests.support import ROOT, ray_cluster, speech, strategies
+from tests.test_shards import files, shuffled
+
+
+@pytest.fixture(scope="module", autouse=True)
+def ray():
+    with ray_cluster.cluster(nodes=2):
+        import ray
+
+        yield ray
+
+
+def mortal_job(log):
+    """A job whose workers note their node, and one of which is killed inside its second shard."""
+    log = str(log)
+
+    class MortalJob(Job):
+        def write_shard(self, number, schema, parts):
+            import ray
+
+            def watched():
+                for part in parts:
+                    yield part
+                    if number == 1 and not os.path.exists(f"{log}.killed"):
+                        os.mkdir(f"{log}.killed")
+                        os.kill(os.getpid(), signal.SIGKILL)
+
+            with open(log, "a") as file:
+                print(number, ray.get_runtime_context().get_node_id(), file=file)
+            return super().write_shard(number, schema, watched())
+
+    return MortalJob
+
+
+def test_a_shuffle_outlives_a_killed_worker(bucket, tmp_path, monkeypatch):
+    options = {"storage_options": bucket.options}
+    parts = [speech(100, steps, first=100 * n) for n, steps in enumerate([3, 5, 4])]
+    for number, part in enumerate(parts):
+        part.save(f"{bucket.url}/in/{number}.mds", **options)
+    monkeypatch.setattr("mds.storage.shards.job.Job", mortal_job(tmp_path / "log"))
+    result = mds.reshard(
+        f"{bucket.url}/in",
+        f"{bucket.url}/out",
+        shards=12,
+        shuffle=True,
+        seed=7,
+        executor="ray",
+        memory=30_000,
+        **options,
+    )
+    shards, nodes = zip(*map(str.split, (tmp_path / "log").read_text().splitlines()), strict=True)
+    assert Counter(shards)["1"] == 2
+    assert len(set(nodes)) == 2
+    assert sorted(result.labels["id"]) == list(range(300))
+    assert result == shuffled(mds.merge(parts), 7)
+    assert len(objects(bucket, "out")) == 13
+
+
+def objects(bucket, folder):
+    import s3fs
+
+    return s3fs.S3FileSystem(skip_instance_cache=True, **bucket.options).find(
+        f"{bucket.url}/{folder}"
+    )
+
+
+def test_a_shard_set_on_s3_is_replaced_whole(bucket):
+    url, options = f"{bucket.url}/set", {"storage_options": bucket.options}
+    old = mds.reshard(speech(12), url, shards=3, **options)
+    speech(1).save(f"{url}/mine.mds", **options)
+    assert old[:4] == speech(12)[:4]
+    assert mds.reshard(url, url, shards=2, executor="ray", **options) == speech(12)
+    assert len(objects(bucket, "set")) == 4
+    with pytest.raises(mds.SourceChangedError):
+        old[4:]
+    with pytest.raises(FileExistsError, match="folder of its own"):
+        mds.reshard(url, f"{url}/mine.mds", shards=2, **options)
+
+
+def test_a_worker_s_error_arrives_as_it_is(tmp_path):
+    mds.reshard(speech(12), tmp_path / "in", shards=3)
+    next(tmp_path.glob("in/*/00001.mds")).unlink()
+    with pytest.raises(mds.CorruptFileError, match=r"^\S+00001\.mds: this shard is missing"):
+        mds.reshard(tmp_path / "in", tmp_path / "out", shards=6, executor="ray")
+    assert files(tmp_path / "out") == []
+
+
+def test_everything_survives_map_batches_and_a_killed_worker(bucket, tmp_path, monkeypatch):
+    def louder(batch):
+        return {**batch, "audio": batch["audio"] * 2}
+
+    data, options = speech(60), {"storage_options": bucket.options}
+    mds.reshard(data, f"{bucket.url}/in", shards=4, **options)
+    monkeypatch.setattr("mds.storage.shards.job.Job", mortal_job(tmp_path / "log"))
+    dataset = mds.ray.read(f"{bucket.url}/in", **options).map_batches(louder, batch_size=7)
+    result = mds.ray.write(dataset, f"{bucket.url}/out", **options)
+    assert (tmp_path / "log.killed").exists()
+    assert mds.diff(result, data.replace(features={"audio": data.features["audio"] * 2})) == []
+
+
+def test_columns_come_and_go(tmp_path):
+    def count(batch):
+        utterances = [msgspec.msgpack.decode(item)["utt"] for item in batch["mds.metadata"]]
+        lengths = np.array([len(row) for row in batch["tokens"]])
+        return {"speaker": batch["speaker"], "utt": utterances, "length": lengths}
+
+    data = speech(12)
+    dataset = mds.ray.read(data).map_batches(count).materialize()
+    assert mds.ray.write(dataset, tmp_path, labels="length", shard_rows=12) == mds.MultiDataSet(
+        {"utt": np.array([f"u{i}" for i in range(12)])},
+        {"speaker": data.fields["speaker"], "length": data.features["tokens"].lengths},
+        attrs=data.attrs,
+    )
+    assert len(list(tmp_path.glob("*/*.mds"))) == 1
+
+
+def test_any_ray_dataset_can_be_written(ray, tmp_path):
+    dataset = ray.data.from_items(
+        [{"words": [1, 2], "y": 0}, {"words": [3], "y": 1}], override_num_blocks=1
+    )
+    labels = {"y": mds.Field([0, 1], classes=["no", "yes"])}
+    expected = mds.MultiDataSet({"words": mds.Ragged.from_rows([[1, 2], [3]])}, labels)
+    assert mds.ray.write(dataset, tmp_path, like=mds.MultiDataSet(labels=labels)) == expected
+
+
+def test_no_rows_keep_their_schema(tmp_path):
+    assert mds.ray.write(mds.ray.read(speech(3)[:0]), tmp_path) == speech(3)[:0]
+
+
+def test_a_refused_write_leaves_the_earlier_set(ray, tmp_path):
+    def coded(*classes):
+        return mds.MultiDataSet(labels={"y": mds.Field([0, 1], classes=classes)})
+
+    mds.reshard(speech(12), tmp_path, shards=2)
+    before = files(tmp_path)
+    mixed = mds.ray.read(coded("a", "b")).union(mds.ray.read(coded("b", "a")))
+    with pytest.raises(mds.SchemaError, match="another schema"):
+        mds.ray.write(mixed, tmp_path)
+    uneven = ray.data.from_numpy([np.zeros((2, 3)), np.zeros((2, 4))])
+    with pytest.raises(mds.SchemaError, match=r"the shape is .* in shard"):
+        mds.ray.write(uneven, tmp_path)
+    assert files(tmp_path) == before
+    assert mds.open(tmp_path) == speech(12)
+
+
+@given(strategies.datasets().filter(len))
+def test_every_kind_of_field_survives_ray_s_conversions(data):
+    from ray.data.block import BlockAccessor
+
+    from mds.ray.batches import Template, from_batch, to_block
+
+    block = to_block(source_of(data))
+    for _ in range(2):
+        batch = BlockAccessor.for_block(block).to_numpy()
+        rows = from_batch(batch, Template(data.schema, frozenset(), None))
+        assert mds.diff(in_memory(rows), data) == []
+        block = BlockAccessor.batch_to_block(batch)
+
+
+def test_the_manual_s_examples_run(tmp_path, monkeypatch):
+    """Those that need a cluster too, which the test of all pages leaves out."""
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/scaling.md").read_text()
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(block, names)
+    assert names["result"].schema == mds.open("train").schema

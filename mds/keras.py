@@ -12,8 +12,8 @@ from mds.core.errors import SchemaError, import_extra
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema, Key, Schema
 from mds.core.source import Memory, Source, read_padded
-from mds.dataset import feeding
 from mds.dataset.sets import DataSet, source_of
+from mds.sampling.cursor import cursor_of
 from mds.sampling.epochs import Plan
 
 __all__ = ["dataset"]
@@ -52,7 +52,7 @@ def dataset(
         _check_weights(schema[name])
     return _Batches(
         source,
-        feeding.cursor(source, batch_size, **options).plan,
+        cursor_of(ds.batches(batch_size, **options)).plan,
         {name: _input(schema, name) for name in _names(inputs, schema.by_role["feature"])},
         outputs,
         workers=workers,

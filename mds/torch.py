@@ -16,9 +16,8 @@ from mds.core.ragged import Ragged
 from mds.core.rows import as_array, pick, to_rows
 from mds.core.schema import METADATA
 from mds.core.source import Chosen, Memory, Source, read, read_padded
-from mds.dataset import feeding
 from mds.dataset.sets import DataSet, source_of
-from mds.sampling.cursor import Cursor
+from mds.sampling.cursor import Cursor, Resumable, cursor_of
 
 __all__ = ["Batch", "Dataset", "Loader", "RaggedTensor", "loader"]
 
@@ -29,7 +28,7 @@ _TorchDataset: Any = torch.utils.data.Dataset
 Example: TypeAlias = dict[str, Any]
 
 _GROUPS = ("features", "labels", "features_masks", "labels_masks")
-_BATCH_OPTIONS = inspect.signature(feeding.cursor).parameters.keys()
+_BATCH_OPTIONS = inspect.signature(DataSet.batches).parameters.keys()
 # With these, a count of batches would no longer say which rows were seen.
 _ORDER_OPTIONS = {"sampler", "batch_sampler", "drop_last", "in_order"}
 
@@ -150,7 +149,7 @@ class _Sampler:
         return (pick(self.chosen, rows) for rows in stretches)
 
 
-class Loader(_DataLoader):  # type: ignore[misc]
+class Loader(Resumable, _DataLoader):  # type: ignore[misc]
     """The `DataLoader` that `loader` returns.
 
     Each iteration goes on after the last batch consumed, so one after the end starts a new epoch.
@@ -180,17 +179,8 @@ class Loader(_DataLoader):  # type: ignore[misc]
             "use one iterator at a time, and begin it after load_state_dict"
         )
 
-    @property
-    def epochs_completed(self) -> int:
-        """It rises with each epoch's last batch."""
-        return self._cursor.epochs_completed
-
-    def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch consumed, as plain JSON. Any `num_workers` resumes it."""
-        return self._cursor.state()
-
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from a state of the same set and settings."""
+        """Make the next iteration go on from a state, whatever `num_workers` it was saved with."""
         self._cursor.restore(state)
         self._turn += 1
 
@@ -208,7 +198,7 @@ def loader(ds: DataSet, batch_size: int, *, num_workers: int = 0, **options: Any
         )
     source = source_of(ds)
     ours = {name: options.pop(name) for name in _BATCH_OPTIONS & options.keys()}
-    cursor = feeding.cursor(source, batch_size, **ours)
+    cursor = cursor_of(ds.batches(batch_size, **ours))
     return Loader(source, cursor, ours.get("pad", True), num_workers=num_workers, **options)
 
 

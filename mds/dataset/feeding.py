@@ -32,15 +32,15 @@ def cursor(
     source: Source,
     batch_size: int,
     *,
-    shuffle: Shuffle = False,
-    seed: int | None = None,
-    epochs: int | None = 1,
-    last: Last = "keep",
-    pad: bool = True,
-    bucket_by: Any = None,
-    rank: int = 0,
-    world_size: int = 1,
-    window_bytes: int = WINDOW_BYTES,
+    shuffle: Shuffle,
+    seed: int | None,
+    epochs: int | None,
+    last: Last,
+    pad: bool,
+    bucket_by: Any,
+    rank: int,
+    world_size: int,
+    window_bytes: int,
 ) -> Cursor:
     """Check the options of `batches`, and stand before the first batch."""
     if shuffle not in (False, True, "blocks"):
@@ -86,6 +86,9 @@ def batches(
             yield wrap(finish(source, rows))
         return
     for parcel in _ahead(_parcels(source, plan, start, stop, pad)):
+        if parcel.length <= plan.batch_size:
+            yield wrap(parcel)
+            continue
         for some in in_steps(range(parcel.length), plan.batch_size):
             yield wrap(finish(parcel, some))
 

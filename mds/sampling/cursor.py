@@ -56,10 +56,6 @@ class Cursor:
         return self.per_pass
 
     @property
-    def epochs_completed(self) -> int:
-        return self.position // max(1, self.plan.per_epoch)
-
-    @property
     def end_of_pass(self) -> int | None:
         """The position at which the pass that is under way, or about to begin, will end."""
         return self.per_pass and (self.position // self.per_pass + 1) * self.per_pass
@@ -89,7 +85,26 @@ class Cursor:
         self.position = position
 
 
-class Batches(Iterator[T]):
+class Resumable:
+    """What users see of a cursor."""
+
+    _cursor: Cursor
+
+    @property
+    def epochs_completed(self) -> int:
+        """It rises with each epoch's last batch."""
+        return self._cursor.position // max(1, self._cursor.plan.per_epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was consumed, as plain JSON."""
+        return self._cursor.state()
+
+
+def cursor_of(batches: Resumable) -> Cursor:
+    return batches._cursor
+
+
+class Batches(Resumable, Iterator[T]):
     """An iterator over batches that knows its epoch, and resumes exactly.
 
     A batch that raises an error is not counted, so the next call tries it again.
@@ -113,15 +128,6 @@ class Batches(Iterator[T]):
     def __len__(self) -> int:
         """This rank's batches over all epochs, however many have been consumed."""
         return len(self._cursor)
-
-    @property
-    def epochs_completed(self) -> int:
-        """It rises with each epoch's last batch."""
-        return self._cursor.epochs_completed
-
-    def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch that was returned, as plain JSON."""
-        return self._cursor.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state of the same set and settings, without reading what is skipped."""

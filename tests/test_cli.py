@@ -78,7 +78,7 @@ def test_info_for_people(run):
         "tokens feature int32 [N, *] none",
         "lengths 1 to 5, mean 2.8",
         "padding 45.0% masked out",
-        "3 classes of 4 each",
+        "3 classes, 4 of each",
         "rate 16000",
     ):
         assert fact in text
@@ -431,6 +431,13 @@ def test_a_closed_pipe_ends_quietly(line):
         command = python_command(RUN_MAIN, *line.split())
         done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE)
     assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_closed_streams_do_not_stop_the_work(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    monkeypatch.setattr(sys, "stderr", None)
+    assert main(["convert", "a.mds", "-o", "b.mds"]) == 0
+    assert mds.open("b.mds") == speech()
 
 
 def test_only_a_terminal_gets_a_progress_bar(run, monkeypatch):

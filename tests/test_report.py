@@ -183,7 +183,7 @@ EXTREMES = [
     np.array([True, False]),
     np.array([-(2**63), 1 - 2**63, 2**63 - 1]).view("M8[ns]"),
     np.array([-(2**63), -5, 2**62]).view("m8[D]"),
-    np.array(["NaT"], "M8"),
+    np.array(["NaT"], "M8[s]"),
     np.array([b"\xff\x00a", b""]),
     np.array(["é" * 500, ""]),
 ]

@@ -55,7 +55,7 @@ def build() -> Any:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    terminal.allow_any_text()
+    terminal.prepare()
     try:
         with signals.as_interrupts(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: terminal.complain(

@@ -17,6 +17,7 @@ _IN_A_SHELL = {
     r"limits=mds\.Limits\((\w+)=\.\.\.\)": r"--limit \1=N",
     r"\b(promote|nested|normalize)=True": r"--\1",
     r"(?<=pass )time_axis=|(?<=with )time_axis= ": "--time-axis ",
+    r"\bmemory=(?=\d)": "--memory ",
     r"only=\[\.\.\.\]": "--only",
     r"(?<=as )unknown=": "--unknown",
     r"ds\.replace or mds\.open\(fields=\.\.\.\)": "--field",

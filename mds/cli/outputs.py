@@ -17,7 +17,7 @@ from mds.dataset.sets import DataSet
 from mds.storage import atomic
 from mds.storage.places import LocalPlace, Place, naming_os_errors
 from mds.storage.targets import to_place
-from mds.storage.zarr.publishing import _replaceable_root
+from mds.storage.zarr.publishing import replaceable_root
 
 
 class Codec(StrEnum):
@@ -125,7 +125,7 @@ class SetOutput(Output):
                 self.save(dataset, target=sink)
                 yield
         elif isinstance(place, LocalPlace):
-            _replaceable_root(place)
+            replaceable_root(place)
             with naming_os_errors(place.name), atomic.new_folder(place.name, sync=True) as folder:
                 self.save(dataset, format="zarr", target=folder)
                 yield

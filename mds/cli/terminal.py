@@ -26,7 +26,9 @@ Piece: TypeAlias = str | tuple[str, str]
 _UNBOUNDED_WIDTH = 100_000
 
 
-def allow_any_text() -> None:
+def prepare() -> None:
+    """Make any text printable, also where a stream is closed or cannot encode it."""
+    sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

@@ -97,7 +97,8 @@ def _oddities(figures: FieldFigures) -> Iterator[str]:
     if values and values.infinities:
         yield f"holds {counted(values.infinities, 'infinite value')}."
     if values and values.count > 1 and values.low == values.high and kind(values.dtype) in "biuf":
-        yield f"has no finite value other than {words.span(values)}."
+        where = " where it is finite" if values.nans or values.infinities else ""
+        yield f"is always {words.span(values)}{where}."
     if balance and balance.total and balance.unused:
         yield f"never uses {balance.unused:,} of its {len(balance.names):,} classes."
     if figures.lengths and figures.lengths[0].low == 0:

@@ -83,11 +83,11 @@ def class_name(name: Any) -> str:
 
 
 def classes(balance: Balance) -> str:
-    """Such as "10 classes of 892 to 1,135 each"."""
+    """Such as "10 classes, 892 to 1,135 of each"."""
     count = len(balance.names)
     words = f"{count:,} class{'' if count == 1 else 'es'}"
-    if balance.counts.any():
+    if count > 1 and balance.counts.any():
         least, most = int(balance.counts.min()), int(balance.counts.max())
-        words += f" of {least:,}{f' to {most:,}' if least < most else ''}{' each' * (count > 1)}"
+        words += f", {least:,}{f' to {most:,}' if least < most else ''} of each"
         words += f", {balance.unused:,} unused" if balance.unused else ""
     return words + (f", {counted(balance.unnamed, 'value')} with none" if balance.unnamed else "")

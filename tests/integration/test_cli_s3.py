@@ -36,4 +36,8 @@ def test_a_failed_split_leaves_nothing_in_the_bucket(run, bucket, tmp_path, tiny
     flip(bad, bad.read_bytes().index(speech().features["audio"][11].tobytes()))
     outputs = " ".join(f"-o {bucket.url}/{name}" for name in ("x.mds", "y.zarr", "z.zarr"))
     assert run(f"split {bad} --sizes 2,2,8 --no-shuffle {outputs}") == 1
-    assert s3fs.S3FileSystem(skip_instance_cache=True, **bucket.options).find(bucket.url) == []
+    left = s3fs.S3FileSystem(skip_instance_cache=True, **bucket.options).find(
+        bucket.url, detail=True
+    )
+    # SeaweedFS has real folders, and lists the emptied prefix as one.
+    assert [name for name, entry in left.items() if entry["type"] != "directory"] == []

@@ -99,6 +99,8 @@ def time_ray(source, out, home, options):
         include_dashboard=False,
         _node_ip_address="127.0.0.1",
     )
+    # Its default of at least 200 blocks would slow it down at these sizes.
+    ray.data.DataContext.get_current().read_op_min_num_blocks = 2 * options.workers
     try:
         return timed(
             lambda: mds.ray.write(mds.ray.read(source).random_shuffle(seed=0), out),
@@ -115,7 +117,7 @@ def main():
     parser.add_argument("--budget", type=float, default=1, help="GB of memory for each worker")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--row-bytes", type=int, default=4096)
-    parser.add_argument("--folder", help="where to work; by default, the temporary folder")
+    parser.add_argument("--folder", help="where to work; keep it short, as Ray's sockets go there")
     parser.add_argument("--no-ray", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as root:

@@ -34,14 +34,17 @@ from mds.storage.shards.manifest import Shard
 from mds.storage.shards.spills import Keyed, join_records, read_records, write_spill
 
 # A load is what a worker holds at once. The rest of its memory is for copies and buffers.
-# In the second pass it may be half, so that a load and the buckets on its edges are one read.
 _LOADS_PER_MEMORY = 3
 # Besides its bytes, a row in a load costs its key, its bucket and its place in the order.
 _ROW_OVERHEAD = 32
 # A bucket on the edge between two tasks is read by both, so it should be a small part of a load.
 _BUCKETS_PER_LOAD = 8
+# Fresh memory costs more than a copy into it, and the allocator reuses only small blocks. So
+# buckets and reads are no larger than it takes to hide the cost of each record and each request.
+_SMALL_BUCKET, _AMPLE_RECORD = 8 << 20, 512 << 10
+_AMPLE_READ = {Access.DISK: 1 << 20, Access.NETWORK: 64 << 20}
 # A set is cut into this many loads to keep workers busy, unless that makes them smaller than this.
-_WANTED_LOADS, _SMALL_LOAD = 16, 32 << 20
+_WANTED_LOADS, _SMALL_LOAD = 8, 32 << 20
 # Each load is read from every spill. Past this many, those reads must not be smaller than this.
 _FEW_LOADS, _LEAST_READ = 256, 16 << 10
 
@@ -67,7 +70,7 @@ def write_shuffled(
 ) -> list[Shard]:
     """Write shard `i` with the shuffled rows from `edges[i]` to `edges[i + 1]`."""
     loads = _plan_loads(source, memory, run)
-    buckets = len(loads) * _BUCKETS_PER_LOAD
+    buckets = _count_buckets(loads)
     offsets_at = np.zeros(len(loads), np.int64)
     rows, sizes = np.zeros((2, buckets), np.int64)
 
@@ -90,10 +93,12 @@ def write_shuffled(
         meter.advance(sum(shard.rows for shard in written))
 
     spills, starts = _Spills(job, source.schema, seed, offsets_at), offsets_of(rows)
+    # Up to half of the memory, so that a load and the buckets on its edges take one round of reads.
+    load_bytes = min(memory // 2, len(loads) * _AMPLE_READ[job.folder.access])
     shards_per_task = max(1, (len(edges) - 1) // len(loads))
     gathers = (
         _plan_gather(
-            spills, first, edges[first : first + shards_per_task + 1], starts, sizes, memory // 2
+            spills, first, edges[first : first + shards_per_task + 1], starts, sizes, load_bytes
         )
         for first in range(0, len(edges) - 1, shards_per_task)
     )
@@ -113,6 +118,12 @@ def _plan_loads(source: Joined, memory: int, run: Runner) -> list[Extent]:
     _check_memory(total, memory)
     size = min(most, max(total // _WANTED_LOADS, _SMALL_LOAD))
     return combined(pieces, size, size // _ROW_OVERHEAD)
+
+
+def _count_buckets(loads: list[Extent]) -> int:
+    total = sum(load.size for load in loads)
+    small = min(total // _SMALL_BUCKET, total // len(loads) // _AMPLE_RECORD)
+    return max(small, len(loads) * _BUCKETS_PER_LOAD)
 
 
 def _check_memory(total: int, memory: int) -> None:

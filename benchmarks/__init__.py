@@ -1,0 +1,1 @@
+"""Speed and memory, beside the alternatives. docs/performance.md has the results."""

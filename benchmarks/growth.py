@@ -1,0 +1,83 @@
+"""Time and added memory at one size and at ten times that, each in a new process."""
+
+from benchmarks.measure import in_new_process, remove
+from benchmarks.workloads import MB
+
+SAVED = "wide({size}).save('{folder}/set.mds', sync=False)"
+SMALL_SHARDS = """
+for number in range({shards}):
+    wide(500_000, 150 + number % 51).save(f'{folder}/shards/{{number}}.mds', sync=False)
+"""
+COMMITS = """
+with mds.Writer('{folder}/set.mds', sync=False) as writer:
+    for number in range({shards}):
+        writer.append(batches[number % 51])
+        writer.commit()
+"""
+SMALL_BATCHES = "batches = [wide(60_000, 10 + steps) for steps in range(51)]"
+
+# For each case: what is not measured, and what is.
+CASES = {
+    "save": ("ds = wide({size})", "ds.save('{folder}/out.mds', sync=False)"),
+    "save, strided": (
+        "ds = mds.MultiDataSet(wide({size}).features['audio'].transpose(0, 2, 1))",
+        "ds.save('{folder}/out.mds', sync=False)",
+    ),
+    "save, ragged": ("ds = tokens({size})", "ds.save('{folder}/out.mds', sync=False)"),
+    "save, lazy": (SAVED, "mds.open('{folder}/set.mds').save('{folder}/out.mds', sync=False)"),
+    "save, lazy and shuffled": (
+        SAVED,
+        "mds.open('{folder}/set.mds').shuffle(0).save('{folder}/out.mds', sync=False)",
+    ),
+    "save, lazy, to Zarr": (
+        f"import zarr; {SAVED}",
+        "mds.open('{folder}/set.mds').save('{folder}/out.zarr', sync=False)",
+    ),
+    "load, beyond the set": (SAVED, "ds = mds.load('{folder}/set.mds'); before += ds.nbytes"),
+    "load, ragged, beyond the set": (
+        "tokens({size}).save('{folder}/set.mds', sync=False)",
+        "ds = mds.load('{folder}/set.mds'); before += ds.nbytes",
+    ),
+    "merge of 16 files": (
+        "for n, ds in enumerate(unequal_shards({size}, 16)): ds.save(f'{folder}/shards/{{n}}.mds', sync=False)",
+        "mds.merge('{folder}/shards', out='{folder}/out.mds', sync=False)",
+    ),
+    "Writer, single examples, T growing": (
+        "examples = [wide(31_250, steps) for steps in range(150, 250)]; count = {size} // 32_000",
+        """
+        with mds.Writer('{folder}/out.mds', sync=False) as writer:
+            for number in range(count):
+                writer.append(examples[100 * number // count])
+        """,
+    ),
+    "open 1,000 or 10,000 shards": (SMALL_SHARDS, "mds.open('{folder}/shards')[0]"),
+    "merge 1,000 or 10,000 shards": (
+        SMALL_SHARDS,
+        "mds.merge('{folder}/shards', out='{folder}/out.mds', sync=False)",
+    ),
+    "merge 10,000 or 100,000 sets of one example": (
+        "sets = [mds.MultiDataSet(noise((1, 5 + n % 9, 4)), [n], metadata=[n], time_axis=1) for n in range(10 * {shards})]",
+        "mds.merge(sets)",
+    ),
+    "1,000 or 10,000 small commits": (SMALL_BATCHES, COMMITS),
+    "open that file and read a batch": (
+        SMALL_BATCHES + COMMITS,
+        "ds = mds.open('{folder}/set.mds'); ds[epoch(len(ds))[0]]",
+    ),
+    "load that file, beyond the set": (
+        SMALL_BATCHES + COMMITS,
+        "ds = mds.load('{folder}/set.mds'); before += ds.nbytes",
+    ),
+}
+
+
+def run(folder, size):
+    for name, codes in CASES.items():
+        cells = []
+        for scale in (1, 10):
+            (scratch := folder / "growth").mkdir()
+            values = {"folder": scratch, "size": size * scale, "shards": size * scale // 500_000}
+            duration, added = in_new_process(*(code.format(**values) for code in codes))
+            cells.append(f"{duration:.2f} s | {added / MB:.0f} MB")
+            remove(scratch)
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)

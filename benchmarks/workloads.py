@@ -1,0 +1,68 @@
+"""Sets of about `size` bytes."""
+
+import numpy as np
+
+import mds
+
+MB = 10**6
+
+
+def noise(shape, dtype=np.float32, seed=0):
+    random = np.random.default_rng(seed)
+    if dtype == np.float32:
+        return random.random(shape, np.float32)
+    return random.integers(0, 100, shape, dtype)
+
+
+def wide(size, steps=200, seed=0):
+    """At 0.5 GB, [16000, 200, 40] with a mask, a 400-wide vector and a label."""
+    rows = round(16_000 * size / (500 * MB))
+    lengths = np.random.default_rng(seed).integers(steps // 2, steps + 1, rows)
+    audio = mds.Field(
+        noise((rows, steps, 40), seed=seed), mask=np.arange(steps) < lengths[:, None], time_axis=1
+    )
+    return mds.MultiDataSet(
+        {"audio": audio, "ivector": noise((rows, 400))}, {"label": noise(rows, np.int64)}
+    )
+
+
+def narrow(size):
+    """At 0.5 GB, 600,000 images of 28x28 with 16 floats and a label."""
+    rows = round(600_000 * size / (500 * MB))
+    features = {"image": noise((rows, 28, 28), np.uint8), "extra": noise((rows, 16))}
+    return mds.MultiDataSet(features, {"label": noise(rows, np.int64)})
+
+
+def _ragged(size, shortest, longest, item, dtype):
+    row_bytes = (shortest + longest) / 2 * np.prod(item) * np.dtype(dtype).itemsize
+    lengths = np.random.default_rng(0).integers(shortest, longest + 1, round(size / row_bytes))
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    return mds.MultiDataSet({"rows": mds.Ragged(noise((offsets[-1], *item), dtype), offsets)})
+
+
+def frames(size):
+    return _ragged(size, 50, 400, (40,), np.float32)
+
+
+def tokens(size):
+    return _ragged(size, 5, 128, (), np.int32)
+
+
+def unequal_shards(size, count):
+    """Shards of `wide` whose T runs from 150 to 200."""
+    steps = np.linspace(150, 200, count).round().astype(int)
+    np.random.default_rng(0).shuffle(steps)
+    return (wide(size / count, each, seed) for seed, each in enumerate(steps))
+
+
+def arrays_of(dataset):
+    """A dense set as a peer would hold it."""
+    arrays = {name: field.values for name, field in dataset.fields.items()}
+    masks = {f"{name}_mask": f.mask for name, f in dataset.fields.items() if f.mask is not None}
+    return arrays | masks
+
+
+def epoch(rows, batches=None):
+    """The rows of each shuffled batch of 256."""
+    order = np.random.default_rng(1).permutation(rows)
+    return [order[start : start + 256] for start in range(0, rows, 256)][:batches]

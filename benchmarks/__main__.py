@@ -1,6 +1,7 @@
 """Run the benchmarks: `python -m benchmarks`, with the `benchmark` extra installed."""
 
 import argparse
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -20,6 +21,7 @@ def main():
     jobs, results = options.jobs or [*JOBS, "growth"], []
     if unknown := set(jobs) - {*JOBS, "growth"}:
         parser.error(f"there is no job {unknown.pop()!r}")
+    gc.freeze()  # Or each collection between rounds would walk all of torch.
     for job in jobs:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             if job == "growth":

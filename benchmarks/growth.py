@@ -5,8 +5,9 @@ from benchmarks.workloads import MB
 
 SAVED = "wide({size}).save('{folder}/set.mds', sync=False)"
 SMALL_SHARDS = """
+shards = [wide(500_000, steps) for steps in range(150, 201)]
 for number in range({shards}):
-    wide(500_000, 150 + number % 51).save(f'{folder}/shards/{{number}}.mds', sync=False)
+    shards[number % 51].save(f'{folder}/shards/{{number}}.mds', sync=False)
 """
 COMMITS = """
 with mds.Writer('{folder}/set.mds', sync=False) as writer:
@@ -39,7 +40,10 @@ CASES = {
         "ds = mds.load('{folder}/set.mds'); before += ds.nbytes",
     ),
     "merge of 16 files": (
-        "for n, ds in enumerate(unequal_shards({size}, 16)): ds.save(f'{folder}/shards/{{n}}.mds', sync=False)",
+        """
+        for number, shard in enumerate(unequal_shards({size}, 16)):
+            shard.save(f'{folder}/shards/{{number}}.mds', sync=False)
+        """,
         "mds.merge('{folder}/shards', out='{folder}/out.mds', sync=False)",
     ),
     "Writer, single examples, T growing": (
@@ -56,7 +60,10 @@ CASES = {
         "mds.merge('{folder}/shards', out='{folder}/out.mds', sync=False)",
     ),
     "merge 10,000 or 100,000 sets of one example": (
-        "sets = [mds.MultiDataSet(noise((1, 5 + n % 9, 4)), [n], metadata=[n], time_axis=1) for n in range(10 * {shards})]",
+        """
+        arrays = (np.ones((1, 5 + number % 9, 4)) for number in range(10 * {shards}))
+        sets = [mds.MultiDataSet(each, [1], metadata=['m'], time_axis=1) for each in arrays]
+        """,
         "mds.merge(sets)",
     ),
     "1,000 or 10,000 small commits": (SMALL_BATCHES, COMMITS),

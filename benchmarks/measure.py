@@ -67,7 +67,8 @@ def drop_from_cache(*paths):
 _CHILD = """
 import re, sys, time, numpy as np, mds
 from benchmarks.workloads import *
-def resident(name): return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
+def resident(name):
+    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
 {setup}
 open("/proc/self/clear_refs", "w").write("5")
 before, start = resident("VmRSS"), time.perf_counter()

@@ -1,5 +1,6 @@
 """Each job yields its results. `folder` is empty when a job starts."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -170,21 +171,20 @@ def peers(folder, dataset):
 @for_each({"frames": workloads.frames, "tokens": workloads.tokens})
 def padding(folder, dataset):
     dataset.save(folder / "set.mds")
-    ragged, batches = dataset.features[0], epoch(len(dataset), 500)
+    ragged, batches = dataset.features[0], epoch(len(dataset), 200)
+    options = {"per": len(batches), "rounds": 5}
     tensors = torch.from_numpy(ragged.values).split(ragged.lengths.tolist())
     theirs = each_of(
         lambda rows: pad_sequence([tensors[row] for row in rows.tolist()], batch_first=True),
         batches,
     )
-    for where, source in (("memory", dataset), ("disk", mds.open(folder / "set.mds"))):
-        chosen = mds.open(source).select(np.concatenate(batches))
-        yield compare(
-            f"padded batch from {where}",
-            "pad_sequence",
-            lambda c=chosen: drain(c.batches(256)),
-            theirs,
-            per=len(batches),
-        )
+    lazy = mds.open(folder / "set.mds")
+    for where, source in (("memory", mds.open(dataset)), ("disk", lazy)):
+        ours = each_of(lambda rows, source=source: source.select(rows).padded(), batches)
+        yield compare(f"padded batch from {where}", "pad_sequence", ours, theirs, **options)
+    chosen = lazy.select(np.concatenate(batches))
+    job = "padded batches() from disk"
+    yield compare(job, "pad_sequence", lambda: drain(chosen.batches(256)), theirs, **options)
 
 
 def merge(folder, size):
@@ -269,7 +269,7 @@ def zarr(folder, dataset):
 
 def opening(folder, size):
     count, path = size // 50, folder / "set.mds"
-    metadata = ({"utt": f"utterance-{number}"} for number in range(count))
+    metadata = (f"utterance-{number}" for number in range(count))
     mds.MultiDataSet(workloads.noise((count, 8)), np.arange(count), metadata=metadata).save(path)
     np.save(folder / "one.npy", workloads.noise((count, 8)))
     row = count // 3
@@ -283,10 +283,12 @@ def opening(folder, size):
 
 
 def imports(folder, size):
-    def importing(name):
-        return lambda: subprocess.run([sys.executable, "-c", f"import {name}"], check=True)
+    def running(code):
+        return lambda: subprocess.run([sys.executable, "-c", code], check=True)
 
-    yield compare("import mds", "import numpy", importing("mds"), importing("numpy"), rounds=21)
+    compileall.compile_dir(os.path.dirname(mds.__file__), quiet=2)  # As pip does.
+    for code in ("import mds", "from mds import load"):
+        yield compare(code, "import numpy", running(code), running("import numpy"), rounds=21)
 
 
 JOBS = {

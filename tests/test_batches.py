@@ -50,7 +50,7 @@ class Watched(Memory):
 
     def settle(self):
         gc.collect()
-        for thread in self.threads:
+        for thread in self.threads - {threading.current_thread()}:
             thread.join(10)
             assert not thread.is_alive()
 

@@ -37,7 +37,7 @@ def test_every_flip_and_cut_of_a_store(tmp_path):
 
 def damage(path, pattern):
     """Flip a bit where these bytes are stored."""
-    files = [path] if path.is_file() else [each for each in path.rglob("c.*")]
+    files = [path] if path.is_file() else list(path.rglob("c.*"))
     file = next(each for each in files if pattern in each.read_bytes())
     flip(file, file.read_bytes().index(pattern))
 
@@ -206,3 +206,6 @@ def test_recover_never_writes_over_its_input(path):
     for out in (path, path.parent / "alias", path / "inside.mds"):
         with pytest.raises(mds.SchemaError, match="never changes its input"):
             mds.recover(path, out)
+    if path.is_file():
+        with open(path, "rb") as file, pytest.raises(mds.SchemaError, match="never changes"):
+            mds.recover(file, path)

@@ -103,7 +103,7 @@ def test_file_objects_are_left_open_and_may_be_slow():
     speech().save(out := Trickle())
     source = Trickle(out.inner.getvalue())
     assert mds.load(source) == speech()
-    assert not (out.closed or source.closed)
+    assert (out.closed, source.closed) == (False, False)
 
 
 def test_a_file_object_is_read_from_where_it_stands():
@@ -328,3 +328,22 @@ def test_urls(suffix, tmp_path):
         stale.load()
     speech().save(f"file://{tmp_path}/set.{suffix}")
     assert mds.load(tmp_path) == speech()
+
+
+def test_lazy_arrays_compare_and_build_as_arrays_do(path):
+    speech().save(path)
+    lazy = mds.open(path)
+    assert np.flatnonzero(lazy.labels["speaker"] == 1).tolist() == [1, 4, 7, 10]
+    features = {"audio": lazy.fields["audio"], "tokens": lazy.features["tokens"]}
+    assert speech().replace(features=features).shuffle(0) == speech().shuffle(0)
+
+
+def test_a_stream_that_would_block_is_an_error():
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    with (
+        open(reading, "rb"),
+        open(writing, "wb", buffering=0) as pipe,
+        pytest.raises(BlockingIOError),
+    ):
+        MultiDataSet(np.arange(10**6)).save(pipe)

@@ -1,5 +1,6 @@
 """The released files, and the spec's own claims."""
 
+import io
 import json
 import re
 
@@ -9,7 +10,7 @@ import mds
 from fixtures import make_v1
 from tests.support import ROOT, run_python
 from tests.support.contents import contents
-from tests.support.forge import saved
+from tests.support.forge import Draft, saved
 
 FOLDER = ROOT / "fixtures" / "v1"
 FILES = sorted(FOLDER.glob("*.mds"))
@@ -79,6 +80,13 @@ def test_a_broken_fixture_is_refused(fixture, read):
         read(fixture)
     assert wanted["message"] in str(caught.value).removeprefix(str(fixture))
     assert str(fixture) in str(caught.value) or fixture.stem == "metadata-not-plain"
+
+
+def test_a_pad_value_that_is_not_text_is_refused():
+    draft = Draft((FOLDER / "dtypes.mds").read_bytes())
+    draft.set_field(-2, pad_value="/" * 16)
+    with pytest.raises(mds.CorruptFileError, match="utf-32"):
+        mds.open(io.BytesIO(draft.build()))
 
 
 def test_broken_fixtures_are_refused_under_a_memory_cap():

@@ -165,3 +165,10 @@ def test_blocks_are_copied_undecoded_where_the_codec_matches(tmp_path, monkeypat
         patch.delattr("mds.storage.codecs.decode")
         merged = mds.merge(tmp_path, out=tmp_path / "all.mds", compression="zstd")
     assert merged == mds.merge(sets)
+
+
+@pytest.mark.parametrize("pattern", ["**", "**/*", "**/*.*", "*/*", "*"])
+def test_a_recursive_glob_reads_each_shard_once(tmp_path, pattern):
+    for number, name in enumerate(["a/1.mds", "a/2.zarr", "b/3.mds"]):
+        MultiDataSet([number]).save(tmp_path / name, sync=False)
+    assert mds.merge(tmp_path / pattern).features[0].tolist() == [0, 1, 2]

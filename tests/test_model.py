@@ -5,6 +5,7 @@ import datetime
 
 import ml_dtypes
 import numpy as np
+import pandas as pd
 import pytest
 
 import mds
@@ -336,3 +337,38 @@ def test_repr():
 def test_memory_footprint_counts_values_offsets_and_masks():
     sizes = {"audio": 12 * 5 * (3 * 4 + 1), "tokens": 18 * 4 + 13 * 8, "id": 96, "speaker": 96}
     assert speech().memory_footprint(by_field=True) == sizes
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pd.Series([2**53 + 1, None], dtype="Int64"),
+        lambda: pd.DataFrame({"a": pd.array([2**53 + 1, None], "Int64")}),
+        lambda: pd.DataFrame({"a": [2**53 + 1], "b": [0.5]}),
+        lambda: [np.ma.array([1, 2], mask=[0, 1])] * 2,
+        lambda: [np.datetime64("2500-01-01"), np.datetime64(1, "ns")],
+    ],
+)
+def test_no_conversion_changes_a_value(make):
+    with pytest.raises(SchemaError, match="'x'"):
+        MultiDataSet({"x": make()})
+
+
+def test_conversions_that_lose_nothing():
+    assert MultiDataSet(pd.DataFrame({"a": [1], "b": [1e300]})).features[0].tolist() == [[1, 1e300]]
+    assert Ragged.from_rows([[2**63 + 1, 5]]).values.tolist() == [2**63 + 1, 5]
+    dates = [np.datetime64("2000-01-01"), np.datetime64(1, "ns")]
+    assert MultiDataSet(dates).features[0].dtype == "datetime64[ns]"
+
+
+def test_replace_gives_a_new_array_a_name_that_is_free():
+    rest = MultiDataSet([X, X]).replace(features={"features_0": None})
+    assert list(rest.replace(features=[X, X]).features) == ["features_1", "features_2"]
+
+
+def test_a_few_of_very_many_are_sampled_without_ordering_all():
+    many = MultiDataSet(np.broadcast_to(np.int8(0), 10**12))
+    assert len(many.sample(5, seed=0)) == 5
+    chosen = [MultiDataSet(np.arange(64)).sample(4, seed=seed).features[0] for seed in range(200)]
+    assert {len(set(rows)) for rows in chosen} == {4}
+    assert set(np.concatenate(chosen)) == set(range(64))

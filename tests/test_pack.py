@@ -118,3 +118,10 @@ def test_bad_input(options, message):
     data = mds.MultiDataSet({**FEATURES, "plain": VALUES}, labels)
     with pytest.raises(mds.SchemaError, match=message):
         mds.pack(data, **{"feature": "ragged"} | options)
+
+
+def test_ragged_labels_past_padded_data_are_refused():
+    rows = mds.Ragged.from_rows
+    data = mds.MultiDataSet({"x": rows([[1, 2, 3], [4, 5]])}).padded()
+    with pytest.raises(mds.SchemaError, match="row 1 has 2 steps"):
+        mds.pack(data.replace(labels={"y": rows([[1, 2], [3, 4, 5]])}), "x", label="y")

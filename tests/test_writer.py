@@ -116,8 +116,9 @@ def test_a_second_appender_is_refused(path, mode):
     mds.Writer(path, "a").close()
 
 
-def test_a_commit_to_a_replaced_file_is_refused(path):
-    writer = mds.Writer(path, "a")
+@pytest.mark.parametrize("mode", "wa")
+def test_a_commit_to_a_replaced_file_is_refused(path, mode):
+    writer = mds.Writer(path, mode)
     writer.append(speech(2))
     speech(5).save(path)
     with pytest.raises(mds.SourceChangedError, match="append them again"):

@@ -87,6 +87,11 @@ def ours_with_more(path):
     (path / "notes.txt").write_text("mine")
 
 
+def ours_with_more_inside(path):
+    speech().save(path)
+    (path / "audio" / "notes.txt").write_text("mine")
+
+
 def folder_of_photos(path):
     path.mkdir()
     (path / "photo.jpg").write_text("mine")
@@ -97,6 +102,7 @@ def folder_of_photos(path):
     [
         folder_of_photos,
         ours_with_more,
+        ours_with_more_inside,
         lambda p: plain_store(p, 2),
         lambda p: plain_store(p, 3),
         lambda p: p.write_text("mine"),

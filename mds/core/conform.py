@@ -35,7 +35,7 @@ class Conversion:
 
     @lazy
     def _new_codes(self) -> Array:
-        codes = {name: code for code, name in enumerate(self._target.classes or ())}
+        codes = self._target.codes
         return np.array([codes[name] for name in self._source.classes or ()], self._target.dtype)
 
     def recoded(self, values: Array) -> Array:

@@ -77,7 +77,8 @@ def to_array(data: Any) -> Array:
 
 def _convert(data: Any) -> Array:
     masked = sys.modules.get("numpy.ma")
-    if masked and isinstance(data, masked.MaskedArray):
+    items = data if isinstance(data, list | tuple) else [data]
+    if masked and any(issubclass(each, masked.MaskedArray) for each in set(map(type, items))):
         raise SchemaError(
             "a numpy.ma array would lose its mask; "
             "pass mds.Field(a.data, mask=~np.ma.getmaskarray(a))"
@@ -91,23 +92,34 @@ def _convert(data: Any) -> Array:
             f"a {type(data).__name__} does not convert to an array ({error}); "
             "for rows of unequal length, use mds.Ragged.from_rows"
         ) from None
-    if not hasattr(data, "dtype") and _items_changed(data, array):
+    # What had this dtype already has not been converted.
+    if str(array.dtype) in str(getattr(data, "dtype", "")).lower():
+        return array
+    return _without_loss(data, array)
+
+
+def _without_loss(data: Any, array: Array) -> Array:
+    """To find one dtype, NumPy makes text of numbers, rounds integers and wraps dates."""
+    large = array.dtype.kind in "fc" and (np.abs(array) >= np.float64(_LARGEST_EXACT_FLOAT)).any()
+    if not (large or array.dtype.kind in "USmM") or not array.ndim:
+        return array
+    if hasattr(data, "to_pylist"):  # Arrow
+        data = data.to_pylist()
+    items = np.asarray(data.astype(object) if hasattr(data, "astype") else data, dtype=object)
+    if large and all(type(item) is int and 0 <= item < 2**64 for item in items.flat):
+        return items.astype(np.uint64)
+    known = array == array
+    if array.dtype.kind in "mM":
+        pairs = zip(items[known], array[known], strict=True)
+        changed = any(isinstance(a, np.generic) and b.astype(a.dtype) != a for a, b in pairs)
+    else:
+        changed = bool((items[known] != array[known].astype(object)).any())
+    if changed:
         raise SchemaError(
             f"mixed items would change on conversion to {dtype_name(array.dtype)}; "
             "convert them to one type yourself, or make them separate fields"
         )
     return array
-
-
-def _items_changed(data: Any, array: Array) -> bool:
-    """Whether NumPy made text of numbers, or rounded large integers, to find one dtype."""
-    text = array.dtype.kind in "US"
-    large = array.dtype.kind in "fc" and (np.abs(array) >= np.float64(_LARGEST_EXACT_FLOAT)).any()
-    if not (text or large):
-        return False
-    items = data.astype(object) if hasattr(data, "astype") else data
-    changed = np.asarray(items, dtype=object) != array.astype(object)
-    return bool(np.any(changed & (array == array)))
 
 
 def cast_exactly(array: Array, dtype: DType) -> Array:

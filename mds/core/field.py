@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -103,12 +104,9 @@ def _to_axis(axis: Any) -> int:
 
 def to_pad(value: Any, dtype: DType) -> Any:
     """`value` as a scalar of `dtype`."""
-    given = np.asarray(value)
-    try:
-        if given.ndim == 0:
+    with suppress(ValueError):
+        if (given := np.asarray(value)).ndim == 0:
             return cast_exactly(given.reshape(1), dtype)[0]
-    except SchemaError:
-        pass
     raise SchemaError(
         f"{dtype_name(dtype)} cannot hold the pad_value {value!r:.40}; "
         "choose one value that it can hold, or a wider dtype"

@@ -19,7 +19,7 @@ from mds.core.ragged import Ragged
 from mds.core.resolve import UnitedAttrs, resolve
 from mds.core.rows import Rows, as_index, in_steps, offsets_of
 from mds.core.schema import Key, Schema
-from mds.core.source import Access, Memory, Source, Table, chunks
+from mds.core.source import Access, Chosen, Memory, Source, Table, chunks
 from mds.core.threads import CHUNK_BYTES, CPU_THREADS, NETWORK_THREADS, ordered_map
 
 # Below this, handing a piece to a thread costs more than copying it.
@@ -79,8 +79,11 @@ class Joined(Source):
 
     def take(self, rows: Rows, keys: Collection[Key], meter: Meter | None = None) -> Table:
         shares = self.shares(rows)
-        if meter is None and len(shares) == 1 and self._passes_through(shares[0].source, keys):
-            return shares[0].source.take(shares[0].rows, keys)
+        if len(shares) == 1 and self._passes_through(source := shares[0].source, keys):
+            # In pieces, scattered rows would decode their blocks again and again.
+            scattered = isinstance(source, Chosen) and not isinstance(source.rows, range)
+            if meter is None or scattered:
+                return source.take(shares[0].rows, keys)
         meter, columns = meter or Meter(), self.schema.columns
         table = self._dense(shares, len(rows), [k for k in keys if not columns[k].depth], meter)
         for key in keys:

@@ -11,9 +11,16 @@ from mds.core.dtypes import INT64, Ints
 Rows: TypeAlias = range | Ints
 """Row numbers that are in bounds: a range with step 1, or an array in any order."""
 
+_UNSIGNED = np.dtype(np.uint64)
+
 
 def to_rows(index: Any, length: int) -> Rows:
     """The rows that an integer, a slice, integers or booleans choose out of `length`."""
+    # Seen as unsigned, a negative row is huge: one pass checks both ends of the usual batch.
+    if type(index) is np.ndarray and index.dtype == INT64 and index.ndim == 1 and len(index):
+        unsigned = index.view(_UNSIGNED)
+        if unsigned.item(unsigned.argmax()) < length:
+            return index
     if isinstance(index, slice):
         span = range(length)[index]
         if span.step == 1:
@@ -36,9 +43,6 @@ def to_rows(index: Any, length: int) -> Rows:
         return np.flatnonzero(rows)
     if not rows.size:
         return np.empty(0, np.int64)
-    # Seen as unsigned, a negative row is huge: one pass checks both ends.
-    if rows.dtype == INT64 and np.maximum.reduce(rows.view(np.uint64)) < length:
-        return rows
     for extreme in (int(rows.min()), int(rows.max())):
         if not -length <= extreme < length:
             raise _out_of_range(extreme, length)

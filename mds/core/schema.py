@@ -77,6 +77,10 @@ class FieldSchema:
     def mask_key(self) -> Key:
         return Key("mask", self.name)
 
+    @lazy
+    def codes(self) -> dict[str | int, int]:
+        return {name: code for code, name in enumerate(self.classes or ())}
+
     @property
     def pad_value(self) -> Any:
         return None if self.pad_bytes is None else np.frombuffer(self.pad_bytes, self.dtype)[0]

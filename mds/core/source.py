@@ -27,8 +27,10 @@ class Access(IntEnum):
     """Where a source's rows come from, nearest first."""
 
     MEMORY = 0
-    DISK = 1
-    NETWORK = 2
+    MAP = 1
+    """A local file whose rows need no decoding."""
+    DISK = 2
+    NETWORK = 3
 
 
 class Source(ABC):

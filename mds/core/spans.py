@@ -14,12 +14,16 @@ _FEW_TO_PAD = 192
 _SPANS_AT_ONCE = 8192
 
 
+def windows(buffer: Bytes, size: int) -> Array:
+    """The buffer as overlapping elements of `size` bytes, one at each byte, to index by offset."""
+    return np.ndarray((len(buffer) - size + 1,), (np.void, size), buffer, strides=(1,))
+
+
 def gather(buffer: Bytes, starts: Ints, size: int) -> Bytes:
     """The `size` bytes at each start, end to end."""
     if not (size and len(starts)):
         return np.empty(0, np.uint8)
-    windows: Array = np.ndarray((len(buffer) - size + 1,), (np.void, size), buffer, strides=(1,))
-    return windows[starts].view(np.uint8)
+    return windows(buffer, size)[starts].view(np.uint8)
 
 
 def step_mask(lengths: Ints, steps: int) -> Array:

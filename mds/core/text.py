@@ -1,6 +1,7 @@
 """Sets and sizes in words."""
 
 import html
+import re
 
 from mds.core.schema import FieldSchema, Schema
 
@@ -10,6 +11,12 @@ _FIELDS_SHOWN = 40
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that it cannot steer a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def natural_order(name: object) -> tuple[list[int | str], str]:
+    """So that 2 comes before 10."""
+    pieces = re.split(r"([0-9]{1,18})", str(name))
+    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], str(name)
 
 
 def format_bytes(size: float) -> str:

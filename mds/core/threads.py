@@ -13,29 +13,55 @@ R = TypeVar("R")
 # Large enough to hide Python's overhead, small enough to stay in the processor's cache.
 CHUNK_BYTES = 4 << 20
 # Copies are bound by memory, which a few threads fill.
-CPU_THREADS = min(os.cpu_count() or 1, 6)
+CPU_THREADS = min(os.cpu_count() or 1, 4)
 NETWORK_THREADS = 8
 
 
 def ordered_map(
-    function: Callable[[T], R], items: Iterable[T], threads: int = CPU_THREADS
+    function: Callable[[T], R], items: Iterable[T], threads: int = CPU_THREADS, *, wait: bool = True
 ) -> Iterator[R]:
-    """`map` on threads, never more than a few items ahead of the consumer."""
+    """`map` on threads, never more than a few items ahead of the consumer.
+
+    Of two or more threads, one is the caller's: it takes on an item when it would otherwise sleep,
+    since waking a thread can cost more than the item. With `wait=False`, a dropped iterator does
+    not wait for the items that are under way.
+    """
     items = iter(items)
-    first = list(islice(items, 2))
-    if threads < 1 or len(first) < 2:
+    first = deque(islice(items, 2 if threads else 0))
+    if len(first) < 2:
         yield from map(function, chain(first, items))
         return
-    running: deque[Future[R]] = deque()
-    with ThreadPoolExecutor(threads, "mds") as pool:
-        running.extend(pool.submit(function, item) for item in first)
-        del first
-        for item in items:
-            running.append(pool.submit(function, item))
-            if len(running) > threads + 1:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+    process, pool = os.getpid(), ThreadPoolExecutor(max(1, threads - 1), "mds")
+    jobs: deque[tuple[T, Future[R]]] = deque()
+
+    def result() -> R:
+        for place in range(len(jobs) if threads > 1 else 0):
+            item, future = jobs[place]
+            if jobs[0][1].done():
+                break
+            if future.cancel():
+                jobs[place] = item, _run_now(function, item)
+        return jobs.popleft()[1].result()
+
+    try:
+        for item in chain((first.popleft() for _ in range(2)), items):
+            jobs.append((item, pool.submit(function, item)))
+            if len(jobs) > threads + 1:
+                yield result()
+        while jobs:
+            yield result()
+    finally:
+        if os.getpid() == process:  # A fork does not copy the threads.
+            pool.shutdown(wait, cancel_futures=True)
+
+
+def _run_now(function: Callable[[T], R], item: T) -> Future[R]:
+    future: Future[R] = Future()
+    try:
+        future.set_result(function(item))
+    except Exception as error:
+        future.set_exception(error)
+    return future
 
 
 def run_all(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain, count
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from mds.core.field import Field, TimeAxis, assemble, check_field, declare_time_
 from mds.core.ragged import Ragged
 from mds.core.schema import METADATA, Role, Schema
 from mds.core.source import Memory, Table
+from mds.dataset.views import LazyArray, in_memory_form
 
 Groups: TypeAlias = dict[Role, dict[str, Field]]
 
@@ -73,7 +75,7 @@ def _replaced_fields(old: Memory, role: Role, arrays: Any, masks: Any) -> dict[s
             fields[name] = _to_field(name, given[name], new_masks.get(name))
             continue
         # A bare array takes over the mask and the options of the one it replaces.
-        changes = {"values": given[name]} if name in given else {}
+        changes = {"values": in_memory_form(given[name])} if name in given else {}
         if name in new_masks:
             changes["mask"] = new_masks[name]
         with concerning(f"field {name!r} (it keeps its mask and options, unless given as a Field)"):
@@ -108,21 +110,19 @@ def _named_arrays(given: Any, role: Role, existing: Sequence[str]) -> dict[str, 
         if len(existing) > 1:
             raise SchemaError(f"say which of {list(existing)} the array replaces, with a dict")
         given = [given]
-    names = [*existing, *(f"{role}s_{number}" for number in range(len(existing), len(given)))]
-    return dict(zip(names, given, strict=False))
+    unused = (name for n in count(len(existing)) if (name := f"{role}s_{n}") not in existing)
+    return dict(zip(chain(existing, unused), given, strict=False))
 
 
 def _named_masks(given: Any, role: Role, names: Sequence[str]) -> dict[str, Any]:
     if given is None:
         return {}
     if isinstance(given, Mapping):
-        for name in given:
-            if name not in names:
-                raise SchemaError(
-                    f"{role}s_masks names {name!r}, but the {role}s are {list(names)}"
-                )
+        for name in given.keys() - set(names):
+            raise SchemaError(f"{role}s_masks names {name!r}, but the {role}s are {list(names)}")
         return dict(given)
-    slots = given if _is_several(given) else [given]
+    has_gaps = isinstance(given, list | tuple) and any(slot is None for slot in given)
+    slots = given if has_gaps or _is_several(given) else [given]
     if len(slots) not in (0, len(names)):
         raise SchemaError(
             f"{role}s_masks has {len(slots)} slots for the {len(names)} {role}s {list(names)}; "
@@ -134,7 +134,9 @@ def _named_masks(given: Any, role: Role, names: Sequence[str]) -> dict[str, Any]
 def _to_field(name: str, array: Any, mask: Any) -> Field:
     with concerning(f"field {name!r}"):
         if not isinstance(array, Field):
-            return Field(array, mask=mask)
+            return Field(in_memory_form(array), mask=mask)
+        if isinstance(array.values, LazyArray):
+            return _to_field(name, replace(array, values=array.values[:]), mask)
         if mask is None:
             return array
         if array.mask is not None:

@@ -8,6 +8,7 @@ import numpy as np
 from mds.core import plain
 from mds.core.dtypes import INT64, Array, Ints, cast_exactly, to_array
 from mds.core.errors import SchemaError, concerning
+from mds.core.ragged import Ragged
 from mds.core.schema import FieldSchema
 from mds.core.source import Source, stream
 from mds.dataset.views import Metadata
@@ -41,9 +42,13 @@ def lengths(source: Source, criterion: Any) -> Ints:
     with concerning("bucket_by"):
         if isinstance(criterion, str) and criterion in source.schema:
             return _field_lengths(source, source.schema[criterion])
+        if isinstance(criterion, Ragged):
+            criterion = criterion.lengths
         given = to_array(list(_per_example(source, criterion)))
         if given.ndim != 1:
             raise SchemaError(f"give one length for each example, found the shape {given.shape}")
+        if given.dtype.kind == "f" and np.isfinite(given).all():
+            return np.unique(given, return_inverse=True)[1]  # Only the order of lengths matters.
         return cast_exactly(given, INT64)
 
 
@@ -74,7 +79,10 @@ def _per_example(source: Source, criterion: Any) -> Any:
     """The values under a metadata key, or those of an array."""
     if isinstance(criterion, str):
         return _under_key(source, criterion)
-    if isinstance(criterion, Mapping | Set | bytes) or not isinstance(criterion, Sized):
+    is_odd = isinstance(criterion, Mapping | Set | bytes | Ragged) or not isinstance(
+        criterion, Sized
+    )
+    if is_odd or getattr(criterion, "ndim", 1) == 0:
         raise SchemaError(
             f"expected a field's name, a metadata key or an array, found {criterion!r:.40}"
         )

@@ -1,16 +1,16 @@
 """From the options of `batches` to a cursor, and from the cursor's rows to data."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 from mds.core.compare import schema_digest
 from mds.core.dtypes import Ints
 from mds.core.errors import SchemaError
-from mds.core.rows import in_steps
+from mds.core.rows import as_array, in_steps
 from mds.core.source import Access, Memory, Source, chunks, read, read_padded, total_bytes
+from mds.core.threads import ordered_map
 from mds.dataset import criteria
 from mds.sampling.cursor import Cursor
 from mds.sampling.epochs import Blocks, Buckets, Last, Plan
@@ -23,9 +23,8 @@ Shuffle: TypeAlias = bool | Literal["blocks"]
 WINDOW_BYTES = 64 << 20
 # A parcel is as many batches as fit this size, read in one call and handed over together. From a
 # disk it should stay in the processor's cache; from a network it should fill parallel requests.
-_PARCEL_BYTES = {Access.DISK: 2 << 20, Access.NETWORK: 8 << 20}
+_PARCEL_BYTES = {Access.MAP: 2 << 20, Access.DISK: 2 << 20, Access.NETWORK: 8 << 20}
 _PARCEL_ROWS = 1 << 16
-_PARCELS_AHEAD = 2
 
 
 def cursor(
@@ -85,29 +84,38 @@ def batches(
         for rows in plan.stretches(start, stop):
             yield wrap(finish(source, rows))
         return
-    for parcel in _ahead(_parcels(source, plan, start, stop, pad)):
-        if parcel.length <= plan.batch_size:
+    size, process = plan.batch_size, os.getpid()
+
+    def fetch(rows: Ints) -> tuple[Ints, Memory | None]:
+        with suppress(Exception):  # Read again batch by batch, it comes from the batch at fault.
+            # Padding depends on the batch, so a parcel of several is padded as it is cut.
+            return rows, finish(source, rows) if len(rows) <= size else read(source, rows)
+        return rows, None
+
+    # Two threads that decode would often decode the same block.
+    threads = 2 if source.access == Access.MAP else 1
+    for rows, parcel in ordered_map(
+        fetch, _parcels(source, plan, start, stop), threads, wait=False
+    ):
+        if parcel is None:
+            yield from (wrap(finish(source, some)) for some in in_steps(rows, size))
+        elif len(rows) <= size:
             yield wrap(parcel)
-            continue
-        for some in in_steps(range(parcel.length), plan.batch_size):
-            yield wrap(finish(parcel, some))
+        else:
+            yield from (wrap(finish(parcel, some)) for some in in_steps(range(len(rows)), size))
+        if os.getpid() != process:
+            return  # A fork does not copy the thread.
 
 
-def _parcels(
-    source: Source, plan: Plan, start: int, stop: int | None, pad: bool
-) -> Iterator[Memory]:
-    size, finish = plan.batch_size, read_padded if pad else read
+def _parcels(source: Source, plan: Plan, start: int, stop: int | None) -> Iterator[Ints]:
+    size = plan.batch_size
     for stretch in plan.stretches(start, stop, max(1, _PARCEL_ROWS // size)):
         done = 0
-        try:
+        with suppress(Exception):  # If the rows' sizes cannot be read, neither can some batch.
             for rows in _in_parcels(source, stretch, size):
-                # Padding depends on the batch, so a parcel of several is padded as it is cut.
-                yield finish(source, rows) if len(rows) <= size else read(source, rows)
+                yield rows
                 done += len(rows)
-        except Exception:
-            pass  # Go on batch by batch, so that the error comes from the one that it belongs to.
-        for some in in_steps(stretch[done:], size):
-            yield finish(source, some)
+        yield from (as_array(some) for some in in_steps(stretch[done:], size))
 
 
 def _in_parcels(source: Source, rows: Ints, size: int) -> Iterator[Ints]:
@@ -119,23 +127,3 @@ def _in_parcels(source: Source, rows: Ints, size: int) -> Iterator[Ints]:
         if stop > start:
             yield rows[start:stop]
             start = stop
-
-
-def _ahead(items: Iterator[T]) -> Iterator[T]:
-    """`items`, made on a thread. Nothing waits for it: it ends once this iterator is dropped."""
-    process, thread = os.getpid(), ThreadPoolExecutor(1, "mds-read-ahead")
-
-    def make() -> T | None:
-        return next(items, None)
-
-    coming = deque(thread.submit(make) for _ in range(_PARCELS_AHEAD))
-    try:
-        while (item := coming.popleft().result()) is not None:
-            coming.append(thread.submit(make))
-            yield item
-            if os.getpid() != process:
-                return  # A fork does not copy the thread.
-    finally:
-        # A kept traceback would keep this frame, and so the thread.
-        if os.getpid() == process:
-            thread.shutdown(wait=False, cancel_futures=True)

@@ -158,15 +158,19 @@ def recover(
     It never changes `source`. The options are those of `save`.
     """
     destination = Destination(out, format, compression, sync, storage_options, progress)
-    place, target = (
-        None if is_file_object(source) else to_place(source, storage_options),
-        destination.place,
-    )
-    if source is out or (place and target and target.is_within(place)):
+    place = None if is_file_object(source) else to_place(source, storage_options)
+    read, written = (_place_of(each, storage_options) for each in (source, out))
+    if source is out or (read and written and written.is_within(read)):
         raise SchemaError("recover never changes its input; give out another path")
     intact, report = recovery.find_intact(place or source, Session(limits))
     destination.save(intact)
     return report
+
+
+def _place_of(target: Target, storage_options: StorageOptions) -> Place | None:
+    """Where a path or an open file is, if that can be told."""
+    name = getattr(target, "name", None) if is_file_object(target) else target
+    return to_place(name, storage_options) if isinstance(name, str | os.PathLike) else None
 
 
 def diff(a: DataSet, b: DataSet) -> list[str]:

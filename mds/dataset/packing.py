@@ -97,7 +97,7 @@ def _find(source: Source, key: Any, role: Role) -> FieldSchema:
     fields = list(source.schema.by_role[role].values())
     if isinstance(key, int) and -len(fields) <= key < len(fields):
         return fields[key]
-    source.schema.require([key])
+    source.schema.require([key if isinstance(key, str) else repr(key)])
     return source.schema[key]
 
 
@@ -154,7 +154,9 @@ def _aligned(other: _Dense, data: _Dense, mask: Array) -> _Dense:
     ours, theirs = ends(data.steps), ends(other.steps)
     if data.field.depth and other.field.depth:
         wrong = ours != theirs
-    else:  # A mask may leave out steps on purpose, so only the widths can tell.
+    elif other.field.depth:
+        wrong = (theirs > ours) | (ours > other.values.shape[1])
+    else:  # A mask may leave out steps on purpose, or span padding, so only the widths can tell.
         wrong = (theirs > data.values.shape[1]) | (ours > other.values.shape[1])
     if wrong.any():
         row = wrong.argmax()

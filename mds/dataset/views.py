@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mds.core import plain
 from mds.core.dtypes import Array, Ints, dtype_name
@@ -31,6 +32,12 @@ class ByField(Mapping[str, T]):
         if key not in self._fields:
             raise KeyError(f"{key!r} is not among {list(self)}")
         return self._get(self._fields[key])
+
+    def get(self, key: str | int, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except LookupError:
+            return default
 
     def __contains__(self, name: object) -> bool:
         return name in self._fields
@@ -83,8 +90,11 @@ class Metadata(Sequence[Any]):
         return f"[{shown}{f', ... {len(self) - 3:,} more' if len(self) > 3 else ''}]"
 
 
-class LazyArray:
-    """An array or a `Ragged` that is read when it is indexed. Axis 0 chooses what is read."""
+class LazyArray(NDArrayOperatorsMixin):
+    """An array or a `Ragged` that is read when it is indexed. Axis 0 chooses what is read.
+
+    Arithmetic and comparisons read all of it.
+    """
 
     def __init__(self, source: Source, key: Key) -> None:
         self._source, self._key = source, key
@@ -133,5 +143,14 @@ class LazyArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(isinstance(each, LazyArray) for each in options.get("out", ())):
+            return NotImplemented
+        return getattr(ufunc, method)(*map(in_memory_form, inputs), **options)
+
     def __repr__(self) -> str:
         return f"LazyArray(shape={self.shape}, dtype={dtype_name(self.dtype)})"
+
+
+def in_memory_form(values: Any) -> Any:
+    return values[:] if isinstance(values, LazyArray) else values

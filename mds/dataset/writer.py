@@ -24,6 +24,7 @@ from mds.storage.targets import PathLike, to_place
 _BUFFER_BYTES = 32 << 20
 # What Python spends on each waiting batch, and on each of its columns.
 _OBJECT_BYTES = 600
+_CLASS_BYTES = 16
 
 
 class Writer:
@@ -83,6 +84,9 @@ class Writer:
         else:
             schema, own = self._schema, self._last_batch  # One object, however many wait.
         size = total_bytes(source) + _OBJECT_BYTES * (1 + len(own.columns))
+        if is_new:  # It keeps its own schema alive.
+            classes = sum(len(field.classes or ()) for field in own.fields)
+            size += _CLASS_BYTES * classes + len(own.encoded_attrs) + _OBJECT_BYTES * len(own)
         if self._waiting_bytes + size > _BUFFER_BYTES:
             self._write_waiting()
         if size > _BUFFER_BYTES // 8:

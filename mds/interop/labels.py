@@ -11,9 +11,10 @@ import numpy as np
 from mds.core.errors import FormatError, SchemaError
 from mds.core.field import Field
 from mds.core.ragged import Values
+from mds.core.text import natural_order
 from mds.dataset.sets import MultiDataSet
 from mds.interop.lines import open_lines
-from mds.interop.paths import local_path, natural_order
+from mds.interop.paths import local_path
 from mds.storage.targets import PathLike
 
 Name: TypeAlias = str | int

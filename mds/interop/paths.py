@@ -2,12 +2,11 @@
 
 import errno
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from mds.core.errors import SchemaError, warn
-from mds.core.text import printable
+from mds.core.text import natural_order, printable
 from mds.storage.places import LocalPlace
 from mds.storage.targets import PathLike, to_place
 
@@ -21,12 +20,6 @@ def local_path(path: PathLike) -> Path:
 
 def warn_of_empty(path: Path) -> None:
     warn(f"{printable(str(path))} holds no examples; if it should, the job that wrote it failed")
-
-
-def natural_order(name: object) -> tuple[list[int | str], str]:
-    """So that 2 comes before 10."""
-    pieces = re.split(r"([0-9]{1,18})", str(name))
-    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], str(name)
 
 
 def expand(paths: PathLike | Iterable[PathLike], in_folder: str) -> list[Path]:

@@ -28,8 +28,8 @@ def generator(seed: int, epoch: int = 0) -> "np.random.RandomState":
     return np.random.RandomState([seed, epoch])
 
 
-def permutation(length: int, seed: int, epoch: int = 0) -> Ints:
-    return generator(seed, epoch).permutation(length).astype(np.int64, copy=False)
+def permutation(length: int, seed: int) -> Ints:
+    return generator(seed).permutation(length).astype(np.int64, copy=False)
 
 
 def sample(length: int, count: int, seed: int, replace: bool) -> Ints:
@@ -39,4 +39,10 @@ def sample(length: int, count: int, seed: int, replace: bool) -> Ints:
         raise SchemaError(f"cannot sample {count} of {length} examples; {way_out}")
     if replace and count:
         return generator(seed).randint(length, size=count, dtype=np.int64)
-    return permutation(length, seed)[:count].copy()
+    if count > length // 16:
+        return permutation(length, seed)[:count].copy()
+    # A few of many: draw, and draw again for repeats, without ordering them all.
+    random, chosen = generator(seed), dict[int, None]()
+    while (missing := count - len(chosen)) > 0:
+        chosen.update(dict.fromkeys(random.randint(length, size=missing, dtype=np.int64).tolist()))
+    return np.fromiter(chosen, np.int64)

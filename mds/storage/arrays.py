@@ -65,12 +65,14 @@ class StoredArray:
 
     def rows(self, parts: Ints | int, rows: Ints, column: Column, origin: int) -> Array:
         """Scattered rows of one size, where row 0 would lie at position `origin`."""
-        view = self._view()
-        if view is not None and view.whole is not None and view.unchecked is None:
-            return view.rows(column).take(rows, 0)
-        size = column.item_bytes
+        size, view = column.item_bytes, self.view()
         starts = rows * size + origin if origin else rows * size
-        data = gather(*self.locate(parts, starts, size), size)
+        if view is None:
+            data = gather(*self.locate(parts, starts, size), size)
+        else:
+            if view.unchecked is not None:  # A row lies within one block.
+                view.check(self, self.edges[1:].searchsorted(starts, "right"))
+            data = gather(view.buffer, starts + view.shifts[parts], size)
         return from_bytes(data, column.dtype, (len(rows), *column.shape))
 
     def spans(self, parts: Ints | int, starts: Ints, counts: Ints, item_bytes: int) -> Spans:
@@ -78,7 +80,7 @@ class StoredArray:
 
     def locate(self, parts: Ints | int, starts: Ints, sizes: Ints | int) -> tuple[Bytes, Ints]:
         """A buffer in which each of these stretches is checked and whole, and where they start."""
-        view = self._view()
+        view = self.view()
         if view is None:
             return self._through_cache(starts, np.broadcast_to(sizes, starts.shape))
         if view.unchecked is not None:
@@ -92,16 +94,14 @@ class StoredArray:
         counts = (last - first + 1) * (sizes > 0)
         return (first if (counts == 1).all() else expand(first, counts)), counts
 
-    def _view(self) -> _MappedArray | None:
+    def view(self) -> MappedArray | None:
         if self._offsets is None or (mapped := self.store.map()) is None:
             return None
-        view: _MappedArray | None = mapped.views.get(self._number)
+        view: MappedArray | None = mapped.views.get(self._number)
         if view is None:
             first = self._part_blocks[:-1].clip(max=len(self.blocks) - 1)
             shifts = self._offsets[first] - self.edges[first]
-            view = mapped.views[self._number] = _MappedArray(
-                mapped.buffer, self._offsets, shifts, self
-            )
+            view = mapped.views[self._number] = MappedArray(mapped.buffer, self._offsets, shifts)
         return view
 
     def _through_cache(self, starts: Ints, sizes: Ints) -> tuple[Bytes, Ints]:
@@ -135,14 +135,12 @@ class StoredArray:
         return out, targets[:-1]
 
 
-class _MappedArray:
+class MappedArray:
     """An array of raw blocks in one map of its file, and which blocks are still to be checked."""
 
-    def __init__(self, buffer: Bytes, offsets: Ints, shifts: Ints, array: StoredArray) -> None:
+    def __init__(self, buffer: Bytes, offsets: Ints, shifts: Ints) -> None:
         self.buffer, self.shifts, self._offsets = buffer, shifts, offsets
         self.unchecked: Array | None = np.ones(len(offsets), np.bool_)
-        self.whole = buffer[offsets[0] :][: array.edges[-1]] if len(shifts) == 1 else None
-        self._rows: Array | None = None
 
     def check(self, array: StoredArray, places: Ints) -> None:
         unchecked = self.unchecked
@@ -157,10 +155,3 @@ class _MappedArray:
         unchecked[places] = False
         if not unchecked.any():
             self.unchecked = None
-
-    def rows(self, column: Column) -> Array:
-        if self._rows is None:
-            assert self.whole is not None
-            count = len(self.whole) // column.item_bytes
-            self._rows = from_bytes(self.whole, column.dtype, (count, *column.shape))
-        return self._rows

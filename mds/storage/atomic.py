@@ -89,7 +89,7 @@ def new_folder(path: str, sync: bool) -> Iterator[str]:
             _replace_in_two_steps(temporary, path, aside, sync)
         if sync:
             system.sync_folder(parent)
-        with suppress(FileNotFoundError):
+        if os.path.exists(aside):
             system.rename(aside, temporary)  # A kill must not leave half of it under this name.
     finally:
         shutil.rmtree(temporary, ignore_errors=True)

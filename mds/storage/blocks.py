@@ -1,9 +1,8 @@
-"""Turning stored blocks into checked, decoded bytes. No byte leaves a file any other way."""
+"""Turning stored blocks into checked, decoded bytes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import count, pairwise
-from typing import TypeVar
 
 import numpy as np
 from xxhash import xxh3_64_intdigest as checksum
@@ -17,9 +16,7 @@ from mds.storage.cache import Session
 from mds.storage.files import Map
 from mds.storage.index import Index
 
-__all__ = ["BlockError", "BlockStore", "checksum", "split"]
-
-Sliced = TypeVar("Sliced", Bytes, memoryview)
+__all__ = ["BlockError", "BlockStore", "checksum"]
 
 # Fetched in one round of parallel requests.
 _NETWORK_BYTES = 16 << 20
@@ -59,8 +56,10 @@ class BlockStore(ABC):
         return None
 
     def check(self, blocks: Ints, stored: Sequence[Bytes | memoryview]) -> None:
-        found = np.array([checksum(data) for data in stored], np.uint64)  # type: ignore[arg-type]
-        wrong = found != self.index.blocks.checksums[blocks]
+        self.compare(blocks, list(map(checksum, stored)))  # type: ignore[arg-type]
+
+    def compare(self, blocks: Ints, checksums: list[int]) -> None:
+        wrong = np.array(checksums, np.uint64) != self.index.blocks.checksums[blocks]
         if wrong.any():
             raise BlockError(blocks[wrong.argmax()])
 
@@ -77,23 +76,27 @@ class BlockStore(ABC):
 
     def load_joined(self, blocks: Ints, out: Bytes) -> None:
         """Fill `out` with the blocks, end to end."""
-        self.load(blocks, split(out, self.index.blocks.decoded[blocks]))
+        edges = offsets_of(self.index.blocks.decoded[blocks]).tolist()
+        self.load(blocks, [out[start:stop] for start, stop in pairwise(edges)])
 
-    def tasks(self, blocks: Ints) -> list[slice]:
+    def tasks(self, blocks: Ints, budget: int = CHUNK_BYTES // 2) -> list[slice]:
         """Stretches of `blocks` that are each worth a thread."""
-        budget = _NETWORK_BYTES if self.access == Access.NETWORK else CHUNK_BYTES // 2
         sizes = self.index.blocks.decoded[blocks]
-        return [slice(task.start, task.stop) for task in in_budgets(sizes, budget)]
+        tasks = in_budgets(sizes, _NETWORK_BYTES if self.access == Access.NETWORK else budget)
+        return [slice(task.start, task.stop) for task in tasks]
 
     def load_all(self, blocks: Ints, out: Bytes) -> None:
         """As `load_joined`, on threads."""
-        if len(out) <= CHUNK_BYTES:
+        is_raw = not self.index.blocks.codecs[blocks].any()
+        if len(out) <= (CHUNK_BYTES if is_raw else CHUNK_BYTES // 4):
             self.load_joined(blocks, out)
             return
         edges = offsets_of(self.index.blocks.decoded[blocks])
+        # Raw blocks need no buffer. Long tasks keep threads from faulting in each other's pages.
+        budget = min(len(out) // (2 * CPU_THREADS), (32 if is_raw else 1) * CHUNK_BYTES)
         run_all(
             lambda task: self.load_joined(blocks[task], out[edges[task.start] : edges[task.stop]]),
-            self.tasks(blocks),
+            self.tasks(blocks, budget),
         )
 
     def cached(self, blocks: Ints) -> list[Bytes]:
@@ -130,7 +133,3 @@ class BlockStore(ABC):
                 return [error]
             return [each for half in np.array_split(blocks, 2) for each in self._errors(half)]
         return []
-
-
-def split(data: Sliced, sizes: Ints) -> list[Sliced]:
-    return [data[start:stop] for start, stop in pairwise(offsets_of(sizes).tolist())]

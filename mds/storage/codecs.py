@@ -46,8 +46,16 @@ def encode(codec: int, data: Bytes) -> memoryview:
 
 def decode(codec: int, stored: Bytes, out: Bytes) -> bool:
     """Fill `out`. False if `stored` does not decode to exactly that much."""
-    if _claimed_size(codec, stored) != len(out):
-        return False
+    return _claimed_size(codec, stored) == len(out) and _fill(codec, stored, out)
+
+
+def decode_frames(stored: Bytes, starts: list[int], sizes: list[int], out: Bytes) -> bool:
+    """As `decode` for Zstandard blocks end to end: one call leaves the GIL to other threads."""
+    claims = [_claimed_size(Codec.ZSTD, stored[start:]) for start in starts]
+    return claims == sizes and _fill(Codec.ZSTD, stored, out)
+
+
+def _fill(codec: int, stored: Bytes, out: Bytes) -> bool:
     if codec == Codec.RAW:
         out[:] = stored
         return True

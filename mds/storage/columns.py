@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
 
 from mds.core import ragged
 from mds.core.dtypes import INT64, Array, Bytes, Ints, from_bytes
+from mds.core.lazy import lazy
 from mds.core.rows import Rows, offsets_of
 from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.core.source import Source, Table
@@ -35,8 +36,19 @@ class Arrays(dict[tuple[Key, int], StoredArray]):
     def __missing__(self, array: tuple[Key, int]) -> StoredArray:
         return self.setdefault(array, StoredArray(self.store, ArrayId(*array)))
 
-    def parts_of(self, rows: Ints) -> Ints | int:
-        return 0 if len(self.row_starts) == 2 else self.row_starts[1:].searchsorted(rows, "right")
+    @lazy
+    def parts_of(self) -> Callable[[Ints], Ints | int]:
+        """Finds the part that holds each row."""
+        ends = self.row_starts[1:]
+        if len(ends) == 1:
+            return lambda rows: 0
+        # A search mispredicts at every step. In a table with a step below the shortest part, a
+        # row is in the part of its entry or in the next.
+        shift = int(np.diff(self.row_starts).min()).bit_length() - 1
+        if ends[-1] >> shift > 64 * len(ends):
+            return lambda rows: ends.searchsorted(rows, "right")
+        table = ends.searchsorted(np.arange(0, ends[-1], 1 << shift), "right")
+        return lambda rows: (parts := table[rows >> shift]) + (rows >= ends[parts])
 
 
 class _Items(NamedTuple):

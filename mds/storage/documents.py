@@ -156,6 +156,10 @@ def _decode_field(document: _Field) -> FieldSchema:
             return field
         if len(field.pad_bytes) != field.dtype.itemsize:
             raise SchemaError("pad_value is not one element")
+        if field.dtype.kind == "U":
+            field.pad_bytes.decode(
+                "utf-32-le", "surrogatepass"
+            )  # NumPy would not say why it fails.
         return replace(field, pad_bytes=pad_bytes(field.pad_value, field.dtype))
 
 

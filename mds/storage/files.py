@@ -25,7 +25,7 @@ class Map:
 
     def __init__(self, buffer: Bytes) -> None:
         self.buffer = buffer
-        self.views: dict[int, Any] = {}
+        self.views: dict[object, Any] = {}
 
 
 class ByteFile(ABC):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mds.core.dtypes import INT64, Array, Ints
+from mds.core.lazy import lazy
 from mds.core.rows import expand, offsets_of
 from mds.core.schema import Column, Key, Schema
 from mds.storage.codecs import MAX_EXPANSION
@@ -55,14 +56,16 @@ class Index:
     run_block_starts: Ints
     blocks: Blocks
 
+    @lazy
+    def layout_places(self) -> list[dict[ArrayId, int]]:
+        """For each layout, the position of each array among a part's runs."""
+        return [{array: i for i, array in enumerate(arrays_of(each))} for each in self.layouts]
+
     def runs_of(self, array: ArrayId) -> Ints:
         """For each part, the run that holds `array`, or -1."""
-        places = [layout_places(layout).get(array, -1) for layout in self.layouts]
+        places = [each.get(array, -1) for each in self.layout_places]
         own = np.array(places, np.int64)[self.part_layouts]
         return np.where(own < 0, -1, self.part_run_starts[:-1] + own)
-
-    def blocks_of(self, run: int) -> range:
-        return range(self.run_block_starts[run], self.run_block_starts[run + 1])
 
     def owner(self, block: int) -> tuple[int, ArrayId | None]:
         """The part that a block belongs to, and its array, unless it is of an extension."""
@@ -71,14 +74,6 @@ class Index:
         arrays = list(arrays_of(self.layouts[self.part_layouts[part]]))
         place = run - int(self.part_run_starts[part])
         return part, arrays[place] if place < len(arrays) else None
-
-
-def layout_places(layout: Schema) -> dict[ArrayId, int]:
-    """The position of each array among a part's runs."""
-    places: dict[ArrayId, int] | None = vars(layout).get("_places")
-    if places is None:
-        places = vars(layout)["_places"] = {array: i for i, array in enumerate(arrays_of(layout))}
-    return places
 
 
 def check_index(index: Index, limits: Limits) -> None:

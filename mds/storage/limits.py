@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 
-from mds.core.errors import LimitError
+from mds.core.errors import LimitError, SchemaError
 from mds.core.schema import Schema
 from mds.storage import system
 
@@ -31,6 +32,11 @@ class Limits:
     examples: int = 10**12
     load_bytes: int | None = None
     cache_bytes: int = 256 << 20
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not (isinstance(value, Real) or (name, value) == ("load_bytes", None)):
+                raise SchemaError(f"the limit {name} must be a number, found {value!r:.40}")
 
 
 def check_limit(limits: Limits, name: str, found: int, what: str) -> None:

@@ -6,9 +6,11 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import PurePath
 
 from mds.core.errors import concerning
 from mds.core.source import Source
+from mds.core.text import natural_order
 from mds.core.threads import NETWORK_THREADS, ordered_map
 from mds.storage import atomic
 from mds.storage.binary.reader import BinaryFile
@@ -39,7 +41,7 @@ def open_target(
         skip = None  # It is asked for by name, as when a folder is resharded onto itself.
     if not re.search(r"[*?[]", place.name) or place.exists():
         return open_place(place, session, skip)
-    if not (sources := _open_all(place.matches(), session, skip)):
+    if not (sources := _open_all(_outermost(place.matches()), session, skip)):
         raise FileNotFoundError(errno.ENOENT, "No such file, and nothing matches it", place.name)
     return sources
 
@@ -82,7 +84,7 @@ def _kept(source: Source, session: Session) -> Source:
 def _open_all(places: Iterable[Place], session: Session, skip: Place | None) -> list[Source]:
     wanted = [
         place
-        for place in sorted(places, key=_natural_order)
+        for place in sorted(places, key=lambda place: natural_order(place.name))
         if not atomic.is_temporary(place.base_name) and not (skip and place.is_within(skip))
     ]
     wanted = without_unfinished(wanted, session.limits)
@@ -91,7 +93,23 @@ def _open_all(places: Iterable[Place], session: Session, skip: Place | None) -> 
     return [source for sources in opened for source in sources]
 
 
-def _natural_order(place: Place) -> tuple[list[int | str], str]:
-    """So that 2 comes before 10."""
-    pieces = re.split(r"([0-9]+)", place.name)
-    return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], place.name
+def _outermost(matches: list[Place]) -> list[Place]:
+    """`**` matches a folder and also what is in it, which would be read twice.
+
+    Of a store, the folder is meant; of any other folder, the matches in it.
+    """
+    names = {place.name.rstrip("/") for place in matches}
+    parents = {name: set(map(str, PurePath(name).parents)) for name in names}
+    with_matches = set().union(*parents.values())
+    plain = {
+        place.name.rstrip("/")
+        for place in matches
+        if str(PurePath(place.name)) in with_matches
+        and not {zarr_manifest.ROOT, shards_manifest.NAME} & set(place.entries())
+    }
+    stores = {str(PurePath(name)) for name in names - plain}
+    return [
+        place
+        for place in matches
+        if (name := place.name.rstrip("/")) not in plain and not parents[name] & stores
+    ]

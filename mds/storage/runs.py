@@ -10,7 +10,7 @@ import numpy as np
 from mds.core.dtypes import INT64, Bytes, as_bytes
 from mds.core.ragged import unnest
 from mds.core.schema import Column, Key
-from mds.core.source import Source, stream
+from mds.core.source import Memory, Source, stream
 from mds.core.threads import CHUNK_BYTES
 from mds.storage.index import ArrayId
 
@@ -23,6 +23,8 @@ class Run:
     column: Column
     count: int
     data: Iterator[Bytes]
+    whole: Bytes | None = None
+    """All of `data` at once, where that takes no copy."""
 
     @property
     def size(self) -> int:
@@ -35,6 +37,14 @@ def runs_of(source: Source, key: Key) -> Iterator[Run]:
 
     dtype, shape, depth = source.schema.columns[key]
     sizes = source.sizes(range(source.length), key)
+    if isinstance(source, Memory):
+        levels, items = unnest(source.table[key])
+        if all(array.flags.c_contiguous for array in (items, *levels)):
+            for level, array in [(depth, items), *enumerate(levels)]:
+                whole, column = as_bytes(array), Column(array.dtype, array.shape[1:])
+                data = (whole[at : at + CHUNK_BYTES] for at in range(0, len(whole), CHUNK_BYTES))
+                yield Run(ArrayId(key, level), column, len(array), data, whole)
+            return
     with ExitStack() as stack:
         # The offsets of a large set do not fit in memory, and reading it twice would be slow.
         spools = [

@@ -1,5 +1,7 @@
 """Where a writer's bytes go, in order and without seeking."""
 
+import errno
+import io
 from typing import IO, Protocol
 
 from mds.storage import system
@@ -35,6 +37,8 @@ class StreamSink:
         while view:
             # An unbuffered stream may take only a part; a home-made one may not say.
             written: int | None = self._stream.write(view)
+            if written is None and isinstance(self._stream, io.RawIOBase):
+                raise BlockingIOError(errno.EAGAIN, "The stream is full; save to a blocking one")
             view = view[len(view) if written is None else written :]
 
     def reserve(self, size: int) -> None:

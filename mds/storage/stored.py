@@ -24,6 +24,7 @@ from mds.storage.cache import Session
 from mds.storage.columns import Arrays, OffsetsError, Steps, Stretch
 from mds.storage.documents import malformed
 from mds.storage.index import Index
+from mds.storage.mapped import direct_reader
 
 _READ_ERRORS = (BlockError, OffsetsError, MemoryError)
 
@@ -94,13 +95,30 @@ class Stored(Source):
     def _reader(self, key: Key) -> Source:
         return self._whole if key in self._alike else self._merged
 
+    def _direct(self, rows: Ints, keys: Collection[Key]) -> Table:
+        """Those of the columns that need no more than a copy out of the map."""
+        if self.access != Access.MAP or (mapped := self.arrays.store.map()) is None:
+            return {}
+        if (read := mapped.views.get(wanted := tuple(keys))) is None:
+            columns = {key: self.schema.columns[key] for key in keys if key in self._alike}
+            dense = {
+                key: each for key, each in columns.items() if each.item_bytes and not each.depth
+            }
+            if (read := direct_reader(self.arrays, dense) if dense else lambda rows: {}) is None:
+                return {}
+            mapped.views[wanted] = read
+        table: Table = read(rows)
+        return table
+
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
         if not len(rows):
             return no_rows(self.schema, keys)
         try:
-            if self._alike.issuperset(keys):
-                return self._whole.take(rows, keys)
-            table = self._whole.take(rows, [key for key in keys if key in self._alike])
+            table = {} if isinstance(rows, range) else self._direct(rows, keys)
+            if len(table) == len(keys):
+                return table
+            if alike := [key for key in keys if key in self._alike and key not in table]:
+                table.update(self._whole.take(rows, alike))
             if not isinstance(rows, range):
                 table.update(
                     {key: self._steps[key].take(rows) for key in keys if key in self._steps}

@@ -28,6 +28,7 @@ class Appender:
         self._header = Header.new()
         self.trailer: Trailer | None = None
         self.schema = Schema()
+        self._replaces = _identity(path)
         self._new = NewFile(path, sync) if replace else None
         self._descriptor = self._new.descriptor if self._new else self._open_or_create()
         self._sink = DescriptorSink(self._descriptor)
@@ -108,6 +109,8 @@ class Appender:
         """Publish the commit that has just been written."""
         if self._new and self.trailer is None:
             system.truncate(self._descriptor, trailer.end)
+            if _identity(self._path) not in (self._replaces, None):
+                raise self._replaced()
             self._new.publish()
         else:
             self._make_durable()
@@ -122,7 +125,10 @@ class Appender:
         with suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(self._descriptor), os.stat(self._path)):
                 return
-        raise SourceChangedError(
+        raise self._replaced()
+
+    def _replaced(self) -> SourceChangedError:
+        return SourceChangedError(
             f"{self._path} was replaced or removed while a Writer had it open, so the rows since "
             "the last commit are not in it; open a new Writer and append them again"
         )
@@ -137,6 +143,14 @@ class Appender:
         finally:
             system.unlock(self._descriptor)
             self._new.close() if self._new else os.close(self._descriptor)
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    """Inodes recur, but not with the same time."""
+    with suppress(FileNotFoundError):
+        status = os.stat(path)
+        return status.st_ino, status.st_mtime_ns
+    return None
 
 
 class _Descriptor(ByteFile):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from mds.core.dtypes import Array, Bytes
 from mds.core.progress import Meter
 from mds.core.schema import Key, Schema
 from mds.core.source import Source
-from mds.core.threads import CPU_THREADS, ordered_map
+from mds.core.threads import CHUNK_BYTES, CPU_THREADS, ordered_map
 from mds.storage import codecs
 from mds.storage.binary.records import (
     ALIGNMENT,
@@ -27,13 +28,14 @@ from mds.storage.binary.records import (
 from mds.storage.blocks import checksum
 from mds.storage.codecs import Codec
 from mds.storage.documents import encode_layout, encode_schema
-from mds.storage.runs import in_multiples, runs_of
+from mds.storage.runs import Run, in_multiples, runs_of
 from mds.storage.sinks import Sink
 from mds.storage.system import Buffer
 
 # Small enough that a random row costs little to check or fetch; large enough to compress well.
 BLOCK_BYTES = 64 << 10
 _GATHERED_BYTES = 256 << 10
+_TASK_BYTES = 512 << 10
 
 
 class Encoded(NamedTuple):
@@ -41,6 +43,7 @@ class Encoded(NamedTuple):
 
     data: Buffer
     entries: Array
+    decoded_bytes: int
 
 
 class Encoder:
@@ -97,23 +100,17 @@ class Encoder:
         self._write(bytes(-self.position % ALIGNMENT))
         self._sink.reserve(least_bytes)
         offset, blocks = self.position, 0
-        for data, entries in pieces:
+        for data, entries, decoded_bytes in pieces:
             self._write(data)
             self._blocks += entries.tobytes()
             blocks += len(entries)
-            meter.advance(int(entries["decoded"].sum()))
+            meter.advance(decoded_bytes)
         self._runs += struct.pack("<QQQ", offset, count, blocks)
 
     def add_column(self, source: Source, key: Key, meter: Meter) -> None:
-        is_raw = self.codec == Codec.RAW
         for run in runs_of(source, key):
-            item_bytes = max(1, run.column.item_bytes)
-            block_bytes = max(1, BLOCK_BYTES // item_bytes) * item_bytes
-            tasks = ((data, block_bytes) for data in in_multiples(run.data, block_bytes))
-            # One thread hashes faster than the caller's can write.
-            threads = 0 if run.size < 1 << 20 else 1 if is_raw else CPU_THREADS
-            pieces = ordered_map(lambda task: _encode(self.codec, *task), tasks, threads)
-            self.add_run(run.count, run.size if is_raw else 0, pieces, meter)
+            least_bytes = run.size if self.codec == Codec.RAW else 0
+            self.add_run(run.count, least_bytes, _encoded(run, self.codec), meter)
 
     def add_source(self, source: Source, meter: Meter) -> None:
         """All rows as one part."""
@@ -151,13 +148,40 @@ class Encoder:
         return trailer
 
 
+def _encoded(run: Run, codec: Codec) -> Iterator[Encoded]:
+    item_bytes = max(1, run.column.item_bytes)
+    block_bytes = -(-BLOCK_BYTES // item_bytes) * item_bytes
+    if codec == Codec.RAW and run.whole is not None and run.size > CHUNK_BYTES:
+        return _hashed_meanwhile(run.whole, block_bytes)
+    # Shorter tasks share a small set's compression among the threads more evenly.
+    step = block_bytes * max(1, (CHUNK_BYTES if codec == Codec.RAW else _TASK_BYTES) // block_bytes)
+    tasks = (
+        data[start : start + step]
+        for data in in_multiples(run.data, block_bytes)
+        for start in range(0, len(data), step)
+    )
+    threads = 0 if run.size < _TASK_BYTES else 1 if codec == Codec.RAW else CPU_THREADS
+    return ordered_map(lambda data: _encode(codec, data, block_bytes), tasks, threads)
+
+
+def _hashed_meanwhile(data: Bytes, block_bytes: int) -> Iterator[Encoded]:
+    """Hand over raw bytes at once, and their entries last: neither thread waits for the other."""
+    with ThreadPoolExecutor(1, "mds") as thread:
+        hashed = thread.submit(_encode, Codec.RAW, data, block_bytes)
+        for start in range(0, len(data), 8 * CHUNK_BYTES):
+            piece = data[start : start + 8 * CHUNK_BYTES]
+            yield Encoded(piece.data, np.empty(0, BLOCK), len(piece))
+        yield Encoded(b"", hashed.result().entries, 0)
+
+
 def _encode(codec: Codec, data: Bytes, block_bytes: int) -> Encoded:
-    entries, pieces = [], []
-    for start in range(0, len(data), block_bytes):
+    entries, pieces = np.empty(-(-len(data) // block_bytes), BLOCK), []
+    for number, start in enumerate(range(0, len(data), block_bytes)):
         block = data[start : start + block_bytes]
         used, stored = codec, codecs.encode(codec, block)
         if len(stored) >= len(block):
             used, stored = Codec.RAW, block.data
-        entries.append((checksum(stored), len(stored), len(block), used))
-        pieces.append(stored)
-    return Encoded(data.data if codec == Codec.RAW else b"".join(pieces), np.array(entries, BLOCK))
+        entries[number] = checksum(stored), len(stored), len(block), used
+        if codec != Codec.RAW:
+            pieces.append(stored)
+    return Encoded(data.data if codec == Codec.RAW else b"".join(pieces), entries, len(data))

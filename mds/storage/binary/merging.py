@@ -18,7 +18,7 @@ from mds.storage.binary.reader import BinaryFile
 from mds.storage.binary.records import BLOCK
 from mds.storage.blocks import BlockError
 from mds.storage.codecs import Codec
-from mds.storage.index import layout_places
+from mds.storage.index import ArrayId
 from mds.storage.stored import Deferred
 
 
@@ -75,7 +75,7 @@ def _copy_parts(encoder: Encoder, file: BinaryFile, schema: Schema, meter: Meter
     }
     index = file.index
     for part, layout_number in enumerate(index.part_layouts.tolist()):
-        stored = index.layouts[layout_number]
+        stored, places = index.layouts[layout_number], index.layout_places[layout_number]
         fields = tuple(recoded.get(name) or stored[name] for name in schema)
         layout = Schema(fields, stored.has_metadata)
         rows = range(*index.part_row_starts[part : part + 2].tolist())
@@ -84,9 +84,10 @@ def _copy_parts(encoder: Encoder, file: BinaryFile, schema: Schema, meter: Meter
                 if key != METADATA and key.field in recoded:
                     encoder.add_column(Joined([Chosen(file, rows)], layout), key, meter)
                     continue
-                for array, place in layout_places(stored).items():
-                    if array.key == key:
-                        _copy_run(encoder, file, int(index.part_run_starts[part]) + place, meter)
+                depth = stored.columns[key].depth
+                for level in (depth, *range(depth)):
+                    run = index.part_run_starts[part] + places[ArrayId(key, level)]
+                    _copy_run(encoder, file, int(run), meter)
 
 
 def _copy_run(encoder: Encoder, file: BinaryFile, run: int, meter: Meter) -> None:
@@ -98,7 +99,8 @@ def _copy_run(encoder: Encoder, file: BinaryFile, run: int, meter: Meter) -> Non
         data = np.empty(table.stored[some].sum(), np.uint8)
         store.read_stored(some, data)
         columns = table.checksums, table.stored, table.decoded, table.codecs
-        return Encoded(data.data, np.rec.fromarrays([each[some] for each in columns], dtype=BLOCK))
+        entries = np.rec.fromarrays([each[some] for each in columns], dtype=BLOCK)
+        return Encoded(data.data, entries, int(table.decoded[some].sum()))
 
     try:
         pieces = ordered_map(read, store.tasks(blocks), threads=1)

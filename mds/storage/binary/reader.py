@@ -11,18 +11,22 @@ import numpy as np
 from mds.core.dtypes import Bytes, Ints
 from mds.core.errors import CorruptFileError, FormatError, concerning
 from mds.core.progress import Meter
+from mds.core.rows import offsets_of
 from mds.core.source import Access
 from mds.storage.binary.manifest import Manifest, ManifestReader, build_manifest
 from mds.storage.binary.records import ALIGNMENT, HEADER_SIZE, Header, Trailer, damaged
-from mds.storage.blocks import BlockStore, split
+from mds.storage.blocks import BlockStore, checksum
 from mds.storage.cache import Session
-from mds.storage.files import ByteFile, Map, StreamFile, changed
+from mds.storage.codecs import Codec, decode_frames
+from mds.storage.files import ByteFile, LocalFile, Map, StreamFile, changed
 from mds.storage.index import check_attained, require
 from mds.storage.places import Place
 from mds.storage.stored import Stored
 
 # Longer requests would leave other connections idle.
 _REQUEST_BYTES = 4 << 20
+# What is read at once is still in the cache when it is hashed.
+_READ_BYTES = 1 << 20
 
 
 class FileBlocks(BlockStore):
@@ -47,19 +51,28 @@ class FileBlocks(BlockStore):
         ]
 
     def load_joined(self, blocks: Ints, out: Bytes) -> None:
-        if self.access == Access.NETWORK or self.index.blocks.codecs[blocks].any():
-            super().load_joined(blocks, out)
-        else:
+        table = self.index.blocks
+        used = set() if self.access == Access.NETWORK else set(table.codecs[blocks].tolist())
+        if used == {Codec.RAW}:
             self.read_stored(blocks, out)
+            return
+        if used == {Codec.ZSTD}:
+            edges = offsets_of(table.stored[blocks])
+            self.read_stored(blocks, stored := np.empty(edges[-1], np.uint8))
+            if decode_frames(stored, edges[:-1].tolist(), table.decoded[blocks].tolist(), out):
+                return
+        super().load_joined(blocks, out)
 
     def read_stored(self, blocks: Ints, out: Bytes) -> None:
         """Read blocks, undecoded, straight into `out`, and check them while they are in cache."""
         starts, sizes = self._offsets[blocks], self.index.blocks.stored[blocks]
-        firsts = [0, *(np.flatnonzero(starts[1:] != (starts + sizes)[:-1]) + 1).tolist()]
-        stretches = split(out.data, np.add.reduceat(sizes, firsts))
-        for start, stretch in zip(starts[firsts].tolist(), stretches, strict=True):
-            self._file.read_into(start, stretch)
-        self.check(blocks, split(out.data, sizes))
+        edges = offsets_of(sizes)
+        cuts = (np.diff(starts - edges[:-1]) != 0) | (np.diff(edges[:-1] // _READ_BYTES) != 0)
+        data, places, found = out.data, edges.tolist(), list[int]()
+        for first, stop in pairwise([0, *(np.flatnonzero(cuts) + 1).tolist(), len(blocks)]):
+            self._file.read_into(starts.item(first), data[places[first] : places[stop]])
+            found += [checksum(data[a:b]) for a, b in pairwise(places[first : stop + 1])]
+        self.compare(blocks, found)
 
     def map(self) -> Map | None:
         return self._file.map()
@@ -96,8 +109,10 @@ class BinaryFile(Stored):
             self.schema = self._manifest_reader.schema(self.trailer)
         self.version, self.length = header.version, self.trailer.rows
         self.digest = f"{self.trailer.digest:016x}"
+        # A remote index waits for the first read, to keep opening cheap.
         if self.access != Access.NETWORK:
-            _ = self.arrays  # A remote index waits for the first read, to keep opening cheap.
+            is_raw = not self.index.blocks.codecs.any()
+            self.access = Access.MAP if is_raw and isinstance(file, LocalFile) else Access.DISK
 
     def open_store(self) -> FileBlocks:
         limits = self.session.limits

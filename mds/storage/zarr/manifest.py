@@ -97,7 +97,9 @@ def hex_checksum(data: bytes) -> str:
 
 
 def damaged(problem: str) -> CorruptFileError:
-    return CorruptFileError(f"{problem}; restore it from a copy, or save the set again")
+    return CorruptFileError(
+        f"{problem}; restore it from a copy, or remove it and save the set again"
+    )
 
 
 def plain_zarr() -> FormatError:

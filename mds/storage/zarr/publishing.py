@@ -1,6 +1,7 @@
 """Putting a new store in the place of an old one, so that readers always find one of them whole."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,6 +14,8 @@ from mds.storage.documents import VERSION
 from mds.storage.places import LocalPlace, Place, naming_os_errors
 from mds.storage.remote import RemotePlace
 from mds.storage.zarr.manifest import ROOT, Root
+
+_HARMLESS = {ROOT, ".DS_Store"}
 
 
 def publish(place: Place, write_arrays: Callable[[Place], Root], sync: bool) -> None:
@@ -47,10 +50,14 @@ def replaceable_root(place: Place) -> Root | None:
         root = Root.decode(data)
         if root.manifest is None or root.staged is not None:
             return root  # What else is here is left over from an interrupted save of ours.
-        ours = {ROOT, ".DS_Store", *(entry.path for entry in root.checked_manifest().arrays)}
+        ours = {*_HARMLESS, *(entry.path for entry in root.checked_manifest().arrays)}
     except MdsError as error:
         raise _occupied(place, str(error).partition(";")[0]) from None
-    if foreign := sorted(name for name in set(entries) - ours if not atomic.is_temporary(name)):
+    foreign = [name for name in set(entries) - ours if not atomic.is_temporary(name)]
+    for array in set(entries) & ours - _HARMLESS:
+        names = (name for name in place.child(array).entries() if name not in _HARMLESS)
+        foreign += [f"{array}/{name}" for name in names if not re.fullmatch(r"c(\.[0-9]+)+", name)]
+    if foreign := sorted(foreign):
         raise _occupied(place, f"{foreign[:3]} in it were not written by mds")
     return root
 

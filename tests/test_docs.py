@@ -1,0 +1,58 @@
+"""The manual's code runs, and its links lead somewhere.
+
+A page's Python blocks run in order, as one script, in an empty folder. To leave one out, put
+`<!-- not run: REASON -->` on the line before it.
+"""
+
+import re
+
+import pytest
+
+from tests.support import ROOT
+from tests.support.manual import PAGES, pages_with_code, run_page
+
+
+@pytest.mark.parametrize("page", pages_with_code(frameworks=False), ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page, tmp_path):
+    run_page(page, tmp_path)
+
+
+def test_a_failing_block_is_reported_at_its_line(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "```python\nzero = 0\n```\n"
+        "<!-- not run: it would stop here -->\n```python\nraise SystemExit\n```\n"
+        "- In a list:\n  ```python\n  1 / zero\n  ```\n"
+    )
+    with pytest.raises(AssertionError, match=r"(?s)line 10.*ZeroDivisionError"):
+        run_page(page, tmp_path)
+
+
+def prose(page):
+    return re.sub(r"(?ms)^ *```.*?^ *```", "", page.read_text("utf-8"))
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", re.sub(r"`[^`]*`", "", prose(page))):
+        path, _, anchor = link.partition("#")
+        target = page.parent / (path or page.name)
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            yield link
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(ROOT.glob("spec/*.md"))], ids=lambda page: page.name
+)
+def test_links_resolve(page):
+    assert list(broken_links(page)) == []
+
+
+def test_a_broken_link_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# A `b`, c\n[1](#a-b-c) [2](page.md#d) [`3`](gone.md) [4](https://x) `[5](y)`")
+    assert list(broken_links(page)) == ["page.md#d", "gone.md"]

@@ -39,8 +39,18 @@ __all__ = [
     "load",
     "merge",
     "open",
+    "pack",
+    "read_arrays",
+    "read_idx",
+    "read_kaldi",
+    "read_mnist",
+    "read_nd4j",
+    "read_sequences",
+    "read_vectors",
     "recover",
+    "reshard",
     "verify",
+    "write_nd4j",
 ]
 
 # Imported at first use, to keep `import mds` quick.
@@ -57,7 +67,19 @@ _ON_DEMAND = {
     "write_nd4j": "mds.interop.nd4j",
 }
 
-if not _TYPE_CHECKING:
+if _TYPE_CHECKING:
+    from mds import keras as keras
+    from mds import ray as ray
+    from mds import torch as torch
+    from mds.dataset.packing import pack
+    from mds.dataset.resharding import reshard
+    from mds.interop.arrays import read_arrays
+    from mds.interop.idx import read_idx, read_mnist
+    from mds.interop.kaldi import read_kaldi
+    from mds.interop.nd4j import read_nd4j, write_nd4j
+    from mds.interop.sequences import read_sequences
+    from mds.interop.vectors import read_vectors
+else:
 
     def __getattr__(name: str) -> object:
         if name in _ON_DEMAND:
@@ -65,3 +87,8 @@ if not _TYPE_CHECKING:
         if name in ("keras", "ray", "torch"):
             return _importlib.import_module(f"mds.{name}")
         raise AttributeError(f"module 'mds' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    # Without the frameworks: `help` fetches every name here, and theirs may not be installed.
+    return [*__all__, "__version__"]

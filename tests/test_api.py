@@ -1,0 +1,169 @@
+"""The public names, signatures, commands and flags, against api.txt.
+
+A line there may be added, or gain an optional parameter. Any other change breaks users' programs.
+After an addition, run `python -m tests.test_api` to write the file again.
+"""
+
+import ast
+import difflib
+import inspect
+import io
+import re
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+
+import mds
+from mds.cli.app import build
+from mds.sampling.cursor import Resumable
+from tests.support import ROOT, speech
+
+PINNED = Path(__file__).with_name("api.txt")
+FRAMEWORKS = {"keras": "mds/keras.py", "ray": "mds/ray/__init__.py", "torch": "mds/torch.py"}
+# Users get these from a call, so their constructors are private.
+NEVER_BUILT = {"LazyDataSet", "Loader", "Batch"}
+OPERATORS = {
+    *("__contains__", "__enter__", "__eq__", "__exit__"),
+    *("__getitem__", "__iter__", "__len__", "__next__"),
+}
+
+
+def is_public(name):
+    return not name.startswith("_") or name in OPERATORS
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def members(name, cls):
+    own = [base for base in cls.__mro__ if base.__module__.startswith("mds.")]
+    names = {member for base in own for member in vars(base)}
+    if is_dataclass(cls):
+        names |= {field.name for field in fields(cls)}
+    return [member_line(name, cls, member) for member in sorted(filter(is_public, names))]
+
+
+def member_line(name, owner, member):
+    value = getattr(owner, member, None)
+    is_method = inspect.isroutine(value) and member not in OPERATORS
+    return f"{name}.{member}{signature(value) if is_method else ''}"
+
+
+def results():
+    """What calls return, of types that `mds` does not export. Only these members are public."""
+    data, file = speech(), io.BytesIO()
+    data.save(file)
+    file.seek(0)
+    audio, tokens = data.schema["audio"], mds.open(data).features["tokens"]
+    for name, result, public in [
+        ("Batches", data.batches(1), "__len__ __next__ epochs_completed"),
+        ("Batches", data.batches(1), "load_state_dict state_dict"),
+        ("FieldSchema", audio, "classes depth dtype mask name pad_value role shape time_axis"),
+        ("FieldSchema.mask", audio.mask, "dtype shape"),
+        ("LazyArray", tokens, "__getitem__ __iter__ __len__"),
+        ("LazyArray", tokens, "dtype lengths nbytes ndim shape"),
+        ("Packed", mds.pack(data, "tokens"), "clip data labels mask"),
+        ("Recovery", mds.recover(file, io.BytesIO()), "lost saved tail_unknown"),
+        ("Schema", data.schema, "__contains__ __getitem__ __iter__ __len__"),
+        ("Schema", data.schema, "attrs fields has_metadata"),
+    ]:
+        yield from (member_line(name, result, m) for m in public.split() if hasattr(result, m))
+
+
+def package():
+    for name in mds.__all__:
+        value = getattr(mds, name)
+        if not inspect.isclass(value):
+            yield f"mds.{name}{signature(value)}"
+        elif issubclass(value, Exception):
+            yield f"mds.{name}: {', '.join(base.__name__ for base in value.__bases__)}"
+        else:
+            yield f"mds.{name}{'' if name in NEVER_BUILT else signature(value)}"
+            yield from members(f"mds.{name}", value)
+    yield from results()
+
+
+def parsed_signature(function):
+    for node in ast.walk(function.args):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    return f"({re.sub(r'^self(, |$)', '', ast.unparse(function.args))})"
+
+
+def parsed_class(name, cls):
+    methods = {node.name: node for node in cls.body if isinstance(node, ast.FunctionDef)}
+    is_built = "__init__" in methods and cls.name not in NEVER_BUILT
+    yield f"{name}{parsed_signature(methods['__init__']) if is_built else ''}"
+    for node in cls.body:
+        if isinstance(node, ast.AnnAssign) and is_public(node.target.id):
+            yield f"{name}.{node.target.id}"
+    for member in filter(is_public, methods):
+        decorators = map(ast.unparse, methods[member].decorator_list)
+        is_method = "property" not in decorators and member not in OPERATORS
+        yield f"{name}.{member}{parsed_signature(methods[member]) if is_method else ''}"
+    if Resumable.__name__ in map(ast.unparse, cls.bases):
+        yield from members(name, Resumable)
+
+
+def frameworks():
+    """From their source, so that no framework has to be installed."""
+    for module, path in FRAMEWORKS.items():
+        nodes = {
+            ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name: node
+            for node in ast.parse((ROOT / path).read_text("utf-8")).body
+            if isinstance(node, ast.Assign | ast.ClassDef | ast.FunctionDef)
+        }
+        for name in ast.literal_eval(nodes["__all__"].value):
+            if isinstance(nodes[name], ast.ClassDef):
+                yield from sorted(parsed_class(f"mds.{module}.{name}", nodes[name]))
+            else:
+                yield f"mds.{module}.{name}{parsed_signature(nodes[name])}"
+
+
+def usage(parameter):
+    if parameter.param_type_name == "argument":
+        word = parameter.name.upper() + "..." * (parameter.nargs == -1)
+    else:
+        word = "/".join(sorted([*parameter.opts, *parameter.secondary_opts]))
+        word += "" if parameter.is_flag else "="
+    return word if parameter.required else f"[{word}]"
+
+
+def commands(name, command):
+    arguments = [usage(each) for each in command.params if each.param_type_name == "argument"]
+    yield " ".join([name, *arguments])
+    flags = [usage(each) for each in command.params if each.param_type_name == "option"]
+    yield from (f"{name} {flag}" for flag in sorted(flags))
+    for word, subcommand in sorted(getattr(command, "commands", {}).items()):
+        yield from commands(f"{name} {word}", subcommand)
+
+
+def surface():
+    return [*package(), *frameworks(), *commands("$ mds", build())]
+
+
+def test_the_public_surface_is_as_pinned():
+    pinned = PINNED.read_text("utf-8").splitlines()
+    changes = list(difflib.unified_diff(pinned, surface(), "api.txt", "now", n=0, lineterm=""))
+    assert not changes, "\n".join(changes)
+
+
+def test_the_reference_has_every_name_and_signature():
+    page = " ".join((ROOT / "docs/api.md").read_text("utf-8").replace('"', "'").split())
+    missing = []
+    for line in [*package(), *frameworks()]:
+        name, parameters = re.match(r"[\w.]*\.(\w+)(\(.*\))?", line).groups("")
+        pattern = rf"[`.]{name}{re.escape(parameters) or '[`(]'}"
+        if name not in OPERATORS and not re.search(pattern, page):
+            missing.append(line)
+    assert missing == []
+
+
+def test_dir_lists_the_public_names():
+    assert dir(mds) == sorted([*mds.__all__, "__version__"])
+
+
+if __name__ == "__main__":
+    PINNED.write_text("\n".join(surface()) + "\n", "utf-8")

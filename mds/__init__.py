@@ -14,10 +14,6 @@ from mds.core.errors import (
 )
 from mds.core.field import Field
 from mds.core.ragged import Ragged
-from mds.dataset.functions import diff, load, merge, open, recover, verify
-from mds.dataset.sets import LazyDataSet, MultiDataSet
-from mds.dataset.writer import Writer
-from mds.storage.limits import Limits
 
 __version__ = "1.0.0"
 
@@ -55,6 +51,14 @@ __all__ = [
 
 # Imported at first use, to keep `import mds` quick.
 _ON_DEMAND = {
+    "LazyDataSet": "mds.dataset.sets",
+    "Limits": "mds.storage.limits",
+    "MultiDataSet": "mds.dataset.sets",
+    "Writer": "mds.dataset.writer",
+    "diff": "mds.dataset.functions",
+    "load": "mds.dataset.functions",
+    "merge": "mds.dataset.functions",
+    "open": "mds.dataset.functions",
     "pack": "mds.dataset.packing",
     "read_arrays": "mds.interop.arrays",
     "read_idx": "mds.interop.idx",
@@ -63,7 +67,9 @@ _ON_DEMAND = {
     "read_nd4j": "mds.interop.nd4j",
     "read_sequences": "mds.interop.sequences",
     "read_vectors": "mds.interop.vectors",
+    "recover": "mds.dataset.functions",
     "reshard": "mds.dataset.resharding",
+    "verify": "mds.dataset.functions",
     "write_nd4j": "mds.interop.nd4j",
 }
 
@@ -71,19 +77,24 @@ if _TYPE_CHECKING:
     from mds import keras as keras
     from mds import ray as ray
     from mds import torch as torch
+    from mds.dataset.functions import diff, load, merge, open, recover, verify
     from mds.dataset.packing import pack
     from mds.dataset.resharding import reshard
+    from mds.dataset.sets import LazyDataSet, MultiDataSet
+    from mds.dataset.writer import Writer
     from mds.interop.arrays import read_arrays
     from mds.interop.idx import read_idx, read_mnist
     from mds.interop.kaldi import read_kaldi
     from mds.interop.nd4j import read_nd4j, write_nd4j
     from mds.interop.sequences import read_sequences
     from mds.interop.vectors import read_vectors
+    from mds.storage.limits import Limits
 else:
 
     def __getattr__(name: str) -> object:
         if name in _ON_DEMAND:
-            return getattr(_importlib.import_module(_ON_DEMAND[name]), name)
+            found = globals()[name] = getattr(_importlib.import_module(_ON_DEMAND[name]), name)
+            return found
         if name in ("keras", "ray", "torch"):
             return _importlib.import_module(f"mds.{name}")
         raise AttributeError(f"module 'mds' has no attribute {name!r}")

@@ -313,7 +313,7 @@ def test_progress_rises_to_its_total(path, tmp_path):
 
 def test_importing_loads_nothing_heavy():
     heavy = {"zarr", "numcodecs", "fsspec", "typer", "rich", "torch", "ray", "ml_dtypes"}
-    assert not heavy & set(run_python("print(*sys.modules)").split())
+    assert not heavy & set(run_python("mds.load, mds.Writer; print(*sys.modules)").split())
 
 
 def test_urls(suffix, tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
 from mds.core import compare
 from mds.core.errors import SchemaError
@@ -87,11 +87,24 @@ def load(
     ).load(progress=progress)
 
 
+class _MergeOptions(TypedDict, total=False):
+    time_axis: TimeAxis
+    promote: bool
+    format: Format
+    compression: Compression
+    sync: bool
+    storage_options: StorageOptions
+    limits: Limits | None
+    progress: Progress | None
+
+
 @overload
-def merge(sources: Sources, *, out: None = None, **options: Any) -> MultiDataSet: ...
+def merge(
+    sources: Sources, *, out: None = None, **options: Unpack[_MergeOptions]
+) -> MultiDataSet: ...
 @overload
-def merge(sources: Sources, *, out: Target, **options: Any) -> LazyDataSet: ...
-def merge(  # type: ignore[misc]
+def merge(sources: Sources, *, out: Target, **options: Unpack[_MergeOptions]) -> LazyDataSet: ...
+def merge(
     sources: Sources,
     *,
     out: Target | None = None,

@@ -19,7 +19,7 @@ from mds.storage.places import Place
 from mds.storage.sinks import Sink
 from mds.storage.system import Buffer
 
-# S3 allows 10,000 parts, so this allows objects of 320 GiB.
+# S3 allows 10,000 parts, so this allows objects of 312 GiB.
 _UPLOAD_PART_BYTES = 32 << 20
 
 

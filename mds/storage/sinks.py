@@ -33,7 +33,8 @@ class StreamSink:
         self._stream = stream
 
     def write(self, data: Buffer) -> None:
-        view = memoryview(data)
+        # The caller fills its buffer again, and a home-made stream may keep what it is given.
+        view = memoryview(data if isinstance(self._stream, io.IOBase) else bytes(data))
         while view:
             # An unbuffered stream may take only a part; a home-made one may not say.
             written: int | None = self._stream.write(view)

@@ -34,7 +34,8 @@ from mds.storage.system import Buffer
 
 # Small enough that a random row costs little to check or fetch; large enough to compress well.
 BLOCK_BYTES = 64 << 10
-_GATHERED_BYTES = 256 << 10
+# Writes end at multiples of this. Linux then caches the file in huge pages, which map far faster.
+_PAGE_BYTES = 2 << 20
 _TASK_BYTES = 512 << 10
 
 
@@ -54,21 +55,27 @@ class Encoder:
         self._rows = 0 if previous is None else previous.rows
         self._layouts: dict[bytes, int] = {}
         self._parts, self._runs, self._blocks = bytearray(), bytearray(), bytearray()
-        self._gathered = bytearray()
+        self._page, self._held = np.empty(_PAGE_BYTES, np.uint8).data, 0
 
     def _write(self, data: Buffer) -> None:
-        self.position += len(data)
-        if len(data) < _GATHERED_BYTES:
-            self._gathered += data
-        if len(data) >= _GATHERED_BYTES or len(self._gathered) >= _GATHERED_BYTES:
-            self._flush()
-        if len(data) >= _GATHERED_BYTES:
-            self._sink.write(data)
+        view = memoryview(data)
+        while view:
+            room = -self.position % _PAGE_BYTES or _PAGE_BYTES
+            if self._held or len(view) < room:
+                size = min(room, len(view))
+                self._page[self._held : self._held + size] = view[:size]
+                self._held += size
+                if size == room:
+                    self._flush()
+            else:
+                size = len(view) - (len(view) - room) % _PAGE_BYTES
+                self._sink.write(view[:size])
+            self.position, view = self.position + size, view[size:]
 
     def _flush(self) -> None:
-        data, self._gathered = self._gathered, bytearray()
-        if data:
-            self._sink.write(data)
+        held, self._held = self._held, 0
+        if held:
+            self._sink.write(self._page[:held])
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
@@ -79,7 +86,7 @@ class Encoder:
             yield
             self._flush()
         except BaseException:
-            self.position, self._rows, self._gathered = position, rows, bytearray()
+            self.position, self._rows, self._held = position, rows, 0
             self._layouts = dict(list(self._layouts.items())[:layouts])
             for table, size in zip((self._parts, self._runs, self._blocks), sizes, strict=True):
                 del table[size:]

@@ -26,7 +26,7 @@ from mds.storage.stored import Stored
 # Longer requests would leave other connections idle.
 _REQUEST_BYTES = 4 << 20
 # What is read at once is still in the cache when it is hashed.
-_READ_BYTES = 1 << 20
+_READ_BYTES = 2 << 20
 
 
 class FileBlocks(BlockStore):

@@ -17,7 +17,7 @@ CALLS = (
 
 @contextmanager
 def intercepted(hook):
-    """Send each call that changes the disk through `hook(name, real, *arguments)`, one at a time."""
+    """Send each change to the disk through `hook(name, real, *arguments)`, one at a time."""
     lock = threading.RLock()
 
     def wrap(name, real):
@@ -99,7 +99,7 @@ class Disk:
                 self._synced[inode], self._unsynced[inode] = self._now(inode), []
 
     def after_power_cut(self, random, inode=None):
-        """A folder as a dict and a file as bytes, with unsynced writes dropped, torn or reordered."""
+        """Folders as dicts and files as bytes. Unsynced writes are dropped, torn or reordered."""
         inode = inode or self._root
         synced = self._synced[inode]
         if isinstance(synced, dict):

@@ -37,7 +37,7 @@ def check_every_flip_and_cut(name, folder):
     good = mds.load(path)
     for _ in every_flip(path):
         if any(list(outcomes(path, good))):
-            with pytest.raises(mds.CorruptFileError, match="data is whole|schema fails"):
+            with pytest.raises(mds.CorruptFileError, match=r"data is whole|schema fails"):
                 mds.verify(path)
     for size in reversed(range(path.stat().st_size)):
         os.truncate(path, size)

@@ -28,7 +28,7 @@ CASES = {
     "save, lazy": (SAVED, "mds.open('{folder}/set.mds').save('{folder}/out.mds', sync=False)"),
     "save, lazy and shuffled": (
         SAVED,
-        "mds.open('{folder}/set.mds').shuffle(0).save('{folder}/out.mds', sync=False)",
+        "ds = mds.open('{folder}/set.mds'); ds.shuffle(0).save('{folder}/out.mds', sync=False)",
     ),
     "save, lazy, to Zarr": (
         f"import zarr; {SAVED}",
@@ -84,7 +84,10 @@ def run(folder, size):
         for scale in (1, 10):
             (scratch := folder / "growth").mkdir()
             values = {"folder": scratch, "size": size * scale, "shards": size * scale // 500_000}
-            duration, added = in_new_process(*(code.format(**values) for code in codes))
-            cells.append(f"{duration:.2f} s | {added / MB:.0f} MB")
+            duration, added, mapped = in_new_process(*(code.format(**values) for code in codes))
+            memory = f"{added / MB:.0f} MB"
+            if mapped > 20 * MB:
+                memory = f"{(added - mapped) / MB:.0f} MB, and {mapped / MB:,.0f} MB mapped"
+            cells.append(f"{duration:.2f} s | {memory}")
             remove(scratch)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

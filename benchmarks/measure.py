@@ -71,15 +71,14 @@ def resident(name):
     return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) * 1024
 {setup}
 open("/proc/self/clear_refs", "w").write("5")
-before, start = resident("VmRSS"), time.perf_counter()
+before, mapped, start = resident("VmRSS"), resident("RssFile"), time.perf_counter()
 {work}
-print(time.perf_counter() - start, resident("VmHWM") - before)
+print(time.perf_counter() - start, resident("VmHWM") - before, resident("RssFile") - mapped)
 """
 
 
 def in_new_process(setup, work):
-    """The seconds that `work` takes, and how far it raises peak resident memory (Linux)."""
+    """Seconds, the rise in peak resident memory, and how much of it is mapped files (Linux)."""
     code = _CHILD.format(setup=textwrap.dedent(setup), work=textwrap.dedent(work))
     output = subprocess.run([sys.executable, "-c", code], check=True, stdout=subprocess.PIPE).stdout
-    duration, added = output.split()
-    return float(duration), int(added)
+    return tuple(map(float, output.split()))

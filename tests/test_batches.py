@@ -84,6 +84,7 @@ settings = st.fixed_dictionaries(
         (9, "drop", []),
     ],
 )
+@pytest.mark.filterwarnings("ignore:these batches are used up")
 def test_the_last_batch(size, last, expected):
     for data in (numbered(5), Watched(numbered(5))):
         batches = data.batches(size, last=last, epochs=2)
@@ -401,3 +402,10 @@ def test_an_iterator_outlives_a_fork_and_does_not_hold_up_the_exit(path):
             print(os.waitpid(child, 0)[1])
     """
     assert run_python(code, path) == "0"
+
+
+def test_a_second_loop_over_used_batches_warns():
+    batches = numbered(4).batches(2)
+    assert flat(batches) == [0, 1, 2, 3]
+    with pytest.warns(UserWarning, match="used up"):
+        assert flat(batches) == []

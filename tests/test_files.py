@@ -347,3 +347,10 @@ def test_a_stream_that_would_block_is_an_error():
         pytest.raises(BlockingIOError),
     ):
         MultiDataSet(np.arange(10**6)).save(pipe)
+
+
+def test_a_name_of_another_format_is_refused(tmp_path):
+    with pytest.raises(mds.SchemaError, match="named as another format"):
+        speech().save(tmp_path / "set.npz")
+    speech().save(tmp_path / "set.npz", format="mds")
+    assert mds.load(tmp_path / "set.npz") == speech()

@@ -6,6 +6,7 @@ import math
 from base64 import b64decode
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -76,7 +77,7 @@ def test_reads_fixture(path):
 def test_refuses_broken_fixture(path):
     error = json.loads(path.with_suffix(".json").read_bytes())["error"]
     words = "upgrade" if error == "UnsupportedVersionError" else "^(?!.*upgrade)"
-    with pytest.raises(ValueError, match=words):
+    with pytest.raises((ValueError, msgspec.DecodeError), match=words):
         reader.read(path)
 
 

@@ -379,6 +379,7 @@ def test_a_job_that_another_has_overtaken_does_not_commit(folder):
     assert mds.open(folder) == numbers(5)
 
 
+@pytest.mark.filterwarnings("ignore:.*is a shard set, so")
 def test_files_that_are_not_ours_stay(folder):
     subfolder = shard_paths(folder)[0].parent
     (folder / "mds-shards-old").mkdir()
@@ -392,6 +393,7 @@ def test_files_that_are_not_ours_stay(folder):
     assert sorted(os.listdir(subfolder)) == [".notes.tmp", "notes.txt"]
 
 
+@pytest.mark.filterwarnings("ignore:.*is a shard set, so")
 def test_a_job_does_not_read_its_own_output(tmp_path):
     speech(12).save(tmp_path / "a.mds")
     for _ in range(2):
@@ -423,3 +425,12 @@ def test_bad_options_are_refused(tmp_path, options, error, words):
     with pytest.raises(error, match=words):
         reshard(numbers(1000), tmp_path, **options)
     assert files(tmp_path) == []
+
+
+def test_files_beside_a_shard_set_are_not_ignored_silently(tmp_path):
+    mds.reshard(mds.MultiDataSet([1, 2]), tmp_path, shards=2)
+    mds.MultiDataSet([3]).save(tmp_path / "late.mds")
+    with pytest.warns(UserWarning, match=r"late\.mds"):
+        assert len(mds.open(tmp_path)) == 2
+    with pytest.raises(mds.SchemaError, match="one by one"):
+        mds.recover(tmp_path, tmp_path.parent / "out.mds")

@@ -21,6 +21,7 @@ _IN_A_SHELL = {
     r"only=\[\.\.\.\]": "--only",
     r"(?<=as )unknown=": "--unknown",
     r"ds\.replace or mds\.open\(fields=\.\.\.\)": "--field",
+    r"with mds\.open\(fields=\.\.\.\)": "with `mds convert --field`",
     r"(?<= )storage_options\b": "--storage-option",
     r"mds\.read_(mnist|idx|sequences|vectors|kaldi|arrays|nd4j)\b(\([^)]*\))?": r"`mds import \1`",
 }

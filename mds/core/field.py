@@ -157,7 +157,10 @@ def check_field(field: FieldSchema, *, time_axis_may_follow: bool = False) -> No
         )
     if field.classes is not None:
         if field.dtype.kind not in "iu":
-            raise SchemaError(f"classes name integer codes, found {field.column}; convert it")
+            raise SchemaError(
+                f"classes name integer codes, found {field.column}; "
+                "np.unique(names, return_inverse=True) gives classes and codes"
+            )
         if len(set(field.classes)) < len(field.classes):
             repeated = Counter(field.classes).most_common(1)[0][0]
             raise SchemaError(f"the class {repeated!r} is listed twice; names must be unique")

@@ -114,6 +114,8 @@ def _resolve_shape(inputs: Sequence[_Input], time_axis: int | None) -> Shape:
         way_out = "the items of a Ragged must agree in shape"
     elif time_axis is None:
         way_out = "if the axis that differs is time, declare it with time_axis= to have it padded"
+        if len(first.shape) != 2:
+            way_out += " (by the field's name, as one number serves only rank 3)"
     else:
         way_out = f"only time_axis={time_axis} is padded, so the other axes must agree"
     _agree(inputs, "the shape", lambda f: f.column, way_out, lambda f: _without(f.shape, time_axis))
@@ -195,20 +197,22 @@ def _mask_shape(fields: Sequence[FieldSchema], merged: FieldSchema, padded: bool
     return ()
 
 
+def _holds(wide: DType, narrow: DType) -> bool:
+    # To NumPy, None equals float64.
+    return (common := widest([wide, narrow])) is not None and common == wide
+
+
 def fits(part: FieldSchema, whole: FieldSchema) -> bool:
     """Whether rows stored as `part` can be read as `whole` with nothing lost."""
     if (
-        widest([part.dtype, whole.dtype]) != whole.dtype
+        not _holds(whole.dtype, part.dtype)
         or _without(part.shape, whole.time_axis) != _without(whole.shape, whole.time_axis)
         or part.shape > whole.shape
     ):
         return False
     if whole.mask is None:
         return part.mask is None and part.shape == whole.shape
-    if (
-        _mask_dtype(part) != BOOL
-        and widest([_mask_dtype(part), whole.mask.dtype]) != whole.mask.dtype
-    ):
+    if _mask_dtype(part) != BOOL and not _holds(whole.mask.dtype, _mask_dtype(part)):
         return False
     axes = zip(part.shape, part.mask_axes(), whole.shape, whole.mask_axes(), strict=True)
     return all(

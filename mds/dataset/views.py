@@ -10,6 +10,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mds.core import plain
 from mds.core.dtypes import Array, Ints, dtype_name
+from mds.core.errors import concerning
 from mds.core.ragged import Ragged
 from mds.core.rows import is_single, to_rows
 from mds.core.schema import METADATA, FieldSchema, Key
@@ -69,7 +70,9 @@ class Metadata(Sequence[Any]):
         return items[0] if is_single(index) else items
 
     def _decode(self, rows: Any) -> list[Any]:
-        return plain.decode_items(self._source.take(rows, [METADATA])[METADATA])
+        encoded = self._source.take(rows, [METADATA])[METADATA]
+        with concerning(self._source.name or "the set"):
+            return plain.decode_items(encoded)
 
     def __iter__(self) -> Iterator[Any]:
         for rows in chunks(self._source, [METADATA], budget=1 << 18):

@@ -60,8 +60,10 @@ def _find(folder: Path, name: str) -> Path:
     for path in sorted(folder.iterdir()):
         if pattern.fullmatch(path.name) and path.is_file():
             return path
+    has_test = name.startswith("train") and any(folder.glob("t10k*"))
+    hint = '; for its t10k files, choose the split "test"' if has_test else ""
     raise FileNotFoundError(
-        errno.ENOENT, f"No {name} (plain, .gz or .xz) in the folder", str(folder)
+        errno.ENOENT, f"No {name} (plain, .gz or .xz) in the folder{hint}", str(folder)
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from mds.core.errors import SchemaError, concerning
+from mds.core.errors import SchemaError, concerning, warn
 from mds.sampling import orders
 from mds.sampling.epochs import VERSION, Plan
 
@@ -115,11 +115,18 @@ class Batches(Resumable, Iterator[T]):
     ) -> None:
         self._cursor, self._read = cursor, read
         self._stream: Iterator[T] = iter(())
+        self._has_ended = False
+
+    def __iter__(self) -> Iterator[T]:
+        if self._has_ended and len(self):
+            warn("these batches are used up; pass epochs=, or call batches() again for each epoch")
+        return self
 
     def __next__(self) -> T:
         cursor = self._cursor
         while (batch := next(self._stream, None)) is None:
             if cursor.position == cursor.per_pass:
+                self._has_ended = True
                 raise StopIteration
             self._stream = self._read(cursor.plan, cursor.position, cursor.per_pass)
         cursor.position += 1
@@ -132,4 +139,4 @@ class Batches(Resumable, Iterator[T]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state of the same set and settings, without reading what is skipped."""
         self._cursor.restore(state, self._cursor.per_pass)
-        self._stream = iter(())
+        self._stream, self._has_ended = iter(()), False

@@ -76,7 +76,7 @@ class ByteFile(ABC):
         self.check_unchanged()
         return CorruptFileError(
             f"the file ends before byte {wanted:,}, so it was cut short; copy it again, "
-            "or save what is left with `mds recover`"
+            "or save its earlier commits with `mds recover`"
         )
 
 

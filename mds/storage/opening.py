@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PurePath
 
-from mds.core.errors import concerning
+from mds.core.errors import concerning, warn
 from mds.core.source import Source
 from mds.core.text import natural_order
 from mds.core.threads import NETWORK_THREADS, ordered_map
@@ -56,15 +56,19 @@ def open_place(place: Place, session: Session, skip: Place | None = None) -> lis
         store.check_documents()
         return [_kept(store, session)]
     entries = place.entries()
+    # Hidden names, such as the "._a.mds" that macOS leaves, are not data.
+    names = [name for name in entries if name.lower().endswith(_SUFFIXES) and name[0] != "."]
     if shards_manifest.NAME in entries:
+        if names:
+            warn(
+                f"{place.name!r} is a shard set, so files in it such as {min(names)!r} are not read"
+            )
         return open_shards(place, session)
     with concerning(place.name):
         if {".zgroup", ".zarray"} & set(entries):
             raise zarr_manifest.plain_zarr()
         if entries and place.base_name.lower().endswith(".zarr"):
             raise zarr_manifest.damaged(f"its {zarr_manifest.ROOT} is missing")
-    # Hidden names, such as the "._a.mds" that macOS leaves, are not data.
-    names = [name for name in entries if name.lower().endswith(_SUFFIXES) and name[0] != "."]
     if sources := _open_all(map(place.child, names), session, skip):
         return sources
     if any(map(shards_manifest.SUBFOLDER.fullmatch, entries)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from mds.core.errors import concerning
+from mds.core.errors import SchemaError, concerning
 from mds.core.joined import Joined
 from mds.core.progress import Meter
 from mds.core.schema import Schema
@@ -16,6 +16,7 @@ from mds.storage.binary.salvage import salvage
 from mds.storage.cache import Session
 from mds.storage.files import StreamFile
 from mds.storage.places import Place
+from mds.storage.shards.manifest import NAME as SHARDS_MANIFEST
 from mds.storage.stored import Stored
 from mds.storage.zarr.reader import ZarrStore, find_root
 
@@ -47,6 +48,11 @@ def find_intact(source: Any, session: Session) -> tuple[Source, Recovery]:
     if isinstance(source, Place) and (root := find_root(source)):
         store = ZarrStore(source, root, session)
         return _intact(store.schema, [(0, store)], store.length, tail_unknown=False)
+    if isinstance(source, Place) and source.child(SHARDS_MANIFEST).exists():
+        raise SchemaError(
+            f"{source.name} is a shard set; recover its damaged shards one by one elsewhere, "
+            "then reshard those together with the sound ones"
+        )
     file = source.file() if isinstance(source, Place) else StreamFile(source)
     with concerning(file.name):
         return _intact(*salvage(file, session))

@@ -22,6 +22,8 @@ from mds.storage.zarr.writer import write_arrays
 
 Format: TypeAlias = Literal["mds", "zarr"] | None
 
+_OTHER_FORMATS = (".nd4j", ".npy", ".npz", ".h5", ".hdf5")
+
 
 @dataclass(frozen=True)
 class Destination:
@@ -40,6 +42,12 @@ class Destination:
             raise SchemaError(f"format must be 'mds' or 'zarr', found {self.format!r}")
         if isinstance(self.target, io.TextIOBase):
             raise TypeError("the target is open as text; open it with mode 'wb'")
+        name = self.place.base_name.lower() if self.place and not self.format else ""
+        if name.endswith(_OTHER_FORMATS):
+            raise SchemaError(
+                f"{self.target} is named as another format, but would be an .mds file; "
+                "end the name in .mds or .zarr (`mds convert` and write_nd4j write ND4J's format)"
+            )
         if self.place is None and self.format == "zarr":
             raise SchemaError(
                 "a Zarr store is a folder, so it needs a path or a URL, not a file object"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -157,7 +158,7 @@ class Encoder:
 
 def _encoded(run: Run, codec: Codec) -> Iterator[Encoded]:
     item_bytes = max(1, run.column.item_bytes)
-    block_bytes = -(-BLOCK_BYTES // item_bytes) * item_bytes
+    block_bytes = max(1, BLOCK_BYTES // item_bytes) * item_bytes
     if codec == Codec.RAW and run.whole is not None and run.size > CHUNK_BYTES:
         return _hashed_meanwhile(run.whole, block_bytes)
     # Shorter tasks share a small set's compression among the threads more evenly.
@@ -173,12 +174,21 @@ def _encoded(run: Run, codec: Codec) -> Iterator[Encoded]:
 
 def _hashed_meanwhile(data: Bytes, block_bytes: int) -> Iterator[Encoded]:
     """Hand over raw bytes at once, and their entries last: neither thread waits for the other."""
+    step = block_bytes * max(1, CHUNK_BYTES // block_bytes)
+
+    def entries() -> Array:
+        tables = []
+        for start in range(0, len(data), step):
+            tables.append(_encode(Codec.RAW, data[start : start + step], block_bytes).entries)
+            time.sleep(0)  # Hashing a small block keeps the GIL, which the writer needs.
+        return np.concatenate(tables)
+
     with ThreadPoolExecutor(1, "mds") as thread:
-        hashed = thread.submit(_encode, Codec.RAW, data, block_bytes)
+        hashed = thread.submit(entries)
         for start in range(0, len(data), 8 * CHUNK_BYTES):
             piece = data[start : start + 8 * CHUNK_BYTES]
             yield Encoded(piece.data, np.empty(0, BLOCK), len(piece))
-        yield Encoded(b"", hashed.result().entries, 0)
+        yield Encoded(b"", hashed.result(), 0)
 
 
 def _encode(codec: Codec, data: Bytes, block_bytes: int) -> Encoded:

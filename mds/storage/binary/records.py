@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 from typing import NamedTuple
 
@@ -136,7 +137,7 @@ class Trailer(NamedTuple):
 
 def damaged(problem: str) -> CorruptFileError:
     return CorruptFileError(
-        f"{problem}; restore it from a copy, or save what is intact with `mds recover`"
+        f"{problem}; restore it from a copy. `mds recover` saves any commits that are intact"
     )
 
 
@@ -149,6 +150,8 @@ def _foreign(head: bytes) -> str:
         return "it is a zip or HDF5 file; read npz and HDF5 with mds.read_arrays"
     if head.startswith(b"\x93NUMPY"):
         return "it is an .npy file; pass np.load(path) to mds.MultiDataSet"
+    if sum(map(operator.eq, head, MAGIC)) == len(MAGIC) - 1:
+        return "one byte of its magic is wrong; if it was one, `mds recover` saves its rows"
     if head.startswith(MAGIC[:4]):
         return "its magic is altered, as by a transfer in text mode; copy it again as binary"
     return (

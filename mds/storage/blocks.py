@@ -93,7 +93,8 @@ class BlockStore(ABC):
             return
         edges = offsets_of(self.index.blocks.decoded[blocks])
         # Raw blocks need no buffer. Long tasks keep threads from faulting in each other's pages.
-        budget = min(len(out) // (2 * CPU_THREADS), (32 if is_raw else 1) * CHUNK_BYTES)
+        share = len(out) // CPU_THREADS
+        budget = min(share // 2, 32 * CHUNK_BYTES) if is_raw else min(share // 5, CHUNK_BYTES)
         run_all(
             lambda task: self.load_joined(blocks[task], out[edges[task.start] : edges[task.stop]]),
             self.tasks(blocks, budget),

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from mds.core.dtypes import Array, Ints, from_bytes
+from mds.core.dtypes import Array, Bytes, Ints, from_bytes
 from mds.core.schema import Column, Key
 from mds.core.source import Table
 from mds.core.spans import windows
@@ -28,17 +28,31 @@ def direct_reader(arrays: Arrays, columns: dict[Key, Column]) -> Callable[[Ints]
         }
         return partial(_take, whole)
     sizes = np.array([[column.item_bytes] for column in columns.values()])
-    sources = [(key, windows(buffer, each.item_bytes), each) for key, each in columns.items()]
+    # Rows that lie at multiples of their size are an array for `take`, which is the fastest.
+    aligned = (shifts % sizes == 0).all(axis=1, keepdims=True)
+    shifts, steps = np.where(aligned, shifts // sizes, shifts), np.where(aligned, 1, sizes)
+    readers = [
+        (key, _by_row(buffer, column) if is_aligned else _by_byte(buffer, column))
+        for (key, column), is_aligned in zip(columns.items(), aligned[:, 0], strict=True)
+    ]
     parts_of = arrays.parts_of
 
     def gather(rows: Ints) -> Table:
-        starts = shifts.take(parts_of(rows), 1) + sizes * rows
-        return {
-            key: np.ndarray((len(rows), *column.shape), column.dtype, source[own])
-            for (key, source, column), own in zip(sources, starts, strict=True)
-        }
+        places = shifts.take(parts_of(rows), 1)
+        places += steps * rows
+        return {key: read(places[number]) for number, (key, read) in enumerate(readers)}
 
     return gather
+
+
+def _by_row(buffer: Bytes, column: Column) -> Callable[[Ints], Array]:
+    shape = (len(buffer) // column.item_bytes, *column.shape)
+    return partial(from_bytes(buffer, column.dtype, shape).take, axis=0)
+
+
+def _by_byte(buffer: Bytes, column: Column) -> Callable[[Ints], Array]:
+    source, (dtype, shape, _) = windows(buffer, column.item_bytes), column
+    return lambda starts: np.ndarray((len(starts), *shape), dtype, source[starts])
 
 
 def _take(whole: dict[Key, Array], rows: Ints) -> Table:

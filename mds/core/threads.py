@@ -4,6 +4,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import wait as wait_for
 from itertools import chain, islice
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ CHUNK_BYTES = 4 << 20
 # Copies are bound by memory, which a few threads fill.
 CPU_THREADS = min(os.cpu_count() or 1, 4)
 NETWORK_THREADS = 8
+_PATIENCE_SECONDS = 60
 
 
 def ordered_map(
@@ -41,7 +43,9 @@ def ordered_map(
                 break
             if future.cancel():
                 jobs[place] = item, _run_now(function, item)
-        return jobs.popleft()[1].result()
+        found = jobs[0][1].result()
+        jobs.popleft()
+        return found
 
     try:
         for item in chain((first.popleft() for _ in range(2)), items):
@@ -52,7 +56,11 @@ def ordered_map(
             yield result()
     finally:
         if os.getpid() == process:  # A fork does not copy the threads.
-            pool.shutdown(wait, cancel_futures=True)
+            # The collector may run this in any thread, even inside `threading`'s own locks, so it
+            # must never join a thread or wait without a bound.
+            pool.shutdown(wait=False, cancel_futures=True)
+            if wait:
+                wait_for([job for _, job in jobs if not job.cancelled()], _PATIENCE_SECONDS)
 
 
 def _run_now(function: Callable[[T], R], item: T) -> Future[R]:

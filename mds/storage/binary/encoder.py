@@ -183,12 +183,13 @@ def _hashed_meanwhile(data: Bytes, block_bytes: int) -> Iterator[Encoded]:
             time.sleep(0)  # Hashing a small block keeps the GIL, which the writer needs.
         return np.concatenate(tables)
 
-    with ThreadPoolExecutor(1, "mds") as thread:
-        hashed = thread.submit(entries)
-        for start in range(0, len(data), 8 * CHUNK_BYTES):
-            piece = data[start : start + 8 * CHUNK_BYTES]
-            yield Encoded(piece.data, np.empty(0, BLOCK), len(piece))
-        yield Encoded(b"", hashed.result(), 0)
+    thread = ThreadPoolExecutor(1, "mds")
+    hashed = thread.submit(entries)
+    thread.shutdown(wait=False)  # A generator must not join a thread: see `ordered_map`.
+    for start in range(0, len(data), 8 * CHUNK_BYTES):
+        piece = data[start : start + 8 * CHUNK_BYTES]
+        yield Encoded(piece.data, np.empty(0, BLOCK), len(piece))
+    yield Encoded(b"", hashed.result(), 0)
 
 
 def _encode(codec: Codec, data: Bytes, block_bytes: int) -> Encoded:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from mds.core.arguments import Count, Names, Positive, checked
 from mds.core.dtypes import Array, kind
-from mds.core.errors import SchemaError, import_extra
+from mds.core.errors import SchemaError, concerning, import_extra
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema, Key, Schema
 from mds.core.source import Memory, Source, read_padded
@@ -21,15 +22,16 @@ __all__ = ["dataset"]
 _PyDataset: Any = import_extra("keras", "keras").utils.PyDataset
 
 
+@checked
 def dataset(
     ds: DataSet,
-    batch_size: int,
+    batch_size: Positive,
     *,
-    inputs: str | Iterable[str] | None = None,
-    outputs: str | Iterable[str] | None = None,
-    workers: int = 1,
+    inputs: Names | None = None,
+    outputs: Names | None = None,
+    workers: Count = 1,
     use_multiprocessing: bool = False,
-    max_queue_size: int = 10,
+    max_queue_size: Count = 10,
     **options: Any,
 ) -> Any:
     """A `PyDataset` of `(inputs, targets)`, dicts by name, and sample weights if labels have masks.
@@ -47,7 +49,8 @@ def dataset(
     source = source_of(ds)
     schema = source.schema
     outputs = _names(outputs, schema.by_role["label"])
-    schema.require(outputs)
+    with concerning("outputs"):
+        schema.require(outputs)
     for name in outputs:
         _check_weights(schema[name])
     return _Batches(
@@ -88,8 +91,7 @@ class _Batches(_PyDataset):  # type: ignore[misc]
         return inputs, targets, weights
 
     def on_epoch_end(self) -> None:
-        self._epoch += 1
-        self._order = self._plan.order(self._epoch)
+        self._epoch, self._order = self._epoch + 1, self._plan.order(self._epoch + 1)
 
 
 def _names(given: str | Iterable[str] | None, default: Iterable[str]) -> list[str]:
@@ -100,7 +102,7 @@ def _input(schema: Schema, name: str) -> Key:
     choices = {f"{f.name}_mask": f.mask_key for f in schema.fields if f.mask or f.depth}
     choices |= {field.name: field.values_key for field in schema.fields}
     if name not in choices:
-        raise SchemaError(f"there is no input {name!r}; choose among {list(choices)}")
+        raise SchemaError(f"inputs: there is no input {name!r}; choose among {list(choices)}")
     return choices[name]
 
 

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mds.core import plain, ragged
+from mds.core.arguments import Count, Positive, check, checked
 from mds.core.dtypes import dtype_name, to_array
-from mds.core.errors import SchemaError, concerning, import_extra
+from mds.core.errors import ArgumentError, SchemaError, concerning, import_extra
 from mds.core.ragged import Ragged
 from mds.core.rows import as_array, pick, to_rows
 from mds.core.schema import METADATA
 from mds.core.source import Chosen, Memory, Source, read, read_padded
 from mds.dataset.sets import DataSet, source_of
-from mds.sampling.cursor import Cursor, Resumable, cursor_of
+from mds.sampling.cursor import Cursor, Pass, Resumable, cursor_of
 
 __all__ = ["Batch", "Dataset", "Loader", "RaggedTensor", "loader"]
 
@@ -31,6 +32,7 @@ _GROUPS = ("features", "labels", "features_masks", "labels_masks")
 _BATCH_OPTIONS = inspect.signature(DataSet.batches).parameters.keys()
 # With these, a count of batches would no longer say which rows were seen.
 _ORDER_OPTIONS = {"sampler", "batch_sampler", "drop_last", "in_order"}
+_LOADER_FLAGS = {"pin_memory", "persistent_workers"}
 
 
 class RaggedTensor(NamedTuple):
@@ -70,9 +72,13 @@ class Batch:
     def __len__(self) -> int:
         return self._length
 
+    @checked
     def to(self, device: Any, non_blocking: bool = False) -> Batch:
         """The batch with every tensor on `device`."""
-        device = torch.device(device)  # Not a dtype, which would convert labels and masks too.
+        try:
+            device = torch.device(device)  # Not a dtype, which would convert labels and masks too.
+        except (TypeError, RuntimeError) as error:
+            raise ArgumentError(f"device must name a device, found {device!r:.40}") from error
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Batch:
@@ -160,32 +166,21 @@ class Loader(Resumable, _DataLoader):  # type: ignore[misc]
         view = source if isinstance(source, Chosen) else Chosen(source, range(source.length))
         sampler = _Sampler(cursor, view.rows)
         super().__init__(_Reader(view.source, pad), batch_size=None, sampler=sampler, **options)
-        self._cursor, self._turn = cursor, 0
+        self._cursor = cursor
 
     def __iter__(self) -> Iterator[Any]:
-        self._turn += 1
-        return self._counted(super().__iter__(), self._turn)
-
-    def _counted(self, batches: Iterator[Any], turn: int) -> Iterator[Any]:
-        while turn == self._turn:
-            try:
-                batch = next(batches)
-            except StopIteration:
-                return
-            self._cursor.position += 1
-            yield batch
-        raise RuntimeError(
-            "the loader was iterated again or given a state since this iterator began; "
-            "use one iterator at a time, and begin it after load_state_dict"
-        )
+        cursor = self._cursor
+        cursor.begin_turn()
+        return Pass(cursor, cursor.end_of_pass, super().__iter__, super().__iter__())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a state, whatever `num_workers` it was saved with."""
         self._cursor.restore(state)
-        self._turn += 1
+        self._cursor.begin_turn()
 
 
-def loader(ds: DataSet, batch_size: int, *, num_workers: int = 0, **options: Any) -> Loader:
+@checked
+def loader(ds: DataSet, batch_size: Positive, *, num_workers: Count = 0, **options: Any) -> Loader:
     """A `DataLoader` of `Batch`es, each read in one call.
 
     It takes the options of `batches`, and those of `DataLoader` that do not decide the order.
@@ -196,6 +191,8 @@ def loader(ds: DataSet, batch_size: int, *, num_workers: int = 0, **options: Any
             f"the loader chooses its own rows, so it takes no {refused[0]}; use shuffle, last, "
             "rank and world_size, or give mds.torch.Dataset(ds) to a stock DataLoader"
         )
+    for flag in _LOADER_FLAGS & options.keys():
+        options[flag] = check(flag, options[flag], bool)
     source = source_of(ds)
     ours = {name: options.pop(name) for name in _BATCH_OPTIONS & options.keys()}
     cursor = cursor_of(ds.batches(batch_size, **ours))
@@ -210,6 +207,7 @@ class Dataset(_TorchDataset):  # type: ignore[misc]
     serves dense fields; for ragged ones pass `collate_fn=dataset.collate`.
     """
 
+    @checked
     def __init__(self, ds: DataSet, *, metadata: bool = False) -> None:
         self._source = source_of(ds)
         self._metadata = metadata and self._source.schema.has_metadata
@@ -239,8 +237,11 @@ class Dataset(_TorchDataset):  # type: ignore[misc]
                 example["metadata"] = item
         return examples
 
+    @checked
     def collate(self, examples: Sequence[Example]) -> Batch:
         """Examples as a `Batch`, with each ragged field padded with its pad value and masked."""
+        if not examples:
+            raise ArgumentError("examples is empty; give at least one")
         schema, first = self._source.schema, examples[0]
         groups: dict[str, Any] = {group: _Tensors() for group in _GROUPS}
         for group in ("features", "labels"):

@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mds
-from mds.storage.binary.records import TRAILER_SIZE
 from tests.support import flip, speech
 from tests.support.flips import check_every_flip_and_cut, every_flip, outcomes
 from tests.support.forge import saved
@@ -170,11 +169,12 @@ def test_recover_from_any_cut_after_the_first_commit(commits, tmp_path):
         mds.recover(path, tmp_path / "out.mds")
 
 
-@pytest.mark.parametrize("distance", [20, TRAILER_SIZE + 5], ids=["trailer", "tables"])
+@pytest.mark.parametrize("where", ["trailer", "tables"])
 @pytest.mark.parametrize("commit", [1, 2])
-def test_recover_past_a_damaged_manifest(commits, tmp_path, commit, distance):
+def test_recover_past_a_damaged_manifest(commits, tmp_path, commit, where):
     path, ends = commits
-    flip(path, ends[commit] - distance)
+    tables = path.read_bytes().rindex(b'[{"fields"', 0, ends[commit])
+    flip(path, tables + 5 if where == "tables" else ends[commit] - 20)
     assert mds.recover(path, tmp_path / "out.mds").lost == (range(4 * commit, 4 * commit + 4),)
     assert mds.load(tmp_path / "out.mds") == speech()[np.arange(12) // 4 != commit]
 

@@ -1,5 +1,8 @@
 """The merge rules, case by case. test_properties.py checks them at random."""
 
+import itertools
+import warnings
+
 import numpy as np
 import pytest
 
@@ -147,8 +150,11 @@ def test_folders_and_globs(tmp_path):
     for name in ("notes.txt", "._s2.mds", ".s3.mds.1f2e.tmp"):
         (folder / name).write_text("not data")
     assert mds.merge(folder / "s*").features[0].tolist() == [0, 1, 2]
-    for _ in range(2):
+    with warnings.catch_warnings(action="error"):
         assert mds.merge(folder, out=folder / "all.mds").load().features[0].tolist() == [0, 1, 2]
+    for sources in (folder, folder / "[as]*"):
+        with pytest.warns(UserWarning, match=r"all\.mds' is the output, so it is left out"):
+            assert len(mds.merge(sources, out=folder / "all.mds")) == 3
     (tmp_path / "empty").mkdir()
     for nothing in (folder / "x*.mds", folder / "x.mds", folder / "x.zarr", tmp_path / "empty"):
         with pytest.raises(FileNotFoundError) as caught:
@@ -172,3 +178,40 @@ def test_a_recursive_glob_reads_each_shard_once(tmp_path, pattern):
     for number, name in enumerate(["a/1.mds", "a/2.zarr", "b/3.mds"]):
         MultiDataSet([number]).save(tmp_path / name, sync=False)
     assert mds.merge(tmp_path / pattern).features[0].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("pattern", ["g/**/*.mds", "g/**", "g/**/*", "g/**/**/*.mds"])
+def test_a_pattern_follows_links_but_no_loop(tmp_path, pattern):
+    for number, name in enumerate(["g/a.mds", "g/sub/b.mds", "far/c.mds", "outside.mds"]):
+        MultiDataSet([number]).save(tmp_path / name)
+    links = {"g/loop": ".", "g/up": "..", "g/sub/back": "..", "g/z": "../far", "far/home": "../g"}
+    for name, target in links.items():
+        (tmp_path / name).symlink_to(target)
+    assert mds.load(tmp_path / pattern).features[0].tolist() == [0, 1, 2]
+
+
+def test_a_missing_name_with_brackets_is_not_read_as_a_pattern_in_silence(tmp_path):
+    for name in ("a1.mds", "a2.mds", "run1/x.mds", "kept[1]/x.mds"):
+        MultiDataSet([0]).save(tmp_path / name)
+    for name in ("a[1].mds", "a[v2].mds", "run[1]/x.mds", "run[1]/*.mds"):
+        with pytest.warns(UserWarning, match="its brackets are read as a pattern"):
+            mds.open(tmp_path / name)
+    with warnings.catch_warnings(action="error"):
+        lengths = [len(mds.open(tmp_path / n)) for n in ("a[12].mds", "a[0-9]*", "kept[1]/*.mds")]
+    assert lengths == [2, 2, 1]
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.parametrize("steps", [(3, 0), (0, 3), (3, 0, 2), (0, 0)])
+def test_rows_of_zero_steps_read(tmp_path, tiny_blocks, steps, compression):
+    for forms in itertools.product(range(3), repeat=len(steps)):
+        parts = []
+        for number, (length, form) in enumerate(zip(steps, forms, strict=True)):
+            mask = [None, np.ones(4, bool), np.ones((4, length), bool)][form]
+            parts.append(MultiDataSet(Field(np.ones((4, length, 1)), mask=mask, time_axis=1)))
+            parts[-1].save(tmp_path / f"in/{number}.mds", compression=compression, sync=False)
+        lazy = mds.merge(
+            tmp_path / "in", out=tmp_path / "a.mds", compression=compression, sync=False
+        )
+        for rows in ([-1], [0], [len(lazy) - 1, 5, 2]):
+            assert lazy[rows] == mds.merge(parts)[rows]

@@ -19,6 +19,7 @@ from xxhash import xxh3_64_hexdigest
 import mds
 from mds.storage.shards import shuffling
 from tests.support import ROOT, flip, python_command, speech, strategies
+from tests.support.rivals import check_every_race
 
 MANIFEST = "mds-shards.json"
 
@@ -372,13 +373,6 @@ def test_a_damaged_spill_fails_the_job(tmp_path):
         assert files(tmp_path) == []
 
 
-def test_a_job_that_another_has_overtaken_does_not_commit(folder):
-    executor = Inline(lambda number: number == 1 and reshard(numbers(5), folder))
-    with pytest.raises(mds.SourceChangedError, match="one job at a time"):
-        reshard(numbers(9), folder, executor=executor)
-    assert mds.open(folder) == numbers(5)
-
-
 @pytest.mark.filterwarnings("ignore:.*is a shard set, so")
 def test_files_that_are_not_ours_stay(folder):
     subfolder = shard_paths(folder)[0].parent
@@ -396,7 +390,8 @@ def test_files_that_are_not_ours_stay(folder):
 @pytest.mark.filterwarnings("ignore:.*is a shard set, so")
 def test_a_job_does_not_read_its_own_output(tmp_path):
     speech(12).save(tmp_path / "a.mds")
-    for _ in range(2):
+    assert reshard(tmp_path / "**/*.mds", tmp_path / "out") == speech(12)
+    with pytest.warns(UserWarning, match="out' is the output"):
         assert reshard(tmp_path / "**/*.mds", tmp_path / "out") == speech(12)
     assert reshard(tmp_path, tmp_path) == speech(12)
     assert mds.open(tmp_path / "a.mds") == speech(12)
@@ -432,5 +427,23 @@ def test_files_beside_a_shard_set_are_not_ignored_silently(tmp_path):
     mds.MultiDataSet([3]).save(tmp_path / "late.mds")
     with pytest.warns(UserWarning, match=r"late\.mds"):
         assert len(mds.open(tmp_path)) == 2
-    with pytest.raises(mds.SchemaError, match="one by one"):
-        mds.recover(tmp_path, tmp_path.parent / "out.mds")
+
+
+def test_a_second_job_in_a_local_folder_is_refused(folder):
+    def rival(number):
+        with pytest.raises(BlockingIOError, match="another job is writing"):
+            reshard(numbers(5), folder)
+
+    assert reshard(numbers(9), folder, executor=Inline(rival)) == numbers(9)
+
+
+def test_a_job_that_another_has_overtaken_does_not_commit(tmp_path):
+    url = f"memory://{tmp_path.name}/set"
+    executor = Inline(lambda number: number == 1 and reshard(numbers(5), url))
+    with pytest.raises(mds.SourceChangedError, match="one job at a time"):
+        reshard(numbers(9), url, executor=executor)
+    assert mds.open(url) == numbers(5)
+
+
+def test_no_race_of_two_jobs_loses_the_set_where_there_are_no_locks(tmp_path):
+    check_every_race(f"memory://{tmp_path.name}/set", {}, stride=5)

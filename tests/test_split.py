@@ -1,9 +1,12 @@
+import warnings
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import mds
+from mds.sampling import splits
 from tests.support import speech
 
 
@@ -32,6 +35,7 @@ def covers(parts, rows):
         (0, [0.5, 0.5], [0, 0]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:part 0 of the split is empty")
 def test_sizes(rows, sizes, expected):
     parts = numbered(rows).split(sizes)
     assert [len(part) for part in parts] == expected
@@ -97,6 +101,28 @@ def test_groups_and_strata_at_once():
         assert np.bincount(dialects[test]) / np.bincount(dialects) == pytest.approx(0.2, abs=0.025)
         held_out.add(tuple(test))
     assert len(held_out) == 5
+
+
+@pytest.mark.parametrize("strata", ["none", "of groups", "of rows"])
+@pytest.mark.parametrize("shares", [(0.9, 0.1), (0.613, 0.25, 0.137)])
+def test_a_group_has_its_parts_chance_whatever_its_size(strata, shares):
+    groups = np.repeat(np.arange(40), np.linspace(20, 219, 40).astype(int))
+    codes = {"none": None, "of groups": groups % 3, "of rows": np.arange(len(groups)) % 5}[strata]
+    counts, trials, hits = splits.to_counts(shares, len(groups)), 400, np.zeros((len(shares), 40))
+    for seed in range(trials):
+        for part, rows in enumerate(splits.split(counts, seed, codes, groups)):
+            hits[part, np.unique(groups[rows])] += 1
+            assert abs(len(rows) - counts[part]) < 2 * 219
+    for share, by_quarter in zip(shares, hits.reshape(-1, 4, 10).mean(axis=2), strict=True):
+        deviation = np.sqrt(share * (1 - share) / (10 * trials))
+        assert by_quarter / trials == pytest.approx(share, abs=4 * deviation)
+
+
+def test_a_part_that_rounds_to_no_rows_is_warned_of():
+    with pytest.warns(UserWarning, match=r"part 1 of the split is empty, as 0\.1 of 4 examples"):
+        numbered(4).split([0.9, 0.1])
+    with warnings.catch_warnings(action="error"):
+        numbered(4).split([1.0, 0])
 
 
 def test_rare_strata_do_not_bend_the_sizes_of_a_grouped_split():

@@ -3,6 +3,8 @@
 import gc
 import os
 import pickle
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import pytest
 import mds
 from mds import MultiDataSet
 from mds.storage import system
-from tests.support import ROOT, run_python, speech
+from tests.support import ROOT, python_command, run_python, speech
 from tests.support.faults import intercepted
 
 
@@ -164,3 +166,71 @@ def test_a_forgotten_writer_warns(path):
         del writer
         gc.collect()
     assert not os.listdir(path.parent)
+
+
+@pytest.mark.parametrize("rows", [10, 3000])
+def test_threads_share_a_writer(path, rows):
+    def work(number):
+        writer.append(MultiDataSet(np.full((rows, 200), number)))
+        if number % 3 == 0:
+            writer.commit()
+
+    with mds.Writer(path, sync=False) as writer, ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(12)))
+    batches = mds.load(path).features[0].reshape(12, -1)
+    assert sorted(batches.min(axis=1)) == sorted(batches.max(axis=1)) == list(range(12))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("commits", [0, 1])
+def test_a_forked_child_is_refused_and_disturbs_nothing(path, commits):
+    code = f"""
+        import os
+        data = mds.MultiDataSet([1, 2])
+        with mds.Writer(sys.argv[1]) as writer:
+            writer.append(data)
+            if {commits}:
+                writer.commit()
+            if not os.fork():
+                for call in (lambda: writer.append(data), writer.commit, writer.close):
+                    try:
+                        call()
+                    except mds.MdsError as error:
+                        print(error)
+                sys.exit()
+            os.wait()
+            writer.append(data)
+    """
+    assert run_python(code, path).count("belongs to the process that opened it") == 3
+    assert mds.load(path) == MultiDataSet([1, 2, 1, 2])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_worker_does_not_keep_the_lock_of_its_killed_parent(path):
+    code = """
+        import os
+        writer = mds.Writer(sys.argv[1], "a")
+        if os.fork():
+            os._exit(0)
+        print(flush=True)
+        sys.stdin.read()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(python_command(code, path), **pipes) as parent:
+        parent.stdout.readline()
+        parent.wait()
+        mds.Writer(path, "a").close()
+
+
+def test_a_handler_may_not_append_or_commit_in_the_middle_of_a_call(path):
+    def handler(call, real, *arguments):
+        for nested in (writer.commit, lambda: writer.append(speech())):
+            with pytest.raises(mds.MdsError, match="in the middle of another call"):
+                nested()
+        return real(*arguments)
+
+    with mds.Writer(path) as writer:
+        writer.append(speech())
+        with intercepted(handler):
+            writer.commit()
+    assert mds.load(path) == speech()

@@ -16,6 +16,7 @@ from mds.core.text import counted
 from mds.dataset.sets import DataSet
 from mds.storage import atomic
 from mds.storage.places import LocalPlace, Place, naming_os_errors
+from mds.storage.saving import require_file_name
 from mds.storage.targets import to_place
 from mds.storage.zarr.publishing import replaceable_root
 
@@ -57,9 +58,7 @@ class Output:
     @lazy
     def is_taken(self) -> bool:
         """Whether there was something to lose when the command began."""
-        if isinstance(self.place, LocalPlace) and os.path.isdir(self.place.name):
-            return bool(self.place.entries())
-        return not self.is_stream and self.place.exists()
+        return self.place.holds_data()
 
     @property
     def suffix(self) -> str:
@@ -121,6 +120,7 @@ class SetOutput(Output):
         """Write `dataset` now, and let it appear only if the block ends well."""
         place = self.place
         if self.suffix != ".zarr":
+            require_file_name(self.output)
             with place.replacing(sync=True) as sink:
                 self.save(dataset, target=sink)
                 yield

@@ -16,6 +16,14 @@ class SchemaError(MdsError, ValueError):
     """Input is malformed, or does not match other input."""
 
 
+class ArgumentError(SchemaError, TypeError):
+    """An argument has the wrong type or value."""
+
+
+class MisuseError(MdsError, RuntimeError):
+    """An object was used from a process or at a moment in which that is not safe."""
+
+
 class FormatError(MdsError, ValueError):
     """A file is not of the kind that was expected."""
 

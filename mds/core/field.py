@@ -17,7 +17,7 @@ from mds.core.plain import to_plain
 from mds.core.ragged import to_values, unnest
 from mds.core.schema import Classes, Column, FieldSchema, Role, Schema
 
-TimeAxis: TypeAlias = int | Mapping[str, int] | None
+TimeAxis: TypeAlias = int | Mapping[str, int | None] | None
 
 
 @dataclass(frozen=True, eq=False, init=False)

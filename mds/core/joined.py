@@ -43,7 +43,7 @@ def join(
         if id(source.schema) not in seen:
             seen.add(id(source.schema))
             name = source.name or f"input {number}"
-            with concerning(name):
+            with concerning(name), concerning("fields"):
                 schema = source.schema if fields is None else source.schema.only(fields)
             inputs.setdefault(schema, name)
     schema = resolve(inputs, time_axis=time_axis, promote=promote)
@@ -107,6 +107,9 @@ class Joined(Source):
             for source, own, _ in self.shares(rows)
         )
         return [sum(level) for level in zip(*each, strict=True)]
+
+    def children(self) -> Sequence[Source]:
+        return self.sources
 
     def verify(self, meter: Meter) -> None:
         for source in self.sources:

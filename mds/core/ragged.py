@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from mds.core.arguments import check
 from mds.core.dtypes import (
     Array,
     DType,
@@ -22,7 +23,7 @@ from mds.core.dtypes import (
     to_array,
     widest,
 )
-from mds.core.errors import SchemaError
+from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.rows import Rows, as_array, expand, in_steps, is_single, offsets_of, to_rows
 from mds.core.spans import Spans, step_mask
 from mds.core.threads import CHUNK_BYTES, run_all
@@ -38,7 +39,10 @@ class Ragged:
 
     def __init__(self, values: Any, offsets: Any) -> None:
         self._values: Values = to_values(values)
-        self._offsets = _checked_offsets(offsets, len(self._values))
+        with concerning("offsets"):
+            array = to_array(offsets)
+        check_offsets(array, len(self._values))
+        self._offsets: Ints = array.astype(np.int64, copy=False)
 
     @classmethod
     def from_rows(cls, rows: Iterable[Any], dtype: DTypeLike | None = None) -> Ragged:
@@ -47,7 +51,11 @@ class Ragged:
         Each level of nested lists is a ragged level, whatever its lengths. An array is ragged on
         its first axis only. Empty rows have no say in the dtype.
         """
-        rows = list(rows)
+        rows = check("rows", rows, Iterable[Any])
+        try:
+            dtype = None if dtype is None else np.dtype(dtype)
+        except (TypeError, ValueError):
+            raise ArgumentError(f"dtype must be a NumPy dtype, found {dtype!r:.40}") from None
         for number, row in enumerate(rows):
             if not _is_sequence(row):
                 raise SchemaError(f"row {number} is {row!r:.40}; each row must be a list or array")
@@ -122,11 +130,13 @@ Values: TypeAlias = Array | Ragged
 
 
 def to_values(data: Any) -> Values:
-    return data if isinstance(data, Ragged) else to_array(data)
+    if isinstance(data, Ragged):
+        return data
+    with concerning("values"):
+        return to_array(data)
 
 
-def _checked_offsets(offsets: Any, items: int) -> Ints:
-    array = to_array(offsets)
+def check_offsets(array: Array, items: int) -> None:
     if array.ndim != 1 or array.dtype.kind not in "iu" or not len(array):
         found = f"{dtype_name(array.dtype)} of shape {array.shape}"
     elif array[0] != 0 or array[-1] != items:
@@ -134,7 +144,7 @@ def _checked_offsets(offsets: Any, items: int) -> Ints:
     elif (falls := array[1:] < array[:-1]).any():
         found = f"they fall at position {falls.argmax() + 1}"
     else:
-        return array.astype(np.int64, copy=False)
+        return
     raise SchemaError(
         f"offsets must be integers that rise from 0 to len(values) = {items}, found: {found}; "
         "mds.Ragged.from_rows builds them for you"

@@ -228,9 +228,15 @@ class UnitedAttrs:
         self._kept: dict[str, Any] = {}
         self._dropped: set[str] = set()
         for attrs in dict.fromkeys(encoded):
-            self.add(attrs)
+            self._add(attrs)
 
-    def add(self, encoded: bytes) -> None:
+    def united_with(self, encoded: bytes) -> "UnitedAttrs":
+        united = UnitedAttrs()
+        united._kept, united._dropped = dict(self._kept), set(self._dropped)
+        united._add(encoded)
+        return united
+
+    def _add(self, encoded: bytes) -> None:
         for key, value in plain.decode(encoded).items():
             if key in self._dropped:
                 continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from enum import IntEnum
 from typing import Any, TypeAlias
@@ -12,6 +12,8 @@ import numpy as np
 
 from mds.core import ragged
 from mds.core.dtypes import INT64, Array, Ints
+from mds.core.errors import SchemaError
+from mds.core.field import check_codes
 from mds.core.progress import Meter
 from mds.core.rows import Rows, in_budgets, in_steps, pick
 from mds.core.schema import Column, Key, Schema
@@ -61,6 +63,10 @@ class Source(ABC):
             totals += self.extents(some, key).sum(axis=1)
         return [len(rows), *totals.tolist()]
 
+    def children(self) -> Sequence[Source]:
+        """The sources that this one reads from."""
+        return ()
+
     def verify(self, meter: Meter) -> None:
         """Check every stored byte, advancing the meter by rows."""
         meter.advance(self.length)
@@ -83,6 +89,30 @@ class Memory(Source):
 
     def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
         return ragged.pad(self.table[key], rows, fill)
+
+    def verify(self, meter: Meter) -> None:
+        """The user shares these arrays, and may have changed them since they were checked."""
+        for key, column in self.schema.columns.items():
+            try:
+                self._check_column(key, column)
+            except SchemaError as error:
+                raise SchemaError(f"{key} was changed after the set was made: {error}") from None
+        meter.advance(self.length)
+
+    def _check_column(self, key: Key, column: Column) -> None:
+        values = self.table[key]
+        levels, items = ragged.unnest(values)
+        found = Column(items.dtype, items.shape[1:], len(levels))
+        if (len(values), found) != (self.length, column):
+            raise SchemaError(
+                f"it was {column} with N = {self.length}, but is {found} with N = {len(values)}; "
+                "make a new set of the new array"
+            )
+        while isinstance(values, ragged.Ragged):
+            ragged.check_offsets(values.offsets, len(values.values))
+            values = values.values
+        if key.kind == "values" and (field := self.schema[key.field]).classes is not None:
+            check_codes(items, field.classes, field.pad_value)
 
 
 class Chosen(Source):
@@ -107,11 +137,22 @@ class Chosen(Source):
     def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
         return self.source.take_padded(pick(self.rows, rows), key, fill)
 
+    def children(self) -> Sequence[Source]:
+        return [self.source]
+
     def verify(self, meter: Meter) -> None:
         self.source.verify(meter)
 
     def close(self) -> None:
         self.source.close()
+
+
+def check_unaltered(source: Source) -> None:
+    """Refuse to store arrays whose codes, offsets or shapes were made wrong in place."""
+    for child in source.children():
+        check_unaltered(child)
+    if isinstance(source, Memory):
+        source.verify(Meter())
 
 
 def no_rows(schema: Schema, keys: Collection[Key]) -> Table:

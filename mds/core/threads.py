@@ -1,12 +1,23 @@
-"""Threads for large jobs. Each job starts its own, so none is left to break a fork."""
+"""Threads for large jobs. Each job starts its own, so none is left to break a fork.
+
+`ThreadPoolExecutor` is not used: it refuses work once the main thread has returned, and Ctrl-C can
+leave its locks held. A `SimpleQueue` has neither fault.
+"""
 
 import os
+import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from concurrent.futures import wait as wait_for
+from collections.abc import Callable, Generator, Iterable
+from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
-from typing import TypeVar
+from queue import Empty, SimpleQueue
+from threading import Thread, get_ident
+from typing import Generic, TypeVar
+
+# fsspec imports this module, and Python refuses to import it for the first time at shutdown.
+with suppress(RuntimeError):
+    import concurrent.futures.thread  # noqa: F401
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -16,63 +27,133 @@ CHUNK_BYTES = 4 << 20
 # Copies are bound by memory, which a few threads fill.
 CPU_THREADS = min(os.cpu_count() or 1, 4)
 NETWORK_THREADS = 8
-_PATIENCE_SECONDS = 60
 
 
 def ordered_map(
-    function: Callable[[T], R], items: Iterable[T], threads: int = CPU_THREADS, *, wait: bool = True
-) -> Iterator[R]:
+    function: Callable[[T], R],
+    items: Iterable[T],
+    threads: int = CPU_THREADS,
+    *,
+    patience: float | None = 60,
+) -> Generator[R, None, None]:
     """`map` on threads, never more than a few items ahead of the consumer.
 
     Of two or more threads, one is the caller's: it takes on an item when it would otherwise sleep,
-    since waking a thread can cost more than the item. With `wait=False`, a dropped iterator does
-    not wait for the items that are under way.
+    since waking a thread can cost more than the item. It does all the work if no thread starts.
+
+    Args:
+        patience: The seconds to wait for each item that is under way when the iterator fails or
+            is dropped. Pass `None`, for no bound, only if you close the iterator yourself.
     """
     items = iter(items)
     first = deque(islice(items, 2 if threads else 0))
-    if len(first) < 2:
+    if len(first) < 2 or sys.is_finalizing():
         yield from map(function, chain(first, items))
         return
-    process, pool = os.getpid(), ThreadPoolExecutor(max(1, threads - 1), "mds")
-    jobs: deque[tuple[T, Future[R]]] = deque()
-
-    def result() -> R:
-        for place in range(len(jobs) if threads > 1 else 0):
-            item, future = jobs[place]
-            if jobs[0][1].done():
-                break
-            if future.cancel():
-                jobs[place] = item, _run_now(function, item)
-        found = jobs[0][1].result()
-        jobs.popleft()
-        return found
-
+    pool = _Pool[R](max(1, threads - 1), caller_helps=threads > 1)
     try:
         for item in chain((first.popleft() for _ in range(2)), items):
-            jobs.append((item, pool.submit(function, item)))
-            if len(jobs) > threads + 1:
-                yield result()
-        while jobs:
-            yield result()
-    finally:
-        if os.getpid() == process:  # A fork does not copy the threads.
-            # The collector may run this in any thread, even inside `threading`'s own locks, so it
-            # must never join a thread or wait without a bound.
-            pool.shutdown(wait=False, cancel_futures=True)
-            if wait:
-                wait_for([job for _, job in jobs if not job.cancelled()], _PATIENCE_SECONDS)
-
-
-def _run_now(function: Callable[[T], R], item: T) -> Future[R]:
-    future: Future[R] = Future()
-    try:
-        future.set_result(function(item))
-    except Exception as error:
-        future.set_exception(error)
-    return future
+            pool.submit(partial(function, item))
+            if len(pool.calls) > threads + 1:
+                yield pool.next_result()
+        while pool.calls:
+            yield pool.next_result()
+        pool.join()
+    except BaseException:
+        pool.abandon(patience)
+        raise
 
 
 def run_all(
     function: Callable[[T], object], items: Iterable[T], threads: int = CPU_THREADS
 ) -> None:
     deque(ordered_map(function, items, threads), maxlen=0)
+
+
+class _Call(Generic[R]):
+    """A call that is made by the first thread to claim it."""
+
+    def __init__(self, function: Callable[[], R]) -> None:
+        self._function = function
+        self._claims: dict[str, int] = {}
+        self._finished: SimpleQueue[None] = SimpleQueue()
+        self._error: BaseException | None = None
+        self.is_done = False
+
+    def claim(self) -> bool:
+        """Whether the call belongs to this thread. `setdefault` is atomic, so one thread wins."""
+        return self._claims.setdefault("owner", get_ident()) == get_ident()
+
+    def run(self, kept_errors: type[BaseException]) -> None:
+        if not self.is_done and self.claim():
+            try:
+                self._value = self._function()
+            except kept_errors as error:
+                self._error = error
+            del self._function
+            self.is_done = True
+            self._finished.put(None)
+
+    def wait(self, seconds: float | None) -> None:
+        if not self.is_done:
+            with suppress(Empty):
+                self._finished.get(timeout=seconds)
+
+    def result(self) -> R:
+        self.wait(None)
+        if self._error is not None:
+            raise self._error
+        return self._value
+
+
+class _Pool(Generic[R]):
+    def __init__(self, size: int, caller_helps: bool) -> None:
+        self._size, self._caller_helps, self._process = size, caller_helps, os.getpid()
+        self._threads: list[Thread] = []
+        self._queue: SimpleQueue[_Call[R] | None] = SimpleQueue()
+        self.calls: deque[_Call[R]] = deque()
+
+    def submit(self, function: Callable[[], R]) -> None:
+        self.calls.append(call := _Call(function))
+        if len(self._threads) < self._size:
+            # A daemon, or an iterator that is never finished would keep the process alive.
+            thread = Thread(target=_serve, args=(self._queue,), name="mds", daemon=True)
+            with suppress(RuntimeError):  # Python 3.12 starts no thread at shutdown.
+                thread.start()
+                self._threads.append(thread)
+        if self._threads:
+            self._queue.put(call)
+
+    def next_result(self) -> R:
+        oldest = self.calls[0]
+        for call in self.calls if self._caller_helps or not self._threads else ():
+            if oldest.is_done:
+                break
+            call.run(Exception)
+        result = oldest.result()
+        self.calls.popleft()
+        return result
+
+    def join(self) -> None:
+        self._queue.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def abandon(self, patience: float | None) -> None:
+        """Cancel the calls that have not begun, and wait for the others.
+
+        The garbage collector may run this in any thread, even inside `threading`'s own locks, so
+        it must never join a thread.
+        """
+        self._queue.put(None)
+        under_way = [call for call in self.calls if not call.claim()]
+        if os.getpid() == self._process and not sys.is_finalizing():  # Else the threads are gone.
+            for call in under_way:
+                call.wait(patience)
+
+
+def _serve(queue: SimpleQueue[_Call[R] | None]) -> None:
+    while call := queue.get():
+        call.run(BaseException)
+        del call  # Or an idle thread would keep its last result in memory.
+    queue.put(None)  # Pass the signal to stop on to the next thread.

@@ -1,6 +1,6 @@
 """From the arguments of the constructor and of `replace` to a source in memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set, Sized
 from dataclasses import replace
 from itertools import chain, count
 from typing import Any, TypeAlias
@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mds.core import plain
-from mds.core.errors import SchemaError, concerning
+from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.field import Field, TimeAxis, assemble, check_field, declare_time_axes, describe
 from mds.core.ragged import Ragged
 from mds.core.schema import METADATA, Role, Schema
@@ -19,6 +19,8 @@ Groups: TypeAlias = dict[Role, dict[str, Field]]
 
 KEEP: Any = type("Keep", (), {"__repr__": lambda _: "<unchanged>"})()
 """An argument of `replace` that was left out."""
+
+_ARRAY_PROTOCOLS = ("__array__", "__array_interface__")
 
 
 def build(
@@ -96,6 +98,15 @@ def _is_several(given: Any) -> bool:
     )
 
 
+def _require_arrays(given: Any, argument: str) -> None:
+    is_array = isinstance(given, Field | Sized) or any(hasattr(given, n) for n in _ARRAY_PROTOCOLS)
+    if not is_array or isinstance(given, str | Set):
+        raise ArgumentError(
+            f"{argument} must be an array with the examples on axis 0, a list of such arrays or a "
+            f"dict of them by name, found a value of type {type(given).__name__}"
+        )
+
+
 def _named_arrays(given: Any, role: Role, existing: Sequence[str]) -> dict[str, Any]:
     if given is None:
         return {}
@@ -106,6 +117,7 @@ def _named_arrays(given: Any, role: Role, existing: Sequence[str]) -> dict[str, 
                     f"the {role} name {name!r:.40} is not text; convert it with str()"
                 )
         return {plain.checked_text(name): array for name, array in given.items()}
+    _require_arrays(given, f"{role}s")
     if not _is_several(given):
         if len(existing) > 1:
             raise SchemaError(f"say which of {list(existing)} the array replaces, with a dict")
@@ -121,6 +133,7 @@ def _named_masks(given: Any, role: Role, names: Sequence[str]) -> dict[str, Any]
         for name in given.keys() - set(names):
             raise SchemaError(f"{role}s_masks names {name!r}, but the {role}s are {list(names)}")
         return dict(given)
+    _require_arrays(given, f"{role}s_masks")
     has_gaps = isinstance(given, list | tuple) and any(slot is None for slot in given)
     slots = given if has_gaps or _is_several(given) else [given]
     if len(slots) not in (0, len(names)):

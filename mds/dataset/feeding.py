@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, Literal, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from mds.core.compare import schema_digest
 from mds.core.dtypes import Ints
@@ -14,7 +14,7 @@ from mds.core.threads import ordered_map
 from mds.dataset import criteria
 from mds.sampling.cursor import Cursor
 from mds.sampling.epochs import Blocks, Buckets, Last, Plan
-from mds.sampling.orders import checked_count, to_seed
+from mds.sampling.orders import to_seed
 
 T = TypeVar("T")
 Shuffle: TypeAlias = bool | Literal["blocks"]
@@ -42,17 +42,10 @@ def cursor(
     window_bytes: int,
 ) -> Cursor:
     """Check the options of `batches`, and stand before the first batch."""
-    if shuffle not in (False, True, "blocks"):
-        raise SchemaError(f"shuffle must be False, True or 'blocks', found {shuffle!r:.40}")
-    if last not in get_args(Last):
-        raise SchemaError(f"last must be 'keep', 'drop' or 'overlap', found {last!r:.40}")
-    rank, world_size = checked_count(rank, "rank"), checked_count(world_size, "world_size", 1)
     if rank >= world_size:
         raise SchemaError(f"rank must be below world_size={world_size}, found {rank}")
     if shuffle and seed is None and world_size > 1:
         raise SchemaError("ranks must agree on each epoch's order; give all of them one seed")
-    batch_size = checked_count(batch_size, "batch_size", 1)
-    window_bytes = checked_count(window_bytes, "window_bytes", 1)
     blocks = Blocks.fitting(window_bytes, _row_bytes(source)) if shuffle == "blocks" else None
     buckets = None
     if bucket_by is not None:
@@ -63,9 +56,9 @@ def cursor(
     plan = Plan(source.length, batch_size, last, used_seed, blocks, buckets, rank, world_size)
     return Cursor(
         plan,
-        None if epochs is None else checked_count(epochs, "epochs"),
+        epochs,
         drawn=bool(shuffle) and seed is None,
-        facts={"schema": schema_digest(source.schema), "pad": bool(pad)},
+        facts={"schema": schema_digest(source.schema), "pad": pad},
     )
 
 
@@ -95,7 +88,7 @@ def batches(
     # Two threads that decode would often decode the same block.
     threads = 2 if source.access == Access.MAP else 1
     for rows, parcel in ordered_map(
-        fetch, _parcels(source, plan, start, stop), threads, wait=False
+        fetch, _parcels(source, plan, start, stop), threads, patience=0
     ):
         if parcel is None:
             yield from (wrap(finish(source, some)) for some in in_steps(rows, size))

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias, TypedDict, Unpack, overload
 
 from mds.core import compare
-from mds.core.errors import SchemaError
+from mds.core.arguments import Names, checked
+from mds.core.errors import ArgumentError, SchemaError
 from mds.core.field import TimeAxis
 from mds.core.joined import join
 from mds.core.progress import Meter, Progress
@@ -20,7 +21,7 @@ from mds.storage.limits import Limits
 from mds.storage.opening import open_place, open_target
 from mds.storage.places import LocalPlace, Place
 from mds.storage.recovery import Recovery
-from mds.storage.saving import Destination, Format
+from mds.storage.saving import Destination, Format, require_sources
 from mds.storage.targets import StorageOptions, Target, is_file_object, to_place
 
 Sources: TypeAlias = DataSet | Target | Iterable[DataSet | Target]
@@ -29,8 +30,7 @@ Sources: TypeAlias = DataSet | Target | Iterable[DataSet | Target]
 def to_sources(
     sources: Sources, session: Session, storage_options: StorageOptions, skip: Place | None = None
 ) -> list[Source]:
-    is_one = isinstance(sources, DataSet | str | bytes | os.PathLike) or is_file_object(sources)
-    items: Iterable[Any] = [sources] if is_one or not isinstance(sources, Iterable) else sources
+    items: list[Any] = sources if isinstance(sources, list) else [sources]
     opened: list[Source] = []
     for item in items:
         if isinstance(item, DataSet):
@@ -40,10 +40,11 @@ def to_sources(
     return opened
 
 
+@checked
 def open(
     sources: Sources,
     *,
-    fields: str | Iterable[str] | None = None,
+    fields: Names | None = None,
     time_axis: TimeAxis = None,
     promote: bool = False,
     storage_options: StorageOptions = None,
@@ -66,10 +67,11 @@ def open(
     return LazyDataSet(joined.simplified(), session.limits)
 
 
+@checked
 def load(
     sources: Sources,
     *,
-    fields: str | Iterable[str] | None = None,
+    fields: Names | None = None,
     time_axis: TimeAxis = None,
     promote: bool = False,
     storage_options: StorageOptions = None,
@@ -104,6 +106,7 @@ def merge(
 ) -> MultiDataSet: ...
 @overload
 def merge(sources: Sources, *, out: Target, **options: Unpack[_MergeOptions]) -> LazyDataSet: ...
+@checked
 def merge(
     sources: Sources,
     *,
@@ -133,6 +136,7 @@ def merge(
     destination = Destination(out, format, compression, sync, storage_options, progress)
     place = destination.place
     opened = to_sources(sources, session, storage_options, skip=place)
+    require_sources(opened, place)
     joined = join(opened, time_axis=time_axis, promote=promote)
     destination.save_merged(joined)
     if place is None or (isinstance(place, LocalPlace) and place.is_stream()):
@@ -140,6 +144,7 @@ def merge(
     return LazyDataSet(open_place(place, session)[0], session.limits)
 
 
+@checked
 def verify(
     source: Sources,
     *,
@@ -149,12 +154,15 @@ def verify(
 ) -> None:
     """Read every stored byte. On damage, raise a `CorruptFileError` with the fields and rows."""
     opened = to_sources(source, Session(limits), storage_options)
+    if not opened:
+        raise ArgumentError("source is empty, so nothing was verified; check the pattern behind it")
     meter = Meter(progress, sum(each.length for each in opened))
     for each in opened:
         each.verify(meter)
     meter.finish()
 
 
+@checked
 def recover(
     source: Target,
     out: Target,
@@ -166,7 +174,7 @@ def recover(
     limits: Limits | None = None,
     progress: Progress | None = None,
 ) -> Recovery:
-    """Save every intact example of a damaged file or store to `out`, and say which rows are lost.
+    """Save every intact example of a damaged set to `out`, and say which rows are lost.
 
     It never changes `source`. The options are those of `save`.
     """
@@ -186,6 +194,7 @@ def _place_of(target: Target, storage_options: StorageOptions) -> Place | None:
     return to_place(name, storage_options) if isinstance(name, str | os.PathLike) else None
 
 
+@checked
 def diff(a: DataSet, b: DataSet) -> list[str]:
     """How two sets differ, in words. It is empty exactly when `a == b`."""
     return list(compare.differences(source_of(a), source_of(b)))

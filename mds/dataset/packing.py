@@ -5,13 +5,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from mds.core.arguments import Count, checked
 from mds.core.dtypes import INT64, Array, cast_exactly, kind
 from mds.core.errors import SchemaError, concerning
 from mds.core.schema import FieldSchema, Role
 from mds.core.source import Source
 from mds.dataset.criteria import ends
 from mds.dataset.sets import DataSet, source_of
-from mds.sampling.orders import checked_count
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,7 @@ class _Dense(NamedTuple):
         return np.asarray(self.valid.any(axis=tuple(range(2, self.valid.ndim))))
 
 
+@checked
 def pack(
     batch: DataSet,
     feature: str | int,
@@ -51,8 +52,8 @@ def pack(
     label: str | int | None = None,
     clip: str | int | None = None,
     order: Literal["time", "batch"] = "time",
-    steps: int | None = None,
-    ignore_label: float = -1,
+    steps: Count | None = None,
+    ignore_label: float | bool | str = -1,
 ) -> Packed:
     """Lay a batch out for a recurrent layer such as Caffe's LSTM.
 
@@ -66,9 +67,7 @@ def pack(
         ignore_label: The label in padding, and wherever the label's own mask is 0.
     """
     source = source_of(batch)
-    if order not in ("time", "batch"):
-        raise SchemaError(f"order must be 'time' or 'batch', found {order!r:.40}")
-    data = _sequence(source, _find(source, feature, "feature"))
+    data = _sequence(source, _find(source, feature, "feature", "feature"))
     steps = data.values.shape[1] if steps is None else _checked_steps(steps, data)
 
     def laid_out(array: Array) -> Array:
@@ -78,10 +77,10 @@ def pack(
     if clip is None:
         clips = (mask & (mask.cumsum(axis=1) > 1)).astype(np.float32)
     else:
-        clips = _given_clips(source, _find(source, clip, "feature"), data, mask)
+        clips = _given_clips(source, _find(source, clip, "feature", "clip"), data, mask)
     labels = None
     if label is not None:
-        field = _find(source, label, "label")
+        field = _find(source, label, "label", "label")
         if _is_sequence(field):
             labels = laid_out(_ignoring(_aligned(_dense(source, field), data, mask), ignore_label))
         else:
@@ -92,12 +91,13 @@ def pack(
     return Packed(laid_out(values), laid_out(clips), laid_out(mask), labels)
 
 
-def _find(source: Source, key: Any, role: Role) -> FieldSchema:
+def _find(source: Source, key: Any, role: Role, argument: str) -> FieldSchema:
     """Any field by its name, or one of this role by its position."""
     fields = list(source.schema.by_role[role].values())
     if isinstance(key, int) and -len(fields) <= key < len(fields):
         return fields[key]
-    source.schema.require([key if isinstance(key, str) else repr(key)])
+    with concerning(argument):
+        source.schema.require([key if isinstance(key, str) else repr(key)])
     return source.schema[key]
 
 
@@ -131,7 +131,7 @@ def _dense(source: Source, field: FieldSchema) -> _Dense:
 
 
 def _checked_steps(steps: int, data: _Dense) -> int:
-    steps, lengths = checked_count(steps, "steps"), ends(data.steps)
+    lengths = ends(data.steps)
     if (lengths > steps).any():
         raise SchemaError(
             f"row {lengths.argmax()} of field {data.field.name!r} has {lengths.max()} steps, more "

@@ -3,17 +3,20 @@
 from functools import partial
 from itertools import pairwise
 
+from mds.core.arguments import Positive, Seed, checked
 from mds.core.errors import LimitError
 from mds.core.field import TimeAxis
 from mds.core.joined import Joined, join
 from mds.core.progress import Meter, Progress
+from mds.core.source import check_unaltered
 from mds.dataset import functions
 from mds.dataset.functions import Sources, to_sources
 from mds.dataset.sets import LazyDataSet
-from mds.sampling.orders import checked_count, to_seed
+from mds.sampling.orders import to_seed
 from mds.storage.codecs import Compression, to_codec
 from mds.storage.limits import Limits, check_writable
 from mds.storage.opening import Survey
+from mds.storage.saving import require_sources
 from mds.storage.shards.excerpts import excerpt, input_folders
 from mds.storage.shards.executors import ExecutorChoice, Runner, to_runner
 from mds.storage.shards.job import Job, new_job
@@ -22,15 +25,16 @@ from mds.storage.shards.shuffling import write_shuffled
 from mds.storage.targets import PathLike, StorageOptions, to_place
 
 
+@checked
 def reshard(
     sources: Sources,
     folder: PathLike,
     *,
-    shards: int,
+    shards: Positive,
     shuffle: bool = False,
-    seed: int | None = None,
+    seed: Seed | None = None,
     executor: ExecutorChoice = None,
-    memory: int = 10**9,
+    memory: Positive = 10**9,
     time_axis: TimeAxis = None,
     promote: bool = False,
     compression: Compression = None,
@@ -51,20 +55,19 @@ def reshard(
         executor: A `concurrent.futures.Executor`, or `"ray"`. By default, a few threads.
         memory: The bytes that each worker may use to shuffle.
     """
-    shards, memory = checked_count(shards, "shards", 1), checked_count(memory, "memory", 1)
     if shards > MAX_SHARDS:
         raise LimitError(f"shards={shards:,} is past the limit of {MAX_SHARDS:,}; ask for fewer")
     seed, codec, session = to_seed(seed), to_codec(compression), Survey(limits)
     place = to_place(folder, storage_options)
     opened = to_sources(sources, session, storage_options, skip=place)
+    require_sources(opened, place)
     source = join(opened, time_axis=time_axis, promote=promote)
     check_writable(source.schema)
+    check_unaltered(source)
     edges = [source.length * number // shards for number in range(shards + 1)]
     meter = Meter(progress, source.length * (2 if shuffle else 1))
-    with (
-        to_runner(executor, memory if shuffle else 0) as run,
-        new_job(place, codec, sync, session.limits, input_folders(source)) as job,
-    ):
+    run = to_runner(executor, memory if shuffle else 0)
+    with new_job(place, codec, sync, session.limits, input_folders(source)) as job:
         if shuffle and source.length:
             written = write_shuffled(source, edges, seed, memory, job, run, meter)
         else:

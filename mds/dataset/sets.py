@@ -6,9 +6,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import Any, Literal, Self, overload
+from typing import Annotated, Any, Literal, Self, overload
 
 from mds.core import compare, text
+from mds.core.arguments import OWN_CHECK, Amount, Count, Positive, Seed, checked
 from mds.core.field import Field, TimeAxis, assemble
 from mds.core.joined import Joined
 from mds.core.progress import Meter, Progress
@@ -40,6 +41,7 @@ class DataSet(ABC):
     """What a set can do, wherever its rows are."""
 
     _source: Source
+    _described_as = "a MultiDataSet or a LazyDataSet"
 
     @abstractmethod
     def _column(self, key: Key) -> Any: ...
@@ -109,6 +111,7 @@ class DataSet(ABC):
     def memory_footprint(self, by_field: Literal[False] = False) -> int: ...
     @overload
     def memory_footprint(self, by_field: Literal[True]) -> dict[str, int]: ...
+    @checked
     def memory_footprint(self, by_field: bool = False) -> int | dict[str, int]:
         """As `nbytes`; with `by_field`, a dict by name."""
         sizes = dict.fromkeys(self.schema, 0)
@@ -139,20 +142,23 @@ class DataSet(ABC):
         chosen = to_rows(rows, len(self))
         return self._chosen(chosen if isinstance(chosen, range) else chosen.copy())
 
-    def shuffle(self, seed: int | None = None) -> Self:
+    @checked
+    def shuffle(self, seed: Seed | None = None) -> Self:
         """The examples in a random order. `None` draws a seed."""
         return self._chosen(orders.permutation(len(self), orders.to_seed(seed)))
 
-    def sample(self, n: int, *, seed: int | None = None, replace: bool = False) -> Self:
+    @checked
+    def sample(self, n: Count, *, seed: Seed | None = None, replace: bool = False) -> Self:
         """`n` random examples."""
         return self._chosen(orders.sample(len(self), n, orders.to_seed(seed), replace))
 
+    @checked
     def split(
         self,
-        sizes: Sequence[float],
+        sizes: Annotated[Sequence[float], OWN_CHECK],
         *,
         shuffle: bool = True,
-        seed: int | None = None,
+        seed: Seed | None = None,
         stratify: Any = None,
         group: Any = None,
     ) -> tuple[Self, ...]:
@@ -173,19 +179,20 @@ class DataSet(ABC):
         )
         return tuple(map(self._chosen, parts))
 
+    @checked
     def batches(
         self,
-        batch_size: int,
+        batch_size: Positive,
         *,
         shuffle: feeding.Shuffle = False,
-        seed: int | None = None,
-        epochs: int | None = 1,
+        seed: Seed | None = None,
+        epochs: Count | None = 1,
         last: Last = "keep",
         pad: bool = True,
         bucket_by: Any = None,
-        rank: int = 0,
-        world_size: int = 1,
-        window_bytes: int = feeding.WINDOW_BYTES,
+        rank: Count = 0,
+        world_size: Positive = 1,
+        window_bytes: Positive = feeding.WINDOW_BYTES,
     ) -> Batches[MultiDataSet]:
         """A resumable iterator over writable batches. A lazy set reads ahead on a thread.
 
@@ -221,6 +228,7 @@ class DataSet(ABC):
         """The set in memory, with each ragged field as a dense array and a bool mask."""
         return in_memory(read_padded(self._source, range(len(self))))
 
+    @checked
     def save(
         self,
         target: Target,
@@ -250,8 +258,9 @@ class DataSet(ABC):
     __hash__ = None  # type: ignore[assignment]
     __array_ufunc__ = None  # So that `array == ds` is False too, not an attempt to convert.
 
+    @checked
     def equals(
-        self, other: DataSet, *, rtol: float = 0, atol: float = 0, metadata: bool = True
+        self, other: Any, *, rtol: Amount = 0, atol: Amount = 0, metadata: bool = True
     ) -> bool:
         """As `==`, but numbers are compared by value, within `atol + rtol * abs(other)`.
 
@@ -292,6 +301,7 @@ class MultiDataSet(DataSet):
 
     _source: Memory
 
+    @checked
     def __init__(
         self,
         features: Any = None,
@@ -300,7 +310,7 @@ class MultiDataSet(DataSet):
         labels_masks: Any = None,
         *,
         metadata: Any = None,
-        attrs: Mapping[str, Any] | None = None,
+        attrs: Annotated[Mapping[str, Any] | None, OWN_CHECK] = None,
         time_axis: TimeAxis = None,
     ) -> None:
         self._source = building.build(
@@ -362,6 +372,7 @@ class LazyDataSet(DataSet):
     def _chosen(self, rows: Rows) -> Self:
         return type(self)(Chosen(self._source, rows), self._limits)
 
+    @checked
     def load(self, *, progress: Progress | None = None) -> MultiDataSet:
         """Read and verify all of it."""
         source, size = self._source, total_bytes(self._source)
@@ -398,8 +409,4 @@ def in_memory(source: Memory) -> MultiDataSet:
 
 
 def source_of(dataset: DataSet) -> Source:
-    if not isinstance(dataset, DataSet):
-        raise TypeError(
-            f"expected a MultiDataSet or a LazyDataSet, found a {type(dataset).__name__}"
-        )
     return dataset._source

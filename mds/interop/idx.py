@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mds.core.arguments import checked
 from mds.core.dtypes import BYTE, Array, dtype_name
 from mds.core.errors import CorruptFileError, FormatError, LimitError, SchemaError
 from mds.dataset.sets import MultiDataSet
@@ -18,6 +19,7 @@ _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: "
 _PREFIXES = {"train": "train", "test": "t10k", "t10k": "t10k"}
 
 
+@checked
 def read_idx(
     images: PathLike, labels: PathLike | None = None, *, normalize: bool = False
 ) -> MultiDataSet:
@@ -45,6 +47,7 @@ def read_idx(
     return MultiDataSet({"image": image}, None if label is None else {"label": label})
 
 
+@checked
 def read_mnist(folder: PathLike, split: str = "train", *, normalize: bool = False) -> MultiDataSet:
     """Read `"train"` or `"test"` from a folder of MNIST files, or of a set named like them."""
     if split not in _PREFIXES:

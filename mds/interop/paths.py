@@ -1,12 +1,13 @@
 """The local files that a reader's argument names."""
 
 import errno
-import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from mds.core.errors import SchemaError, warn
 from mds.core.text import natural_order, printable
+from mds.storage.opening import matches_of
 from mds.storage.places import LocalPlace
 from mds.storage.targets import PathLike, to_place
 
@@ -25,13 +26,14 @@ def warn_of_empty(path: Path) -> None:
 def expand(paths: PathLike | Iterable[PathLike], in_folder: str) -> list[Path]:
     """Files, the matches of globs, and for a folder the files in it that match `in_folder`."""
     files = []
-    for path in map(local_path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+    names: list[Any] = paths if isinstance(paths, list) else [paths]
+    for path in map(local_path, names):
         if path.is_dir():
             path /= in_folder
         elif path.exists():
             files.append(path)
             continue
-        matches = [Path(place.name) for place in LocalPlace(str(path)).matches()]
+        matches = [Path(place.name) for place in matches_of(LocalPlace(str(path)))]
         if not (found := [match for match in matches if match.is_file()]):
             raise FileNotFoundError(errno.ENOENT, "No such file, and nothing matches it", str(path))
         files += sorted(found, key=natural_order)

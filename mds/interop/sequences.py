@@ -1,9 +1,11 @@
 """Labelled sequences of words, as lines of `label<TAB>words`."""
 
 from array import array
+from typing import Annotated
 
 import numpy as np
 
+from mds.core.arguments import OWN_CHECK, checked
 from mds.core.dtypes import Ints
 from mds.core.errors import FormatError
 from mds.core.field import Field
@@ -19,8 +21,13 @@ from mds.storage.targets import PathLike
 _MOST_DIGITS = 15  # A float holds these exactly.
 
 
+@checked
 def read_sequences(
-    path: PathLike, vocabulary: Words = None, *, nested: bool = False, unknown: str = "drop"
+    path: PathLike,
+    vocabulary: Annotated[Words, OWN_CHECK] = None,
+    *,
+    nested: bool = False,
+    unknown: str = "drop",
 ) -> MultiDataSet:
     """Read lines of `label<TAB>words` as the ragged feature `tokens` and the label `label`.
 

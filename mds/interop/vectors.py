@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from mds.core.arguments import checked
 from mds.core.errors import FormatError, SchemaError
 from mds.core.text import counted, printable
 from mds.dataset.sets import MultiDataSet
@@ -17,6 +18,7 @@ from mds.storage.targets import PathLike
 _DECIMAL = re.compile(r"[-+]?[0-9]*\.[0-9]+([eE][-+]?[0-9]+)?")
 
 
+@checked
 def read_vectors(paths: PathLike | Iterable[PathLike], *, labels: Labels = None) -> MultiDataSet:
     """Read lines of `key v1 v2 ...` or `key [ v1 v2 ... ]` as the float32 feature `vector`.
 

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from mds.core.arguments import check
 from mds.core.errors import FormatError, LimitError, SchemaError, warn
 from mds.core.text import counted
 from mds.interop.labels import Name
@@ -30,7 +31,9 @@ class Vocabulary:
         elif isinstance(words, Set):
             raise SchemaError("a vocabulary needs an order, but found a set; pass sorted(words)")
         elif words is not None:
-            for word in _in_id_order(words) if isinstance(words, Mapping) else words:
+            if isinstance(words, Mapping):
+                words = _in_id_order(words)
+            for word in check("vocabulary", words, PathLike | Mapping[str, int] | Sequence[Name]):
                 self._add(word)
         if unknown not in ("drop", "error") and unknown not in self._codes and not self._grows:
             raise SchemaError(

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
+from mds.core.arguments import Names, Positive, checked
+from mds.core.errors import ArgumentError
 from mds.core.field import TimeAxis
 from mds.core.joined import Joined
 from mds.core.schema import Schema
 from mds.dataset import functions
 from mds.dataset.functions import Sources
 from mds.dataset.sets import DataSet, LazyDataSet, source_of
-from mds.sampling.orders import checked_count
 from mds.storage.cache import Session
 from mds.storage.codecs import Compression, to_codec
 from mds.storage.limits import Limits
@@ -28,10 +28,11 @@ _SCHEMA_SETTING, _INPUTS_SETTING = "mds.schema", "mds.inputs"
 _EXTENT_BYTES, _EXTENT_ROWS = 32 << 20, 1 << 20
 
 
+@checked
 def read(
     sources: Sources,
     *,
-    fields: str | Iterable[str] | None = None,
+    fields: Names | None = None,
     time_axis: TimeAxis = None,
     promote: bool = False,
     storage_options: StorageOptions = None,
@@ -55,8 +56,7 @@ def read(
     )
     source = source_of(data)
     source = source if isinstance(source, Joined) else Joined([source], source.schema)
-    with to_runner("ray", 0) as run:
-        extents = measure(source, _EXTENT_BYTES, run, _EXTENT_ROWS)
+    extents = measure(source, _EXTENT_BYTES, to_runner("ray", 0), _EXTENT_ROWS)
     dataset = ray.data.read_datasource(MdsDatasource(source, extents))
     dataset.context.execution_options.preserve_order = True
     dataset.context.set_config(_SCHEMA_SETTING, source.schema)
@@ -64,13 +64,14 @@ def read(
     return dataset
 
 
+@checked
 def write(
     dataset: Any,
     folder: PathLike,
     *,
     like: DataSet | None = None,
-    labels: str | Iterable[str] = (),
-    shard_rows: int | None = None,
+    labels: Names = (),
+    shard_rows: Positive | None = None,
     compression: Compression = None,
     sync: bool = True,
     storage_options: StorageOptions = None,
@@ -91,8 +92,9 @@ def write(
     from mds.ray.connectors import MdsDatasink
 
     if not isinstance(dataset, ray.data.Dataset):
-        raise TypeError(
-            f"expected a Ray Dataset, found a {type(dataset).__name__}; for a set, use mds.reshard"
+        raise ArgumentError(
+            f"dataset must be a Ray Dataset, found a {type(dataset).__name__}; "
+            "for a set, use mds.reshard"
         )
     names = frozenset([labels] if isinstance(labels, str) else labels)
     if like is None:
@@ -100,9 +102,8 @@ def write(
         template = Template(schema, names, schema_mark(schema))
     else:
         template = Template(source_of(like).schema, names, None)
-    rows = None if shard_rows is None else checked_count(shard_rows, "shard_rows", 1)
     place, codec = to_place(folder, storage_options), to_codec(compression)
     inputs = dataset.context.get_config(_INPUTS_SETTING, set())
     with new_job(place, codec, sync, Session(limits).limits, inputs) as job:
-        dataset.write_datasink(MdsDatasink(job, template, rows))
+        dataset.write_datasink(MdsDatasink(job, template, shard_rows))
     return functions.open(folder, storage_options=storage_options, limits=limits)

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import xxhash
 
-from mds.core.errors import SchemaError, concerning, warn
-from mds.sampling import orders
+from mds.core.arguments import Count, Seed, check
+from mds.core.errors import MisuseError, SchemaError, concerning, warn
 from mds.sampling.epochs import VERSION, Plan
 
 T = TypeVar("T")
+
+_END = object()
 
 
 class Cursor:
@@ -34,6 +37,8 @@ class Cursor:
         self.plan, self.position = plan, 0
         self.per_pass = None if epochs is None else epochs * plan.per_epoch
         self._drawn = drawn
+        self.turn = 0
+        """Counts the iterators that have taken the cursor over. Only the last may advance it."""
         buckets = plan.buckets
         self._settings = {
             "version": VERSION,
@@ -60,6 +65,9 @@ class Cursor:
         """The position at which the pass that is under way, or about to begin, will end."""
         return self.per_pass and (self.position // self.per_pass + 1) * self.per_pass
 
+    def begin_turn(self) -> None:
+        self.turn += 1
+
     def state(self) -> dict[str, Any]:
         return {**self._settings, "seed": self.plan.seed, "position": self.position}
 
@@ -68,7 +76,7 @@ class Cursor:
         ours = self.state()
         with concerning("cannot resume"):
             if not isinstance(state, Mapping) or not ours.keys() <= state.keys():
-                raise SchemaError(f"expected what state_dict() returned, found {state!r:.80}")
+                raise SchemaError(f"state must be what state_dict() returned, found {state!r:.80}")
             free = ("position", "seed") if self._drawn else ("position",)
             if differences := [
                 f"{name} is {state[name]!r:.40} in the state, but {value!r} here"
@@ -76,12 +84,11 @@ class Cursor:
                 if name not in free and state[name] != value
             ]:
                 raise SchemaError(f"{'; '.join(differences)}; use the same set and settings")
-            position = orders.checked_count(state["position"], "its position")
+            position = check("its position", state["position"], Count)
             if most is not None and position > most:
                 raise SchemaError(f"its position is {position}, past all {most} batches")
             if self._drawn:
-                seed = orders.to_seed(orders.checked_count(state["seed"], "its seed"))
-                self.plan = replace(self.plan, seed=seed)
+                self.plan = replace(self.plan, seed=check("its seed", state["seed"], Seed))
         self.position = position
 
 
@@ -104,33 +111,65 @@ def cursor_of(batches: Resumable) -> Cursor:
     return batches._cursor
 
 
-class Batches(Resumable, Iterator[T]):
-    """An iterator over batches that knows its epoch, and resumes exactly.
+class Pass(Iterator[T]):
+    """The batches from a cursor's position to `stop`. It is the only thing that advances a cursor.
 
-    A batch that raises an error is not counted, so the next call tries it again.
+    A batch that raises an error or is interrupted is not counted, so the next call reads it again.
+
+    Args:
+        read: Gives the batches from the cursor's position on. It is called again if they end early.
+        stream: What `read` gave, if it was called already.
     """
+
+    def __init__(
+        self,
+        cursor: Cursor,
+        stop: int | None,
+        read: Callable[[], Iterator[T]],
+        stream: Iterator[T] | None = None,
+    ) -> None:
+        self._cursor, self._stop, self._read = cursor, stop, read
+        self._stream = iter(()) if stream is None else stream
+        self._turn, self._has_ended = cursor.turn, False
+
+    def __next__(self) -> T:
+        cursor, position = self._cursor, self._cursor.position
+        if cursor.turn != self._turn:
+            raise MisuseError(
+                "the loader was iterated again or given a state since this iterator began; "
+                "use one iterator at a time, and begin it after load_state_dict"
+            )
+        try:
+            while (batch := next(self._stream, _END)) is _END:
+                if position == self._stop:
+                    self._has_ended = True
+                    raise StopIteration
+                self._stream = self._read()
+            cursor.position = position + 1
+            return batch  # type: ignore[return-value]
+        except BaseException:
+            cursor.position, self._stream = position, iter(())
+            raise
+
+
+def _from_cursor(
+    read: Callable[[Plan, int, int | None], Iterator[T]], cursor: Cursor
+) -> Iterator[T]:
+    return read(cursor.plan, cursor.position, cursor.per_pass)
+
+
+class Batches(Resumable, Pass[T]):
+    """An iterator over batches that knows its epoch, and resumes exactly."""
 
     def __init__(
         self, cursor: Cursor, read: Callable[[Plan, int, int | None], Iterator[T]]
     ) -> None:
-        self._cursor, self._read = cursor, read
-        self._stream: Iterator[T] = iter(())
-        self._has_ended = False
+        super().__init__(cursor, cursor.per_pass, partial(_from_cursor, read, cursor))
 
     def __iter__(self) -> Iterator[T]:
         if self._has_ended and len(self):
             warn("these batches are used up; pass epochs=, or call batches() again for each epoch")
         return self
-
-    def __next__(self) -> T:
-        cursor = self._cursor
-        while (batch := next(self._stream, None)) is None:
-            if cursor.position == cursor.per_pass:
-                self._has_ended = True
-                raise StopIteration
-            self._stream = self._read(cursor.plan, cursor.position, cursor.per_pass)
-        cursor.position += 1
-        return batch
 
     def __len__(self) -> int:
         """This rank's batches over all epochs, however many have been consumed."""
@@ -138,5 +177,5 @@ class Batches(Resumable, Iterator[T]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state of the same set and settings, without reading what is skipped."""
-        self._cursor.restore(state, self._cursor.per_pass)
         self._stream, self._has_ended = iter(()), False
+        self._cursor.restore(state, self._cursor.per_pass)

@@ -8,19 +8,9 @@ from mds.core.dtypes import Ints
 from mds.core.errors import SchemaError
 
 
-def checked_count(value: object, name: str, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise SchemaError(f"{name} must be an integer of at least {least}, found {value!r:.40}")
-    return int(value)
-
-
 def to_seed(seed: int | None) -> int:
-    """The seed, checked; for `None`, a new one."""
-    if seed is None:
-        return int.from_bytes(os.urandom(4), "little")
-    if checked_count(seed, "seed") >= 2**32:
-        raise SchemaError(f"seed must be below 2**32, found {seed}; use seed % 2**32")
-    return int(seed)
+    """The seed; for `None`, a new one."""
+    return int.from_bytes(os.urandom(4), "little") if seed is None else seed
 
 
 def generator(seed: int, epoch: int = 0) -> "np.random.RandomState":
@@ -33,10 +23,9 @@ def permutation(length: int, seed: int) -> Ints:
 
 
 def sample(length: int, count: int, seed: int, replace: bool) -> Ints:
-    count = checked_count(count, "n")
     if count > length and not (replace and length):
         way_out = "ask for fewer, or pass replace=True" if length else "the set is empty"
-        raise SchemaError(f"cannot sample {count} of {length} examples; {way_out}")
+        raise SchemaError(f"cannot sample n={count} of {length} examples; {way_out}")
     if replace and count:
         return generator(seed).randint(length, size=count, dtype=np.int64)
     if count > length // 16:

@@ -65,7 +65,8 @@ class StoredArray:
 
     def rows(self, parts: Ints | int, rows: Ints, column: Column, origin: int) -> Array:
         """Scattered rows of one size, where row 0 would lie at position `origin`."""
-        size, view = column.item_bytes, self.view()
+        size = column.item_bytes
+        view = self.view() if size else None  # A row of no bytes lies in no block.
         starts = rows * size + origin if origin else rows * size
         if view is None:
             data = gather(*self.locate(parts, starts, size), size)

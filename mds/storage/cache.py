@@ -15,8 +15,6 @@ _ENTRY_BYTES = 400
 
 class Session:
     def __init__(self, limits: Limits | None = None) -> None:
-        if not isinstance(limits, Limits | None):
-            raise TypeError(f"limits must be an mds.Limits, found a {type(limits).__name__}")
         self.limits = limits or Limits()
         self._blocks: OrderedDict[Hashable, Bytes] = OrderedDict()
         self._size = 0
@@ -25,22 +23,24 @@ class Session:
         return Session, (self.limits,)
 
     def recall(self, keys: Iterable[Hashable]) -> list[Bytes | None]:
-        found = []
-        with system.bookkeeping:
-            for key in keys:
-                found.append(block := self._blocks.get(key))
-                if block is not None:
-                    self._blocks.move_to_end(key)
-        return found
+        return system.bookkeeping.run(lambda: list(map(self._recall, keys)))
+
+    def _recall(self, key: Hashable) -> Bytes | None:
+        if (block := self._blocks.get(key)) is not None:
+            self._blocks.move_to_end(key)
+        return block
 
     def keep(self, key: Hashable, block: Bytes) -> None:
-        with system.bookkeeping:
+        def add() -> None:
             if self._blocks.setdefault(key, block) is block:
                 self._size += len(block) + _ENTRY_BYTES
             while self._size > self.limits.cache_bytes and self._blocks:
                 self._size -= len(self._blocks.popitem(last=False)[1]) + _ENTRY_BYTES
 
+        system.bookkeeping.run(add)
+
     def clear(self) -> None:
-        with system.bookkeeping:
-            self._blocks.clear()
-            self._size = 0
+        def forget() -> None:
+            self._blocks, self._size = OrderedDict(), 0
+
+        system.bookkeeping.run(forget)

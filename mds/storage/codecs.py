@@ -5,7 +5,6 @@ from functools import cache
 from typing import Any, Literal, TypeAlias
 
 from mds.core.dtypes import Bytes
-from mds.core.errors import SchemaError
 
 Compression: TypeAlias = Literal["zstd", "lz4"] | None
 
@@ -24,11 +23,8 @@ class Codec(IntEnum):
     BLOSC_LZ4 = 255
 
 
-def to_codec(compression: object) -> Codec:
-    for name, codec in ((None, Codec.RAW), ("zstd", Codec.ZSTD), ("lz4", Codec.LZ4)):
-        if compression == name:
-            return codec
-    raise SchemaError(f"compression must be None, 'zstd' or 'lz4', found {compression!r}")
+def to_codec(compression: Compression) -> Codec:
+    return {None: Codec.RAW, "zstd": Codec.ZSTD, "lz4": Codec.LZ4}[compression]
 
 
 @cache

@@ -87,8 +87,9 @@ def report(name: str, arrays: Arrays, errors: Sequence[BlockError]) -> CorruptFi
         except BlockError as also_damaged:
             errors.append(also_damaged)
     what = "; ".join(f"{key}, {format_rows(rows)}" for key, rows in list(lost.items())[:8])
+    what = what or "the spare manifest or an extension, though the data is whole"
     others = f", as do {counted(len(errors) - 1, 'other')}" if len(errors) > 1 else ""
     return CorruptFileError(
-        f"{name}: damage in {what or 'an extension'}: {store.describe(errors[0].block)} "
+        f"{name}: damage in {what}: {store.describe(errors[0].block)} "
         f"{errors[0].problem}{others}; restore it from a copy, or save the rest with `mds recover`"
     )

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import errno
 import mmap
 import os
-import stat
-import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -16,6 +13,7 @@ import numpy as np
 
 from mds.core.dtypes import Bytes
 from mds.core.errors import CorruptFileError, SourceChangedError
+from mds.core.locks import Lock
 from mds.core.source import Access
 from mds.storage import system
 
@@ -87,10 +85,9 @@ def changed(name: str) -> SourceChangedError:
 class _Handle:
     """An open descriptor. It closes with its last user, so eviction never disturbs a read."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: system.Descriptor) -> None:
         self.descriptor = descriptor
         self.map: Map | None = None
-        weakref.finalize(self, os.close, descriptor)
 
 
 _open_files: weakref.WeakKeyDictionary[LocalFile, None] = weakref.WeakKeyDictionary()
@@ -102,13 +99,12 @@ class LocalFile(ByteFile):
     def __init__(self, path: str) -> None:
         self.name = path
         self._handle: _Handle | None = None
-        if stat.S_ISDIR(os.fstat(self._open().descriptor).st_mode):
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        self._open()
 
     def _open(self) -> _Handle:
         try:
             handle = _Handle(system.open_to_read(self.name))
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             if self._seal is None:
                 raise
             raise changed(self.name) from None
@@ -118,16 +114,22 @@ class LocalFile(ByteFile):
             system.read_at(handle.descriptor, found, end - len(found))
             if found != expected:
                 raise changed(self.name)
-        with system.bookkeeping:
-            # A map holds a second descriptor, and half of the limit is left to the program.
-            while len(_open_files) >= min(max(1, system.open_file_limit() // 4), 16_384):
-                next(iter(_open_files)).close()
-            self._handle, _open_files[self] = handle, None
+        system.bookkeeping.run(lambda: self._keep(handle))
         return handle
+
+    def _keep(self, handle: _Handle) -> None:
+        # A map holds a second descriptor, and half of the limit is left to the program.
+        while len(_open_files) >= min(max(1, system.open_file_limit() // 4), 16_384):
+            next(iter(_open_files))._drop()
+        _open_files[self], self._handle = None, handle
+
+    def _drop(self) -> None:
+        self._handle = None
+        _open_files.pop(self, None)
 
     def size(self) -> int:
         handle = self._handle or self._open()
-        return os.fstat(handle.descriptor).st_size
+        return os.fstat(handle.descriptor.fileno()).st_size
 
     def read_some(self, offset: int, out: memoryview) -> int:
         handle = self._handle or self._open()
@@ -137,14 +139,12 @@ class LocalFile(ByteFile):
         handle = self._handle or self._open()
         if handle.map is None and self._seal is not None:
             self.check_unchanged()
-            mapped = mmap.mmap(handle.descriptor, self._seal[0], access=mmap.ACCESS_READ)
+            mapped = mmap.mmap(handle.descriptor.fileno(), self._seal[0], access=mmap.ACCESS_READ)
             handle.map = Map(np.frombuffer(mapped, np.uint8))
         return handle.map
 
     def close(self) -> None:
-        with system.bookkeeping:
-            self._handle = None
-            _open_files.pop(self, None)
+        system.bookkeeping.run(self._drop)
 
 
 class StreamFile(ByteFile):
@@ -158,7 +158,7 @@ class StreamFile(ByteFile):
         if spool or not (hasattr(stream, "seekable") and stream.seekable()):
             stream = self._spool(stream)
         self._stream, self._start = stream, stream.tell()
-        self._lock, self._process = threading.Lock(), os.getpid()
+        self._lock, self._process = Lock(), os.getpid()
 
     def _spool(self, pipe: IO[bytes]) -> IO[bytes]:
         """The manifest comes last, so a pipe is first copied to an unnamed temporary file."""
@@ -172,17 +172,21 @@ class StreamFile(ByteFile):
         return copy
 
     def size(self) -> int:
-        with self._lock:
-            self._stream.seek(0, os.SEEK_END)
-            return self._stream.tell() - self._start
+        return self._lock.run(self._size)
+
+    def _size(self) -> int:
+        self._stream.seek(0, os.SEEK_END)
+        return self._stream.tell() - self._start
 
     def read_some(self, offset: int, out: memoryview) -> int:
         if os.getpid() != self._process:
             raise TypeError(f"processes cannot share the file object {self.name}; open a path")
+        return self._lock.run(lambda: self._read_some(offset, out))
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        self._stream.seek(self._start + offset)
         done = 0
-        with self._lock:
-            self._stream.seek(self._start + offset)
-            while done < len(out) and (data := self._stream.read(len(out) - done)):
-                out[done : done + len(data)] = data
-                done += len(data)
+        while done < len(out) and (data := self._stream.read(len(out) - done)):
+            out[done : done + len(data)] = data
+            done += len(data)
         return done

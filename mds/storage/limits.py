@@ -2,11 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
+from typing import ClassVar
 
-from mds.core.errors import LimitError, SchemaError
+from mds.core.arguments import Amount, check
+from mds.core.errors import LimitError
 from mds.core.schema import Schema
 from mds.storage import system
+
+# From this size on, a commit, a store or a shard set holds a second copy of its manifest.
+SPARE_FROM_BYTES = 10**6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +28,8 @@ class Limits:
         cache_bytes: Decoded blocks that a lazy set keeps, for compressed or remote data.
     """
 
+    _described_as: ClassVar[str] = "an mds.Limits"
+
     manifest_bytes: int = 1 << 30
     fields: int = 100_000
     rank: int = 32
@@ -35,8 +41,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not (isinstance(value, Real) or (name, value) == ("load_bytes", None)):
-                raise SchemaError(f"the limit {name} must be a number, found {value!r:.40}")
+            check(name, value, Amount | None if name == "load_bytes" else Amount)
 
 
 def check_limit(limits: Limits, name: str, found: int, what: str) -> None:

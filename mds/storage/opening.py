@@ -3,16 +3,15 @@
 import copy
 import errno
 import os
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PurePath
 
-from mds.core.errors import concerning, warn
+from mds.core.errors import CorruptFileError, concerning, warn
 from mds.core.source import Source
 from mds.core.text import natural_order
 from mds.core.threads import NETWORK_THREADS, ordered_map
-from mds.storage import atomic
+from mds.storage import atomic, globs
 from mds.storage.binary.reader import BinaryFile
 from mds.storage.cache import Session
 from mds.storage.files import StreamFile
@@ -39,11 +38,21 @@ def open_target(
     place = to_place(target, storage_options)
     if skip and place.is_within(skip):
         skip = None  # It is asked for by name, as when a folder is resharded onto itself.
-    if not re.search(r"[*?[]", place.name) or place.exists():
+    if not globs.is_pattern(place.name) or place.exists():
         return open_place(place, session, skip)
-    if not (sources := _open_all(_outermost(place.matches()), session, skip)):
+    if not (sources := _open_all(_outermost(matches_of(place)), session, skip)):
         raise FileNotFoundError(errno.ENOENT, "No such file, and nothing matches it", place.name)
     return sources
+
+
+def matches_of(pattern: Place) -> list[Place]:
+    matches = pattern.matches()
+    if matches and globs.may_be_a_plain_name(pattern.name, [each.name for each in matches]):
+        warn(
+            f"there is no {pattern.name!r}, so its brackets are read as a pattern, which matches "
+            f"{min(each.name for each in matches)!r}; if you meant that, name it"
+        )
+    return matches
 
 
 def open_place(place: Place, session: Session, skip: Place | None = None) -> list[Source]:
@@ -71,6 +80,11 @@ def open_place(place: Place, session: Session, skip: Place | None = None) -> lis
             raise zarr_manifest.damaged(f"its {zarr_manifest.ROOT} is missing")
     if sources := _open_all(map(place.child, names), session, skip):
         return sources
+    if shards_manifest.SPARE in entries:
+        raise CorruptFileError(
+            f"{place.name}: its {shards_manifest.NAME} is missing; restore it from a copy, "
+            "or save the set elsewhere with `mds recover`"
+        )
     if any(map(shards_manifest.SUBFOLDER.fullmatch, entries)):
         raise unfinished(place.name)
     is_folder = entries or (isinstance(place, LocalPlace) and place.exists())
@@ -86,11 +100,17 @@ def _kept(source: Source, session: Session) -> Source:
 
 
 def _open_all(places: Iterable[Place], session: Session, skip: Place | None) -> list[Source]:
-    wanted = [
+    found = [
         place
         for place in sorted(places, key=lambda place: natural_order(place.name))
-        if not atomic.is_temporary(place.base_name) and not (skip and place.is_within(skip))
+        if not atomic.is_temporary(place.base_name)
     ]
+    wanted = [place for place in found if not (skip and place.is_within(skip))]
+    if skip and len(wanted) < len(found):
+        warn(
+            f"{skip.name!r} is the output, so it is left out of the sources that match, and what "
+            "it holds now is replaced; to keep those rows, name it among the sources"
+        )
     wanted = without_unfinished(wanted, session.limits)
     threads = 0 if all(isinstance(place, LocalPlace) for place in wanted) else NETWORK_THREADS
     opened = ordered_map(lambda place: open_place(place, session, skip), wanted, threads)

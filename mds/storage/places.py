@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import glob
 import os
-import shutil
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from mds.core.source import Access
-from mds.storage import atomic, system
+from mds.storage import atomic, globs, system
 from mds.storage.files import ByteFile, LocalFile, StreamFile
 from mds.storage.sinks import DescriptorSink, Sink, StreamSink
 from mds.storage.system import Buffer
@@ -45,6 +43,10 @@ class Place(ABC):
     @abstractmethod
     def entries(self) -> list[str]:
         """The names in this folder; none if it is missing."""
+
+    def holds_data(self) -> bool:
+        """Whether writing here would replace something."""
+        return self.exists()
 
     @abstractmethod
     def matches(self) -> list[Place]:
@@ -92,6 +94,11 @@ class LocalPlace(Place):
             return False
         return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
 
+    def holds_data(self) -> bool:
+        if os.path.isdir(self.name):
+            return bool(self.entries())
+        return os.path.isfile(self.name) or self.aside().exists()
+
     def aside(self) -> LocalPlace:
         folder, name = os.path.split(os.path.realpath(self.name))
         return LocalPlace(os.path.join(folder, atomic.aside_name(name)))
@@ -103,18 +110,7 @@ class LocalPlace(Place):
             return []
 
     def matches(self) -> list[Place]:
-        # The folders that exist are meant as they are, even with brackets in their names.
-        root, pattern = os.path.split(self.name)
-        while not os.path.isdir(root):
-            root, name = os.path.split(root)
-            pattern = os.path.join(name, pattern)
-        folder, name = os.path.split(pattern)
-        found = {
-            os.path.join(root, os.path.dirname(path), atomic.original_name(os.path.basename(path)))
-            for each in (pattern, os.path.join(folder, atomic.aside_name(name)))
-            for path in glob.iglob(each, root_dir=root, recursive=True)
-        }
-        return [LocalPlace(path) for path in found]
+        return [LocalPlace(path) for path in globs.local_matches(self.name)]
 
     def file(self) -> ByteFile:
         if not self.is_stream():
@@ -127,15 +123,12 @@ class LocalPlace(Place):
 
     def put(self, pieces: Sequence[Buffer], sync: bool) -> None:
         atomic.make_folders(os.path.dirname(self.name), sync)
-        descriptor = system.create(self.name)
-        try:
+        with system.create(self.name) as descriptor:
             sink = DescriptorSink(descriptor)
             for piece in pieces:
                 sink.write(piece)
             if sync:
                 system.sync(descriptor)
-        finally:
-            os.close(descriptor)
 
     @contextmanager
     def replacing(self, sync: bool) -> Iterator[Sink]:
@@ -143,19 +136,16 @@ class LocalPlace(Place):
             with open(self.name, "wb") as stream:
                 yield StreamSink(stream)
             return
-        with naming_os_errors(self.name), closing(atomic.NewFile(self.name, sync)) as new:
-            yield DescriptorSink(new.descriptor)
-            new.publish()
+        with naming_os_errors(self.name), atomic.new_file(self.name, sync) as descriptor:
+            yield DescriptorSink(descriptor)
 
     def remove(self) -> None:
-        with suppress(FileNotFoundError):
-            is_folder = stat.S_ISDIR(os.lstat(self.name).st_mode)
-            shutil.rmtree(self.name) if is_folder else os.unlink(self.name)
+        atomic.remove(self.name)
 
 
 def _read_if_present(path: str) -> bytes | None:
     try:
-        with open(path, "rb", buffering=0) as file:
+        with system.open_to_read(path) as file:
             return file.readall()
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ import numpy as np
 from mds.core.dtypes import Bytes
 from mds.core.errors import MdsError, RefusedError, TransferError, import_extra
 from mds.core.source import Access
+from mds.core.threads import NETWORK_THREADS, run_all
 from mds.storage import atomic
 from mds.storage.files import ByteFile, changed
 from mds.storage.places import Place
@@ -56,6 +59,9 @@ class RemotePlace(Place):
 
     def child(self, name: str) -> RemotePlace:
         return RemotePlace(f"{self.name.rstrip('/')}/{name}", self.options)
+
+    def sibling(self, name: str) -> RemotePlace:
+        return RemotePlace(self.name.rstrip("/").removesuffix(self.base_name) + name, self.options)
 
     def resolved(self) -> str:
         with self.connected() as (files, path):
@@ -114,56 +120,115 @@ class RemotePlace(Place):
 
     @contextmanager
     def replacing(self, sync: bool) -> Iterator[Sink]:
-        upload = _Upload(self)
+        with self.connected() as (files, _):
+            upload = _HeldUpload(self) if files.async_impl else _RenamedUpload(self)
         try:
+            upload.open()
             yield upload
             upload.publish()
         except BaseException:
-            upload.discard()
+            with suppress(OSError), self.connected():
+                upload.discard()
             raise
 
     def remove(self) -> None:
         with suppress(FileNotFoundError), self.connected() as (files, path):
             files.invalidate_cache()
-            files.rm(path, recursive=True)
+            # Not `rm`, which would read brackets and stars in the name as a pattern.
+            found = files.find(path, withdirs=True, detail=True)
+            folders = {name for name in found if found[name]["type"] == "directory"}
+            run_all(partial(_if_present, files.rm_file), found.keys() - folders, NETWORK_THREADS)
+            for folder in sorted(folders, reverse=True):
+                with suppress(OSError, ValueError):  # On an object store it went with its files.
+                    files.rmdir(folder)
 
 
-class _Upload:
-    """An fsspec file publishes whatever it has when it is closed, even on an error. This does not.
+def _if_present(action: Callable[[str], object], path: str) -> None:
+    with suppress(FileNotFoundError):
+        action(path)
 
-    Object stores hold an upload back until it is committed. Elsewhere it gets a temporary name.
-    """
+
+class _Upload(ABC):
+    """Unlike an fsspec file, it does not publish what it has when an error closes it."""
+
+    _stream: Any = None
 
     def __init__(self, place: RemotePlace) -> None:
         self._place = place
-        with place.connected() as (files, path):
-            self._temporary = None if files.async_impl else atomic.temporary_beside(path)
-            self._stream = (
-                files.open(self._temporary, "wb")
-                if self._temporary
-                else files.open(path, "wb", autocommit=False, block_size=_UPLOAD_PART_BYTES)
-            )
+
+    @abstractmethod
+    def open(self) -> None: ...
+
+    @abstractmethod
+    def publish(self) -> None: ...
+
+    @abstractmethod
+    def discard(self) -> None: ...
 
     def write(self, data: Buffer) -> None:
         with self._place.connected():
             self._stream.write(data)
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, size: int) -> None:  # noqa: B027 (no driver takes the hint)
         pass
 
-    def publish(self) -> None:
+
+class _HeldUpload(_Upload):
+    """To an object store, which holds an upload back until it is committed."""
+
+    def open(self) -> None:
         with self._place.connected() as (files, path):
+            self._stream = files.open(path, "wb", autocommit=False, block_size=_UPLOAD_PART_BYTES)
+
+    def publish(self) -> None:
+        with self._place.connected():
             self._stream.close()
-            files.mv(self._temporary, path) if self._temporary else self._stream.commit()
+            self._stream.commit()
 
     def discard(self) -> None:
-        with suppress(OSError), self._place.connected() as (files, _):
-            if self._temporary:
-                self._stream.close()
-                files.rm_file(self._temporary)
-            else:
-                self._stream.closed = True  # Or it would upload its buffer when collected.
-                self._stream.discard()
+        if self._stream is not None:
+            self._stream.closed = True  # Or it would upload its buffer when collected.
+            self._stream.discard()
+
+
+class _RenamedUpload(_Upload):
+    """To a temporary name. With no locks here, whatever is staged is taken for a killed save's."""
+
+    def __init__(self, place: RemotePlace) -> None:
+        super().__init__(place)
+        self._staging = place.sibling(atomic.staging_name(place.base_name))
+        self._temporary = self._staging.child(atomic.random_name())
+
+    def open(self) -> None:
+        self._leftovers = self._staging.entries()
+        with self._staging.connected() as (files, folder), self._temporary.connected() as (_, path):
+            files.makedirs(folder, exist_ok=True)
+            self._stream = files.open(path, "wb")
+
+    def publish(self) -> None:
+        with self._temporary.connected() as (_, old), self._place.connected() as (files, new):
+            self._stream.close()
+            _rename(files, old, new)
+        for name in self._leftovers:
+            self._staging.child(name).remove()
+        self.discard()
+
+    def discard(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        self._temporary.remove()
+        with suppress(OSError), self._staging.connected() as (files, folder):
+            files.rmdir(folder)
+
+
+def _rename(files: Any, old: str, new: str) -> None:
+    import fsspec
+
+    if type(files).mv is fsspec.AbstractFileSystem.mv:  # It would read the names as patterns.
+        files.cp_file(old, new)
+        files.rm_file(old)
+    else:
+        files.mv(old, new)
 
 
 class RemoteFile(ByteFile):

@@ -3,14 +3,16 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import IO
 
 import numpy as np
 
 from mds.core.dtypes import INT64, Bytes, as_bytes
+from mds.core.errors import SchemaError
 from mds.core.ragged import unnest
 from mds.core.schema import Column, Key
-from mds.core.source import Memory, Source, stream
+from mds.core.source import Access, Memory, Source, stream
 from mds.core.threads import CHUNK_BYTES
 from mds.storage.index import ArrayId
 
@@ -23,12 +25,16 @@ class Run:
     column: Column
     count: int
     data: Iterator[Bytes]
-    whole: Bytes | None = None
-    """All of `data` at once, where that takes no copy."""
+    is_borrowed: bool = False
+    """Whether `data` is the user's own memory, which another thread may be changing."""
 
     @property
     def size(self) -> int:
         return self.count * self.column.item_bytes
+
+    def frozen(self, piece: Bytes) -> Bytes:
+        """A piece of `data` that will not change between being hashed and being written."""
+        return piece.copy() if self.is_borrowed else piece
 
 
 def runs_of(source: Source, key: Key) -> Iterator[Run]:
@@ -37,22 +43,60 @@ def runs_of(source: Source, key: Key) -> Iterator[Run]:
 
     dtype, shape, depth = source.schema.columns[key]
     sizes = source.sizes(range(source.length), key)
-    if isinstance(source, Memory):
-        levels, items = unnest(source.table[key])
-        if all(array.flags.c_contiguous for array in (items, *levels)):
-            for level, array in [(depth, items), *enumerate(levels)]:
-                whole, column = as_bytes(array), Column(array.dtype, array.shape[1:])
-                data = (whole[at : at + CHUNK_BYTES] for at in range(0, len(whole), CHUNK_BYTES))
-                yield Run(ArrayId(key, level), column, len(array), data, whole)
-            return
     with ExitStack() as stack:
-        # The offsets of a large set do not fit in memory, and reading it twice would be slow.
-        spools = [
-            stack.enter_context(tempfile.SpooledTemporaryFile(CHUNK_BYTES)) for _ in range(depth)
-        ]
-        yield Run(ArrayId(key, depth), Column(dtype, shape), sizes[-1], _items(source, key, spools))
-        for level, spool in enumerate(spools):
-            yield Run(ArrayId(key, level), Column(INT64, ()), sizes[level] + 1, _read_back(spool))
+        offsets, items = _in_place(source, key) or ([], None)
+        if items is None:
+            # The offsets of a large set do not fit in memory, and reading it twice would be slow.
+            spool = partial(tempfile.SpooledTemporaryFile, CHUNK_BYTES)
+            spools = [stack.enter_context(spool()) for _ in range(depth)]
+            offsets, items = list(map(_read_back, spools)), _items(source, key, spools)
+        column = Column(dtype, shape)
+        items = _of_size(items, sizes[-1] * column.item_bytes, key)
+        yield Run(ArrayId(key, depth), column, sizes[-1], items, source.access == Access.MEMORY)
+        for level, pieces in enumerate(offsets):
+            pieces = _of_size(pieces, (sizes[level] + 1) * INT64.itemsize, key)
+            pieces = _rising(pieces, sizes[level + 1], key)
+            yield Run(ArrayId(key, level), Column(INT64, ()), sizes[level] + 1, pieces)
+
+
+def _in_place(source: Source, key: Key) -> tuple[list[Iterator[Bytes]], Iterator[Bytes]] | None:
+    """The offsets of each level and the items, if they already lie in memory as they are stored."""
+    if not isinstance(source, Memory):
+        return None
+    levels, items = unnest(source.table[key])
+    if not all(array.flags.c_contiguous for array in (items, *levels)):
+        return None
+    return [_in_pieces(as_bytes(each)) for each in levels], _in_pieces(as_bytes(items))
+
+
+def _in_pieces(data: Bytes) -> Iterator[Bytes]:
+    return (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
+
+
+def _of_size(pieces: Iterator[Bytes], size: int, key: Key) -> Iterator[Bytes]:
+    for piece in pieces:
+        size -= len(piece)
+        yield piece
+    if size:
+        raise _changed(key)
+
+
+def _rising(pieces: Iterator[Bytes], end: int, key: Key) -> Iterator[Bytes]:
+    """Copies of the pieces of an array of offsets, which must rise from 0 to `end`."""
+    last = None
+    for piece in pieces:
+        offsets = piece.view(INT64).copy()
+        starts_well = offsets[0] == 0 if last is None else offsets[0] >= last
+        if not starts_well or (offsets[1:] < offsets[:-1]).any():
+            raise _changed(key)
+        last = offsets[-1]
+        yield as_bytes(offsets)
+    if last != end:
+        raise _changed(key)
+
+
+def _changed(key: Key) -> SchemaError:
+    return SchemaError(f"the offsets of {key} changed while it was being saved; save a copy")
 
 
 def _items(source: Source, key: Key, spools: Sequence[IO[bytes]]) -> Iterator[Bytes]:

@@ -16,7 +16,7 @@ class Sink(Protocol):
 
 
 class DescriptorSink:
-    def __init__(self, descriptor: int, position: int = 0) -> None:
+    def __init__(self, descriptor: system.Descriptor, position: int = 0) -> None:
         self._descriptor, self.position = descriptor, position
 
     def write(self, data: Buffer) -> None:

@@ -215,6 +215,9 @@ def _stores_as_is(layout: Schema, schema: Schema, key: Key) -> bool:
 class Deferred(Source):
     """A stored source whose schema and length are known, so that it opens only when it is read."""
 
+    verify_also: Callable[[], None] | None = None
+    """Checks bytes that belong with this file, but lie outside it."""
+
     def __init__(
         self, opener: Callable[[], Stored], name: str, schema: Schema, length: int, access: Access
     ) -> None:
@@ -242,6 +245,8 @@ class Deferred(Source):
 
     def verify(self, meter: Meter) -> None:
         self.opened.verify(meter)
+        if self.verify_also:
+            self.verify_also()
 
     def close(self) -> None:
         if "opened" in vars(self):

@@ -6,36 +6,62 @@ any one call by replacing it here.
 
 import ctypes
 import errno
+import io
 import os
 import sys
-import threading
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum, auto
 from typing import TypeAlias
+
+from mds.core.locks import Lock
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
-_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP}
-_BINARY = getattr(os, "O_BINARY", 0)
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP}
 
 
-def open_to_read(path: str) -> int:
-    return os.open(path, os.O_RDONLY | _BINARY)
+class Descriptor(io.FileIO):
+    """An open file. Unlike a bare number, it cannot leak, be closed twice, or outlive its file.
+
+    Both methods below are C functions, so no signal handler can run in the middle of them.
+    """
+
+    __del__ = io.FileIO.close
+    # A write takes the object itself. If a handler has closed it, the write fails, where a number
+    # might by then belong to another file.
+    __index__ = io.FileIO.fileno
 
 
-def open_to_update(path: str) -> int:
-    return os.open(path, os.O_RDWR | _BINARY)
+def open_to_read(path: str) -> Descriptor:
+    return Descriptor(path, "r")
 
 
-def create(path: str, mode: int = 0o666) -> int:
-    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | _BINARY, mode)
+def open_to_update(path: str) -> Descriptor:
+    return Descriptor(path, "r+")
+
+
+def create(path: str) -> Descriptor:
+    return Descriptor(path, "x+")
+
+
+def open_or_create(path: str) -> Descriptor:
+    return Descriptor(path, "a+")
+
+
+def is_file_at(descriptor: Descriptor, path: str) -> bool:
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.fstat(descriptor.fileno()), os.stat(path))
+    return False
 
 
 def make_folder(path: str) -> None:
     os.mkdir(path)
 
 
-def truncate(descriptor: int, size: int) -> None:
-    os.ftruncate(descriptor, size)
+def truncate(descriptor: Descriptor, size: int) -> None:
+    os.ftruncate(descriptor, size)  # type: ignore[arg-type]
 
 
 def rename(source: str, target: str) -> None:
@@ -47,14 +73,14 @@ def link(source: str, target: str) -> None:
     os.link(source, target)
 
 
-def write_at(descriptor: int, data: Buffer, offset: int) -> None:
+def write_at(descriptor: Descriptor, data: Buffer, offset: int) -> None:
     view = memoryview(data)
     while view:
         written = _write_some(descriptor, view, offset)
         view, offset = view[written:], offset + written
 
 
-def read_at(descriptor: int, out: memoryview, offset: int) -> int:
+def read_at(descriptor: Descriptor, out: memoryview, offset: int) -> int:
     """Fill `out`, and return how much of it there was before the file ended."""
     done = 0
     while done < len(out) and (count := _read_some(descriptor, out[done:], offset + done)):
@@ -62,11 +88,11 @@ def read_at(descriptor: int, out: memoryview, offset: int) -> int:
     return done
 
 
-def reserve(descriptor: int, offset: int, size: int) -> None:
+def reserve(descriptor: Descriptor, offset: int, size: int) -> None:
     """Allocate ahead of a large write: it is faster, and a full disk fails at once."""
     if sys.platform == "linux":
         try:
-            os.posix_fallocate(descriptor, offset, size)
+            os.posix_fallocate(descriptor, offset, size)  # type: ignore[arg-type]
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
@@ -88,42 +114,83 @@ def exchange(one: str, other: str) -> bool:
     raise OSError(code, os.strerror(code), other)
 
 
+class Locking(Enum):
+    """What came of an attempt to lock a file."""
+
+    TAKEN = auto()
+    HELD_ELSEWHERE = auto()
+    UNSUPPORTED = auto()
+
+
+_lock_holders: set[weakref.ref[Descriptor]] = set()
+
+
+def try_lock(descriptor: Descriptor) -> Locking:
+    """Lock a file against other descriptors, until `release` or the end of this process."""
+    _lock_holders.add(weakref.ref(descriptor, _lock_holders.discard))
+    try:
+        _lock(descriptor)
+    except (BlockingIOError, PermissionError):
+        return Locking.HELD_ELSEWHERE
+    except OSError as error:
+        if error.errno not in {*_UNSUPPORTED, errno.ENOLCK}:
+            raise
+        return Locking.UNSUPPORTED
+    return Locking.TAKEN
+
+
+def release(descriptor: Descriptor | None) -> None:
+    """Unlock and close. Closing alone would leave the lock to a child that was just forked."""
+    if descriptor is not None and not descriptor.closed:
+        with suppress(OSError):
+            _unlock(descriptor)
+        descriptor.close()
+
+
+def _drop_inherited_locks() -> None:
+    """A forked worker must not keep a file locked after its parent is killed."""
+    for holder in list(_lock_holders):
+        if (descriptor := holder()) is not None:
+            descriptor.close()
+
+
 if sys.platform == "win32":
     import msvcrt
 
-    _seeking = threading.Lock()
+    _seeking = Lock()
     _LOCKED_BYTE = 2**40  # Windows locks bar readers too, so lock a byte that none of them wants.
 
-    def _read_some(descriptor: int, out: memoryview, offset: int) -> int:
-        with _seeking:
-            os.lseek(descriptor, offset, os.SEEK_SET)
-            data = os.read(descriptor, min(len(out), 1 << 30))
-        out[: len(data)] = data
-        return len(data)
+    def _at(descriptor: Descriptor, offset: int, transfer: Callable[[], int]) -> int:
+        def seek_and_transfer() -> int:
+            descriptor.seek(offset)
+            return transfer()
 
-    def _write_some(descriptor: int, data: memoryview, offset: int) -> int:
-        with _seeking:
-            os.lseek(descriptor, offset, os.SEEK_SET)
-            return os.write(descriptor, data)
+        return _seeking.run(seek_and_transfer)
 
-    def sync(descriptor: int) -> None:
+    def _read_some(descriptor: Descriptor, out: memoryview, offset: int) -> int:
+        return _at(descriptor, offset, lambda: descriptor.readinto(out))
+
+    def _write_some(descriptor: Descriptor, data: memoryview, offset: int) -> int:
+        return _at(descriptor, offset, lambda: descriptor.write(data))
+
+    def sync(descriptor: Descriptor) -> None:
         os.fsync(descriptor)
 
     def sync_folder(path: str) -> None:
         """Windows has no such call."""
 
-    def try_lock(descriptor: int) -> bool:
-        os.lseek(descriptor, _LOCKED_BYTE, os.SEEK_SET)
-        with suppress(PermissionError):
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-            return True
-        return False
+    def _lock(descriptor: Descriptor, how: int = msvcrt.LK_NBLCK) -> None:
+        _at(descriptor, _LOCKED_BYTE, lambda: msvcrt.locking(descriptor.fileno(), how, 1) or 0)
 
-    def unlock(descriptor: int) -> None:
-        """Closing the file releases its lock."""
+    def _unlock(descriptor: Descriptor) -> None:
+        _lock(descriptor, msvcrt.LK_UNLCK)
 
     def open_file_limit() -> int:
         return 512
+
+    def user_id() -> int:
+        """What `os.stat` gives as the owner of every file."""
+        return 0
 
     def physical_memory() -> int:
         return sys.maxsize
@@ -132,62 +199,50 @@ else:
     import fcntl
     import resource
 
-    def _read_some(descriptor: int, out: memoryview, offset: int) -> int:
-        return os.preadv(descriptor, [out], offset)
+    def _read_some(descriptor: Descriptor, out: memoryview, offset: int) -> int:
+        return os.preadv(descriptor.fileno(), [out], offset)
 
-    def _write_some(descriptor: int, data: memoryview, offset: int) -> int:
-        return os.pwrite(descriptor, data, offset)
+    def _write_some(descriptor: Descriptor, data: memoryview, offset: int) -> int:
+        return os.pwrite(descriptor, data, offset)  # type: ignore[arg-type]
 
-    def sync(descriptor: int) -> None:
+    def sync(descriptor: Descriptor) -> None:
         if sys.platform == "darwin":
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # Its fsync stops short of the disk.
         else:
             os.fsync(descriptor)
 
     def sync_folder(path: str) -> None:
-        descriptor = os.open(path, os.O_RDONLY)
+        opened: list[int] = []  # A `Descriptor` cannot hold a folder.
         try:
-            os.fsync(descriptor)
-        except OSError as error:
-            if error.errno not in _UNSUPPORTED:
+            opened.extend(map(os.open, [path], [os.O_RDONLY]))  # No interrupt can lose the number.
+            os.fsync(opened[0])
+            os.close(opened.pop())
+        except BaseException as error:
+            for number in opened:
+                os.close(number)
+            if getattr(error, "errno", None) not in _UNSUPPORTED:
                 raise
-        finally:
-            os.close(descriptor)
 
-    def try_lock(descriptor: int) -> bool:
-        with suppress(BlockingIOError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        return False
+    def _lock(descriptor: Descriptor) -> None:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
-    def unlock(descriptor: int) -> None:
-        """Closing is not enough: a forked child would keep the lock alive."""
+    def _unlock(descriptor: Descriptor) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_UN)
 
     def open_file_limit() -> int:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         return sys.maxsize if limit == resource.RLIM_INFINITY else limit
 
+    def user_id() -> int:
+        return os.geteuid()
+
     def physical_memory() -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-class _ForkSafeLock:
-    """Guards brief bookkeeping. A fork waits for it, so no child inherits it held."""
+bookkeeping = Lock()
+"""Guards brief changes to what all threads share: the open files and the cached blocks."""
 
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        if sys.platform != "win32":
-            release = self._lock.release
-            os.register_at_fork(
-                before=self._lock.acquire, after_in_parent=release, after_in_child=release
-            )
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
-
-
-bookkeeping = _ForkSafeLock()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=bookkeeping.renew)
+    os.register_at_fork(after_in_child=_drop_inherited_locks)

@@ -23,8 +23,6 @@ def is_file_object(target: object) -> TypeGuard[IO[bytes]]:
 
 
 def to_place(path: Any, storage_options: StorageOptions = None) -> Place:
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise TypeError(f"expected a path, a URL or a binary file, found a {type(path).__name__}")
     if isinstance(path, bytes) and b"\0" in path:
         raise TypeError("expected a path, found the content of a file; wrap it in io.BytesIO")
     name = os.fsdecode(path).removeprefix("file://")

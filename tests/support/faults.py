@@ -89,7 +89,8 @@ class Disk:
 
     def record(self, name, *arguments):
         if name in ("write_at", "truncate", "sync", "sync_folder"):
-            path = arguments[0] if name == "sync_folder" else f"/proc/self/fd/{arguments[0]}"
+            file = arguments[0]
+            path = file if name == "sync_folder" else f"/proc/self/fd/{file.fileno()}"
             inode = self._discover(os.open(path, os.O_RDONLY))
             if name == "write_at":
                 self._unsynced[inode].append((arguments[2], bytes(arguments[1])))

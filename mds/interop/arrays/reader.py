@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
+from mds.core.arguments import checked
 from mds.core.dtypes import Array
 from mds.core.errors import FormatError, SchemaError, concerning, warn
 from mds.core.field import Field, TimeAxis
@@ -18,18 +19,19 @@ from mds.interop.arrays.plain_zarr import PlainZarr
 from mds.interop.paths import local_path
 from mds.storage.targets import PathLike
 
-Names: TypeAlias = str | Iterable[str] | Mapping[str, str]
+Choice: TypeAlias = str | Mapping[str, str] | Iterable[str]
 
 _NAMES_SHOWN = 40
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 
 
+@checked
 def read_arrays(
     path: PathLike,
     *,
-    features: Names,
-    labels: Names = (),
-    masks: Mapping[str, str] | None = None,
+    features: Choice | None,
+    labels: Choice | None = (),
+    masks: Mapping[str, str | None] | None = None,
     time_axis: TimeAxis = None,
 ) -> MultiDataSet:
     """Read named arrays from an npz file, an HDF5 file or a plain Zarr folder.
@@ -45,7 +47,7 @@ def read_arrays(
     shown = printable(str(path))
     features, labels, masks = _by_field(features), _by_field(labels), masks or {}
     fields = [*features, *labels]
-    if not isinstance(masks, Mapping) or not set(masks) <= set(fields):
+    if not set(masks) <= set(fields):
         raise SchemaError(
             f"masks must be a dict from fields among {fields} to arrays, found {masks!r:.80}"
         )
@@ -55,7 +57,8 @@ def read_arrays(
 
         def field(name: str, array: str) -> Field:
             values = _read(container, array, shown)
-            mask = None if masks.get(name) is None else _read(container, masks[name], shown)
+            mask_array = masks.get(name)
+            mask = None if mask_array is None else _read(container, mask_array, shown)
             with concerning(f"field {name!r}"):
                 return Field(values, mask=mask)
 
@@ -66,7 +69,7 @@ def read_arrays(
         )
 
 
-def _by_field(names: Names | None) -> dict[str, str]:
+def _by_field(names: Choice | None) -> dict[str, str]:
     if isinstance(names, Mapping):
         return dict(names)
     return {name: name for name in ([names] if isinstance(names, str) else names or ())}

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from mds.core.arguments import checked
 from mds.core.dtypes import Array, cast_exactly
 from mds.core.errors import SchemaError
 from mds.core.ragged import Ragged
@@ -17,6 +18,7 @@ from mds.interop.paths import expand, warn_of_empty
 from mds.storage.targets import PathLike
 
 
+@checked
 def read_kaldi(path: PathLike | Iterable[PathLike], *, labels: Labels = None) -> MultiDataSet:
     """Read the vectors, matrices or alignments of an ark or scp file as the ragged `feats`.
 

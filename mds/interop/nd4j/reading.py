@@ -1,10 +1,11 @@
 """From a saved `MultiDataSet`, `DataSet` or array to a set."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import closing
 from itertools import islice
 from typing import Any, TypeAlias
 
+from mds.core.arguments import Names, checked
 from mds.core.dtypes import Array
 from mds.core.errors import (
     CorruptFileError,
@@ -51,8 +52,9 @@ _OTHER_FILES = {
 _PARTS_SHOWN = 20
 
 
+@checked
 def read_nd4j(
-    source: Target, *, time_axis: TimeAxis = 2, only: Iterable[str] | None = None
+    source: Target, *, time_axis: TimeAxis = 2, only: Names | None = None
 ) -> MultiDataSet:
     """Read what ND4J's `MultiDataSet.save`, `DataSet.save` or `Nd4j.saveBinary` wrote.
 
@@ -73,7 +75,7 @@ def read_nd4j(
         parts = [*arrays, *lists]
         chosen = set(parts if only is None else [only] if isinstance(only, str) else only)
         for name in chosen.difference(parts):
-            raise SchemaError(f"there is no part {name!r:.40}; {_inventory(arrays, lists)}")
+            raise SchemaError(f"only: there is no part {name!r:.40}; {_inventory(arrays, lists)}")
         items = _read_lists(cursor, lists, chosen)
         loaded = {name: array.load(file) for name, array in arrays.items() if name in chosen}
         try:

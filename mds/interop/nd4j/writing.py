@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mds.core import plain
+from mds.core.arguments import checked
 from mds.core.dtypes import Array, DType
 from mds.core.errors import concerning, warn
 from mds.core.schema import METADATA, FieldSchema, Role, Shape
-from mds.core.source import Source, stream
+from mds.core.source import Source, check_unaltered, stream
 from mds.core.threads import CHUNK_BYTES
 from mds.dataset.sets import DataSet, source_of
 from mds.interop.nd4j.arrays import (
@@ -21,6 +22,7 @@ from mds.interop.nd4j.arrays import (
     encode_header,
 )
 from mds.interop.nd4j.java_writing import encode_list
+from mds.storage.saving import require_file_name
 from mds.storage.sinks import Sink, StreamSink
 from mds.storage.targets import Target, is_file_object, to_place
 
@@ -38,6 +40,7 @@ class _Outgoing(NamedTuple):
     chunks: Iterable[Array]
 
 
+@checked
 def write_nd4j(ds: DataSet, target: Target) -> None:
     """Write a set, lazy or not, for `MultiDataSet.load` in ND4J 1.0.0-beta4 or later.
 
@@ -49,6 +52,7 @@ def write_nd4j(ds: DataSet, target: Target) -> None:
     """
     if isinstance(target, io.TextIOBase):
         raise TypeError("the target is open as text; open it with mode 'wb'")
+    check_unaltered(source_of(ds))
     plan = _Plan(source_of(ds))
     if plan.changes:
         warn(f"ND4J's format cannot hold all of this set: {plan.summary()}")
@@ -56,6 +60,7 @@ def write_nd4j(ds: DataSet, target: Target) -> None:
         plan.write(StreamSink(target))
         getattr(target, "flush", lambda: None)()
     else:
+        require_file_name(target, any_suffix=True)
         with to_place(target).replacing(sync=True) as sink:
             plan.write(sink)
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import struct
-import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -21,14 +19,18 @@ from mds.storage.binary.records import (
     ALIGNMENT,
     BLOCK,
     HEADER_SIZE,
+    PAGE_SIZE,
     PART,
     RUN,
+    SPARE_MAGIC,
     TRAILER_SIZE,
+    Tables,
     Trailer,
 )
 from mds.storage.blocks import checksum
 from mds.storage.codecs import Codec
 from mds.storage.documents import encode_layout, encode_schema
+from mds.storage.limits import SPARE_FROM_BYTES
 from mds.storage.runs import Run, in_multiples, runs_of
 from mds.storage.sinks import Sink
 from mds.storage.system import Buffer
@@ -36,7 +38,7 @@ from mds.storage.system import Buffer
 # Small enough that a random row costs little to check or fetch; large enough to compress well.
 BLOCK_BYTES = 64 << 10
 # Writes end at multiples of this. Linux then caches the file in huge pages, which map far faster.
-_PAGE_BYTES = 2 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 _TASK_BYTES = 512 << 10
 
 
@@ -48,20 +50,43 @@ class Encoded(NamedTuple):
     decoded_bytes: int
 
 
+class Mark(NamedTuple):
+    """How far a commit has been written: the file's end, and the lengths of the tables."""
+
+    position: int
+    rows: int
+    layouts: int
+    table_sizes: tuple[int, ...]
+
+
 class Encoder:
-    def __init__(self, sink: Sink, codec: Codec, previous: Trailer | None = None) -> None:
+    """Writes the commit after `previous`, or the first one.
+
+    Args:
+        may_share_schema: Whether the schema of `previous` is stored safely enough to point to.
+    """
+
+    def __init__(
+        self,
+        sink: Sink,
+        codec: Codec,
+        previous: Trailer | None = None,
+        *,
+        may_share_schema: bool = False,
+    ) -> None:
         self.codec, self._sink, self._previous = codec, sink, previous
+        self._may_share_schema = may_share_schema
         self._start = HEADER_SIZE if previous is None else previous.end
         self.position = self._start
         self._rows = 0 if previous is None else previous.rows
         self._layouts: dict[bytes, int] = {}
         self._parts, self._runs, self._blocks = bytearray(), bytearray(), bytearray()
-        self._page, self._held = np.empty(_PAGE_BYTES, np.uint8).data, 0
+        self._page, self._held = np.empty(_HUGE_PAGE_BYTES, np.uint8).data, 0
 
     def _write(self, data: Buffer) -> None:
         view = memoryview(data)
         while view:
-            room = -self.position % _PAGE_BYTES or _PAGE_BYTES
+            room = -self.position % _HUGE_PAGE_BYTES or _HUGE_PAGE_BYTES
             if self._held or len(view) < room:
                 size = min(room, len(view))
                 self._page[self._held : self._held + size] = view[:size]
@@ -69,7 +94,7 @@ class Encoder:
                 if size == room:
                     self._flush()
             else:
-                size = len(view) - (len(view) - room) % _PAGE_BYTES
+                size = len(view) - (len(view) - room) % _HUGE_PAGE_BYTES
                 self._sink.write(view[:size])
             self.position, view = self.position + size, view[size:]
 
@@ -78,20 +103,23 @@ class Encoder:
         if held:
             self._sink.write(self._page[:held])
 
-    @contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
-        """On an error, forget what the block added. The caller rewinds the sink to `position`."""
-        position, rows, layouts = self.position, self._rows, len(self._layouts)
+    def _align(self) -> None:
+        self._write(bytes(-self.position % ALIGNMENT))
+
+    def mark(self) -> Mark:
+        """Write out what is held back, and name this point for `resume`."""
+        self._flush()
         sizes = len(self._parts), len(self._runs), len(self._blocks)
-        try:
-            yield
-            self._flush()
-        except BaseException:
-            self.position, self._rows, self._held = position, rows, 0
-            self._layouts = dict(list(self._layouts.items())[:layouts])
-            for table, size in zip((self._parts, self._runs, self._blocks), sizes, strict=True):
-                del table[size:]
-            raise
+        return Mark(self.position, self._rows, len(self._layouts), sizes)
+
+    def resume(self, mark: Mark, sink: Sink) -> None:
+        """Forget all that came after `mark`, and go on into a sink that stands there."""
+        self._sink, self.position, self._rows, self._held = sink, mark.position, mark.rows, 0
+        while len(self._layouts) > mark.layouts:
+            self._layouts.popitem()
+        tables = self._parts, self._runs, self._blocks
+        for table, size in zip(tables, mark.table_sizes, strict=True):
+            del table[size:]
 
     @contextmanager
     def part(self, layout: Schema, rows: int) -> Iterator[None]:
@@ -105,7 +133,7 @@ class Encoder:
     def add_run(
         self, count: int, least_bytes: int, pieces: Iterable[Encoded], meter: Meter
     ) -> None:
-        self._write(bytes(-self.position % ALIGNMENT))
+        self._align()
         self._sink.reserve(least_bytes)
         offset, blocks = self.position, 0
         for data, entries, decoded_bytes in pieces:
@@ -128,39 +156,54 @@ class Encoder:
                     self.add_column(source, key, meter)
 
     def finish(self, schema: Schema) -> Trailer:
-        layouts = b"[" + b",".join(self._layouts) + b"]"
-        tables = b"".join([layouts, self._parts, self._runs, self._blocks])
-        self._write(tables)
-        document, previous = encode_schema(schema), self._previous
-        identity = len(document), checksum(document)
-        if previous is not None and (previous.schema_size, previous.schema_checksum) == identity:
+        layouts, document = b"[" + b",".join(self._layouts) + b"]", encode_schema(schema)
+        tables = Tables(layouts, bytes(self._parts), bytes(self._runs), bytes(self._blocks))
+        body, trailer = self._manifest(tables, document)
+        # What comes before the first rows counts as theirs, so that every large file has a spare.
+        start = self._start if self._previous and self._previous.rows else 0
+        if tables.parts and trailer.end - start >= SPARE_FROM_BYTES:
+            body, trailer = self._manifest(self._write_spare(tables, document), document)
+        self._write(body + trailer.encode())
+        self._flush()
+        return trailer
+
+    def _write_spare(self, tables: Tables, document: bytes) -> Tables:
+        """Add a run that holds the manifest as it would be if the commit ended here."""
+        self._align()
+        offset = self.position
+        body, trailer = self._manifest(tables.with_extension(offset, 0, b""), document)
+        spare = np.frombuffer(body + trailer.encode(SPARE_MAGIC) + bytes(PAGE_SIZE), np.uint8)
+        self._write(spare.data)
+        entries = _encode(Codec.RAW, spare, BLOCK_BYTES).entries
+        return tables.with_extension(offset, len(spare), entries.tobytes())
+
+    def _manifest(self, tables: Tables, document: bytes) -> tuple[bytes, Trailer]:
+        """The tables and perhaps the schema, and their trailer, to be written at `position`."""
+        body, previous = tables.encode(), self._previous
+        tables_checksum, identity = checksum(body), (len(document), checksum(document))
+        if previous and self._may_share_schema and previous.schema_identity == identity:
             schema_offset = previous.schema_offset
         else:
-            schema_offset = self.position
-            self._write(document)
-        trailer = Trailer(
+            schema_offset = self.position + len(body)
+            body += document
+        return body, Trailer(
             self._start,
-            self.position + TRAILER_SIZE,
+            self.position + len(body) + TRAILER_SIZE,
             0 if previous is None else previous.digest,
             self._rows,
             schema_offset,
             *identity,
-            len(layouts),
-            len(self._parts) // PART.itemsize,
-            len(self._runs) // RUN.itemsize,
-            len(self._blocks) // BLOCK.itemsize,
-            checksum(tables),
+            len(tables.layouts),
+            len(tables.parts) // PART.itemsize,
+            len(tables.runs) // RUN.itemsize,
+            len(tables.blocks) // BLOCK.itemsize,
+            tables_checksum,
         )
-        self._write(trailer.encode())
-        self._flush()
-        return trailer
 
 
 def _encoded(run: Run, codec: Codec) -> Iterator[Encoded]:
     item_bytes = max(1, run.column.item_bytes)
     block_bytes = max(1, BLOCK_BYTES // item_bytes) * item_bytes
-    if codec == Codec.RAW and run.whole is not None and run.size > CHUNK_BYTES:
-        return _hashed_meanwhile(run.whole, block_bytes)
     # Shorter tasks share a small set's compression among the threads more evenly.
     step = block_bytes * max(1, (CHUNK_BYTES if codec == Codec.RAW else _TASK_BYTES) // block_bytes)
     tasks = (
@@ -169,27 +212,7 @@ def _encoded(run: Run, codec: Codec) -> Iterator[Encoded]:
         for start in range(0, len(data), step)
     )
     threads = 0 if run.size < _TASK_BYTES else 1 if codec == Codec.RAW else CPU_THREADS
-    return ordered_map(lambda data: _encode(codec, data, block_bytes), tasks, threads)
-
-
-def _hashed_meanwhile(data: Bytes, block_bytes: int) -> Iterator[Encoded]:
-    """Hand over raw bytes at once, and their entries last: neither thread waits for the other."""
-    step = block_bytes * max(1, CHUNK_BYTES // block_bytes)
-
-    def entries() -> Array:
-        tables = []
-        for start in range(0, len(data), step):
-            tables.append(_encode(Codec.RAW, data[start : start + step], block_bytes).entries)
-            time.sleep(0)  # Hashing a small block keeps the GIL, which the writer needs.
-        return np.concatenate(tables)
-
-    thread = ThreadPoolExecutor(1, "mds")
-    hashed = thread.submit(entries)
-    thread.shutdown(wait=False)  # A generator must not join a thread: see `ordered_map`.
-    for start in range(0, len(data), 8 * CHUNK_BYTES):
-        piece = data[start : start + 8 * CHUNK_BYTES]
-        yield Encoded(piece.data, np.empty(0, BLOCK), len(piece))
-    yield Encoded(b"", hashed.result(), 0)
+    return ordered_map(lambda data: _encode(codec, run.frozen(data), block_bytes), tasks, threads)
 
 
 def _encode(codec: Codec, data: Bytes, block_bytes: int) -> Encoded:

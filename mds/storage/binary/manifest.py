@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from mds.core.dtypes import Array, Ints
+from mds.core.errors import CorruptFileError
 from mds.core.rows import offsets_of
 from mds.core.schema import Schema
 from mds.core.source import Access
 from mds.storage.binary.records import (
     ALIGNMENT,
     BLOCK,
+    END_MAGIC,
     HEADER_SIZE,
+    PAGE_SIZE,
     PART,
     RUN,
     TRAILER_SIZE,
     UNPINNED,
     Header,
+    Tables,
     Trailer,
     damaged,
 )
@@ -35,19 +40,15 @@ from mds.storage.remote import RemoteFile
 
 class Commit(NamedTuple):
     trailer: Trailer
-    data_end: int
-    layouts: bytes
-    parts: bytes
-    runs: bytes
-    blocks: bytes
+    tables: Tables
 
 
 class ManifestReader:
     """Reads from the end of a file towards its start, fetching some of what comes before."""
 
-    def __init__(self, file: ByteFile, limits: Limits) -> None:
+    def __init__(self, file: ByteFile, limits: Limits, look_behind: int = 4096) -> None:
         self._file, self._limits = file, limits
-        self._look_behind = 256 << 10 if file.access == Access.NETWORK else 4096
+        self._look_behind = 256 << 10 if file.access == Access.NETWORK else look_behind
         self._window, self._window_start = b"", 0
 
     def _read(self, start: int, stop: int) -> bytes:
@@ -81,8 +82,8 @@ class ManifestReader:
             trailer = self.trailer(size or 0)
         return header, trailer
 
-    def trailer(self, end: int) -> Trailer:
-        trailer = Trailer.decode(self._read(max(0, end - TRAILER_SIZE), end))
+    def trailer(self, end: int, magic: bytes = END_MAGIC) -> Trailer:
+        trailer = Trailer.decode(self._read(max(0, end - TRAILER_SIZE), end), magic)
         if trailer.end != end:
             raise damaged(
                 f"the trailer for byte {trailer.end:,} is at {end:,}, so bytes were moved"
@@ -90,7 +91,7 @@ class ManifestReader:
         check_limit(self._limits, "examples", trailer.rows, "the number of examples")
         schema_end, own_schema = trailer.schema_offset + trailer.schema_size, end - TRAILER_SIZE
         in_order = (
-            HEADER_SIZE <= trailer.start <= trailer.tables_end - sum(trailer.table_sizes)
+            HEADER_SIZE <= trailer.start <= trailer.tables_start
             and trailer.schema_offset >= HEADER_SIZE
             and (
                 schema_end == own_schema
@@ -124,19 +125,21 @@ class ManifestReader:
             if trailer.digest != expected:
                 raise damaged("a commit is not the one that the next was appended to")
 
+    def has_distant_schema(self, trailer: Trailer) -> bool:
+        """Whether a commit's schema has an earlier copy that no one damaged page can reach too."""
+        schema_and_trailer = trailer.schema_size + TRAILER_SIZE
+        with suppress(CorruptFileError):
+            for earlier in self.chain(self.trailer(trailer.schema_offset + schema_and_trailer)):
+                if earlier.schema_identity != trailer.schema_identity:
+                    break
+                if earlier.schema_offset + schema_and_trailer + PAGE_SIZE <= trailer.schema_offset:
+                    return True
+        return False
+
     def commit(self, trailer: Trailer) -> Commit:
-        layouts, parts, runs, blocks = trailer.table_sizes
-        size = layouts + parts + runs + blocks
-        check_limit(self._limits, "manifest_bytes", size, "the size of the manifest")
-        start = trailer.tables_end - size
-        data = self._read(start, start + size)
-        if checksum(data) != trailer.tables_checksum:
-            raise damaged("the block table fails its checksum")
-        parts += layouts
-        runs += parts
-        return Commit(
-            trailer, start, data[:layouts], data[layouts:parts], data[parts:runs], data[runs:]
-        )
+        start, stop = trailer.tables_start, trailer.tables_end
+        check_limit(self._limits, "manifest_bytes", stop - start, "the size of the manifest")
+        return Commit(trailer, Tables.decode(self._read(start, stop), trailer))
 
     def commits(self, newest: Trailer) -> list[Commit]:
         """The whole chain, oldest first."""
@@ -161,7 +164,7 @@ class Manifest:
 def build_manifest(commits: Sequence[Commit], schema: Schema, limits: Limits) -> Manifest:
     """Join the commits' tables into one index. All checks work on whole tables, to stay fast."""
     parts, runs, table = (
-        np.frombuffer(b"".join(getattr(commit, name) for commit in commits), dtype)
+        np.frombuffer(b"".join(getattr(commit.tables, name) for commit in commits), dtype)
         for name, dtype in (("parts", PART), ("runs", RUN), ("blocks", BLOCK))
     )
     commit_parts, commit_runs, commit_blocks = (
@@ -218,11 +221,13 @@ def _layouts(
     layouts: list[Schema] = []
     known: dict[bytes, tuple[int, int]] = {}
     for commit in commits:
-        if commit.layouts not in known:
-            decoded = decode_layouts(commit.layouts, schema)
-            known[commit.layouts] = len(layouts), len(decoded)
+        if commit.tables.layouts not in known:
+            decoded = decode_layouts(commit.tables.layouts, schema)
+            known[commit.tables.layouts] = len(layouts), len(decoded)
             layouts += decoded
-    first, count = np.repeat([known[commit.layouts] for commit in commits], part_counts, axis=0).T
+    first, count = np.repeat(
+        [known[commit.tables.layouts] for commit in commits], part_counts, axis=0
+    ).T
     require(numbers < count, "a part uses a layout that is not listed")
     return layouts, first + numbers
 
@@ -234,7 +239,7 @@ def _place_blocks(
     stored_before = offsets_of(index.blocks.stored)
     run_edges = stored_before[index.run_block_starts]
     run_ends = run_offsets + np.diff(run_edges)
-    starts, data_ends = np.array([(c.trailer.start, c.data_end) for c in commits]).T
+    starts, data_ends = np.array([(c.trailer.start, c.trailer.tables_start) for c in commits]).T
     has_runs = np.diff(commit_runs) > 0
     previous_ends = np.concatenate([[0], run_ends])[:-1]
     previous_ends[commit_runs[:-1][has_runs]] = starts[has_runs]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import struct
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,13 @@ from mds.storage.documents import VERSION, check_version
 
 MAGIC = b"\x89MDS\r\n\x1a\n"
 END_MAGIC = MAGIC[::-1]
+SPARE_MAGIC = b"MDSSPARE"
 ALIGNMENT = 64
 HEADER_SIZE = 64
 SLOT_OFFSETS = (16, 40)
 TRAILER_SIZE = 112
+# What one fault of a disk destroys. Two copies lie at least this far apart.
+PAGE_SIZE = 4096
 
 PART = np.dtype([("rows", "<u8"), ("layout", "<u4"), ("runs", "<u4")])
 RUN = np.dtype([("offset", "<u8"), ("count", "<u8"), ("blocks", "<u8")])
@@ -75,15 +79,21 @@ class Header(NamedTuple):
                 "(a file object is read from its current position, so rewind it first)"
             )
         preamble = data[: _PREAMBLE.size]
-        slots = []
-        for offset in SLOT_OFFSETS:
-            slot = Slot(*_SLOT.unpack_from(data, offset))
-            slots.append(slot if data.startswith(slot.encode(preamble), offset) else None)
-        header = cls(preamble, tuple(slots))
-        check_version(header.version[0])
-        if not any(slots):
+        header = cls(preamble, _slots(preamble, data))
+        # A flipped bit in the version must not pass for a newer format.
+        if not _slots(_PREAMBLE.pack(MAGIC, *VERSION), data)[0]:
+            check_version(header.version[0])
+        if not any(header.slots):
             raise damaged("the header fails its checksums")
         return header
+
+
+def _slots(preamble: bytes, header: bytes) -> tuple[Slot | None, ...]:
+    slots = {offset: Slot(*_SLOT.unpack_from(header, offset)) for offset in SLOT_OFFSETS}
+    return tuple(
+        slot if header.startswith(slot.encode(preamble), offset) else None
+        for offset, slot in slots.items()
+    )
 
 
 class Trailer(NamedTuple):
@@ -121,12 +131,21 @@ class Trailer(NamedTuple):
         """A commit that changes the schema has it between the tables and the trailer."""
         return self.schema_offset if self.schema_offset >= self.start else self.end - TRAILER_SIZE
 
-    def encode(self) -> bytes:
-        return _TRAILER.pack(*self) + _CHECKSUM.pack(self.digest) + END_MAGIC
+    @property
+    def tables_start(self) -> int:
+        return self.tables_end - sum(self.table_sizes)
+
+    @property
+    def schema_identity(self) -> tuple[int, int]:
+        """Equal for two copies of one schema."""
+        return self.schema_size, self.schema_checksum
+
+    def encode(self, magic: bytes = END_MAGIC) -> bytes:
+        return _TRAILER.pack(*self) + _CHECKSUM.pack(self.digest) + magic
 
     @classmethod
-    def decode(cls, data: bytes) -> Trailer:
-        if len(data) != TRAILER_SIZE or not data.endswith(END_MAGIC):
+    def decode(cls, data: bytes, magic: bytes = END_MAGIC) -> Trailer:
+        if len(data) != TRAILER_SIZE or not data.endswith(magic):
             raise damaged(
                 "a commit does not end where it should, so the file is cut short or damaged"
             )
@@ -135,9 +154,35 @@ class Trailer(NamedTuple):
         return cls._make(_TRAILER.unpack_from(data))
 
 
+class Tables(NamedTuple):
+    """What one commit holds, and where."""
+
+    layouts: bytes
+    parts: bytes
+    runs: bytes
+    blocks: bytes
+
+    def with_extension(self, offset: int, count: int, blocks: bytes) -> Tables:
+        """The tables with one more run at the end of the last part."""
+        parts = np.frombuffer(self.parts, PART).copy()
+        parts["runs"][-1] += 1
+        run = np.array((offset, count, len(blocks) // BLOCK.itemsize), RUN).tobytes()
+        return Tables(self.layouts, parts.tobytes(), self.runs + run, self.blocks + blocks)
+
+    def encode(self) -> bytes:
+        return b"".join(self)
+
+    @classmethod
+    def decode(cls, data: bytes, trailer: Trailer) -> Tables:
+        if checksum(data) != trailer.tables_checksum:
+            raise damaged("the block table fails its checksum")
+        edges = accumulate(trailer.table_sizes, initial=0)
+        return cls._make(data[start:stop] for start, stop in pairwise(edges))
+
+
 def damaged(problem: str) -> CorruptFileError:
     return CorruptFileError(
-        f"{problem}; restore it from a copy. `mds recover` saves any commits that are intact"
+        f"{problem}; restore it from a copy. `mds recover` saves the rows that are intact"
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple, NoReturn
 
 from mds.core.errors import CorruptFileError, FormatError
@@ -11,7 +12,15 @@ from mds.core.schema import Schema
 from mds.core.threads import CHUNK_BYTES
 from mds.storage.binary.manifest import Commit, Manifest, ManifestReader, build_manifest
 from mds.storage.binary.reader import FileBlocks
-from mds.storage.binary.records import END_MAGIC, HEADER_SIZE, UNPINNED, Header, Slot, Trailer
+from mds.storage.binary.records import (
+    END_MAGIC,
+    HEADER_SIZE,
+    PAGE_SIZE,
+    SPARE_MAGIC,
+    Header,
+    Slot,
+    Trailer,
+)
 from mds.storage.cache import Session
 from mds.storage.files import ByteFile
 from mds.storage.stored import Stored
@@ -23,20 +32,22 @@ class Salvage(NamedTuple):
     """Each run of readable commits, with the number of its first row."""
     rows: int
     tail_unknown: bool
+    digest: str | None = None
+    """That of the trailer at the end of the file, if it is whole."""
 
 
 def salvage(file: ByteFile, session: Session) -> Salvage:
     reader, size = ManifestReader(file, session.limits), file.size()
-    slot: Slot = UNPINNED
+    slot: Slot | None = None
     header_error: Exception | None = None
     try:
         slot = Header.decode(file.read(0, HEADER_SIZE)).newest
     except (CorruptFileError, FormatError) as error:
         header_error = error
     # Bytes past a pinned end were never committed, so they are not the set's.
-    trailers = list(_trailers(file, reader, min(size, slot.end or size)))
-    found = next(_schemas(reader, trailers), None)
-    if found is None:
+    found = list(_trailers(file, reader, min(size, slot.end) if slot and slot.end else size))
+    with_schema = next(_schemas(reader, found), None)
+    if with_schema is None:
         if isinstance(header_error, FormatError):
             raise header_error
         raise CorruptFileError(
@@ -44,43 +55,67 @@ def salvage(file: ByteFile, session: Session) -> Salvage:
             "restore the file from a copy"
         )
     # Commits after the newest whole schema may use classes that it does not name.
-    newest, schema = found
-    commits = []
-    for trailer in reversed(trailers[newest:]):
+    newest, schema = with_schema
+    commits = [commit for copies in found[newest:] if (commit := _first_whole(reader, copies))]
+    stretches = list(_stretches(commits[::-1], schema, file, session))
+    last = found[0][0]
+    # An appender pins the end first, so a file that is not pinned has only its first commit.
+    is_last = last.end == size or (slot is not None and (slot.end or last.start == HEADER_SIZE))
+    rows = max(slot.rows if slot else 0, last.rows)
+    digest = f"{last.digest:016x}" if last.end == size else None
+    return Salvage(schema, stretches, rows, not is_last, digest)
+
+
+def _trailers(file: ByteFile, reader: ManifestReader, end: int) -> Iterator[list[Trailer]]:
+    """For each commit, newest first: its trailer and that of its spare, where they are whole.
+
+    Where the chain breaks, this searches backwards for the next trailer.
+    """
+
+    def at(position: int, magic: bytes) -> list[Trailer]:
         with suppress(CorruptFileError):
-            commits.append(reader.commit(trailer))
-    stretches = list(_stretches(commits, schema, file, session))
-    tail_unknown = slot == UNPINNED and trailers[0].end != size
-    return Salvage(schema, stretches, max(slot.rows, trailers[0].rows), tail_unknown)
+            return [reader.trailer(position, magic)] if position > HEADER_SIZE else []
+        return []
 
-
-def _trailers(file: ByteFile, reader: ManifestReader, end: int) -> Iterator[Trailer]:
-    """Newest first. Where the chain breaks, search backwards for the next trailer."""
     while end > HEADER_SIZE:
-        try:
-            trailer = reader.trailer(end)
-        except CorruptFileError:
-            end = _previous_magic(file, end - 1)
+        if copies := at(end, END_MAGIC):
+            spares = at(copies[0].tables_start - PAGE_SIZE, SPARE_MAGIC)
+            copies += [spare for spare in spares if spare.start == copies[0].start]
         else:
-            yield trailer
-            end = trailer.start
+            copies = at(end, SPARE_MAGIC)
+        if copies:
+            yield copies
+        end = copies[0].start if copies else _previous_magic(file, end - 1)
 
 
 def _previous_magic(file: ByteFile, end: int) -> int:
-    """Where the last end magic before `end` stops, or 0."""
+    """Where the last magic of a trailer before `end` stops, or 0."""
     step = 4096
     while end > HEADER_SIZE:
         start = max(0, end - step)
-        if (found := file.read(start, end - start).rfind(END_MAGIC)) >= 0:
+        data = file.read(start, end - start)
+        if (found := max(data.rfind(END_MAGIC), data.rfind(SPARE_MAGIC))) >= 0:
             return start + found + len(END_MAGIC)
         end, step = start + len(END_MAGIC) - 1, min(2 * step, CHUNK_BYTES)
     return 0
 
 
-def _schemas(reader: ManifestReader, trailers: list[Trailer]) -> Iterator[tuple[int, Schema]]:
-    for number, trailer in enumerate(trailers):
+def _schemas(reader: ManifestReader, found: list[list[Trailer]]) -> Iterator[tuple[int, Schema]]:
+    """The commits whose schema has a whole copy anywhere in the file, each with that schema."""
+    copies: dict[tuple[int, int], dict[int, Trailer]] = {}
+    for trailer in chain.from_iterable(found):
+        copies.setdefault(trailer.schema_identity, {})[trailer.schema_offset] = trailer
+    for number, (trailer, *_) in enumerate(found):
+        for copy in copies.pop(trailer.schema_identity, {}).values():
+            with suppress(CorruptFileError):
+                yield number, reader.schema(copy)
+
+
+def _first_whole(reader: ManifestReader, copies: list[Trailer]) -> Commit | None:
+    for trailer in copies:
         with suppress(CorruptFileError):
-            yield number, reader.schema(trailer)
+            return reader.commit(trailer)
+    return None
 
 
 def _stretches(

@@ -1,16 +1,16 @@
 """Running independent tasks on someone else's scheduler."""
 
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, Future, wait
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from queue import SimpleQueue
 from types import ModuleType
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
-from mds.core.errors import SchemaError, TransferError, import_extra
-from mds.core.threads import CPU_THREADS
+from mds.core.errors import TransferError, import_extra
+from mds.core.threads import ordered_map
 
 R = TypeVar("R")
 ExecutorChoice: TypeAlias = Executor | Literal["ray"] | None
@@ -24,19 +24,19 @@ class Runner(Protocol):
         """Hand each result to `collect`, in any order. On an error, stop the other tasks."""
 
 
-@contextmanager
-def to_runner(executor: ExecutorChoice, memory: int) -> Iterator[Runner]:
+def to_runner(executor: ExecutorChoice, memory: int) -> Runner:
     if executor is None:
-        with ThreadPoolExecutor(CPU_THREADS, "mds") as pool:
-            yield partial(_run_on_executor, pool)
-    elif executor == "ray":
-        yield partial(_run_on_ray, connected_ray(), memory)
-    elif isinstance(executor, Executor):
-        yield partial(_run_on_executor, executor)
-    else:
-        raise SchemaError(
-            f"executor must be None, 'ray' or a concurrent.futures.Executor, found {executor!r:.60}"
-        )
+        return _run_on_threads
+    if isinstance(executor, Executor):
+        return partial(_run_on_executor, executor)
+    return partial(_run_on_ray, connected_ray(), memory)
+
+
+def _run_on_threads(tasks: Iterable[Callable[[], R]], collect: Callable[[R], object]) -> None:
+    # None may still be writing when the caller cleans up.
+    with closing(ordered_map(_call, tasks, patience=None)) as results:
+        for result in results:
+            collect(result)
 
 
 def _run_on_executor(

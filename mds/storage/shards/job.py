@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import accumulate
 
 from mds.core.errors import CorruptFileError, MdsError, OccupiedError, SourceChangedError
 from mds.core.progress import Meter
@@ -17,10 +18,12 @@ from mds.storage import atomic
 from mds.storage.binary.encoder import Encoder
 from mds.storage.binary.records import Header
 from mds.storage.codecs import Codec
-from mds.storage.limits import Limits, check_writable
+from mds.storage.limits import SPARE_FROM_BYTES, Limits, check_writable
 from mds.storage.places import LocalPlace, Place
+from mds.storage.shards import claims
 from mds.storage.shards.manifest import (
     NAME,
+    SPARE,
     SUBFOLDER,
     Manifest,
     Shard,
@@ -42,6 +45,8 @@ class Job:
     codec: Codec
     sync: bool
     limits: Limits
+    replaces: str | None
+    """The subfolder of the set that was there when the job began."""
 
     def spill(self, number: int) -> Place:
         return self.subfolder.child(f"{number:05}.spill")
@@ -59,25 +64,39 @@ class Job:
     def commit(self, schemas: list[Schema], shards: Iterable[Shard]) -> None:
         """Make these shards the folder's set, and delete the set that they replace."""
         manifest = Manifest(self.subfolder.base_name, schemas, sorted(shards, key=_number))
+        files = [self.subfolder.child(shard_name(shard.number)) for shard in manifest.shards]
+        is_still_ours = claims.begin_commit(self.subfolder)
+        if not is_still_ours or _committed(self.folder, self.limits) != self.replaces:
+            raise SourceChangedError(
+                f"another job has written to {self.folder.name} since this one began, so this one "
+                "changed nothing; run one job at a time in a folder"
+            )
         present = set(self.subfolder.entries())
-        for shard in manifest.shards:
-            if (name := shard_name(shard.number)) not in present:
+        for file in files:
+            if file.base_name not in present:
                 raise SourceChangedError(
-                    f"{self.subfolder.child(name).name} was written, but is not there; run one "
-                    "job at a time in a folder, and use storage that all workers share"
+                    f"{file.name} was written, but is not there; use storage that all workers share"
                 )
-        earlier = None
-        with suppress(CorruptFileError):
-            earlier = committed_subfolder(self.folder, self.limits)
-        with self.folder.child(NAME).replacing(self.sync) as sink:
-            sink.write(manifest.encode())
+        encoded = manifest.encode()
+        sizes = accumulate((file.file().size() for file in files), initial=len(encoded))
+        is_large = any(size >= SPARE_FROM_BYTES for size in sizes)
+        self.folder.child(SPARE).remove()  # First, so that it never names a set that is gone.
+        for name in [NAME, SPARE] if is_large else [NAME]:
+            with self.folder.child(name).replacing(self.sync) as sink:
+                sink.write(encoded)
         _remove(self.subfolder, filter(_is_scratch, present))
-        if earlier:
-            _remove_ours(self.folder.child(earlier))
+        if self.replaces:
+            _remove_ours(self.folder.child(self.replaces))
 
 
 def _number(shard: Shard) -> int:
     return shard.number
+
+
+def _committed(folder: Place, limits: Limits) -> str | None:
+    with suppress(CorruptFileError):
+        return committed_subfolder(folder, limits)
+    return None
 
 
 @contextmanager
@@ -85,46 +104,57 @@ def new_job(
     folder: Place, codec: Codec, sync: bool, limits: Limits, inputs: set[str]
 ) -> Iterator[Job]:
     """Clear what killed jobs left, except the subfolders `inputs`. On an error, clear its own."""
-    entries = _entries_of_folder(folder)
-    _remove_uncommitted(folder, set(filter(SUBFOLDER.fullmatch, entries)) - inputs, limits)
-    _remove(folder, (e for e in entries if e.startswith(f".{NAME}.") and atomic.is_temporary(e)))
+    _require_usable(folder)
     subfolder = folder.child(f"mds-shards-{os.urandom(8).hex()}")
-    if isinstance(subfolder, LocalPlace):
-        # Here, since a spill would make it without syncing.
-        atomic.make_folders(subfolder.name, sync)
+    lock = claims.FolderLock(folder, sync)
     try:
-        yield Job(folder, subfolder, codec, sync, limits)
+        lock.acquire()
+        others = set(filter(SUBFOLDER.fullmatch, folder.entries())) - inputs
+        revoked = [name for name in others if claims.revoke(folder.child(name), lock)]
+        _remove_uncommitted(folder, revoked, limits)
+        replaces = _committed(folder, limits)
+        claims.begin(subfolder, sync)
+        yield Job(folder, subfolder, codec, sync, limits, replaces)
+        lock.release()
     except BaseException:
         with suppress(OSError, MdsError):  # The next job tries again.
             _remove_uncommitted(folder, [subfolder.base_name], limits)
+        lock.release()
         raise
 
 
-def _entries_of_folder(folder: Place) -> list[str]:
-    with suppress(NotADirectoryError):
+def _require_usable(folder: Place) -> None:
+    try:
         entries = folder.entries()
         # An object store lists a file as its own only entry.
         is_file = entries == [folder.base_name] and not folder.child(entries[0]).exists()
-        if not is_file and ZARR_ROOT not in entries:
-            return entries
-    raise OccupiedError(
-        f"{folder.name} is a file or a Zarr store; give the shard set a folder of its own"
-    )
+    except NotADirectoryError:
+        entries, is_file = [], True
+    if is_file or ZARR_ROOT in entries:
+        raise OccupiedError(
+            f"{folder.name} is a file or a Zarr store; give the shard set a folder of its own"
+        )
+    if isinstance(folder, LocalPlace):
+        atomic.require_writable(folder.name)
+        atomic.require_writable(folder.child(NAME).name)
 
 
 def _remove_uncommitted(folder: Place, subfolders: Collection[str], limits: Limits) -> None:
+    """`subfolders` are of jobs that can no longer commit, though they may have done so already."""
     try:
         committed = committed_subfolder(folder, limits)
     except CorruptFileError:
         return  # Any of them may hold the set that a restored manifest names.
+    if committed is None and folder.child(SPARE).exists():
+        return  # The manifest was lost, and `recover` can still read its set.
     for name in set(subfolders) - {committed}:
         _remove_ours(folder.child(name))
 
 
 def _is_scratch(name: str) -> bool:
-    """Whether this is a spill, or what a killed worker had written of a spill or a shard."""
+    """Whether this is a claim, a spill, or what a killed worker had written of a spill or shard."""
     if atomic.is_temporary(name):
-        return bool(_SHARD.match(name, 1) or _SPILL.match(name, 1))
+        return name in claims.NAMES or bool(_SHARD.match(name, 1) or _SPILL.match(name, 1))
     return bool(_SPILL.fullmatch(name))
 
 

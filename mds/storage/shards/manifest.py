@@ -27,6 +27,8 @@ from mds.storage.limits import Limits, check_limit
 from mds.storage.places import Place
 
 NAME = "mds-shards.json"
+# Release 1.0 deletes this name when it begins a job, so it never leaves a stale copy.
+SPARE = f".{NAME}.spare.tmp"
 SUBFOLDER = re.compile(r"mds-shards-[0-9a-f]{16}")
 MAX_SHARDS = 1_000_000
 
@@ -102,14 +104,20 @@ def _digest(body: bytes) -> str:
     return f"{checksum(body):016x}"
 
 
-def read_manifest(folder: Place, limits: Limits) -> Manifest:
-    place = folder.child(NAME)
+def read_manifest(folder: Place, limits: Limits, name: str = NAME) -> Manifest:
+    place = folder.child(name)
     with concerning(place.name):
         check_limit(limits, "manifest_bytes", place.file().size(), "the size of the manifest")
-        (data,) = folder.read_children([NAME])
+        (data,) = folder.read_children([name])
         if data is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), place.name)
-        return Manifest.decode(data, limits)
+        try:
+            return Manifest.decode(data, limits)
+        except CorruptFileError as error:
+            raise CorruptFileError(
+                f"{str(error).partition(';')[0]}; restore it from a copy, try `mds recover` on "
+                "the folder, or pass a list of the shards' paths to mds.reshard"
+            ) from None
 
 
 def committed_subfolder(folder: Place, limits: Limits) -> str | None:

@@ -16,7 +16,9 @@ from mds.storage.limits import Limits
 from mds.storage.places import Place
 from mds.storage.shards.manifest import (
     NAME,
+    SPARE,
     SUBFOLDER,
+    Manifest,
     Shard,
     committed_subfolder,
     read_manifest,
@@ -32,12 +34,15 @@ class MissingShardError(CorruptFileError, FileNotFoundError):
 
 
 def open_shards(folder: Place, session: Session) -> list[Source]:
-    manifest = read_manifest(folder, session.limits)
+    return [*shards_of(folder, read_manifest(folder, session.limits), session)]
+
+
+def shards_of(folder: Place, manifest: Manifest, session: Session) -> list[Deferred]:
     opened, subfolder = (
         _Opened(folder, manifest.subfolder, session),
         folder.child(manifest.subfolder),
     )
-    sources: list[Source] = []
+    sources: list[Deferred] = []
     for shard in manifest.shards:
         schema, name = (
             manifest.schemas[shard.schema],
@@ -45,6 +50,7 @@ def open_shards(folder: Place, session: Session) -> list[Source]:
         )
         opener = partial(opened.shard, shard, schema)
         sources.append(Deferred(opener, name, schema, shard.rows, folder.access))
+    sources[0].verify_also = opened.verify_spare
     return sources
 
 
@@ -55,6 +61,14 @@ class _Opened:
     folder: Place
     subfolder: str
     session: Session
+
+    def verify_spare(self) -> None:
+        manifest, spare = self.folder.read_children([NAME, SPARE])
+        if spare not in (None, manifest):
+            raise CorruptFileError(
+                f"{self.folder.child(SPARE).name}: this copy of the manifest is damaged, though "
+                f"the data is whole; copy {NAME} over it"
+            )
 
     def shard(self, shard: Shard, schema: Schema) -> BinaryFile:
         place = self.folder.child(self.subfolder).child(shard_name(shard.number))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from mds.core.errors import CorruptFileError, FormatError
+from mds.core.errors import CorruptFileError, FormatError, MdsError
 from mds.core.schema import METADATA, Column, Schema
 from mds.storage.blocks import checksum
 from mds.storage.codecs import Codec
@@ -16,6 +16,9 @@ from mds.storage.documents import VERSION, Count, check_version, malformed, pars
 from mds.storage.index import ArrayId
 
 ROOT = "zarr.json"
+# The copy of the root, in the first array's folder. No chunk has this name, but release 1.0 takes
+# it for one, and so still replaces the store. Beside the root, zarr-python would warn of it.
+SPARE = "c.00"
 ATTRIBUTE = "mds"
 CRC_SIZE = 4
 CHUNK = np.dtype([("checksum", "<u8"), ("size", "<u4")])
@@ -78,6 +81,13 @@ class Root(_Versioned, omit_defaults=True):
             raise damaged(f"{ROOT} no longer describes a Zarr v3 group")
         return parse(ours, cls, ROOT)
 
+    def is_copied_in(self, spare: bytes) -> bool:
+        try:
+            copy = Root.decode(spare)
+        except MdsError:
+            return False
+        return (copy.checksum, copy.manifest) == (self.checksum, self.manifest)
+
     def checked_manifest(self) -> Manifest:
         if self.manifest is None:
             raise CorruptFileError("a save to it has not finished; wait for it, or save it again")
@@ -98,7 +108,7 @@ def hex_checksum(data: bytes) -> str:
 
 def damaged(problem: str) -> CorruptFileError:
     return CorruptFileError(
-        f"{problem}; restore it from a copy, or remove it and save the set again"
+        f"{problem}; restore it from a copy, or save the rows that are intact with `mds recover`"
     )
 
 

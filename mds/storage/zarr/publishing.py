@@ -26,6 +26,7 @@ def publish(place: Place, write_arrays: Callable[[Place], Root], sync: bool) -> 
         else:
             _publish_over(place, write_arrays)
         return
+    atomic.require_writable(place.child(ROOT).name)
     with naming_os_errors(place.name), atomic.new_folder(place.name, sync) as temporary:
         folder = LocalPlace(temporary)
         folder.child(ROOT).put([write_arrays(folder).encode()], sync)
@@ -77,7 +78,7 @@ def _publish_first(place: RemotePlace, write_arrays: Callable[[Place], Root]) ->
 
 def _publish_over(place: RemotePlace, write_arrays: Callable[[Place], Root]) -> None:
     """Object stores cannot swap folders, but they replace one object atomically: the root."""
-    staged = atomic.temporary_beside("staged")
+    staged = atomic.temporary_name("staged", atomic.random_name())
     stage = place.child(staged)
     try:
         root = replace(write_arrays(stage), save=os.urandom(8).hex())

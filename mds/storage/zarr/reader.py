@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -33,6 +34,7 @@ from mds.storage.zarr.manifest import (
     CODECS,
     CRC_SIZE,
     ROOT,
+    SPARE,
     Chunking,
     Root,
     array_path,
@@ -41,27 +43,44 @@ from mds.storage.zarr.manifest import (
 )
 
 
-def find_root(place: Place) -> tuple[Place, bytes] | None:
-    """The folder that holds the group at `place`, and its root document."""
+class FoundRoot(NamedTuple):
+    folder: Place
+    """The folder that holds the group."""
+    path: str
+    """Where in it `data` was read."""
+    data: bytes
+
+
+def find_root(place: Place) -> FoundRoot | None:
     candidates = [place]
     if isinstance(place, LocalPlace) and not place.exists():
         candidates = [place.aside(), place]
     for folder in candidates:
         (data,) = folder.read_children([ROOT])
         if data is not None:
-            return folder, data
+            return FoundRoot(folder, ROOT, data)
+    return None
+
+
+def find_spare(folder: Place) -> FoundRoot | None:
+    """Without the root, only a listing tells which array comes first."""
+    paths = [f"{name}/{SPARE}" for name in sorted(folder.entries()) if name != ROOT]
+    for path, data in zip(paths, folder.read_children(paths), strict=True):
+        if data is not None:
+            return FoundRoot(folder, path, data)
     return None
 
 
 class _Snapshot:
     """Chunks are read by path, so a newer save shows as damage until the root is read again."""
 
-    def __init__(self, folder: Place, name: str, data: bytes) -> None:
-        self.root, self._folder, self._name = Root.decode(data), folder, name
-        self.folder = folder if self.root.staged is None else folder.child(self.root.staged)
+    def __init__(self, found: FoundRoot, name: str) -> None:
+        self._folder, self._path, data = found
+        self.root, self._name = Root.decode(data), name
+        self.folder = self._folder.child(self.root.staged) if self.root.staged else self._folder
 
     def check_unchanged(self) -> None:
-        (data,) = self._folder.read_children([ROOT])
+        (data,) = self._folder.read_children([self._path])
         try:
             unchanged = data is not None and Root.decode(data) == self.root
         except MdsError:
@@ -73,12 +92,12 @@ class _Snapshot:
 class ZarrStore(Stored):
     format = "zarr"
 
-    def __init__(self, place: Place, found: tuple[Place, bytes], session: Session) -> None:
+    def __init__(self, place: Place, found: FoundRoot, session: Session) -> None:
         self._place, self.session, self.name, self.access = place, session, place.name, place.access
-        folder, data = found
+        data = found.data
         with concerning(self.name):
             check_limit(session.limits, "manifest_bytes", len(data), "the size of the manifest")
-            self._snapshot = _Snapshot(folder, self.name, data)
+            self._snapshot = _Snapshot(found, self.name)
             self._manifest = self._snapshot.root.checked_manifest()
             self.schema = decode_schema(msgspec.json.encode(self._manifest.schema), session.limits)
             self.length = self._manifest.examples
@@ -143,6 +162,12 @@ class ZarrStore(Stored):
     def verify(self, meter: Meter) -> None:
         self.check_documents()
         super().verify(meter)
+        paths = [f"{entry.path}/{SPARE}" for entry in self._manifest.arrays[:1]]
+        for path, spare in zip(paths, self._snapshot.folder.read_children(paths), strict=True):
+            if spare is not None and not self._snapshot.root.is_copied_in(spare):
+                self._snapshot.check_unchanged()
+                problem = f"{path}, the copy of {ROOT}, is damaged, though the data is whole"
+                raise damaged(f"{self.name}: {problem}")
 
     def opener(self) -> Callable[[], Stored]:
         return partial(_reopen, self._place, self.session, self.digest)

@@ -1,8 +1,6 @@
 """Writing a source's arrays into a new folder."""
 
-import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,6 +14,7 @@ from mds.core.threads import CPU_THREADS, NETWORK_THREADS, ordered_map
 from mds.storage import codecs
 from mds.storage.codecs import Codec
 from mds.storage.documents import encode_schema
+from mds.storage.limits import SPARE_FROM_BYTES
 from mds.storage.places import Place
 from mds.storage.runs import Run, in_multiples, runs_of
 from mds.storage.zarr.manifest import (
@@ -23,6 +22,7 @@ from mds.storage.zarr.manifest import (
     CODECS,
     CRC_SIZE,
     ROOT,
+    SPARE,
     ArrayEntry,
     Chunking,
     Manifest,
@@ -46,7 +46,12 @@ def write_arrays(
         for run in runs_of(source, key)
     ]
     document = msgspec.json.decode(encode_schema(schema))
-    return Root.of(Manifest(source.length, document, compression, entries))
+    root = Root.of(Manifest(source.length, document, compression, entries))
+    encoded = root.encode()
+    sizes = (np.frombuffer(entry.chunks, CHUNK)["size"].sum(dtype=int) for entry in entries)
+    if entries and len(encoded) + sum(sizes) >= SPARE_FROM_BYTES:
+        folder.child(f"{entries[0].path}/{SPARE}").put([encoded], sync)
+    return root
 
 
 def _write_array(
@@ -59,7 +64,7 @@ def _write_array(
 
     def write(numbered: tuple[int, Bytes]) -> tuple[bytes, int]:
         number, data = numbered
-        pieces = _encode(data, chunking.chunk_bytes, codec)
+        pieces = _encode(run.frozen(data), chunking.chunk_bytes, codec)
         folder.child(chunking.chunk_path(number)).put(pieces, sync)
         digest = xxhash.xxh3_64()
         for piece in pieces:
@@ -102,26 +107,39 @@ def _dimension_names(run: Run, schema: Schema, path: str) -> list[str]:
 
 
 def _array_document(run: Run, schema: Schema, chunking: Chunking, codec: Codec) -> bytes:
-    import zarr
-    from zarr.codecs import BloscCodec, Crc32cCodec, ZstdCodec
+    """Not by zarr-python, which needs threads that Python does not start at shutdown."""
+    dtype, shape, _ = run.column
+    dtype = _portable(dtype)
+    text_type = {"U": "fixed_length_utf32", "S": "null_terminated_bytes"}.get(dtype.kind)
+    has_byte_order = dtype.byteorder != "|"
+    document = {
+        "shape": [run.count, *shape],
+        "data_type": _named(text_type, length_bytes=dtype.itemsize) if text_type else dtype.name,
+        "chunk_grid": _named("regular", chunk_shape=[chunking.rows, *(n or 1 for n in shape)]),
+        "chunk_key_encoding": _named("default", separator="."),
+        "fill_value": _FILL_VALUES[dtype.kind],
+        "codecs": [
+            _named("bytes", endian="little") if has_byte_order else {"name": "bytes"},
+            *_COMPRESSORS[codec],
+            {"name": "crc32c"},
+        ],
+        "attributes": {},
+        "dimension_names": _dimension_names(run, schema, chunking.path),
+        "zarr_format": 3,
+        "node_type": "array",
+        "storage_transformers": [],
+    }
+    return msgspec.json.format(msgspec.json.encode(document), indent=2)
 
-    compressors: list[Any] = [Crc32cCodec()]
-    if codec == Codec.ZSTD:
-        compressors.insert(0, ZstdCodec(level=codecs.ZSTD_LEVEL))
-    elif codec == Codec.BLOSC_LZ4:
-        blosc = BloscCodec(cname="lz4", clevel=codecs.BLOSC_LEVEL, shuffle="noshuffle", typesize=1)
-        compressors.insert(0, blosc)
-    documents: dict[str, Any] = {}
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*does not have a Zarr V3 specification")  # Text.
-        zarr.create_array(
-            documents,
-            zarr_format=3,
-            shape=(run.count, *run.column.shape),
-            chunks=(chunking.rows, *(max(1, size) for size in run.column.shape)),
-            dtype=_portable(run.column.dtype),
-            compressors=compressors,
-            chunk_key_encoding={"name": "default", "separator": "."},
-            dimension_names=_dimension_names(run, schema, chunking.path),
-        )
-    return bytes(documents[ROOT].to_bytes())
+
+def _named(name: str, **configuration: object) -> dict[str, object]:
+    return {"name": name, "configuration": configuration}
+
+
+_FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": [0.0, 0.0], "U": "", "S": ""}
+_BLOSC = {"typesize": 1, "cname": "lz4", "clevel": codecs.BLOSC_LEVEL, "shuffle": "noshuffle"}
+_COMPRESSORS = {
+    Codec.RAW: [],
+    Codec.ZSTD: [_named("zstd", level=codecs.ZSTD_LEVEL, checksum=False)],
+    Codec.BLOSC_LZ4: [_named("blosc", **_BLOSC, blocksize=0)],
+}

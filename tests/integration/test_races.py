@@ -1,0 +1,33 @@
+"""The long forms of the tests that break into a job, or race two of them."""
+
+import os
+import subprocess
+import sys
+
+from mds.storage import system
+from tests.support import ROOT
+from tests.support.rivals import check_every_race
+
+
+def test_an_interrupt_at_every_line():
+    command = [sys.executable, "-m", "pytest", "-q", "tests/test_interrupts.py"]
+    environment = os.environ | {"MDS_EVERY_LINE": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_every_race_in_memory(tmp_path):
+    check_every_race(f"memory://{tmp_path.name}/set", {})
+
+
+def test_every_race_on_a_local_disk(tmp_path):
+    check_every_race(tmp_path, {}, stride=3)
+
+
+def test_every_race_on_a_disk_without_locks(tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "try_lock", lambda descriptor: system.Locking.UNSUPPORTED)
+    check_every_race(tmp_path, {})
+
+
+def test_races_on_s3(bucket):
+    check_every_race(bucket.url, {"storage_options": bucket.options}, stride=13)

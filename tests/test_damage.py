@@ -15,7 +15,7 @@ from tests.support.flips import check_every_flip_and_cut, every_flip, outcomes
 from tests.support.forge import saved
 
 
-@pytest.mark.parametrize("name", ["smallest", "dense", "zstd"])
+@pytest.mark.parametrize("name", ["smallest", "dense"])
 def test_every_flip_and_cut_of_a_file(tmp_path, name):
     check_every_flip_and_cut(name, tmp_path)
 

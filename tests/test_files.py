@@ -354,3 +354,13 @@ def test_a_name_of_another_format_is_refused(tmp_path):
         speech().save(tmp_path / "set.npz")
     speech().save(tmp_path / "set.npz", format="mds")
     assert mds.load(tmp_path / "set.npz") == speech()
+
+
+def test_a_system_that_takes_a_few_bytes_at_a_time(path, monkeypatch):
+    def write_some(descriptor, pieces, offset):
+        return os.pwrite(descriptor.fileno(), b"".join(pieces)[:70_001], offset)
+
+    monkeypatch.setattr("mds.storage.system._write_some", write_some)
+    data = MultiDataSet([np.arange(30_000) + number for number in range(12)])
+    data.save(path)
+    assert mds.load(path) == data

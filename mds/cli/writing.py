@@ -218,7 +218,7 @@ def _to_bytes(text: str) -> int:
 
 
 def recover(
-    source: Annotated[str, Argument(metavar="SOURCE", help="A damaged file or Zarr store.")],
+    source: Annotated[str, Argument(metavar="SOURCE", help="A damaged file, store or shard set.")],
     out: SetOutput,
     reading: Reading,
 ) -> None:

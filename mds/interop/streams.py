@@ -20,12 +20,18 @@ from mds.storage import system
 FETCH_AGAIN = "copy or download it again"
 
 _PIECE_BYTES = 1 << 20
+# Python 3.14's default is 128 KiB, which a `peek` copies. It reads no faster.
+_BUFFER_BYTES = 8 << 10
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     """The content of a plain, gzip or xz file. Errors from the block name the file."""
-    with open(path, "rb") as file, concerning(printable(str(path))):
+    with (
+        open(path, "rb", _BUFFER_BYTES) as opened,
+        concerning(printable(str(path))),
+    ):
+        file = cast(io.BufferedReader, opened)
         start = file.peek(6)
         if not start.startswith((b"\x1f\x8b", b"\xfd7zXZ\0")):
             yield file

@@ -124,9 +124,7 @@ class LocalPlace(Place):
     def put(self, pieces: Sequence[Buffer], sync: bool) -> None:
         atomic.make_folders(os.path.dirname(self.name), sync)
         with system.create(self.name) as descriptor:
-            sink = DescriptorSink(descriptor)
-            for piece in pieces:
-                sink.write(piece)
+            system.write_at(descriptor, pieces, 0)
             if sync:
                 system.sync(descriptor)
 

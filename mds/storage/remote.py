@@ -165,9 +165,10 @@ class _Upload(ABC):
     @abstractmethod
     def discard(self) -> None: ...
 
-    def write(self, data: Buffer) -> None:
+    def write(self, *pieces: Buffer) -> None:
         with self._place.connected():
-            self._stream.write(data)
+            for piece in pieces:
+                self._stream.write(piece)
 
     def reserve(self, size: int) -> None:  # noqa: B027 (no driver takes the hint)
         pass

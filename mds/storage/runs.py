@@ -66,7 +66,7 @@ def _in_place(source: Source, key: Key) -> tuple[list[Iterator[Bytes]], Iterator
     levels, items = unnest(source.table[key])
     if not all(array.flags.c_contiguous for array in (items, *levels)):
         return None
-    return [_in_pieces(as_bytes(each)) for each in levels], _in_pieces(as_bytes(items))
+    return [_in_pieces(as_bytes(each)) for each in levels], iter([as_bytes(items)])
 
 
 def _in_pieces(data: Bytes) -> Iterator[Bytes]:

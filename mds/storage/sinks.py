@@ -7,9 +7,13 @@ from typing import IO, Protocol
 from mds.storage import system
 from mds.storage.system import Buffer
 
+_HUGE_PAGE_BYTES = 2 << 20
+# Smaller pieces are joined, as a system call takes only so many.
+_SMALL_PIECE_BYTES = 64 << 10
+
 
 class Sink(Protocol):
-    def write(self, data: Buffer) -> None: ...
+    def write(self, *pieces: Buffer) -> None: ...
 
     def reserve(self, size: int) -> None:
         """A hint that at least `size` more bytes will follow."""
@@ -19,21 +23,55 @@ class DescriptorSink:
     def __init__(self, descriptor: system.Descriptor, position: int = 0) -> None:
         self._descriptor, self.position = descriptor, position
 
-    def write(self, data: Buffer) -> None:
-        system.write_at(self._descriptor, data, self.position)
-        self.position += len(data)
+    def write(self, *pieces: Buffer) -> None:
+        system.write_at(self._descriptor, pieces, self.position)
+        self.position += sum(map(len, pieces))
 
     def reserve(self, size: int) -> None:
         if size > 1 << 20:
             system.reserve(self._descriptor, self.position, size)
 
 
+class AlignedWriter:
+    """Holds pieces back, without copying large ones, so that each write ends at a huge page's edge.
+
+    Linux then caches the file in huge pages, which map far faster. A piece must not be changed
+    after it is handed over.
+    """
+
+    def __init__(self, sink: Sink, position: int) -> None:
+        self.sink, self.position = sink, position
+        self._held: list[Buffer] = []
+
+    def write(self, data: Buffer) -> None:
+        view = memoryview(data)
+        self.position += len(view)
+        if (overhang := self.position % _HUGE_PAGE_BYTES) < len(view):
+            self.sink.write(*self._held, view[: len(view) - overhang])
+            self._held, view = [], view[len(view) - overhang :]
+        if len(view) >= _SMALL_PIECE_BYTES:
+            self._held.append(view)
+        elif self._held and isinstance(last := self._held[-1], bytearray):
+            last.extend(view)
+        elif view:
+            self._held.append(bytearray(view))
+
+    def flush(self) -> None:
+        held, self._held = self._held, []
+        if held:
+            self.sink.write(*held)
+
+
 class StreamSink:
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
 
-    def write(self, data: Buffer) -> None:
-        # The caller fills its buffer again, and a home-made stream may keep what it is given.
+    def write(self, *pieces: Buffer) -> None:
+        for piece in pieces:
+            self._write(piece)
+
+    def _write(self, data: Buffer) -> None:
+        # A home-made stream may keep what it is given, and expect bytes.
         view = memoryview(data if isinstance(self._stream, io.IOBase) else bytes(data))
         while view:
             # An unbuffered stream may take only a part; a home-made one may not say.

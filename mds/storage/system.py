@@ -10,7 +10,7 @@ import io
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from typing import TypeAlias
@@ -73,11 +73,16 @@ def link(source: str, target: str) -> None:
     os.link(source, target)
 
 
-def write_at(descriptor: Descriptor, data: Buffer, offset: int) -> None:
-    view = memoryview(data)
-    while view:
-        written = _write_some(descriptor, view, offset)
-        view, offset = view[written:], offset + written
+def write_at(descriptor: Descriptor, pieces: Sequence[Buffer], offset: int) -> None:
+    """Write the pieces end to end, in one system call if the system takes them all."""
+    views = [memoryview(piece) for piece in pieces if len(piece)]
+    while views:
+        written = _write_some(descriptor, views, offset)
+        offset += written
+        while views and len(views[0]) <= written:
+            written -= len(views.pop(0))
+        if written:
+            views[0] = views[0][written:]
 
 
 def read_at(descriptor: Descriptor, out: memoryview, offset: int) -> int:
@@ -170,8 +175,8 @@ if sys.platform == "win32":
     def _read_some(descriptor: Descriptor, out: memoryview, offset: int) -> int:
         return _at(descriptor, offset, lambda: descriptor.readinto(out))
 
-    def _write_some(descriptor: Descriptor, data: memoryview, offset: int) -> int:
-        return _at(descriptor, offset, lambda: descriptor.write(data))
+    def _write_some(descriptor: Descriptor, pieces: list[memoryview], offset: int) -> int:
+        return _at(descriptor, offset, lambda: descriptor.write(pieces[0]))
 
     def sync(descriptor: Descriptor) -> None:
         os.fsync(descriptor)
@@ -202,8 +207,8 @@ else:
     def _read_some(descriptor: Descriptor, out: memoryview, offset: int) -> int:
         return os.preadv(descriptor.fileno(), [out], offset)
 
-    def _write_some(descriptor: Descriptor, data: memoryview, offset: int) -> int:
-        return os.pwrite(descriptor, data, offset)  # type: ignore[arg-type]
+    def _write_some(descriptor: Descriptor, pieces: list[memoryview], offset: int) -> int:
+        return os.pwritev(descriptor, pieces, offset)  # type: ignore[arg-type]
 
     def sync(descriptor: Descriptor) -> None:
         if sys.platform == "darwin":

@@ -14,6 +14,7 @@ import mds
 from mds.dataset.sets import in_memory, source_of
 from mds.storage.shards.job import Job
 from tests.support import ROOT, ray_cluster, speech, strategies
+from tests.support.arguments import check_refused, parameters_of
 from tests.test_shards import files, shuffled
 
 
@@ -180,3 +181,11 @@ def test_the_manual_s_examples_run(tmp_path, monkeypatch):
     for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(block, names)
     assert names["result"].schema == mds.open("train").schema
+
+
+@parameters_of("mds.ray.")
+def test_a_wrong_argument_is_named(tmp_path, name, parameter):
+    good = {"sources": speech()}
+    if name == "mds.ray.write":
+        good = {"dataset": mds.ray.read(**good), "folder": tmp_path}
+    check_refused(getattr(mds.ray, name.removeprefix("mds.ray.")), good, name, parameter)

@@ -1,5 +1,6 @@
 import io
 import re
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import mds
 from tests.support import flip, speech
+from tests.support.interrupts import Breaker, in_own_thread, moments
 
 GROUPS = ("features", "labels", "features_masks", "labels_masks")
 
@@ -155,3 +157,17 @@ def test_a_worker_does_not_grow_with_the_set(tmp_path):
         options = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": own_memory}
         peaks.append(max(mds.torch.loader(view, 4096, shuffle=True, **options)))
     assert peaks[1] - peaks[0] < 8 << 20  # Its row numbers alone are 29 MB.
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@in_own_thread
+def test_an_interrupt_skips_no_batch():
+    def trial(breaker):
+        batches, seen = iter(mds.torch.loader(speech(6), 2)), []
+        with suppress(KeyboardInterrupt), breaker:
+            while batch := next(batches, None):
+                seen.append(batch)
+        return [int(batch.labels["id"][0]) for batch in [*seen, *batches]]
+
+    for at in moments(trial):
+        assert trial(Breaker(at)) == [0, 2, 4]

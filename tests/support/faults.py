@@ -23,7 +23,11 @@ def intercepted(hook):
     def wrap(name, real):
         def call(*arguments):
             with lock:
-                return hook(name, real, *arguments)
+                if name != "write_at":
+                    return hook(name, real, *arguments)
+                descriptor, pieces, offset = arguments  # Hooks see the pieces joined.
+                joined = descriptor, b"".join(pieces), offset
+                return hook(name, lambda file, data, at: real(file, [data], at), *joined)
 
         return call
 

@@ -113,7 +113,7 @@ class Appender:
             return
         # One at a time and a damaged one first, so that a torn write always leaves a valid slot.
         for number in sorted(range(2), key=lambda each: header.slots[each] is not None):
-            system.write_at(self._descriptor, slot.encode(header.preamble), SLOT_OFFSETS[number])
+            system.write_at(self._descriptor, [slot.encode(header.preamble)], SLOT_OFFSETS[number])
             self._make_durable()
 
     def _make_durable(self) -> None:

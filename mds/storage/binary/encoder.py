@@ -13,7 +13,7 @@ from mds.core.dtypes import Array, Bytes
 from mds.core.progress import Meter
 from mds.core.schema import Key, Schema
 from mds.core.source import Source
-from mds.core.threads import CHUNK_BYTES, CPU_THREADS, ordered_map
+from mds.core.threads import CPU_THREADS, ordered_map
 from mds.storage import codecs
 from mds.storage.binary.records import (
     ALIGNMENT,
@@ -32,14 +32,14 @@ from mds.storage.codecs import Codec
 from mds.storage.documents import encode_layout, encode_schema
 from mds.storage.limits import SPARE_FROM_BYTES
 from mds.storage.runs import Run, in_multiples, runs_of
-from mds.storage.sinks import Sink
+from mds.storage.sinks import AlignedWriter, Sink
 from mds.storage.system import Buffer
 
 # Small enough that a random row costs little to check or fetch; large enough to compress well.
 BLOCK_BYTES = 64 << 10
-# Writes end at multiples of this. Linux then caches the file in huge pages, which map far faster.
-_HUGE_PAGE_BYTES = 2 << 20
-_TASK_BYTES = 512 << 10
+# Short tasks share a small set's compression evenly among the threads. A raw task's copy should
+# still be in the processor's cache when it is hashed.
+_TASK_BYTES, _RAW_TASK_BYTES = 512 << 10, 2 << 20
 
 
 class Encoded(NamedTuple):
@@ -74,47 +74,30 @@ class Encoder:
         *,
         may_share_schema: bool = False,
     ) -> None:
-        self.codec, self._sink, self._previous = codec, sink, previous
+        self.codec, self._previous = codec, previous
         self._may_share_schema = may_share_schema
         self._start = HEADER_SIZE if previous is None else previous.end
-        self.position = self._start
+        self._out = AlignedWriter(sink, self._start)
         self._rows = 0 if previous is None else previous.rows
         self._layouts: dict[bytes, int] = {}
         self._parts, self._runs, self._blocks = bytearray(), bytearray(), bytearray()
-        self._page, self._held = np.empty(_HUGE_PAGE_BYTES, np.uint8).data, 0
 
-    def _write(self, data: Buffer) -> None:
-        view = memoryview(data)
-        while view:
-            room = -self.position % _HUGE_PAGE_BYTES or _HUGE_PAGE_BYTES
-            if self._held or len(view) < room:
-                size = min(room, len(view))
-                self._page[self._held : self._held + size] = view[:size]
-                self._held += size
-                if size == room:
-                    self._flush()
-            else:
-                size = len(view) - (len(view) - room) % _HUGE_PAGE_BYTES
-                self._sink.write(view[:size])
-            self.position, view = self.position + size, view[size:]
-
-    def _flush(self) -> None:
-        held, self._held = self._held, 0
-        if held:
-            self._sink.write(self._page[:held])
+    @property
+    def position(self) -> int:
+        return self._out.position
 
     def _align(self) -> None:
-        self._write(bytes(-self.position % ALIGNMENT))
+        self._out.write(bytes(-self.position % ALIGNMENT))
 
     def mark(self) -> Mark:
         """Write out what is held back, and name this point for `resume`."""
-        self._flush()
+        self._out.flush()
         sizes = len(self._parts), len(self._runs), len(self._blocks)
         return Mark(self.position, self._rows, len(self._layouts), sizes)
 
     def resume(self, mark: Mark, sink: Sink) -> None:
         """Forget all that came after `mark`, and go on into a sink that stands there."""
-        self._sink, self.position, self._rows, self._held = sink, mark.position, mark.rows, 0
+        self._out, self._rows = AlignedWriter(sink, mark.position), mark.rows
         while len(self._layouts) > mark.layouts:
             self._layouts.popitem()
         tables = self._parts, self._runs, self._blocks
@@ -134,10 +117,10 @@ class Encoder:
         self, count: int, least_bytes: int, pieces: Iterable[Encoded], meter: Meter
     ) -> None:
         self._align()
-        self._sink.reserve(least_bytes)
+        self._out.sink.reserve(least_bytes)
         offset, blocks = self.position, 0
         for data, entries, decoded_bytes in pieces:
-            self._write(data)
+            self._out.write(data)
             self._blocks += entries.tobytes()
             blocks += len(entries)
             meter.advance(decoded_bytes)
@@ -163,8 +146,8 @@ class Encoder:
         start = self._start if self._previous and self._previous.rows else 0
         if tables.parts and trailer.end - start >= SPARE_FROM_BYTES:
             body, trailer = self._manifest(self._write_spare(tables, document), document)
-        self._write(body + trailer.encode())
-        self._flush()
+        self._out.write(body + trailer.encode())
+        self._out.flush()
         return trailer
 
     def _write_spare(self, tables: Tables, document: bytes) -> Tables:
@@ -173,7 +156,7 @@ class Encoder:
         offset = self.position
         body, trailer = self._manifest(tables.with_extension(offset, 0, b""), document)
         spare = np.frombuffer(body + trailer.encode(SPARE_MAGIC) + bytes(PAGE_SIZE), np.uint8)
-        self._write(spare.data)
+        self._out.write(spare.data)
         entries = _encode(Codec.RAW, spare, BLOCK_BYTES).entries
         return tables.with_extension(offset, len(spare), entries.tobytes())
 
@@ -204,8 +187,8 @@ class Encoder:
 def _encoded(run: Run, codec: Codec) -> Iterator[Encoded]:
     item_bytes = max(1, run.column.item_bytes)
     block_bytes = max(1, BLOCK_BYTES // item_bytes) * item_bytes
-    # Shorter tasks share a small set's compression among the threads more evenly.
-    step = block_bytes * max(1, (CHUNK_BYTES if codec == Codec.RAW else _TASK_BYTES) // block_bytes)
+    task_bytes = _RAW_TASK_BYTES if codec == Codec.RAW else _TASK_BYTES
+    step = block_bytes * max(1, task_bytes // block_bytes)
     tasks = (
         data[start : start + step]
         for data in in_multiples(run.data, block_bytes)

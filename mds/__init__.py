@@ -13,6 +13,7 @@ from mds.core.errors import (
     UnsupportedVersionError,
 )
 from mds.core.field import Field
+from mds.core.pickling import _restore as _restore
 from mds.core.ragged import Ragged
 
 __version__ = "1.0.0"
@@ -52,13 +53,13 @@ __all__ = [
 # Imported at first use, to keep `import mds` quick.
 _ON_DEMAND = {
     "LazyDataSet": "mds.dataset.sets",
-    "Limits": "mds.storage.limits",
+    "Limits": "mds.storage.layout.limits",
     "MultiDataSet": "mds.dataset.sets",
     "Writer": "mds.dataset.writer",
-    "diff": "mds.dataset.functions",
-    "load": "mds.dataset.functions",
-    "merge": "mds.dataset.functions",
-    "open": "mds.dataset.functions",
+    "diff": "mds.dataset.api",
+    "load": "mds.dataset.api",
+    "merge": "mds.dataset.api",
+    "open": "mds.dataset.api",
     "pack": "mds.dataset.packing",
     "read_arrays": "mds.interop.arrays",
     "read_idx": "mds.interop.idx",
@@ -67,9 +68,9 @@ _ON_DEMAND = {
     "read_nd4j": "mds.interop.nd4j",
     "read_sequences": "mds.interop.sequences",
     "read_vectors": "mds.interop.vectors",
-    "recover": "mds.dataset.functions",
+    "recover": "mds.dataset.api",
     "reshard": "mds.dataset.resharding",
-    "verify": "mds.dataset.functions",
+    "verify": "mds.dataset.api",
     "write_nd4j": "mds.interop.nd4j",
 }
 
@@ -77,7 +78,7 @@ if _TYPE_CHECKING:
     from mds import keras as keras
     from mds import ray as ray
     from mds import torch as torch
-    from mds.dataset.functions import diff, load, merge, open, recover, verify
+    from mds.dataset.api import diff, load, merge, open, recover, verify
     from mds.dataset.packing import pack
     from mds.dataset.resharding import reshard
     from mds.dataset.sets import LazyDataSet, MultiDataSet
@@ -88,7 +89,7 @@ if _TYPE_CHECKING:
     from mds.interop.nd4j import read_nd4j, write_nd4j
     from mds.interop.sequences import read_sequences
     from mds.interop.vectors import read_vectors
-    from mds.storage.limits import Limits
+    from mds.storage.layout.limits import Limits
 else:
 
     def __getattr__(name: str) -> object:

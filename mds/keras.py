@@ -10,12 +10,12 @@ import numpy as np
 from mds.core.arguments import Count, Names, Positive, checked
 from mds.core.dtypes import Array, kind
 from mds.core.errors import SchemaError, concerning, import_extra
-from mds.core.rows import Rows
 from mds.core.schema import FieldSchema, Key, Schema
-from mds.core.source import Memory, Source, read_padded
+from mds.core.sources.base import Source
+from mds.core.sources.memory import Memory, read_batch
 from mds.dataset.sets import DataSet, source_of
 from mds.sampling.cursor import cursor_of
-from mds.sampling.epochs import Plan
+from mds.sampling.schedule import Schedule
 
 __all__ = ["dataset"]
 
@@ -55,7 +55,7 @@ def dataset(
         _check_weights(schema[name])
     return _Batches(
         source,
-        cursor_of(ds.batches(batch_size, **options)).plan,
+        cursor_of(ds.batches(batch_size, **options)).schedule,
         {name: _input(schema, name) for name in _names(inputs, schema.by_role["feature"])},
         outputs,
         workers=workers,
@@ -66,20 +66,29 @@ def dataset(
 
 class _Batches(_PyDataset):  # type: ignore[misc]
     def __init__(
-        self, source: Source, plan: Plan, inputs: dict[str, Key], outputs: list[str], **options: Any
+        self,
+        source: Source,
+        schedule: Schedule,
+        inputs: dict[str, Key],
+        outputs: list[str],
+        **options: Any,
     ) -> None:
         super().__init__(**options)
-        self._source, self._plan, self._inputs, self._outputs = source, plan, inputs, outputs
-        self._epoch = 0
-        self._order: Rows = plan.order(0)
+        self._source, self._schedule, self._inputs, self._outputs = (
+            source,
+            schedule,
+            inputs,
+            outputs,
+        )
+        self._epoch_number, self._epoch = 0, schedule.epoch(0)
 
     def __len__(self) -> int:
-        return self._plan.per_epoch
+        return self._schedule.per_epoch
 
     def __getitem__(self, index: int) -> tuple[dict[str, Array], ...]:
         if not -len(self) <= index < len(self):
             raise IndexError(f"batch {index} is out of range for {len(self)} batches")
-        batch = read_padded(self._source, self._plan.cut(self._order, index % len(self)))
+        batch = read_batch(self._source, self._epoch.batch(index % len(self)), pad=True)
         inputs = {name: _time_second(batch, key) for name, key in self._inputs.items()}
         if not self._outputs:
             return (inputs,)
@@ -91,7 +100,8 @@ class _Batches(_PyDataset):  # type: ignore[misc]
         return inputs, targets, weights
 
     def on_epoch_end(self) -> None:
-        self._epoch, self._order = self._epoch + 1, self._plan.order(self._epoch + 1)
+        number = self._epoch_number + 1
+        self._epoch_number, self._epoch = number, self._schedule.epoch(number)
 
 
 def _names(given: str | Iterable[str] | None, default: Iterable[str]) -> list[str]:
@@ -102,7 +112,7 @@ def _input(schema: Schema, name: str) -> Key:
     choices = {f"{f.name}_mask": f.mask_key for f in schema.fields if f.mask or f.depth}
     choices |= {field.name: field.values_key for field in schema.fields}
     if name not in choices:
-        raise SchemaError(f"inputs: there is no input {name!r}; choose among {list(choices)}")
+        raise SchemaError(f"inputs: there is no input {name!r}", f"choose among {list(choices)}")
     return choices[name]
 
 
@@ -113,8 +123,9 @@ def _check_weights(field: FieldSchema) -> None:
     if axes and axes[-1] > 1 and not is_codes:
         raise SchemaError(
             f"the mask of label {field.name!r}, {field.mask}, varies along the last axis, which a "
-            "sample weight cannot; if that axis is time declare time_axis, or else add an axis of "
-            "size 1 after it to the label, its mask and the model's output"
+            "sample weight cannot",
+            "if that axis is time declare time_axis, or else add an axis of size 1 after it to "
+            "the label, its mask and the model's output",
         )
 
 
@@ -128,8 +139,7 @@ def _time_second(batch: Memory, key: Key) -> Array:
 def _weighted(batch: Memory, field: FieldSchema) -> tuple[Array, Array]:
     """A label, and weights of its rank, so that Keras cannot take examples for steps."""
     values = _time_second(batch, field.values_key)
-    mask = batch.table.get(field.mask_key, np.ones(batch.length))
-    weights = mask.astype(np.float32).reshape(batch.length, *field.mask_axes())
+    weights = field.aligned_mask(batch.table.get(field.mask_key), batch.length).astype(np.float32)
     if field.time_axis is not None:
         weights = np.ascontiguousarray(np.moveaxis(weights, field.time_axis, 1))
     if field.mask is not None:

@@ -9,14 +9,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mds.core import plain, ragged
+from mds.core import messagepack, ragged
 from mds.core.arguments import Count, Positive, check, checked
 from mds.core.dtypes import dtype_name, to_array
 from mds.core.errors import ArgumentError, SchemaError, concerning, import_extra
 from mds.core.ragged import Ragged
-from mds.core.rows import as_array, pick, to_rows
+from mds.core.rows import Rows, as_array, pick, to_rows
 from mds.core.schema import METADATA
-from mds.core.source import Chosen, Memory, Source, read, read_padded
+from mds.core.sources.base import Source
+from mds.core.sources.memory import Memory, read, read_batch
 from mds.dataset.sets import DataSet, source_of
 from mds.sampling.cursor import Cursor, Pass, Resumable, cursor_of
 
@@ -66,7 +67,7 @@ class Batch:
     def metadata(self) -> list[Any] | None:
         """One item for each example, or `None`."""
         if isinstance(self._metadata, Ragged):  # Most steps never look, so it is decoded here.
-            self._metadata = plain.decode_items(self._metadata)
+            self._metadata = messagepack.decode_items(self._metadata)
         return self._metadata
 
     def __len__(self) -> int:
@@ -131,7 +132,7 @@ class _Reader:
     pad: bool
 
     def __getitem__(self, rows: Any) -> Batch:
-        batch = (read_padded if self.pad else read)(self.source, rows)
+        batch = read_batch(self.source, rows, self.pad)
         tensors: dict[str, Any] = {
             group: _Tensors({name: _to_torch(values) for name, values in columns.items()})
             for group, columns in _columns(batch).items()
@@ -144,15 +145,15 @@ class _Sampler:
     """The rows of each batch from the cursor to the end of its pass. It moves no cursor."""
 
     cursor: Cursor
-    chosen: Any
+    selected: Rows
 
     def __len__(self) -> int:
         return len(self.cursor)
 
     def __iter__(self) -> Iterator[Any]:
         cursor = self.cursor
-        stretches = cursor.plan.stretches(cursor.position, cursor.end_of_pass)
-        return (pick(self.chosen, rows) for rows in stretches)
+        batches = cursor.schedule.batches(cursor.position, cursor.end_of_pass)
+        return (pick(self.selected, rows) for rows in batches)
 
 
 class Loader(Resumable, _DataLoader):  # type: ignore[misc]
@@ -163,9 +164,9 @@ class Loader(Resumable, _DataLoader):  # type: ignore[misc]
 
     def __init__(self, source: Source, cursor: Cursor, pad: bool, **options: Any) -> None:
         # A view's rows stay here, so that a worker holds nothing that grows with the set.
-        view = source if isinstance(source, Chosen) else Chosen(source, range(source.length))
-        sampler = _Sampler(cursor, view.rows)
-        super().__init__(_Reader(view.source, pad), batch_size=None, sampler=sampler, **options)
+        whole, selected = source.as_selection()
+        sampler = _Sampler(cursor, selected)
+        super().__init__(_Reader(whole, pad), batch_size=None, sampler=sampler, **options)
         self._cursor = cursor
 
     def __iter__(self) -> Iterator[Any]:
@@ -188,8 +189,9 @@ def loader(ds: DataSet, batch_size: Positive, *, num_workers: Count = 0, **optio
     """
     if refused := sorted(_ORDER_OPTIONS & options.keys()):
         raise SchemaError(
-            f"the loader chooses its own rows, so it takes no {refused[0]}; use shuffle, last, "
-            "rank and world_size, or give mds.torch.Dataset(ds) to a stock DataLoader"
+            f"the loader chooses its own rows, so it takes no {refused[0]}",
+            "use shuffle, last, rank and world_size, or give mds.torch.Dataset(ds) to a stock "
+            "DataLoader",
         )
     for flag in _LOADER_FLAGS & options.keys():
         options[flag] = check(flag, options[flag], bool)
@@ -232,7 +234,7 @@ class Dataset(_TorchDataset):  # type: ignore[misc]
                         example[group][name] = value
         if self._metadata:
             for example, item in zip(
-                examples, plain.decode_items(batch.table[METADATA]), strict=True
+                examples, messagepack.decode_items(batch.table[METADATA]), strict=True
             ):
                 example["metadata"] = item
         return examples
@@ -241,7 +243,7 @@ class Dataset(_TorchDataset):  # type: ignore[misc]
     def collate(self, examples: Sequence[Example]) -> Batch:
         """Examples as a `Batch`, with each ragged field padded with its pad value and masked."""
         if not examples:
-            raise ArgumentError("examples is empty; give at least one")
+            raise ArgumentError("examples is empty", "give at least one")
         schema, first = self._source.schema, examples[0]
         groups: dict[str, Any] = {group: _Tensors() for group in _GROUPS}
         for group in ("features", "labels"):

@@ -1,5 +1,7 @@
 """What release 1.0 pickled, saved and promised; and what is pickled now."""
 
+import copy
+import io
 import json
 import pickle
 
@@ -7,6 +9,7 @@ import pytest
 
 import mds
 from fixtures.release_1_0 import make
+from tests.support import run_python
 
 FACTS = json.loads((make.FOLDER / "facts.json").read_text())
 DATA = make.make_set()
@@ -38,3 +41,43 @@ def test_files_states_and_orders_of_release_1_0(name):
             batches.load_state_dict(FACTS["loaders"][loader]["state"])
             assert batches.state_dict() == FACTS["loaders"][loader]["state"]
             assert make.ids_of(batches) == FACTS["loaders"][loader]["rest"]
+
+
+class Spy(pickle.Unpickler):
+    def __init__(self, value):
+        super().__init__(io.BytesIO(pickle.dumps(value)))
+        self.names = set()
+
+    def find_class(self, module, name):
+        self.names.add(f"{module}.{name}")
+        return super().find_class(module, name)
+
+
+def test_new_pickles_name_one_entry_point():
+    files = [make.FOLDER / name for name in ("set.mds", "set.zarr", "shards")]
+    DATA.save(url := "memory://pickles/set.mds")
+    lazy = mds.open([*files, url, DATA], fields=["audio", "id"]).shuffle(0)
+    spy = Spy([make.things(DATA), lazy, lazy.fields["audio"], lazy.metadata, mds.Limits(rank=9)])
+    things, *others = spy.load()
+    assert {name for name in spy.names if not name.startswith("numpy")} == {"mds._restore"}
+    assert_as_made(things)
+    assert others[0] == lazy
+    assert (others[1].values[:] == lazy.features["audio"]).all()
+    assert others[2:] == [lazy.metadata, mds.Limits(rank=9)]
+
+
+def test_a_pickle_loads_where_nothing_was_imported(tmp_path):
+    (tmp_path / "lazy").write_bytes(pickle.dumps(mds.open(make.FOLDER / "shards").shuffle(0)))
+    code = "import pickle; print(pickle.load(open(sys.argv[1], 'rb')).fingerprint())"
+    assert run_python(code, tmp_path / "lazy") == DATA.shuffle(0).fingerprint()
+
+
+class Tagged(mds.MultiDataSet):
+    pass
+
+
+def test_a_subclass_keeps_its_type_and_attributes():
+    tagged = Tagged([1, 2])
+    tagged.tag = "mine"
+    for again in (pickle.loads(pickle.dumps(tagged)), copy.deepcopy(tagged)):
+        assert (type(again), again.tag, again) == (Tagged, "mine", tagged)

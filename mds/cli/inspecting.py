@@ -11,19 +11,18 @@ from mds.cli.failures import FAILURE, UsageError, explain
 from mds.cli.options import AsJson, Inputs, Merging, Reading, Sources
 from mds.cli.outputs import Output
 from mds.core import compare
+from mds.core.display import counted, printable
 from mds.core.errors import MdsError
-from mds.core.joined import Joined
 from mds.core.progress import Meter
-from mds.core.source import Source
-from mds.core.text import counted, printable
-from mds.dataset import functions
+from mds.core.sources.base import Source
+from mds.dataset import api
 from mds.dataset.sets import DataSet, source_of
-from mds.storage.cache import Session
+from mds.storage.open import Finder
+from mds.storage.read.session import Session
 
 
-def file_names(dataset: DataSet) -> list[str | None]:
-    source = source_of(dataset)
-    return [each.name for each in (source.sources if isinstance(source, Joined) else [source])]
+def file_names(dataset: DataSet) -> list[str]:
+    return source_of(dataset).file_names()
 
 
 def _title(sources: list[str]) -> str:
@@ -93,7 +92,7 @@ def verify(sources: Sources, reading: Reading, as_json: AsJson = False) -> None:
       mds verify train.mds 'shards/*.mds'
     """
     options = reading.options()
-    session = Session(options["limits"])
+    finder = Finder(Session(options["limits"]))
     opened: list[Source] = []
     errors: list[dict[str, Any]] = []
 
@@ -108,7 +107,7 @@ def verify(sources: Sources, reading: Reading, as_json: AsJson = False) -> None:
     with terminal.progress("verifying") as progress:
         for name in sources:
             with checking(name):
-                opened += functions.to_sources(name, session, options["storage_options"])
+                opened += api.to_sources(name, finder, options["storage_options"])
         meter, intact = Meter(progress, sum(source.length for source in opened)), []
         for source in opened:
             with checking(source.name):
@@ -145,7 +144,7 @@ def diff(
     """
     tolerance = compare.Tolerance(rtol, atol) if rtol or atol else None
     with _failing_as_json(as_json), terminal.progress("comparing"):
-        a, b = (source_of(functions.open(name, **merging.options())) for name in (first, second))
+        a, b = (source_of(api.open(name, **merging.options())) for name in (first, second))
         found = list(compare.differences(a, b, tolerance=tolerance, metadata=metadata))
     if as_json:
         terminal.show_json({"equal": not found, "differences": found})
@@ -172,7 +171,7 @@ def report(inputs: Inputs, out: Output) -> None:
         dataset = inputs.open()
         out.require_apart_from(file_names(dataset))
         page = render(source_of(dataset), _title(inputs.sources), progress)
-    with out.place.replacing(sync=True) as sink:
+    with out.location.replacing(sync=True) as sink:
         sink.write(page.encode())
     out.tell(f"wrote a report on {counted(len(dataset), 'example')} to ", (out.output, "bold"))
 

@@ -10,9 +10,9 @@ import typer
 from typer import Argument, BadParameter, Option
 
 from mds.core.field import TimeAxis
-from mds.dataset import functions
+from mds.dataset import api
 from mds.dataset.sets import LazyDataSet
-from mds.storage.limits import Limits
+from mds.storage.layout.limits import Limits
 
 Sources = Annotated[
     list[str],
@@ -122,7 +122,7 @@ class Inputs(Merging):
     field: Fields = None
 
     def open(self) -> LazyDataSet:
-        return functions.open(self.sources, fields=self.field or None, **self.options())
+        return api.open(self.sources, fields=self.field or None, **self.options())
 
 
 def add_commands(app: typer.Typer, commands: Iterable[Any]) -> None:

@@ -11,14 +11,13 @@ from typer import BadParameter, Option
 
 from mds.cli import signals, terminal
 from mds.cli.options import StorageOptions, to_storage_options
-from mds.core.lazy import lazy
-from mds.core.text import counted
-from mds.dataset.sets import DataSet
-from mds.storage import atomic
-from mds.storage.places import LocalPlace, Place, naming_os_errors
-from mds.storage.saving import require_file_name
-from mds.storage.targets import to_place
-from mds.storage.zarr.publishing import replaceable_root
+from mds.core.cached import cached
+from mds.core.display import counted
+from mds.dataset.sets import DataSet, source_of
+from mds.storage.formats import format_by_suffix
+from mds.storage.io.locations import Location
+from mds.storage.io.targets import to_location
+from mds.storage.save import Destination
 
 
 class Codec(StrEnum):
@@ -47,27 +46,27 @@ class Output:
                 f"{self.output} exists; pass --force to replace it", param_hint="--output"
             )
 
-    @lazy
-    def place(self) -> Place:
-        return to_place(self.output, to_storage_options(self.storage_option))
+    @cached
+    def location(self) -> Location:
+        return to_location(self.output, to_storage_options(self.storage_option))
 
-    @lazy
+    @cached
     def is_stream(self) -> bool:
-        return isinstance(self.place, LocalPlace) and self.place.is_stream()
+        return self.location.is_stream()
 
-    @lazy
+    @cached
     def is_taken(self) -> bool:
         """Whether there was something to lose when the command began."""
-        return self.place.holds_data()
+        return self.location.holds_data()
 
     @property
     def suffix(self) -> str:
-        return os.path.splitext(self.place.base_name)[1].lower()
+        return os.path.splitext(self.location.base_name)[1].lower()
 
     def require_apart_from(self, inputs: Iterable[str | None]) -> None:
         options = to_storage_options(self.storage_option)
         for name in filter(None, inputs if self.is_taken else ()):
-            if to_place(name, options).resolved() == self.place.resolved():
+            if to_location(name, options).resolved() == self.location.resolved():
                 raise BadParameter(
                     f"{self.output} is also an input; write to another path", param_hint="--output"
                 )
@@ -93,46 +92,31 @@ class SetOutput(Output):
     @contextmanager
     def clearing_up(self) -> Iterator[None]:
         """After a failure, remove what is left of a new shard set, or of a new store at a URL."""
-        place = self.place
-        is_new = not place.exists()
+        location = self.location
+        is_new = not location.exists()
         try:
             yield
         except BaseException:
             with suppress(OSError):
-                if is_new and isinstance(place, LocalPlace):
-                    os.rmdir(place.name)
-                elif is_new and self.suffix == ".zarr":
-                    place.remove()
+                if is_new and location.local_path:
+                    os.rmdir(location.name)
+                elif is_new and format_by_suffix(location).marker:
+                    location.remove()
             raise
 
-    def save(self, dataset: DataSet, *, format: Any = None, target: Any = None) -> None:
-        with self.clearing_up(), terminal.progress("writing") as progress:
-            dataset.save(
-                self.output if target is None else target,
-                format=format,
-                compression=self.codec,
-                storage_options=to_storage_options(self.storage_option),
-                progress=progress,
-            )
+    def save(self, dataset: DataSet, *, format: Any = None) -> None:
+        with self.staged(dataset, format=format):
+            pass
 
     @contextmanager
-    def staged(self, dataset: DataSet) -> Iterator[None]:
+    def staged(self, dataset: DataSet, *, format: Any = None) -> Iterator[None]:
         """Write `dataset` now, and let it appear only if the block ends well."""
-        place = self.place
-        if self.suffix != ".zarr":
-            require_file_name(self.output)
-            with place.replacing(sync=True) as sink:
-                self.save(dataset, target=sink)
-                yield
-        elif isinstance(place, LocalPlace):
-            replaceable_root(place)
-            with naming_os_errors(place.name), atomic.new_folder(place.name, sync=True) as folder:
-                self.save(dataset, format="zarr", target=folder)
-                yield
-        else:
-            with self.clearing_up():
-                self.save(dataset)
-                yield
+        options = to_storage_options(self.storage_option)
+        with self.clearing_up(), ExitStack() as staged:
+            with terminal.progress("writing") as progress:
+                destination = Destination(self.output, format, self.codec, True, options, progress)
+                staged.enter_context(destination.staged(source_of(dataset)))
+            yield
 
 
 def save_together(outputs: Sequence[SetOutput], datasets: Sequence[DataSet]) -> None:

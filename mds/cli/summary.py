@@ -7,9 +7,9 @@ from typing import Any
 
 from mds.cli import terminal
 from mds.cli.terminal import Piece
+from mds.core.display import counted, field_cells, format_bytes
 from mds.core.dtypes import dtype_name
 from mds.core.schema import Column
-from mds.core.text import counted, field_cells, format_bytes
 from mds.report import words
 from mds.report.survey import FieldFigures, Survey
 from mds.report.tallies import Balance, Numbers

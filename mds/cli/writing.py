@@ -13,8 +13,8 @@ from mds.cli.failures import FAILURE
 from mds.cli.inspecting import file_names
 from mds.cli.options import Inputs, Merging, Reading, Seed, Sources
 from mds.cli.outputs import Codec, Compression, Force, SetOutput, save_together
-from mds.core.text import counted
-from mds.dataset import functions
+from mds.core.display import counted
+from mds.dataset import api
 from mds.dataset.sets import LazyDataSet
 from mds.sampling.orders import to_seed
 
@@ -58,7 +58,7 @@ def merge(sources: Sources, out: SetOutput, merging: Merging) -> None:
     if len(sources) > 1:
         out.require_apart_from(sources)  # A shell's pattern takes in the last run's output.
     with out.clearing_up(), terminal.progress("merging") as progress:
-        merged = functions.merge(
+        merged = api.merge(
             sources, out=out.output, compression=out.codec, progress=progress, **merging.options()
         )
     out.tell_written(len(merged))
@@ -95,7 +95,7 @@ def split(
         )
         for path in output
     ]
-    if len(outs) != len(amounts) or len({out.place.resolved() for out in outs}) < len(outs):
+    if len(outs) != len(amounts) or len({out.location.resolved() for out in outs}) < len(outs):
         raise BadParameter(
             f"{len(amounts)} sizes need as many different paths", param_hint="--output"
         )
@@ -159,7 +159,7 @@ def convert(
     if format == Format.nd4j:
         from mds.interop.nd4j import write_nd4j
 
-        with terminal.progress("writing"), out.place.replacing(sync=True) as sink:
+        with terminal.progress("writing"), out.location.replacing(sync=True) as sink:
             write_nd4j(dataset, sink)  # type: ignore[arg-type]
     else:
         out.save(dataset, format=format.value)
@@ -231,7 +231,7 @@ def recover(
     """
     out.require_apart_from([source])
     with out.clearing_up(), terminal.progress("recovering") as progress:
-        recovery = functions.recover(
+        recovery = api.recover(
             source, out.output, compression=out.codec, progress=progress, **reading.options()
         )
     out.tell((out.output, "bold"), f": {recovery}")

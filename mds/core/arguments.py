@@ -158,21 +158,22 @@ def _list(item: _Rule, is_ordered: bool) -> _Rule:
     refused = (str, bytes, Set, Mapping) if is_ordered else (str, bytes)
     return _Rule(
         [f"a list in which each item is {_either(item.words)}"],
-        lambda value: (
-            isinstance(value, Iterable)
-            and not isinstance(value, refused)
-            and getattr(value, "ndim", 1)
-        ),
+        lambda value: _is_iterable(value) and not isinstance(value, refused),
         lambda value: [item(each) for each in value],
     )
 
 
 def _mapping(key: _Rule, item: _Rule) -> _Rule:
     return _Rule(
-        ["a dict" if item is _SIMPLE[Any] else f"a dict whose values are {_either(item.words)}"],
+        ["a dict" if item is _SIMPLE[Any] else f"a dict with {item.words[0]} for each key"],
         lambda value: isinstance(value, Mapping),
         lambda value: {key(name): item(each) for name, each in value.items()},
     )
+
+
+def _is_iterable(value: object) -> bool:
+    is_sequence = hasattr(value, "__len__") and hasattr(value, "__getitem__")
+    return (is_sequence or isinstance(value, Iterable)) and getattr(value, "ndim", 1) > 0
 
 
 def _is_integer(value: object) -> bool:
@@ -180,6 +181,7 @@ def _is_integer(value: object) -> bool:
 
 
 def _is_number(value: object) -> bool:
+    value = value[()] if isinstance(value, np.ndarray) else value
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
@@ -196,5 +198,6 @@ _SIMPLE: dict[Any, _Rule] = {
     str: _Rule(["text"], lambda value: isinstance(value, str)),
     os.PathLike: _Rule(["a path"], lambda value: isinstance(value, os.PathLike | bytes)),
     IO: _Rule(["a binary file"], lambda value: hasattr(value, "read") or hasattr(value, "write")),
-    collections.abc.Callable: _Rule(["a function"], callable),
+    # False, as in `progress=verbose and callback`.
+    collections.abc.Callable: _Rule(["a function"], lambda f: callable(f) or f is False),
 }

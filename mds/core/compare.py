@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from mds.core import plain
+from mds.core import messagepack
 from mds.core.dtypes import Array, Ints, as_bytes, canonical_bytes, dtype_name, kind
 from mds.core.field import pad_bytes
 from mds.core.ragged import Ragged, take, unnest
 from mds.core.schema import METADATA, FieldSchema, Key, Schema
-from mds.core.source import Source, chunks, stream
+from mds.core.sources.base import Source
+from mds.core.sources.streaming import portions, stream
 
 
 class Tolerance(NamedTuple):
@@ -51,9 +52,8 @@ def _options(field: FieldSchema) -> dict[str, Any]:
         "dtype": dtype_name(field.dtype),
         "shape": [*[None] * field.depth, *field.shape],
         "mask": None if mask is None else [dtype_name(mask.dtype), *mask.shape],
-        "time_axis": field.time_axis,
+        **field.stored_options,
         "pad_value": pad_bytes(pad, field.dtype) if field.classes is None else int(pad),
-        "classes": field.classes,
     }
 
 
@@ -76,7 +76,7 @@ def _attr_differences(a: Schema, b: Schema) -> Iterator[str]:
     for key in {**ours, **theirs}:
         if key not in ours or key not in theirs:
             yield f"attrs[{key!r}]: only the {'first' if key in ours else 'second'} set has it"
-        elif plain.canonical(ours[key]) != plain.canonical(theirs[key]):
+        elif messagepack.canonical(ours[key]) != messagepack.canonical(theirs[key]):
             yield f"attrs[{key!r}]: {ours[key]!r:.60} != {theirs[key]!r:.60}"
 
 
@@ -84,8 +84,8 @@ def _column_differences(
     a: Source, b: Source, key: Key, tolerance: Tolerance | None
 ) -> Iterator[str]:
     count, example = 0, ""
-    for stretch in chunks(a, [key]):
-        for rows in chunks(b, [key], stretch):
+    for portion in portions(a, [key]):
+        for rows in portions(b, [key], portion):
             ours, theirs = a.take(rows, [key])[key], b.take(rows, [key])[key]
             if key == METADATA:
                 unequal = _unequal_metadata(ours, theirs)
@@ -104,8 +104,8 @@ def _column_differences(
 def _unequal_metadata(a: Ragged, b: Ragged) -> Array:
     unequal = _unequal_rows(a, b, None, is_mask=False)
     suspects = np.flatnonzero(unequal)
-    pairs = zip(*(plain.decode_items(take(side, suspects)) for side in (a, b)), strict=True)
-    unequal[suspects] = [plain.canonical(x) != plain.canonical(y) for x, y in pairs]
+    pairs = zip(*(messagepack.decode_items(take(side, suspects)) for side in (a, b)), strict=True)
+    unequal[suspects] = [messagepack.canonical(x) != messagepack.canonical(y) for x, y in pairs]
     return unequal
 
 
@@ -147,7 +147,7 @@ def _unequal(a: Array, b: Array, tolerance: Tolerance | None, is_mask: bool = Fa
 def _contrast(a: Any, b: Any, key: Key) -> str:
     """The first difference between two columns of one row each."""
     if key == METADATA:
-        return " != ".join(f"{plain.decode_items(side)[0]!r:.60}" for side in (a, b))
+        return " != ".join(f"{messagepack.decode_items(side)[0]!r:.60}" for side in (a, b))
     while isinstance(a, Ragged):
         if (differ := a.lengths != b.lengths).any():
             return f"length {a.lengths[differ][0]} != {b.lengths[differ][0]}"
@@ -159,22 +159,26 @@ def _contrast(a: Any, b: Any, key: Key) -> str:
 def schema_digest(schema: Schema) -> str:
     """Equal for schemas whose fields are equal."""
     fields = [[field.name, _options(field)] for field in schema.fields]
-    return xxhash.xxh3_128_hexdigest(plain.canonical([fields, schema.has_metadata]))
+    return xxhash.xxh3_128_hexdigest(messagepack.canonical([fields, schema.has_metadata]))
 
 
 def fingerprint(source: Source) -> str:
     """Version 1. Users store fingerprints, so any change to this needs a new prefix."""
     schema = source.schema
-    whole = xxhash.xxh3_128(plain.canonical([source.length, schema_digest(schema), schema.attrs]))
+    whole = xxhash.xxh3_128(
+        messagepack.canonical([source.length, schema_digest(schema), schema.attrs])
+    )
     for key, column in schema.columns.items():
-        # A digest for each level, so that the result does not depend on where chunks end.
+        # A digest for each level, so that the result does not depend on where portions end.
         lengths, items = [xxhash.xxh3_128() for _ in range(column.depth)], xxhash.xxh3_128()
-        for chunk in stream(source, key):
+        for portion in stream(source, key):
             if key == METADATA:
-                items.update(b"".join(map(plain.canonical, plain.decode_items(chunk))))
+                items.update(
+                    b"".join(map(messagepack.canonical, messagepack.decode_items(portion)))
+                )
                 continue
             levels: list[Ints]
-            levels, values = unnest(chunk)
+            levels, values = unnest(portion)
             for digest, offsets in zip(lengths, levels, strict=True):
                 digest.update(as_bytes(np.diff(offsets)).data)
             items.update(canonical_bytes(values).data)

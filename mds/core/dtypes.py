@@ -36,8 +36,9 @@ def dtype_name(dtype: DType) -> str:
 def parse_dtype(name: str) -> DType:
     if not _NAMES.fullmatch(name):
         raise SchemaError(
-            f"dtype {name!r} cannot be stored; convert it with .astype() to bool, a number, a time "
-            "or fixed-width text (str), or use mds.Ragged.from_rows for rows of unequal length"
+            f"dtype {name!r} cannot be stored",
+            "convert it with .astype() to bool, a number, a time or fixed-width text (str), or "
+            "use mds.Ragged.from_rows for rows of unequal length",
         )
     dtype: DType = np.dtype(
         import_extra("ml_dtypes", "bfloat16").bfloat16 if name == "bfloat16" else name
@@ -68,8 +69,9 @@ def to_array(data: Any) -> Array:
     array = data if type(data) is np.ndarray else _convert(data)
     if array.ndim == 0:
         raise SchemaError(
-            f"expected an array with the examples on axis 0, found a {type(data).__name__} "
-            "with no axes; wrap it in a list"
+            f"expected an array with the examples on axis 0, found a {type(data).__name__} with "
+            "no axes",
+            "wrap it in a list",
         )
     parse_dtype(dtype_name(array.dtype))
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
@@ -80,8 +82,8 @@ def _convert(data: Any) -> Array:
     items = data if isinstance(data, list | tuple) else [data]
     if masked and any(issubclass(each, masked.MaskedArray) for each in set(map(type, items))):
         raise SchemaError(
-            "a numpy.ma array would lose its mask; "
-            "pass mds.Field(a.data, mask=~np.ma.getmaskarray(a))"
+            "a numpy.ma array would lose its mask",
+            "pass mds.Field(a.data, mask=~np.ma.getmaskarray(a))",
         )
     try:
         if str(getattr(data, "dtype", "")) == "torch.bfloat16":
@@ -89,8 +91,8 @@ def _convert(data: Any) -> Array:
         array = np.asarray(data)
     except (ValueError, TypeError, RuntimeError) as error:
         raise SchemaError(
-            f"a {type(data).__name__} does not convert to an array ({error}); "
-            "for rows of unequal length, use mds.Ragged.from_rows"
+            f"a {type(data).__name__} does not convert to an array ({error})",
+            "for rows of unequal length, use mds.Ragged.from_rows",
         ) from None
     # What had this dtype already has not been converted.
     if str(array.dtype) in str(getattr(data, "dtype", "")).lower():
@@ -116,8 +118,8 @@ def _without_loss(data: Any, array: Array) -> Array:
         changed = bool((items[known] != array[known].astype(object)).any())
     if changed:
         raise SchemaError(
-            f"mixed items would change on conversion to {dtype_name(array.dtype)}; "
-            "convert them to one type yourself, or make them separate fields"
+            f"mixed items would change on conversion to {dtype_name(array.dtype)}",
+            "convert them to one type yourself, or make them separate fields",
         )
     return array
 

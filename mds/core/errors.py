@@ -8,8 +8,40 @@ from contextlib import contextmanager
 from types import ModuleType
 
 
+class Worded(str):
+    """Text that names something of Python's, and has other words for a user of the command."""
+
+    in_shell: str
+
+
+def worded(template: str, python: str, shell: str) -> Worded:
+    """`template` with one or the other in place of its `{}`."""
+    text = Worded(template.format(python))
+    text.in_shell = template.format(shell)
+    return text
+
+
+def _message(problem: str, remedy: str | None) -> str:
+    if isinstance(remedy, Worded):
+        return worded("{}", f"{problem}; {remedy}", f"{problem}; {remedy.in_shell}")
+    return problem if remedy is None else f"{problem}; {remedy}"
+
+
 class MdsError(Exception):
     """The root of every error that this package defines."""
+
+    def __init__(self, problem: str = "", remedy: str | None = None) -> None:
+        super().__init__(_message(problem, remedy))
+        self._problem, self._remedy = problem, remedy
+
+
+def problem_of(error: Exception) -> str:
+    """What an error says is wrong, without the way out."""
+    return error._problem if isinstance(error, MdsError) else str(error)
+
+
+def reword(error: MdsError, problem: str | None = None, remedy: str | None = None) -> None:
+    MdsError.__init__(error, problem or error._problem, remedy or error._remedy)
 
 
 class SchemaError(MdsError, ValueError):
@@ -66,16 +98,16 @@ def concerning(subject: str) -> Iterator[None]:
     try:
         yield
     except MdsError as error:
-        error.args = (f"{subject}: {error}",)
+        reword(error, f"{subject}: {problem_of(error)}")
         raise
 
 
-def warn(message: str) -> None:
+def warn(problem: str, remedy: str | None = None) -> None:
     """Warn at the first caller outside this package."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("mds."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+    warnings.warn(_message(problem, remedy), stacklevel=level)
 
 
 def install_hint(extra: str) -> str:

@@ -12,10 +12,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mds.core.dtypes import Array, DType, canonical_bytes, cast_exactly, dtype_name, kind, to_array
-from mds.core.errors import SchemaError, concerning
-from mds.core.plain import to_plain
+from mds.core.errors import SchemaError, concerning, worded
+from mds.core.messagepack import to_plain
+from mds.core.pickling import picklable
 from mds.core.ragged import to_values, unnest
-from mds.core.schema import Classes, Column, FieldSchema, Role, Schema
+from mds.core.schema import OPTIONS, Classes, Column, FieldSchema, Role, Schema, options_of
 
 TimeAxis: TypeAlias = int | Mapping[str, int | None] | None
 
@@ -53,8 +54,8 @@ class Field:
                 mask = to_array(mask)
             if len(mask) != len(values):
                 raise SchemaError(
-                    f"the mask has {len(mask)} examples, but the values have {len(values)}; "
-                    "both need the examples on axis 0"
+                    f"the mask has {len(mask)} examples, but the values have {len(values)}",
+                    "both need the examples on axis 0",
                 )
         vars(self).update(
             values=values,
@@ -67,33 +68,31 @@ class Field:
         if self.classes is not None:
             check_codes(unnest(values)[1], self.classes, self.pad_value)
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        return options_of(self)
+
 
 def assemble(spec: FieldSchema, values: Any, mask: Any) -> Field:
     """The `Field` for columns that are known to fit `spec`, without checking them again."""
+    return _unchecked(values, mask, options_of(spec))
+
+
+def _unchecked(values: Any, mask: Any, options: dict[str, Any]) -> Field:
     field = object.__new__(Field)
-    vars(field).update(
-        values=values,
-        mask=mask,
-        time_axis=spec.time_axis,
-        pad_value=spec.pad_value,
-        classes=spec.classes,
-    )
+    vars(field).update(dict.fromkeys(OPTIONS), values=values, mask=mask, **options)
     return field
+
+
+picklable(Field, _unchecked)
 
 
 def describe(field: Field, name: str, role: Role) -> FieldSchema:
     levels, items = unnest(field.values)
-    return FieldSchema(
-        name,
-        role,
-        items.dtype,
-        items.shape[1:],
-        len(levels),
-        None if field.mask is None else Column(field.mask.dtype, field.mask.shape[1:]),
-        field.time_axis,
-        field.classes,
-        pad_bytes(field.pad_value, items.dtype),
-    )
+    mask = None if field.mask is None else Column(field.mask.dtype, field.mask.shape[1:])
+    options = options_of(field) | {"pad_value": pad_bytes(field.pad_value, items.dtype)}
+    spec = FieldSchema(name, role, items.dtype, items.shape[1:], len(levels), mask)
+    return spec.with_stored_options(options)
 
 
 def _to_axis(axis: Any) -> int:
@@ -108,8 +107,8 @@ def to_pad(value: Any, dtype: DType) -> Any:
         if (given := np.asarray(value)).ndim == 0:
             return cast_exactly(given.reshape(1), dtype)[0]
     raise SchemaError(
-        f"{dtype_name(dtype)} cannot hold the pad_value {value!r:.40}; "
-        "choose one value that it can hold, or a wider dtype"
+        f"{dtype_name(dtype)} cannot hold the pad_value {value!r:.40}",
+        "choose one value that it can hold, or a wider dtype",
     )
 
 
@@ -126,7 +125,7 @@ def _to_classes(classes: Iterable[Any]) -> Classes:
         names = tuple(map(to_plain, classes))
     for name in names:
         if type(name) not in (str, int):
-            raise SchemaError(f"the class {name!r:.40} is not text or an integer; use str()")
+            raise SchemaError(f"the class {name!r:.40} is not text or an integer", "use str()")
     return names
 
 
@@ -138,8 +137,8 @@ def check_codes(codes: Array, classes: Classes, pad_value: Any) -> None:
         unnamed = unnamed[unnamed != pad_value]
     if unnamed.size:
         raise SchemaError(
-            f"the code {unnamed[0]} has no name among {len(classes)} classes; "
-            "add the missing classes, or use a negative code for none"
+            f"the code {unnamed[0]} has no name among {len(classes)} classes",
+            "add the missing classes, or use a negative code for none",
         )
 
 
@@ -147,30 +146,30 @@ def check_field(field: FieldSchema, *, time_axis_may_follow: bool = False) -> No
     """Refuse options that do not fit the values."""
     if field.depth and (field.mask is not None or field.time_axis is not None):
         raise SchemaError(
-            "a Ragged takes no mask or time_axis, as its offsets give each row's length; "
-            "leave them out, or use a padded array"
+            "a Ragged takes no mask or time_axis, as its offsets give each row's length",
+            "leave them out, or use a padded array",
         )
     if field.time_axis is not None and field.time_axis not in field.axes:
         raise SchemaError(
-            f"time_axis={field.time_axis} is not an axis of {field.column} after the examples; "
-            "use 1 for [N, T, C] and 2 for [N, C, T]"
+            f"time_axis={field.time_axis} is not an axis of {field.column} after the examples",
+            "use 1 for [N, T, C] and 2 for [N, C, T]",
         )
     if field.classes is not None:
         if field.dtype.kind not in "iu":
             raise SchemaError(
-                f"classes name integer codes, found {field.column}; "
-                "np.unique(names, return_inverse=True) gives classes and codes"
+                f"classes name integer codes, found {field.column}",
+                "np.unique(names, return_inverse=True) gives classes and codes",
             )
         if len(set(field.classes)) < len(field.classes):
             repeated = Counter(field.classes).most_common(1)[0][0]
-            raise SchemaError(f"the class {repeated!r} is listed twice; names must be unique")
+            raise SchemaError(f"the class {repeated!r} is listed twice", "names must be unique")
     if field.mask is not None:
         _check_mask(field, field.mask, time_axis_may_follow)
 
 
 def _check_mask(field: FieldSchema, mask: Column, time_axis_may_follow: bool) -> None:
     if kind(mask.dtype) not in "biuf":
-        raise SchemaError(f"a mask holds bools, integers or floats, found {mask}; convert it")
+        raise SchemaError(f"a mask holds bools, integers or floats, found {mask}", "convert it")
     if mask.shape in ((), (1,)):
         return
     if len(mask.shape) == len(field.shape):
@@ -183,12 +182,12 @@ def _check_mask(field: FieldSchema, mask: Column, time_axis_may_follow: bool) ->
         if time_axis_may_follow:
             return
         raise SchemaError(
-            f"the per-step mask {mask} on {field.column} needs a time_axis; "
-            "pass time_axis=1 for [N, T, C] or 2 for [N, C, T]"
+            f"the per-step mask {mask} on {field.column} needs a time_axis",
+            worded("pass {}1 for [N, T, C] or 2 for [N, C, T]", "time_axis=", "--time-axis "),
         )
     raise SchemaError(
-        f"the mask {mask} does not fit {field.column} with time_axis={field.time_axis}; "
-        "use [N], [N, 1], [N, T], or the values' rank with each axis equal or 1"
+        f"the mask {mask} does not fit {field.column} with time_axis={field.time_axis}",
+        "use [N], [N, 1], [N, T], or the values' rank with each axis equal or 1",
     )
 
 
@@ -214,7 +213,8 @@ def declare_time_axes(schema: Schema, time_axis: TimeAxis) -> Schema:
                 if field.time_axis not in (None, axes[field.name]):
                     raise SchemaError(
                         f"it has time_axis={field.time_axis}, but the argument says "
-                        f"{axes[field.name]}; leave one of them out"
+                        f"{axes[field.name]}",
+                        "leave one of them out",
                     )
                 field = replace(field, time_axis=axes[field.name])
                 check_field(field)

@@ -9,7 +9,7 @@ R = TypeVar("R")
 
 
 class Lock:
-    """It runs a function, because an interrupt at the end of a `with` block skips `__exit__`."""
+    """It calls a function, because an interrupt at the end of a `with` block skips `__exit__`."""
 
     def __init__(self) -> None:
         self._lock = RLock()
@@ -17,10 +17,10 @@ class Lock:
 
     @property
     def is_mine(self) -> bool:
-        """Whether this thread is inside `run`, as it may be when a signal handler is called."""
+        """Whether this thread is inside `call`, as it may be when a signal handler is called."""
         return self._holder == get_ident()
 
-    def run(self, function: Callable[[], R]) -> R:
+    def call(self, function: Callable[[], R]) -> R:
         try:
             self._lock.acquire()
             self._holder = get_ident()

@@ -24,9 +24,10 @@ from mds.core.dtypes import (
     widest,
 )
 from mds.core.errors import ArgumentError, SchemaError, concerning
+from mds.core.pickling import picklable
 from mds.core.rows import Rows, as_array, expand, in_steps, is_single, offsets_of, to_rows
 from mds.core.spans import Spans, step_mask
-from mds.core.threads import CHUNK_BYTES, run_all
+from mds.core.threads import PORTION_BYTES, run_all
 
 
 class Ragged:
@@ -58,7 +59,9 @@ class Ragged:
             raise ArgumentError(f"dtype must be a NumPy dtype, found {dtype!r:.40}") from None
         for number, row in enumerate(rows):
             if not _is_sequence(row):
-                raise SchemaError(f"row {number} is {row!r:.40}; each row must be a list or array")
+                raise SchemaError(
+                    f"row {number} is {row!r:.40}", "each row must be a list or array"
+                )
         filled = [row for row in rows if len(row)]
         deciding = filled or [row for row in rows if hasattr(row, "dtype")][:1]
         values: Values
@@ -146,8 +149,8 @@ def check_offsets(array: Array, items: int) -> None:
     else:
         return
     raise SchemaError(
-        f"offsets must be integers that rise from 0 to len(values) = {items}, found: {found}; "
-        "mds.Ragged.from_rows builds them for you"
+        f"offsets must be integers that rise from 0 to len(values) = {items}, found: {found}",
+        "mds.Ragged.from_rows builds them for you",
     )
 
 
@@ -163,8 +166,8 @@ def _join_rows(arrays: Sequence[Array], dtype: DTypeLike | None) -> Array:
     shapes = {array.shape[1:] for array in arrays}
     if len(shapes) > 1:
         raise SchemaError(
-            f"rows may differ on their first axis only, found items of shapes {list(shapes)[:4]}; "
-            "transpose them so that the axis of unequal length comes first"
+            f"rows may differ on their first axis only, found items of shapes {list(shapes)[:4]}",
+            "transpose them so that the axis of unequal length comes first",
         )
     dtypes = {array.dtype for array in arrays}
     if dtype is not None:
@@ -177,7 +180,7 @@ def _join_rows(arrays: Sequence[Array], dtype: DTypeLike | None) -> Array:
         target = common
     else:
         names = sorted(map(dtype_name, dtypes))
-        raise SchemaError(f"rows have the dtypes {names}; convert them to one")
+        raise SchemaError(f"rows have the dtypes {names}", "convert them to one")
     return np.concatenate([cast_exactly(array, target) for array in arrays])
 
 
@@ -186,6 +189,9 @@ def wrap(values: Values, offsets: Ints) -> Ragged:
     ragged = object.__new__(Ragged)
     ragged._values, ragged._offsets = values, offsets
     return ragged
+
+
+picklable(Ragged, wrap)
 
 
 def unnest(values: Values) -> tuple[list[Ints], Array]:
@@ -205,7 +211,7 @@ def nest(levels: Sequence[Ints], items: Array) -> Any:
     return values
 
 
-def extents(levels: Sequence[Ints], rows: Rows) -> Ints:
+def level_lengths(levels: Sequence[Ints], rows: Rows) -> Ints:
     """`[depth, N]`: how many entries each of the rows has at each level."""
     low = as_array(rows)
     high, counts = low + 1, np.empty((len(levels), len(rows)), np.int64)
@@ -235,7 +241,7 @@ def _copy(array: Array, rows: Ints) -> Array:
     if not (array.flags.c_contiguous and array.flags.aligned):
         return np.ascontiguousarray(array[rows])  # `take` would first copy the whole array.
     row_bytes = array.nbytes // max(1, len(array))
-    if len(rows) * row_bytes < 8 * CHUNK_BYTES:
+    if len(rows) * row_bytes < 8 * PORTION_BYTES:
         return array.take(rows, 0)
     out = np.empty((len(rows), *array.shape[1:]), array.dtype)
 
@@ -243,7 +249,7 @@ def _copy(array: Array, rows: Ints) -> Array:
         part = slice(some[0], some[-1] + 1)
         array.take(rows[part], 0, out[part], "clip")  # The default mode buffers `out`.
 
-    run_all(fill, in_steps(range(len(rows)), max(1, 4 * CHUNK_BYTES // row_bytes)))
+    run_all(fill, in_steps(range(len(rows)), max(1, 4 * PORTION_BYTES // row_bytes)))
     return out
 
 

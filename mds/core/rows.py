@@ -72,7 +72,13 @@ def pick(rows: Rows, chosen: Rows) -> Rows:
     """The entries of `rows` at the positions `chosen`."""
     if isinstance(chosen, range):
         return rows[chosen.start : chosen.stop]
-    return chosen + rows.start if isinstance(rows, range) else rows[chosen]
+    if isinstance(rows, range):
+        return chosen + rows.start if rows.start else chosen
+    return rows[chosen]
+
+
+def ceil_divide(total: int, step: int) -> int:
+    return -(-total // step)
 
 
 def in_steps(rows: Rows, step: int) -> Iterator[Rows]:

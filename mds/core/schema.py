@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mds.core import plain
+from mds.core import messagepack
+from mds.core.cached import cached
 from mds.core.dtypes import BOOL, BYTE, Array, DType, dtype_name
 from mds.core.errors import SchemaError
-from mds.core.lazy import lazy
+from mds.core.pickling import picklable
 
 Role: TypeAlias = Literal["feature", "label"]
 Shape: TypeAlias = tuple[int, ...]
 Classes: TypeAlias = tuple[str | int, ...]
 
 
+@picklable
 class Key(NamedTuple):
     """Names a column: a field's values, a field's mask, or the set's metadata."""
 
@@ -34,6 +36,7 @@ class Key(NamedTuple):
 METADATA = Key("metadata", "")
 
 
+@picklable
 class Column(NamedTuple):
     """The type of a column: `depth` ragged axes, then items of `shape`."""
 
@@ -50,8 +53,31 @@ class Column(NamedTuple):
         return f"{dtype_name(self.dtype)} [{', '.join(axes)}]"
 
 
+@dataclass(frozen=True, kw_only=True)
+class FieldOptions:
+    """What a field has besides its arrays. Files, comparison and `Field` follow this list."""
+
+    time_axis: int | None = None
+    pad_bytes: bytes | None = None
+    """The option `pad_value`, as bytes, so that a schema with a NaN here equals itself."""
+    classes: Classes | None = None
+
+
+OPTIONS = {
+    "pad_value" if each.name == "pad_bytes" else each.name: each.name
+    for each in fields(FieldOptions)
+}
+"""For each option's name in `Field` and in files, its attribute in a schema."""
+
+
+def options_of(field: object) -> dict[str, Any]:
+    """The options of a `Field` or a `FieldSchema`, as `Field` takes them."""
+    return {name: getattr(field, name) for name in OPTIONS}
+
+
+@picklable
 @dataclass(frozen=True)
-class FieldSchema:
+class FieldSchema(FieldOptions):
     """One field. `shape` leaves out axis 0 and the `depth` ragged axes that follow it."""
 
     name: str
@@ -60,24 +86,28 @@ class FieldSchema:
     shape: Shape
     depth: int = 0
     mask: Column | None = None
-    time_axis: int | None = None
-    classes: Classes | None = None
-    # Bytes, so that a schema with a NaN here equals itself.
-    pad_bytes: bytes | None = None
+
+    @property
+    def stored_options(self) -> dict[str, Any]:
+        """The options as files hold them."""
+        return {name: getattr(self, attribute) for name, attribute in OPTIONS.items()}
+
+    def with_stored_options(self, options: Mapping[str, Any]) -> FieldSchema:
+        return replace(self, **{attribute: options[name] for name, attribute in OPTIONS.items()})
 
     @property
     def column(self) -> Column:
         return Column(self.dtype, self.shape, self.depth)
 
-    @lazy
+    @cached
     def values_key(self) -> Key:
         return Key("values", self.name)
 
-    @lazy
+    @cached
     def mask_key(self) -> Key:
         return Key("mask", self.name)
 
-    @lazy
+    @cached
     def codes(self) -> dict[str | int, int]:
         return {name: code for code, name in enumerate(self.classes or ())}
 
@@ -97,7 +127,8 @@ class FieldSchema:
         if self.pad_bytes is None and self.classes is not None and self.dtype.kind == "u":
             raise SchemaError(
                 f"field {self.name!r} has classes, so it pads with -1, which "
-                f"{dtype_name(self.dtype)} cannot hold; use a signed dtype or set pad_value"
+                f"{dtype_name(self.dtype)} cannot hold",
+                "use a signed dtype or set pad_value",
             )
         return np.array(self.effective_pad, self.dtype)
 
@@ -109,6 +140,11 @@ class FieldSchema:
         steps = shape[0] if shape else 1
         return tuple(steps if axis == self.time_axis else 1 for axis in self.axes)
 
+    def aligned_mask(self, mask: Array | None, length: int) -> Array:
+        """The mask of `length` rows, as a view that broadcasts to the values. None is all valid."""
+        mask = np.ones(length, BOOL) if mask is None else mask
+        return mask.reshape(length, *self.mask_axes())
+
     @property
     def axes(self) -> range:
         """The numbers of the axes that `shape` describes in a dense field."""
@@ -116,31 +152,24 @@ class FieldSchema:
 
     def padded(self, values: Array, mask: Array) -> FieldSchema:
         """This ragged field's schema once it has been padded to these arrays."""
-        return FieldSchema(
-            self.name,
-            self.role,
-            self.dtype,
-            shape=values.shape[1:],
-            mask=Column(BOOL, mask.shape[1:]),
-            time_axis=1,
-            classes=self.classes,
-            pad_bytes=self.pad_bytes,
-        )
+        mask_column = Column(BOOL, mask.shape[1:])
+        return replace(self, shape=values.shape[1:], depth=0, mask=mask_column, time_axis=1)
 
 
+@picklable
 @dataclass(frozen=True)
 class Schema:
     """The fields of a set, features first. Index it by name; iterating gives the names."""
 
     fields: tuple[FieldSchema, ...] = ()
     has_metadata: bool = False
-    encoded_attrs: bytes = plain.NO_ATTRS
+    encoded_attrs: bytes = messagepack.NO_ATTRS
 
-    @lazy
+    @cached
     def positions(self) -> dict[str, int]:
         return {field.name: position for position, field in enumerate(self.fields)}
 
-    @lazy
+    @cached
     def by_role(self) -> dict[Role | None, dict[str, FieldSchema]]:
         """The features, the labels, and under `None` all fields."""
         return {
@@ -148,7 +177,11 @@ class Schema:
             for role in ("feature", "label", None)
         }
 
-    @lazy
+    @cached
+    def ragged_fields(self) -> list[FieldSchema]:
+        return [field for field in self.fields if field.depth]
+
+    @cached
     def columns(self) -> dict[Key, Column]:
         """Every column, in the order in which files hold them."""
         columns = {}
@@ -162,11 +195,8 @@ class Schema:
 
     @property
     def attrs(self) -> dict[str, Any]:
-        attrs: dict[str, Any] = plain.decode(self.encoded_attrs)
+        attrs: dict[str, Any] = messagepack.decode(self.encoded_attrs)
         return attrs
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Schema, (self.fields, self.has_metadata, self.encoded_attrs)  # Not what is derived.
 
     def __getitem__(self, name: str) -> FieldSchema:
         return self.fields[self.positions[name]]
@@ -183,7 +213,7 @@ class Schema:
     def require(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self:
-                raise SchemaError(f"there is no field {name!r}; choose among {list(self)}")
+                raise SchemaError(f"there is no field {name!r}", f"choose among {list(self)}")
 
     def only(self, names: Iterable[str]) -> Schema:
         """The schema with just these fields, in the order that it has them."""

@@ -23,7 +23,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 # Large enough to hide Python's overhead, small enough to stay in the processor's cache.
-CHUNK_BYTES = 4 << 20
+PORTION_BYTES = 4 << 20
 # Copies are bound by memory, which a few threads fill.
 CPU_THREADS = min(os.cpu_count() or 1, 4)
 NETWORK_THREADS = 8
@@ -84,7 +84,7 @@ class _Call(Generic[R]):
         """Whether the call belongs to this thread. `setdefault` is atomic, so one thread wins."""
         return self._claims.setdefault("owner", get_ident()) == get_ident()
 
-    def run(self, kept_errors: type[BaseException]) -> None:
+    def make(self, kept_errors: type[BaseException]) -> None:
         if not self.is_done and self.claim():
             try:
                 self._value = self._function()
@@ -129,7 +129,7 @@ class _Pool(Generic[R]):
         for call in self.calls if self._caller_helps or not self._threads else ():
             if oldest.is_done:
                 break
-            call.run(Exception)
+            call.make(Exception)
         result = oldest.result()
         self.calls.popleft()
         return result
@@ -154,6 +154,6 @@ class _Pool(Generic[R]):
 
 def _serve(queue: SimpleQueue[_Call[R] | None]) -> None:
     while call := queue.get():
-        call.run(BaseException)
+        call.make(BaseException)
         del call  # Or an idle thread would keep its last result in memory.
     queue.put(None)  # Pass the signal to stop on to the next thread.

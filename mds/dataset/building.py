@@ -7,12 +7,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mds.core import plain
+from mds.core import messagepack
 from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.field import Field, TimeAxis, assemble, check_field, declare_time_axes, describe
 from mds.core.ragged import Ragged
 from mds.core.schema import METADATA, Role, Schema
-from mds.core.source import Memory, Table
+from mds.core.sources.base import Table
+from mds.core.sources.memory import Memory
 from mds.dataset.views import LazyArray, in_memory_form
 
 Groups: TypeAlias = dict[Role, dict[str, Field]]
@@ -35,8 +36,8 @@ def build(
         named = _named_arrays(given, role, [])
         role_masks = _named_masks(masks[role], role, list(named))
         groups[role] = {name: _to_field(name, named[name], role_masks.get(name)) for name in named}
-    encoded = None if metadata is None else plain.encode_items(metadata)
-    return _assemble(groups, encoded, plain.encode_attrs(attrs), time_axis)
+    encoded = None if metadata is None else messagepack.encode_items(metadata)
+    return _assemble(groups, encoded, messagepack.encode_attrs(attrs), time_axis)
 
 
 def rebuild(
@@ -48,13 +49,13 @@ def rebuild(
     if metadata is KEEP:
         encoded = old.table.get(METADATA)
     else:
-        encoded = None if metadata is None else plain.encode_items(metadata)
+        encoded = None if metadata is None else messagepack.encode_items(metadata)
     if attrs is KEEP:
         attrs = old.schema.attrs
     elif isinstance(attrs, Mapping):
         removed = {key for key, value in attrs.items() if value is None}
         attrs = {k: v for k, v in {**old.schema.attrs, **attrs}.items() if k not in removed}
-    return _assemble(groups, encoded, plain.encode_attrs(attrs), None)
+    return _assemble(groups, encoded, messagepack.encode_attrs(attrs), None)
 
 
 def _replaced_fields(old: Memory, role: Role, arrays: Any, masks: Any) -> dict[str, Field]:
@@ -66,7 +67,9 @@ def _replaced_fields(old: Memory, role: Role, arrays: Any, masks: Any) -> dict[s
     given = {} if arrays is KEEP else _named_arrays(arrays, role, list(fields))
     for name in [name for name in given if given[name] is None]:
         if fields.pop(name, None) is None:
-            raise SchemaError(f"there is no {role} {name!r} to remove; choose among {list(fields)}")
+            raise SchemaError(
+                f"there is no {role} {name!r} to remove", f"choose among {list(fields)}"
+            )
         del given[name]
     names = list({**fields, **given})
     if masks is None:
@@ -114,9 +117,9 @@ def _named_arrays(given: Any, role: Role, existing: Sequence[str]) -> dict[str, 
         for name in given:
             if not isinstance(name, str):
                 raise SchemaError(
-                    f"the {role} name {name!r:.40} is not text; convert it with str()"
+                    f"the {role} name {name!r:.40} is not text", "convert it with str()"
                 )
-        return {plain.checked_text(name): array for name, array in given.items()}
+        return {messagepack.checked_text(name): array for name, array in given.items()}
     _require_arrays(given, f"{role}s")
     if not _is_several(given):
         if len(existing) > 1:
@@ -138,8 +141,8 @@ def _named_masks(given: Any, role: Role, names: Sequence[str]) -> dict[str, Any]
     slots = given if has_gaps or _is_several(given) else [given]
     if len(slots) not in (0, len(names)):
         raise SchemaError(
-            f"{role}s_masks has {len(slots)} slots for the {len(names)} {role}s {list(names)}; "
-            "give one for each, with None where there is no mask, or a dict by name"
+            f"{role}s_masks has {len(slots)} slots for the {len(names)} {role}s {list(names)}",
+            "give one for each, with None where there is no mask, or a dict by name",
         )
     return dict(zip(names, slots, strict=False))
 
@@ -153,13 +156,15 @@ def _to_field(name: str, array: Any, mask: Any) -> Field:
         if mask is None:
             return array
         if array.mask is not None:
-            raise SchemaError("it has a mask both in its Field and in the masks argument; give one")
+            raise SchemaError(
+                "it has a mask both in its Field and in the masks argument", "give one"
+            )
         return replace(array, mask=mask)
 
 
 def _assemble(groups: Groups, metadata: Ragged | None, attrs: bytes, time_axis: TimeAxis) -> Memory:
     for name in groups["feature"].keys() & groups["label"].keys():
-        raise SchemaError(f"{name!r} names both a feature and a label; rename one")
+        raise SchemaError(f"{name!r} names both a feature and a label", "rename one")
     specs, table = [], Table()
     for role, fields in groups.items():
         for name, field in fields.items():
@@ -179,7 +184,7 @@ def _assemble(groups: Groups, metadata: Ragged | None, attrs: bytes, time_axis: 
     for key, column in table.items():
         if len(column) != length:
             raise SchemaError(
-                f"{key} has {len(column)} examples, but {first} has {length}; "
-                "everything needs one entry for each example, on axis 0"
+                f"{key} has {len(column)} examples, but {first} has {length}",
+                "everything needs one entry for each example, on axis 0",
             )
     return Memory(schema, length, table)

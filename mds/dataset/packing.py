@@ -9,8 +9,8 @@ from mds.core.arguments import Count, checked
 from mds.core.dtypes import INT64, Array, cast_exactly, kind
 from mds.core.errors import SchemaError, concerning
 from mds.core.schema import FieldSchema, Role
-from mds.core.source import Source
-from mds.dataset.criteria import ends
+from mds.core.sources.base import Source
+from mds.dataset.row_keys import ends
 from mds.dataset.sets import DataSet, source_of
 
 
@@ -108,22 +108,23 @@ def _is_sequence(field: FieldSchema) -> bool:
 def _sequence(source: Source, field: FieldSchema) -> _Dense:
     if not _is_sequence(field):
         raise SchemaError(
-            f"field {field.name!r}, {field.column}, is not a sequence; "
-            "make it a Ragged, or declare time_axis=1 for [N, T, C] or 2 for [N, C, T]"
+            f"field {field.name!r}, {field.column}, is not a sequence",
+            "make it a Ragged, or declare time_axis=1 for [N, T, C] or 2 for [N, C, T]",
         )
     return _dense(source, field)
 
 
 def _dense(source: Source, field: FieldSchema) -> _Dense:
     rows, spec = range(source.length), field
+    mask: Array | None
     if field.depth:
         values, mask = source.take_padded(rows, field.values_key, field.fill())
         spec = field.padded(values, mask)
     else:
         keys = source.schema.columns.keys() & {field.values_key, field.mask_key}
         table = source.take(rows, keys)
-        values, mask = table[field.values_key], table.get(field.mask_key, np.ones(len(rows)))
-    valid = mask.astype(bool).reshape(len(rows), *spec.mask_axes())
+        values, mask = table[field.values_key], table.get(field.mask_key)
+    valid = spec.aligned_mask(mask, len(rows)).astype(bool)
     if spec.time_axis is not None:
         values, valid = (np.moveaxis(array, spec.time_axis, 1) for array in (values, valid))
         valid = np.broadcast_to(valid, values.shape[:2] + valid.shape[2:])
@@ -135,7 +136,8 @@ def _checked_steps(steps: int, data: _Dense) -> int:
     if (lengths > steps).any():
         raise SchemaError(
             f"row {lengths.argmax()} of field {data.field.name!r} has {lengths.max()} steps, more "
-            f"than steps={steps}; raise it, or cut the sequence"
+            f"than steps={steps}",
+            "raise it, or cut the sequence",
         )
     return steps
 
@@ -162,7 +164,8 @@ def _aligned(other: _Dense, data: _Dense, mask: Array) -> _Dense:
         row = wrong.argmax()
         raise SchemaError(
             f"row {row} has {ours[row]} steps in field {data.field.name!r}, but {theirs[row]} in "
-            f"field {other.field.name!r}; they must go step by step together"
+            f"field {other.field.name!r}",
+            "they must go step by step together",
         )
     values, valid = (_resized(array, mask.shape[1]) for array in (other.values, other.valid))
     return _Dense(other.field, values, valid & mask.reshape(mask.shape + (1,) * (valid.ndim - 2)))

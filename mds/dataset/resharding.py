@@ -6,23 +6,24 @@ from itertools import pairwise
 from mds.core.arguments import Positive, Seed, checked
 from mds.core.errors import LimitError
 from mds.core.field import TimeAxis
-from mds.core.joined import Joined, join
 from mds.core.progress import Meter, Progress
-from mds.core.source import check_unaltered
-from mds.dataset import functions
-from mds.dataset.functions import Sources, to_sources
+from mds.core.sources.base import Source
+from mds.core.sources.merging import merged
+from mds.core.sources.selection import excerpt
+from mds.dataset import api
+from mds.dataset.api import Sources, to_sources
 from mds.dataset.sets import LazyDataSet
+from mds.distributed.executors import ExecutorChoice, Runner, to_runner
+from mds.distributed.shuffling import write_shuffled
 from mds.sampling.orders import to_seed
-from mds.storage.codecs import Compression, to_codec
-from mds.storage.limits import Limits, check_writable
-from mds.storage.opening import Survey
-from mds.storage.saving import require_sources
-from mds.storage.shards.excerpts import excerpt, input_folders
-from mds.storage.shards.executors import ExecutorChoice, Runner, to_runner
+from mds.storage.io.targets import PathLike, StorageOptions, to_location
+from mds.storage.layout.codecs import Compression, to_codec
+from mds.storage.layout.limits import Limits
+from mds.storage.open import Finder
+from mds.storage.read.session import Session
+from mds.storage.save import check_storable
 from mds.storage.shards.job import Job, new_job
 from mds.storage.shards.manifest import MAX_SHARDS, Shard
-from mds.storage.shards.shuffling import write_shuffled
-from mds.storage.targets import PathLike, StorageOptions, to_place
 
 
 @checked
@@ -56,28 +57,26 @@ def reshard(
         memory: The bytes that each worker may use to shuffle.
     """
     if shards > MAX_SHARDS:
-        raise LimitError(f"shards={shards:,} is past the limit of {MAX_SHARDS:,}; ask for fewer")
-    seed, codec, session = to_seed(seed), to_codec(compression), Survey(limits)
-    place = to_place(folder, storage_options)
-    opened = to_sources(sources, session, storage_options, skip=place)
-    require_sources(opened, place)
-    source = join(opened, time_axis=time_axis, promote=promote)
-    check_writable(source.schema)
-    check_unaltered(source)
+        raise LimitError(f"shards={shards:,} is past the limit of {MAX_SHARDS:,}", "ask for fewer")
+    seed, codec, session = to_seed(seed), to_codec(compression), Session(limits)
+    location = to_location(folder, storage_options)
+    opened = to_sources(sources, Finder(session, location, defers=True), storage_options)
+    source = merged(opened, time_axis=time_axis, promote=promote)
+    check_storable(source, location)
     edges = [source.length * number // shards for number in range(shards + 1)]
     meter = Meter(progress, source.length * (2 if shuffle else 1))
-    run = to_runner(executor, memory if shuffle else 0)
-    with new_job(place, codec, sync, session.limits, input_folders(source)) as job:
+    runner = to_runner(executor, memory if shuffle else 0)
+    with new_job(location, codec, sync, session.limits, source.file_names()) as job:
         if shuffle and source.length:
-            written = write_shuffled(source, edges, seed, memory, job, run, meter)
+            written = write_shuffled(source, edges, seed, memory, job, runner, meter)
         else:
-            written = _write_in_order(source, edges, job, run, meter)
+            written = _write_in_order(source, edges, job, runner, meter)
         job.commit([source.schema], written)
-    return functions.open(folder, storage_options=storage_options, limits=limits)
+    return api.open(folder, storage_options=storage_options, limits=limits)
 
 
 def _write_in_order(
-    source: Joined, edges: list[int], job: Job, run: Runner, meter: Meter
+    source: Source, edges: list[int], job: Job, runner: Runner, meter: Meter
 ) -> list[Shard]:
     shards: list[Shard] = []
 
@@ -89,5 +88,5 @@ def _write_in_order(
         partial(job.write_shard, number, source.schema, [excerpt(source, range(start, stop))])
         for number, (start, stop) in enumerate(pairwise(edges))
     )
-    run(tasks, add)
+    runner(tasks, add)
     return shards

@@ -8,33 +8,29 @@ from functools import partial
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self, overload
 
-from mds.core import compare, text
+from mds.core import compare, display
 from mds.core.arguments import OWN_CHECK, Amount, Count, Positive, Seed, checked
 from mds.core.field import Field, TimeAxis, assemble
-from mds.core.joined import Joined
+from mds.core.pickling import picklable
 from mds.core.progress import Meter, Progress
 from mds.core.rows import Rows, to_rows
 from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema
-from mds.core.source import (
-    Chosen,
-    Memory,
-    Source,
-    chunks,
-    column_bytes,
-    read,
-    read_padded,
-    total_bytes,
-)
-from mds.dataset import building, criteria, feeding
+from mds.core.sources.base import Source
+from mds.core.sources.copying import materialize
+from mds.core.sources.memory import Memory, read, read_batch
+from mds.core.sources.selection import Selection
+from mds.core.sources.streaming import column_bytes, portions, total_bytes
+from mds.dataset import batching, building, row_keys
 from mds.dataset.building import KEEP
 from mds.dataset.views import ByField, LazyArray, Metadata
 from mds.sampling import orders, splits
 from mds.sampling.cursor import Batches
-from mds.sampling.epochs import Last
-from mds.storage.codecs import Compression
-from mds.storage.limits import Limits, check_limit
-from mds.storage.saving import Destination, Format
-from mds.storage.targets import StorageOptions, Target
+from mds.sampling.schedule import Last
+from mds.storage.formats import FormatName
+from mds.storage.io.targets import StorageOptions, Target
+from mds.storage.layout.codecs import Compression
+from mds.storage.layout.limits import Limits, check_limit
+from mds.storage.save import Destination
 
 
 class DataSet(ABC):
@@ -47,7 +43,7 @@ class DataSet(ABC):
     def _column(self, key: Key) -> Any: ...
 
     @abstractmethod
-    def _chosen(self, rows: Rows) -> Self: ...
+    def _selected(self, rows: Rows) -> Self: ...
 
     @property
     def schema(self) -> Schema:
@@ -128,10 +124,10 @@ class DataSet(ABC):
         return in_memory(read(source, to_rows(index, source.length)))
 
     def __iter__(self) -> Iterator[MultiDataSet]:
-        for rows in chunks(self._source, self.schema.columns):
-            chunk = read(self._source, rows)
+        for rows in portions(self._source, self.schema.columns):
+            portion = read(self._source, rows)
             for row in range(len(rows)):
-                yield in_memory(read(chunk, range(row, row + 1)))
+                yield in_memory(read(portion, range(row, row + 1)))
 
     def as_list(self) -> list[MultiDataSet]:
         """One set for each example."""
@@ -140,17 +136,17 @@ class DataSet(ABC):
     def select(self, rows: Any) -> Self:
         """As `self[rows]`, but a lazy set stays lazy."""
         chosen = to_rows(rows, len(self))
-        return self._chosen(chosen if isinstance(chosen, range) else chosen.copy())
+        return self._selected(chosen if isinstance(chosen, range) else chosen.copy())
 
     @checked
     def shuffle(self, seed: Seed | None = None) -> Self:
         """The examples in a random order. `None` draws a seed."""
-        return self._chosen(orders.permutation(len(self), orders.to_seed(seed)))
+        return self._selected(orders.permutation(len(self), orders.to_seed(seed)))
 
     @checked
     def sample(self, n: Count, *, seed: Seed | None = None, replace: bool = False) -> Self:
         """`n` random examples."""
-        return self._chosen(orders.sample(len(self), n, orders.to_seed(seed), replace))
+        return self._selected(orders.sample(len(self), n, orders.to_seed(seed), replace))
 
     @checked
     def split(
@@ -174,17 +170,17 @@ class DataSet(ABC):
         parts = splits.split(
             splits.to_counts(sizes, len(self)),
             orders.to_seed(seed) if shuffle else None,
-            criteria.codes(self._source, stratify, "stratify"),
-            criteria.codes(self._source, group, "group"),
+            row_keys.codes(self._source, stratify, "stratify"),
+            row_keys.codes(self._source, group, "group"),
         )
-        return tuple(map(self._chosen, parts))
+        return tuple(map(self._selected, parts))
 
     @checked
     def batches(
         self,
         batch_size: Positive,
         *,
-        shuffle: feeding.Shuffle = False,
+        shuffle: batching.Shuffle = False,
         seed: Seed | None = None,
         epochs: Count | None = 1,
         last: Last = "keep",
@@ -192,7 +188,7 @@ class DataSet(ABC):
         bucket_by: Any = None,
         rank: Count = 0,
         world_size: Positive = 1,
-        window_bytes: Positive = feeding.WINDOW_BYTES,
+        window_bytes: Positive = batching.WINDOW_BYTES,
     ) -> Batches[MultiDataSet]:
         """A resumable iterator over writable batches. A lazy set reads ahead on a thread.
 
@@ -205,7 +201,7 @@ class DataSet(ABC):
             bucket_by: A sequence field, a metadata key or an array: batch rows of like length.
             rank, world_size: Yield only this process's share of each epoch.
         """
-        cursor = feeding.cursor(
+        cursor = batching.cursor(
             self._source,
             batch_size,
             shuffle=shuffle,
@@ -218,22 +214,22 @@ class DataSet(ABC):
             world_size=world_size,
             window_bytes=window_bytes,
         )
-        return Batches(cursor, partial(feeding.batches, self._source, pad, in_memory))
+        return Batches(cursor, partial(batching.batches, self._source, pad, in_memory))
 
     def copy(self) -> MultiDataSet:
         """The set in memory of its own."""
-        return in_memory(read(Joined([self._source], self.schema), range(len(self))))
+        return in_memory(materialize(self._source))
 
     def padded(self) -> MultiDataSet:
         """The set in memory, with each ragged field as a dense array and a bool mask."""
-        return in_memory(read_padded(self._source, range(len(self))))
+        return in_memory(read_batch(self._source, range(len(self)), pad=True))
 
     @checked
     def save(
         self,
         target: Target,
         *,
-        format: Format = None,
+        format: FormatName = None,
         compression: Compression = None,
         sync: bool = True,
         storage_options: StorageOptions = None,
@@ -279,10 +275,10 @@ class DataSet(ABC):
         return compare.fingerprint(self._source)
 
     def __repr__(self) -> str:
-        return text.summary(type(self).__name__, self.schema, len(self))
+        return display.summary(type(self).__name__, self.schema, len(self))
 
     def _repr_html_(self) -> str:
-        return text.summary_html(type(self).__name__, self.schema, len(self))
+        return display.summary_html(type(self).__name__, self.schema, len(self))
 
 
 class MultiDataSet(DataSet):
@@ -324,7 +320,7 @@ class MultiDataSet(DataSet):
     def _column(self, key: Key) -> Any:
         return self._source.table[key]
 
-    def _chosen(self, rows: Rows) -> Self:
+    def _selected(self, rows: Rows) -> Self:
         return self._with(read(self._source, rows))
 
     def _with(self, source: Memory) -> Self:
@@ -357,6 +353,7 @@ class MultiDataSet(DataSet):
         return self._with(building.rebuild(self._source, arrays, masks, metadata, attrs))
 
 
+@picklable
 class LazyDataSet(DataSet):
     """A set whose rows stay in their files until they are indexed. `mds.open` returns one.
 
@@ -369,8 +366,8 @@ class LazyDataSet(DataSet):
     def _column(self, key: Key) -> LazyArray:
         return LazyArray(self._source, key)
 
-    def _chosen(self, rows: Rows) -> Self:
-        return type(self)(Chosen(self._source, rows), self._limits)
+    def _selected(self, rows: Rows) -> Self:
+        return type(self)(Selection(self._source, rows), self._limits)
 
     @checked
     def load(self, *, progress: Progress | None = None) -> MultiDataSet:
@@ -379,12 +376,11 @@ class LazyDataSet(DataSet):
         check_limit(
             self._limits, "load_bytes", size, f"the size of {source.name or 'the set'} in memory"
         )
-        joined = source if isinstance(source, Joined) else Joined([source], self.schema)
         meter = Meter(progress, size) if progress else None
-        table = joined.take(range(len(self)), self.schema.columns, meter)
+        loaded = materialize(source, meter)
         if meter:
             meter.finish()
-        return in_memory(Memory(self.schema, len(self), table))
+        return in_memory(loaded)
 
     def close(self) -> None:
         """Release open files and cached blocks. A later read opens the files again."""
@@ -406,6 +402,9 @@ def in_memory(source: Memory) -> MultiDataSet:
     result = object.__new__(MultiDataSet)
     result._source = source
     return result
+
+
+picklable(MultiDataSet, in_memory)
 
 
 def source_of(dataset: DataSet) -> Source:

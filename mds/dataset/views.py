@@ -8,13 +8,15 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from mds.core import plain
+from mds.core import messagepack
 from mds.core.dtypes import Array, Ints, dtype_name
 from mds.core.errors import concerning
+from mds.core.pickling import picklable
 from mds.core.ragged import Ragged
 from mds.core.rows import is_single, to_rows
 from mds.core.schema import METADATA, FieldSchema, Key
-from mds.core.source import Source, chunks, column_bytes
+from mds.core.sources.base import Source
+from mds.core.sources.streaming import column_bytes, portions
 
 T = TypeVar("T")
 
@@ -59,6 +61,7 @@ class ByField(Mapping[str, T]):
         return list(self)
 
 
+@picklable
 class Metadata(Sequence[Any]):
     """One item for each example. Each look decodes a new copy, so changing it changes no set."""
 
@@ -72,10 +75,10 @@ class Metadata(Sequence[Any]):
     def _decode(self, rows: Any) -> list[Any]:
         encoded = self._source.take(rows, [METADATA])[METADATA]
         with concerning(self._source.name or "the set"):
-            return plain.decode_items(encoded)
+            return messagepack.decode_items(encoded)
 
     def __iter__(self) -> Iterator[Any]:
-        for rows in chunks(self._source, [METADATA], budget=1 << 18):
+        for rows in portions(self._source, [METADATA], budget=1 << 18):
             yield from self._decode(rows)
 
     def __len__(self) -> int:
@@ -93,6 +96,7 @@ class Metadata(Sequence[Any]):
         return f"[{shown}{f', ... {len(self) - 3:,} more' if len(self) > 3 else ''}]"
 
 
+@picklable
 class LazyArray(NDArrayOperatorsMixin):
     """An array or a `Ragged` that is read when it is indexed. Axis 0 chooses what is read.
 
@@ -117,7 +121,7 @@ class LazyArray(NDArrayOperatorsMixin):
         """The length of each row of a ragged field. It reads no values."""
         if None not in self.shape:
             raise AttributeError(f"{self._key} is not ragged, so it has no lengths")
-        lengths: Ints = self._source.extents(range(len(self)), self._key)[0]
+        lengths: Ints = self._source.lengths(range(len(self)), self._key)[0]
         return lengths
 
     def __getitem__(self, index: Any) -> Any:
@@ -140,7 +144,7 @@ class LazyArray(NDArrayOperatorsMixin):
         return values[(own, *rest)]
 
     def __iter__(self) -> Iterator[Any]:
-        for rows in chunks(self._source, [self._key]):
+        for rows in portions(self._source, [self._key]):
             yield from self._source.take(rows, [self._key])[self._key]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

@@ -10,13 +10,16 @@ from typing import Literal, Self
 from mds.core.arguments import checked
 from mds.core.errors import MisuseError, warn
 from mds.core.locks import Lock
-from mds.core.source import Source, check_unaltered
+from mds.core.sources.base import Source
 from mds.dataset.sets import DataSet, source_of
 from mds.storage.binary.growing import GrowingFile
-from mds.storage.codecs import Compression, to_codec
-from mds.storage.places import naming_os_errors
-from mds.storage.saving import appendable_path
-from mds.storage.targets import PathLike
+from mds.storage.io.local import naming_os_errors
+from mds.storage.io.targets import PathLike
+from mds.storage.layout.codecs import Compression, to_codec
+from mds.storage.save import appendable_path
+
+# What a call meets when it goes on after a signal handler has closed the file.
+_CLOSED_UNDER_IT = (ValueError, FileNotFoundError)
 
 
 class _Status(StrEnum):
@@ -63,7 +66,6 @@ class Writer:
     def append(self, batch: DataSet) -> None:
         """Add all of a set's rows, or none. After an error, the writer goes on without them."""
         source = source_of(batch)
-        check_unaltered(source)
         self._in_turn(lambda: self._append(source))
 
     def commit(self) -> None:
@@ -75,7 +77,7 @@ class Writer:
         try:
             self._require_own_process()
             # A signal handler cannot wait for the call that it interrupted, so it takes over.
-            self._close() if self._lock.is_mine else self._lock.run(self._close)
+            self._close() if self._lock.is_mine else self._lock.call(self._close)
         except BaseException:
             self._abandon()
             raise
@@ -84,10 +86,10 @@ class Writer:
         self._require_own_process()
         if self._lock.is_mine:
             raise MisuseError(
-                f"the Writer of {self._path} is in the middle of another call; "
-                "a signal handler may close() it, or set a flag for the loop to act on"
+                f"the Writer of {self._path} is in the middle of another call",
+                "a signal handler may close() it, or set a flag for the loop to act on",
             )
-        self._lock.run(step)
+        self._lock.call(step)
 
     def _append(self, source: Source) -> None:
         self._require_open()
@@ -95,7 +97,7 @@ class Writer:
         try:
             with naming_os_errors(self._path):
                 self._file.append(source)
-        except Exception:
+        except _CLOSED_UNDER_IT:
             self._require_open()  # If a signal handler closed the file, that is the cause.
             raise
         if self._file.committed_rows != rows:
@@ -109,11 +111,12 @@ class Writer:
         try:
             with naming_os_errors(self._path):
                 self._file.commit()
-        except Exception:
-            if self._status != _Status.CLOSED:  # Otherwise a signal handler finished the commit.
-                # After a failed sync, nobody knows what the disk holds: do not build on it.
-                self._release(_Status.FAILED)
-                raise
+        except Exception as error:
+            if self._status == _Status.CLOSED and isinstance(error, _CLOSED_UNDER_IT):
+                return  # A signal handler has finished the commit.
+            # After a failed sync, nobody knows what the disk holds: do not build on it.
+            self._release(_Status.FAILED)
+            raise
 
     def _close(self) -> None:
         if self._status == _Status.OPEN:
@@ -122,7 +125,7 @@ class Writer:
 
     def _abandon(self) -> None:
         if os.getpid() == self._process:  # A forked child must leave its parent's work alone.
-            self._lock.run(lambda: self._release(_Status.ABANDONED))
+            self._lock.call(lambda: self._release(_Status.ABANDONED))
 
     def _release(self, status: _Status) -> None:
         if self._status == _Status.OPEN:
@@ -138,8 +141,8 @@ class Writer:
     def _require_own_process(self) -> None:
         if os.getpid() != self._process and self._status == _Status.OPEN:
             raise MisuseError(
-                f"the Writer of {self._path} belongs to the process that opened it; "
-                "let each process write a shard of its own, and merge them"
+                f"the Writer of {self._path} belongs to the process that opened it",
+                "let each process write a shard of its own, and merge them",
             )
 
     def __enter__(self) -> Self:

@@ -12,8 +12,8 @@ from mds.core.errors import CorruptFileError, FormatError, LimitError, SchemaErr
 from mds.dataset.sets import MultiDataSet
 from mds.interop.paths import local_path
 from mds.interop.streams import FETCH_AGAIN, open_bytes, read_array, require_end
-from mds.storage.limits import Limits
-from mds.storage.targets import PathLike
+from mds.storage.io.targets import PathLike
+from mds.storage.layout.limits import Limits
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _PREFIXES = {"train": "train", "test": "t10k", "t10k": "t10k"}
@@ -32,16 +32,17 @@ def read_idx(
     label = None if labels is None else _read(local_path(labels))
     if label is not None and len(label) != len(image):
         raise SchemaError(
-            f"{images} has {len(image):,} images, but {labels} has {len(label):,} labels; "
-            "pass two files of the same split"
+            f"{images} has {len(image):,} images, but {labels} has {len(label):,} labels",
+            "pass two files of the same split",
         )
     if label is not None and image.ndim == 1 and label.ndim >= 3:
-        raise SchemaError(f"{images} holds labels and {labels} holds images; swap the arguments")
+        raise SchemaError(f"{images} holds labels and {labels} holds images", "swap the arguments")
     if normalize:
         if image.dtype != BYTE:
             raise SchemaError(
                 f"{images}: normalize divides uint8 pixels by 255, but found "
-                f"{dtype_name(image.dtype)}; read it without normalize and scale it yourself"
+                f"{dtype_name(image.dtype)}",
+                "read it without normalize and scale it yourself",
             )
         image = np.divide(image, 255, dtype=np.float32)
     return MultiDataSet({"image": image}, None if label is None else {"label": label})
@@ -74,7 +75,7 @@ def _read(path: Path) -> Array:
     with open_bytes(path) as file:
         magic = file.read(4)
         if len(magic) < 4 and not any(magic[:2]):
-            raise CorruptFileError(f"it is cut short at byte {len(magic)}; {FETCH_AGAIN}")
+            raise CorruptFileError(f"it is cut short at byte {len(magic)}", FETCH_AGAIN)
         if any(magic[:2]) or magic[2] not in _TYPES or not 1 <= magic[3] <= Limits().rank:
             raise _not_idx(magic + file.read(60))
         shape = read_array(file, np.dtype(">u4"), [magic[3]])
@@ -83,9 +84,9 @@ def _read(path: Path) -> Array:
         except (CorruptFileError, LimitError):
             if shape.byteswap()[0] < 1 << 24 <= shape[0]:
                 raise CorruptFileError(
-                    f"byte 4 claims {shape[0]:,} examples, more than it holds; the count seems "
-                    f"to be {shape.byteswap()[0]:,} written little-endian, but IDX is big-endian; "
-                    "get the original file"
+                    f"byte 4 claims {shape[0]:,} examples, more than it holds",
+                    f"the count seems to be {shape.byteswap()[0]:,} written little-endian, but "
+                    "IDX is big-endian; get the original file",
                 ) from None
             raise
         require_end(file, array)
@@ -95,10 +96,10 @@ def _read(path: Path) -> Array:
 def _not_idx(start: bytes) -> FormatError:
     if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
         return FormatError(
-            "it is an HTML or XML page, not IDX data, as a failed download leaves; "
-            "download it again from a working address"
+            "it is an HTML or XML page, not IDX data, as a failed download leaves",
+            "download it again from a working address",
         )
     return FormatError(
-        f"it is not an IDX file: byte 0 starts {start[:24]!r}, not two zeros, a type and a rank; "
-        "if it is an archive, unpack it"
+        f"it is not an IDX file: byte 0 starts {start[:24]!r}, not two zeros, a type and a rank",
+        "if it is an archive, unpack it",
     )

@@ -8,14 +8,14 @@ from typing import TypeAlias
 
 import numpy as np
 
+from mds.core.display import natural_order
 from mds.core.errors import FormatError, SchemaError
 from mds.core.field import Field
 from mds.core.ragged import Values
-from mds.core.text import natural_order
 from mds.dataset.sets import MultiDataSet
 from mds.interop.lines import open_lines
 from mds.interop.paths import local_path
-from mds.storage.targets import PathLike
+from mds.storage.io.targets import PathLike
 
 Name: TypeAlias = str | int
 Labels: TypeAlias = PathLike | Mapping[str, Name] | None
@@ -50,7 +50,7 @@ class KeyedExamples:
             return
         name = self._by_file[path] if self._by_file else self._by_key.get(key)
         if name is None:
-            raise SchemaError(f"the key {key!r:.80} has no class in {self._source}; add it there")
+            raise SchemaError(f"the key {key!r:.80} has no class in {self._source}", "add it there")
         self._labels.append(self._codes[name])
 
     def with_feature(self, name: str, values: Values) -> MultiDataSet:
@@ -73,13 +73,14 @@ def _read_classes(path: Path) -> dict[str, str]:
         for words in filter(None, map(str.split, lines)):
             if len(words) != 2:
                 raise FormatError(
-                    f"expected `key class`, found {' '.join(words)!r:.80}; give two words a line "
-                    "with a space between them, as in utt2spk, or pass a mapping"
+                    f"expected `key class`, found {' '.join(words)!r:.80}",
+                    "give two words a line with a space between them, as in utt2spk, or pass a "
+                    "mapping",
                 )
             key, name = words
             if classes.setdefault(key, name) != name:
                 raise SchemaError(
-                    f"the key {key!r:.80} has the classes {classes[key]!r:.40} and {name!r:.40}; "
-                    "remove one"
+                    f"the key {key!r:.80} has the classes {classes[key]!r:.40} and {name!r:.40}",
+                    "remove one",
                 )
     return classes

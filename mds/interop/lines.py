@@ -44,11 +44,11 @@ def open_lines(path: Path) -> Iterator[Iterator[str]]:
 def checked_line(line: str) -> str:
     if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
         raise FormatError(
-            "it is not UTF-8 text, but binary or in another encoding such as UTF-16; "
-            "if it is text, save it as UTF-8"
+            "it is not UTF-8 text, but binary or in another encoding such as UTF-16",
+            "if it is text, save it as UTF-8",
         )
     if len(line) > LONGEST_LINE:
-        raise LimitError(f"it is longer than {LONGEST_LINE:,} characters; split it")
+        raise LimitError(f"it is longer than {LONGEST_LINE:,} characters", "split it")
     return line.lstrip(BOM)  # Files joined by `cat` have one at each seam.
 
 
@@ -70,8 +70,8 @@ def parse_floats(text: str) -> "array[float]":
     if values is None or "_" in text:
         odd = next(word for word in words if not is_number(word))
         raise FormatError(
-            f"{odd!r:.40} is not a number; separate numbers with spaces, "
-            "and write decimals with a point"
+            f"{odd!r:.40} is not a number",
+            "separate numbers with spaces, and write decimals with a point",
         )
     if not math.isfinite(sum(values)):
         cast_exactly(np.array(words, np.float64), FLOAT32)  # Refuses what overflowed.

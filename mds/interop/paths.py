@@ -5,18 +5,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from mds.core.display import natural_order, printable
 from mds.core.errors import SchemaError, warn
-from mds.core.text import natural_order, printable
-from mds.storage.opening import matches_of
-from mds.storage.places import LocalPlace
-from mds.storage.targets import PathLike, to_place
+from mds.storage.io.local import LocalLocation
+from mds.storage.io.targets import PathLike, to_location
+from mds.storage.open import matches_of
 
 
 def local_path(path: PathLike) -> Path:
-    place = to_place(path)
-    if not isinstance(place, LocalPlace):
-        raise SchemaError(f"{place.name}: this reader takes local files; download it first")
-    return Path(place.name)
+    location = to_location(path)
+    if not location.local_path:
+        raise SchemaError(f"{location.name}: this reader takes local files", "download it first")
+    return Path(location.name)
 
 
 def warn_of_empty(path: Path) -> None:
@@ -33,10 +33,10 @@ def expand(paths: PathLike | Iterable[PathLike], in_folder: str) -> list[Path]:
         elif path.exists():
             files.append(path)
             continue
-        matches = [Path(place.name) for place in matches_of(LocalPlace(str(path)))]
+        matches = [Path(location.name) for location in matches_of(LocalLocation(str(path)))]
         if not (found := [match for match in matches if match.is_file()]):
             raise FileNotFoundError(errno.ENOENT, "No such file, and nothing matches it", str(path))
         files += sorted(found, key=natural_order)
     if not files:
-        raise SchemaError("the list of paths is empty; name at least one file")
+        raise SchemaError("the list of paths is empty", "name at least one file")
     return files

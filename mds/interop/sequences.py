@@ -6,17 +6,17 @@ from typing import Annotated
 import numpy as np
 
 from mds.core.arguments import OWN_CHECK, checked
+from mds.core.display import printable
 from mds.core.dtypes import Ints
 from mds.core.errors import FormatError
 from mds.core.field import Field
 from mds.core.ragged import nest
-from mds.core.text import printable
 from mds.dataset.sets import MultiDataSet
 from mds.interop.labels import Name, class_codes
 from mds.interop.lines import is_number, open_lines
 from mds.interop.paths import local_path, warn_of_empty
 from mds.interop.vocabulary import Vocabulary, Words
-from mds.storage.targets import PathLike
+from mds.storage.io.targets import PathLike
 
 _MOST_DIGITS = 15  # A float holds these exactly.
 
@@ -27,7 +27,7 @@ def read_sequences(
     vocabulary: Annotated[Words, OWN_CHECK] = None,
     *,
     nested: bool = False,
-    unknown: str = "drop",
+    unknown: str | int = "drop",
 ) -> MultiDataSet:
     """Read lines of `label<TAB>words` as the ragged feature `tokens` and the label `label`.
 
@@ -73,8 +73,8 @@ def _parse(line: str) -> tuple[str, list[str]]:
     label, tab, words = line.partition("\t")
     if not tab or not label.strip() or "\t" in words.strip():
         raise FormatError(
-            f"expected `label<TAB>words`, found {line.rstrip()!r:.60}; put one TAB after the "
-            "label, and spaces between the words"
+            f"expected `label<TAB>words`, found {line.rstrip()!r:.60}",
+            "put one TAB after the label, and spaces between the words",
         )
     return label.strip(), words.split()
 
@@ -82,14 +82,14 @@ def _parse(line: str) -> tuple[str, list[str]]:
 def _parse_label(label: str) -> Name:
     if label[0] == label[-1] == '"':
         raise FormatError(
-            f"the label {label:.40} is quoted, so the words may be too; save it without quotes"
+            f"the label {label:.40} is quoted, so the words may be too", "save it without quotes"
         )
     if not is_number(label) or label.isalpha():
         return label
     if not (float(label).is_integer() and abs(float(label)) < 10**_MOST_DIGITS):
         raise FormatError(
-            f"the label {label:.40} is not an integer of at most {_MOST_DIGITS} digits; "
-            "write it as one, or as a name"
+            f"the label {label:.40} is not an integer of at most {_MOST_DIGITS} digits",
+            "write it as one, or as a name",
         )
     return int(float(label))
 
@@ -108,8 +108,8 @@ class _Labels:
             self._distinct.append(label := _parse_label(text))
             if type(label) is not type(first := self._distinct[0]):
                 raise FormatError(
-                    f"the label is {label!r:.40}, but the first is {first!r:.40}; make the labels "
-                    "all integers or all names, and remove any header"
+                    f"the label is {label!r:.40}, but the first is {first!r:.40}",
+                    "make the labels all integers or all names, and remove any header",
                 )
         self._positions.append(self._position_of[text])
 

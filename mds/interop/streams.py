@@ -12,10 +12,10 @@ from typing import cast
 
 import numpy as np
 
+from mds.core.display import format_bytes, printable
 from mds.core.dtypes import Array, DType, dtype_name
 from mds.core.errors import CorruptFileError, LimitError, concerning
-from mds.core.text import format_bytes, printable
-from mds.storage import system
+from mds.storage.io import syscalls
 
 FETCH_AGAIN = "copy or download it again"
 
@@ -43,7 +43,7 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
                 problem = "is cut short" if isinstance(error, EOFError) else f"is damaged ({error})"
                 where = f" at byte {file.tell():,}" if file.seekable() else ""
                 raise CorruptFileError(
-                    f"the compressed data {problem}{where}; {FETCH_AGAIN}"
+                    f"the compressed data {problem}{where}", FETCH_AGAIN
                 ) from None
 
 
@@ -54,13 +54,13 @@ def _described(dtype: DType, shape: Sequence[int]) -> str:
 def claimed_bytes(dtype: DType, shape: Sequence[int]) -> int:
     """The size of an array that a file describes, if this machine could hold it."""
     if any(size < 0 for size in shape):
-        raise CorruptFileError(f"it claims the negative shape {list(shape)}; {FETCH_AGAIN}")
+        raise CorruptFileError(f"it claims the negative shape {list(shape)}", FETCH_AGAIN)
     # An axis of 0 must not excuse a huge one beside it.
-    if dtype.itemsize * math.prod(filter(None, shape)) > (memory := system.physical_memory()):
+    if dtype.itemsize * math.prod(filter(None, shape)) > (memory := syscalls.physical_memory()):
         raise LimitError(
             f"it claims {_described(dtype, shape)}, more than this machine's "
-            f"{format_bytes(memory)} of memory; if it is damaged, {FETCH_AGAIN}, "
-            "or else write it in parts with mds.Writer"
+            f"{format_bytes(memory)} of memory",
+            f"if it is damaged, {FETCH_AGAIN}, or else write it in parts with mds.Writer",
         )
     return dtype.itemsize * math.prod(shape)
 
@@ -72,8 +72,9 @@ def read_array(file: io.BufferedIOBase, dtype: DType, shape: Sequence[int]) -> A
         if not (piece := file.read(min(size - len(data), _PIECE_BYTES))):
             where = f" at byte {file.tell():,}" if file.seekable() else ""
             raise CorruptFileError(
-                f"it is cut short{where}: {_described(dtype, shape)} takes {size:,} bytes, "
-                f"but only {len(data):,} follow; {FETCH_AGAIN}"
+                f"it is cut short{where}: {_described(dtype, shape)} takes {size:,} bytes, but "
+                f"only {len(data):,} follow",
+                FETCH_AGAIN,
             )
         data += piece
     array = np.frombuffer(data, dtype).reshape(shape)
@@ -85,5 +86,6 @@ def require_end(file: io.BufferedIOBase, array: Array) -> None:
     if file.read(1):
         raise CorruptFileError(
             f"more data follows the {array.nbytes:,} bytes of "
-            f"{_described(array.dtype, array.shape)} that its header describes; {FETCH_AGAIN}"
+            f"{_described(array.dtype, array.shape)} that its header describes",
+            FETCH_AGAIN,
         )

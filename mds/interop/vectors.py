@@ -7,15 +7,17 @@ from collections.abc import Iterable
 import numpy as np
 
 from mds.core.arguments import checked
-from mds.core.errors import FormatError, SchemaError
-from mds.core.text import counted, printable
+from mds.core.display import counted, printable
+from mds.core.errors import FormatError, SchemaError, worded
 from mds.dataset.sets import MultiDataSet
 from mds.interop.labels import KeyedExamples, Labels
 from mds.interop.lines import FLOAT32, open_lines, parse_floats
 from mds.interop.paths import expand, warn_of_empty
-from mds.storage.targets import PathLike
+from mds.storage.io.targets import PathLike
 
 _DECIMAL = re.compile(r"[-+]?[0-9]*\.[0-9]+([eE][-+]?[0-9]+)?")
+
+_KALDI = "mds.read_kaldi", "`mds import kaldi`"
 
 
 @checked
@@ -42,9 +44,12 @@ def read_vectors(paths: PathLike | Iterable[PathLike], *, labels: Labels = None)
                     width, first = len(vector), f"{key!r:.80} in {printable(path.name)}"
                 elif len(vector) != width:
                     raise SchemaError(
-                        f"{key!r:.80} has {counted(len(vector), 'value')}, but {first} has "
-                        f"{width}; mend the line that is cut short, remove any header, or read "
-                        "vectors of unequal length with mds.read_kaldi"
+                        f"{key!r:.80} has {counted(len(vector), 'value')}, but {first} has {width}",
+                        worded(
+                            "mend the line that is cut short, remove any header, or read vectors of "
+                            "unequal length with {}",
+                            *_KALDI,
+                        ),
                     )
                 examples.add(key, path)
                 values += vector
@@ -60,14 +65,14 @@ def _parse(line: str) -> tuple[str, "array[float]"]:
     if numbers.startswith("["):
         if not numbers.endswith("]"):
             raise FormatError(
-                f"the vector {key!r:.80} has no closing bracket; mend the line if it is cut "
-                "short, or read matrices with mds.read_kaldi"
+                f"the vector {key!r:.80} has no closing bracket",
+                worded("mend the line if it is cut short, or read matrices with {}", *_KALDI),
             )
         numbers = numbers[1:-1]
     if not (vector := parse_floats(numbers)):
         raise FormatError(
-            f"expected `key v1 v2 ...`, found {line!r:.60}; separate the key and its values "
-            "with spaces"
+            f"expected `key v1 v2 ...`, found {line!r:.60}",
+            "separate the key and its values with spaces",
         )
     return key, vector
 
@@ -76,6 +81,6 @@ def _require_key(key: str, line: str) -> None:
     """In a file with no keys, the first value of each vector would pass for one."""
     if _DECIMAL.fullmatch(key) and not line.endswith("]"):
         raise FormatError(
-            f"it starts with the number {key:.40}, where a key belongs; start each line with a "
-            "key, or if this is one, put the values in [ brackets ]"
+            f"it starts with the number {key:.40}, where a key belongs",
+            "start each line with a key, or if this is one, put the values in [ brackets ]",
         )

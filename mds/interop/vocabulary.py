@@ -8,12 +8,12 @@ from typing import TypeAlias
 import numpy as np
 
 from mds.core.arguments import check
-from mds.core.errors import FormatError, LimitError, SchemaError, warn
-from mds.core.text import counted
+from mds.core.display import counted
+from mds.core.errors import FormatError, LimitError, SchemaError, warn, worded
 from mds.interop.labels import Name
 from mds.interop.lines import open_lines
 from mds.interop.paths import local_path
-from mds.storage.targets import PathLike
+from mds.storage.io.targets import PathLike
 
 Words: TypeAlias = PathLike | Mapping[str, int] | Sequence[Name] | None
 
@@ -22,14 +22,14 @@ _DROPPED_SHOWN = 5
 
 
 class Vocabulary:
-    def __init__(self, words: Words, unknown: str) -> None:
+    def __init__(self, words: Words, unknown: Name) -> None:
         self._grows, self._unknown = words is None, unknown
         self._dropped, self._first_dropped = 0, dict[str, None]()
         self._codes: dict[Name, int] = {}
         if isinstance(words, str | os.PathLike):
             self._read(local_path(words))
         elif isinstance(words, Set):
-            raise SchemaError("a vocabulary needs an order, but found a set; pass sorted(words)")
+            raise SchemaError("a vocabulary needs an order, but found a set", "pass sorted(words)")
         elif words is not None:
             if isinstance(words, Mapping):
                 words = _in_id_order(words)
@@ -37,8 +37,8 @@ class Vocabulary:
                 self._add(word)
         if unknown not in ("drop", "error") and unknown not in self._codes and not self._grows:
             raise SchemaError(
-                f'unknown={unknown!r:.40} is not in the vocabulary; pass "drop", "error", '
-                "or the word that stands for unknown ones"
+                f"unknown={unknown!r:.40} is not in the vocabulary",
+                'pass "drop", "error", or the word that stands for unknown ones',
             )
 
     @property
@@ -49,7 +49,8 @@ class Vocabulary:
         if word in self._codes:
             raise SchemaError(
                 f"the word {word!r:.40} would have the ids {self._codes[word]} and "
-                f"{len(self._codes)}; list each word once"
+                f"{len(self._codes)}",
+                "list each word once",
             )
         self._codes[word] = len(self._codes)
 
@@ -60,8 +61,8 @@ class Vocabulary:
                 word = line.strip() or line.strip(" \t\n")
                 if len(word.split()) > 1:
                     raise FormatError(
-                        f"expected one word, found {word!r:.60}; keep a word a line, "
-                        "or pass a mapping from word to id"
+                        f"expected one word, found {word!r:.60}",
+                        "keep a word a line, or pass a mapping from word to id",
                     )
                 if word:
                     self._add(word)
@@ -75,8 +76,8 @@ class Vocabulary:
                 return [codes.setdefault(word, len(codes)) for word in words]
             if self._unknown == "error":
                 raise SchemaError(
-                    f"the word {error.args[0]!r:.40} is not in the vocabulary; add it, "
-                    'or pass unknown="drop" or the word that stands for unknown ones'
+                    f"the word {error.args[0]!r:.40} is not in the vocabulary",
+                    'add it, or pass unknown="drop" or the word that stands for unknown ones',
                 ) from None
         if self._unknown != "drop":
             return [codes.get(word, codes[self._unknown]) for word in words]
@@ -90,9 +91,13 @@ class Vocabulary:
         if self._dropped:
             shown = ", ".join(f"{word!r:.40}" for word in [*self._first_dropped][:_DROPPED_SHOWN])
             warn(
-                f"{source}: dropped {counted(self._dropped, 'unknown word')}, such as {shown}; "
-                "to keep them, add them to the vocabulary, "
-                "or pass as unknown= the word that stands for them"
+                f"{source}: dropped {counted(self._dropped, 'unknown word')}, such as {shown}",
+                worded(
+                    "to keep them, add them to the vocabulary, "
+                    "or pass as {} the word that stands for them",
+                    "unknown=",
+                    "--unknown",
+                ),
             )
 
 
@@ -102,17 +107,19 @@ def _in_id_order(ids: Mapping[str, int]) -> list[Name]:
     for word, number in ids.items():
         if not isinstance(word, str) or not isinstance(number, int | np.integer) or number < 0:
             raise SchemaError(
-                f"the vocabulary maps {word!r:.40} to {number!r:.40}; map text to ids from 0 up"
+                f"the vocabulary maps {word!r:.40} to {number!r:.40}", "map text to ids from 0 up"
             )
         if words.setdefault(number, word) != word:
             raise SchemaError(
                 f"the vocabulary gives the id {number} to both {words[number]!r:.40} and "
-                f"{word!r:.40}; give each word its own"
+                f"{word!r:.40}",
+                "give each word its own",
             )
     size = int(max(words, default=-1)) + 1
     if size - len(words) > _MOST_UNUSED_IDS:
         raise LimitError(
             f"the vocabulary leaves {size - len(words):,} ids unused, past the limit of "
-            f"{_MOST_UNUSED_IDS:,}; number its words from 0"
+            f"{_MOST_UNUSED_IDS:,}",
+            "number its words from 0",
         )
     return [words.get(number, number) for number in range(size)]

@@ -7,25 +7,24 @@ from typing import Any
 from mds.core.arguments import Names, Positive, checked
 from mds.core.errors import ArgumentError
 from mds.core.field import TimeAxis
-from mds.core.joined import Joined
 from mds.core.schema import Schema
-from mds.dataset import functions
-from mds.dataset.functions import Sources
+from mds.dataset import api
+from mds.dataset.api import Sources
 from mds.dataset.sets import DataSet, LazyDataSet, source_of
-from mds.storage.cache import Session
-from mds.storage.codecs import Compression, to_codec
-from mds.storage.limits import Limits
-from mds.storage.shards.excerpts import input_folders, measure
-from mds.storage.shards.executors import connected_ray, to_runner
+from mds.distributed.executors import connected_ray, to_runner
+from mds.distributed.sizing import measure
+from mds.storage.io.targets import PathLike, StorageOptions, to_location
+from mds.storage.layout.codecs import Compression, to_codec
+from mds.storage.layout.limits import Limits
+from mds.storage.read.session import Session
 from mds.storage.shards.job import new_job
-from mds.storage.targets import PathLike, StorageOptions, to_place
 
 __all__ = ["read", "write"]
 
-# Ray's batches have no place for a schema, but a dataset's context passes to those made from it.
+# Ray's batches have no location for a schema, but a dataset's context passes to those made from it.
 _SCHEMA_SETTING, _INPUTS_SETTING = "mds.schema", "mds.inputs"
 # The least that a read task takes on, where an input has that much.
-_EXTENT_BYTES, _EXTENT_ROWS = 32 << 20, 1 << 20
+_RANGE_BYTES, _RANGE_ROWS = 32 << 20, 1 << 20
 
 
 @checked
@@ -46,7 +45,7 @@ def read(
     ray = connected_ray()
     from mds.ray.connectors import MdsDatasource
 
-    data = functions.open(
+    data = api.open(
         sources,
         fields=fields,
         time_axis=time_axis,
@@ -55,12 +54,11 @@ def read(
         limits=limits,
     )
     source = source_of(data)
-    source = source if isinstance(source, Joined) else Joined([source], source.schema)
-    extents = measure(source, _EXTENT_BYTES, to_runner("ray", 0), _EXTENT_ROWS)
-    dataset = ray.data.read_datasource(MdsDatasource(source, extents))
+    ranges = measure(source, _RANGE_BYTES, to_runner("ray", 0), _RANGE_ROWS)
+    dataset = ray.data.read_datasource(MdsDatasource(source, ranges))
     dataset.context.execution_options.preserve_order = True
     dataset.context.set_config(_SCHEMA_SETTING, source.schema)
-    dataset.context.set_config(_INPUTS_SETTING, input_folders(source))
+    dataset.context.set_config(_INPUTS_SETTING, source.file_names())
     return dataset
 
 
@@ -93,8 +91,8 @@ def write(
 
     if not isinstance(dataset, ray.data.Dataset):
         raise ArgumentError(
-            f"dataset must be a Ray Dataset, found a {type(dataset).__name__}; "
-            "for a set, use mds.reshard"
+            f"dataset must be a Ray Dataset, found a {type(dataset).__name__}",
+            "for a set, use mds.reshard",
         )
     names = frozenset([labels] if isinstance(labels, str) else labels)
     if like is None:
@@ -102,8 +100,8 @@ def write(
         template = Template(schema, names, schema_mark(schema))
     else:
         template = Template(source_of(like).schema, names, None)
-    place, codec = to_place(folder, storage_options), to_codec(compression)
-    inputs = dataset.context.get_config(_INPUTS_SETTING, set())
-    with new_job(place, codec, sync, Session(limits).limits, inputs) as job:
+    location, codec = to_location(folder, storage_options), to_codec(compression)
+    inputs = dataset.context.get_config(_INPUTS_SETTING, [])
+    with new_job(location, codec, sync, Session(limits).limits, inputs) as job:
         dataset.write_datasink(MdsDatasink(job, template, shard_rows))
-    return functions.open(folder, storage_options=storage_options, limits=limits)
+    return api.open(folder, storage_options=storage_options, limits=limits)

@@ -7,17 +7,17 @@ import numpy as np
 import pyarrow as pa
 from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
-from mds.core import plain, ragged
+from mds.core import messagepack, ragged
 from mds.core.dtypes import INT64, Array, DType, to_array
 from mds.core.errors import CorruptFileError, SchemaError, concerning
 from mds.core.field import Field
 from mds.core.ragged import Ragged, Values
 from mds.core.rows import offsets_of
-from mds.core.schema import METADATA, Column, Key, Role, Schema
-from mds.core.source import Memory
+from mds.core.schema import METADATA, Column, Key, Role, Schema, options_of
+from mds.core.sources.memory import Memory
 from mds.dataset import building
-from mds.storage.blocks import checksum
-from mds.storage.documents import encode_schema
+from mds.storage.layout.schema_json import encode_schema
+from mds.storage.read.blocks import checksum
 
 _METADATA, _MARK, _MASK_SUFFIX = "mds.metadata", "mds.schema", ".mask"
 
@@ -44,7 +44,7 @@ def column_names(schema: Schema) -> dict[Key, str]:
     }
     for name in {_METADATA, _MARK, *(names[key] for key in names if key.kind == "mask")}:
         if name in schema:
-            raise SchemaError(f"in Ray, the name of field {name!r} is taken; rename the field")
+            raise SchemaError(f"in Ray, the name of field {name!r} is taken", "rename the field")
     return names
 
 
@@ -94,8 +94,8 @@ def from_batch(batch: Mapping[str, Array], template: Template) -> Memory:
     marks, metadata = batch.pop(_MARK, None), batch.pop(_METADATA, None)
     if template.mark is not None and marks is not None and (marks != template.mark).any():
         raise SchemaError(
-            "some rows were read with another schema, so their codes may mean other classes; "
-            "read all sources in one mds.ray.read, or say what the rows are with like="
+            "some rows were read with another schema, so their codes may mean other classes",
+            "read all sources in one mds.ray.read, or say what the rows are with like=",
         )
     if missing := sorted(template.labels - batch.keys()):
         raise SchemaError(f"labels names {missing}, but the columns are {list(batch)}")
@@ -116,11 +116,11 @@ def from_batch(batch: Mapping[str, Array], template: Template) -> Memory:
 
 def _decode_item(encoded: Any) -> Any:
     try:
-        return None if encoded is None else plain.decode(encoded)
+        return None if encoded is None else messagepack.decode(encoded)
     except CorruptFileError:
         raise SchemaError(
-            f"column {_METADATA!r} holds {encoded!r:.60}, which is not MessagePack; "
-            "encode each item with msgspec.msgpack.encode"
+            f"column {_METADATA!r} holds {encoded!r:.60}, which is not MessagePack",
+            "encode each item with msgspec.msgpack.encode",
         ) from None
 
 
@@ -130,13 +130,7 @@ def _to_field(schema: Schema, name: str, values: Array, mask: Any) -> Field:
         mask = _to_values(mask, known.mask if known else None)
     if known is None:
         return Field(_to_values(values, None), mask=mask)
-    return Field(
-        _to_values(values, known.column),
-        mask=mask,
-        time_axis=known.time_axis,
-        pad_value=known.pad_value,
-        classes=known.classes,
-    )
+    return Field(_to_values(values, known.column), mask=mask, **options_of(known))
 
 
 def _to_values(column: Array, known: Column | None) -> Values:
@@ -149,7 +143,7 @@ def _to_values(column: Array, known: Column | None) -> Values:
     rows: Any = column
     for _ in range(known.depth):
         if not all(isinstance(row, np.ndarray | list) for row in rows):
-            raise SchemaError(f"it was {known}, but is less ragged now; give it a new name")
+            raise SchemaError(f"it was {known}, but is less ragged now", "give it a new name")
         levels.append(offsets_of([len(row) for row in rows]))
         filled = [row for row in rows if len(row)]
         rows = np.concatenate(filled) if filled else np.empty(0)

@@ -8,12 +8,15 @@ import msgspec
 from ray.data import Datasink, Datasource, ReadTask
 from ray.data.block import BlockAccessor, BlockMetadata
 
-from mds.core.joined import Joined, join
-from mds.core.resolve import resolve
+from mds.core.merge.schema import resolve
 from mds.core.schema import Schema
-from mds.core.source import Source, chunks, read
+from mds.core.sources.base import Source
+from mds.core.sources.memory import read
+from mds.core.sources.merging import merged
+from mds.core.sources.selection import excerpt
+from mds.core.sources.streaming import portions
+from mds.distributed.sizing import SizedRange, combined
 from mds.ray.batches import Template, column_names, from_batch, to_block
-from mds.storage.shards.excerpts import Extent, combined, excerpt
 from mds.storage.shards.job import Job
 from mds.storage.shards.manifest import Shard
 
@@ -21,13 +24,13 @@ _BLOCK_BYTES = 64 << 20
 
 
 class MdsDatasource(Datasource):  # type: ignore[misc]
-    def __init__(self, source: Joined, extents: list[Extent]) -> None:
+    def __init__(self, source: Source, ranges: list[SizedRange]) -> None:
         super().__init__()
         column_names(source.schema)  # Refuse a clash before any task starts.
-        self._source, self._extents = source, extents or [Extent(range(0), 0)]
+        self._source, self._ranges = source, ranges or [SizedRange(range(0), 0)]
 
     def estimate_inmemory_data_size(self) -> int:
-        return sum(extent.size for extent in self._extents)
+        return sum(each.size for each in self._ranges)
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[Any]:
         budget = self.estimate_inmemory_data_size() // parallelism
@@ -38,12 +41,12 @@ class MdsDatasource(Datasource):  # type: ignore[misc]
                     num_rows=len(rows), size_bytes=size, input_files=None, exec_stats=None
                 ),
             )
-            for rows, size in combined(self._extents, budget, self._source.length)
+            for rows, size in combined(self._ranges, budget, self._source.length)
         ]
 
 
 def _read_blocks(source: Source) -> Iterator[Any]:
-    for rows in chunks(source, source.schema.columns, budget=_BLOCK_BYTES):
+    for rows in portions(source, source.schema.columns, budget=_BLOCK_BYTES):
         yield to_block(read(source, rows))
 
 
@@ -62,7 +65,7 @@ class MdsDatasink(Datasink):  # type: ignore[misc]
         parts = [from_batch(a.to_numpy(), self._template) for a in accessors if a.num_rows()]
         if not parts:
             return None
-        rows = join(parts)
+        rows = merged(parts)
         return self._job.write_shard(ctx.task_idx, rows.schema, [rows]), rows.schema
 
     def on_write_complete(self, write_result: Any) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mds.core import plain
+from mds.core import messagepack
+from mds.core.display import counted
 from mds.core.dtypes import Array, kind
 from mds.core.ragged import Ragged
 from mds.core.schema import METADATA, FieldSchema
-from mds.core.source import Source
-from mds.core.text import counted
+from mds.core.sources.base import Source
 from mds.report import words
 from mds.report.survey import step_axis, validity
 from mds.report.tallies import Numbers, only_valid
@@ -92,5 +92,5 @@ def entries(source: Source, row: int, fields: tuple[FieldSchema, ...]) -> Iterat
 
 
 def metadata_text(source: Source, row: int) -> str:
-    (item,) = plain.decode_items(source.take(range(row, row + 1), [METADATA])[METADATA])
+    (item,) = messagepack.decode_items(source.take(range(row, row + 1), [METADATA])[METADATA])
     return words.plain_value(item)

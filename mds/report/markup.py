@@ -4,7 +4,7 @@ import html
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from mds.core.text import printable
+from mds.core.display import printable
 
 _VOID = frozenset({"img", "link", "meta"})
 

@@ -5,10 +5,10 @@ from importlib.resources import files
 
 import numpy as np
 
+from mds.core.display import counted, field_cells, format_bytes
 from mds.core.dtypes import kind
 from mds.core.progress import Progress
-from mds.core.source import Source
-from mds.core.text import counted, field_cells, format_bytes
+from mds.core.sources.base import Source
 from mds.report import charts, words
 from mds.report.examples import Entry, entries, metadata_text
 from mds.report.markup import Content, Markup, tag
@@ -195,7 +195,7 @@ def _examples(source: Source, found: Survey) -> Markup | None:
     count = min(found.length, _IMAGE_EXAMPLES if is_gallery else _OTHER_EXAMPLES)
     rows = np.linspace(0, found.length - 1, count).round().astype(np.int64)
     for name in longest:
-        longest[name] = int(source.extents(rows, found.schema[name].values_key)[0].max(initial=0))
+        longest[name] = int(source.lengths(rows, found.schema[name].values_key)[0].max(initial=0))
 
     def described(entry: Entry) -> Markup:
         name = entry.field.name

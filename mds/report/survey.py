@@ -1,22 +1,21 @@
 """One pass over a set, a few megabytes at a time, for the figures of `info` and `report`."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from mds.core.dtypes import INT64, Array, kind
-from mds.core.joined import Joined
 from mds.core.progress import Meter, Progress
 from mds.core.ragged import unnest
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema, Key, Schema
-from mds.core.source import Source, Table, chunks, column_bytes
+from mds.core.sources.base import Source, Table
+from mds.core.sources.streaming import column_bytes, portions
 from mds.report import tallies
 from mds.report.tallies import Balance, ClassCounter, Numbers
-from mds.storage.codecs import Codec
-from mds.storage.stored import Deferred, Stored
+from mds.storage.layout.codecs import Codec
+from mds.storage.read.stored import Stored
 
 _COMPRESSIONS = {Codec.ZSTD: "zstd", Codec.LZ4: "lz4", Codec.BLOSC_LZ4: "lz4"}
 
@@ -26,8 +25,7 @@ def validity(field: FieldSchema, table: Table) -> Array | None:
     if field.mask is None:
         return None
     mask = table[field.mask_key]
-    valid: Array = (mask != 0).reshape(len(mask), *field.mask_axes())
-    return valid
+    return field.aligned_mask(mask != 0, len(mask))
 
 
 def step_axis(field: FieldSchema) -> int | None:
@@ -84,7 +82,7 @@ class FieldFigures:
             self._add_mask(valid)
         if field.values_key not in table:
             if field.depth:
-                self._add_lengths(list(self._source.extents(rows, field.values_key)))
+                self._add_lengths(list(self._source.lengths(rows, field.values_key)))
             return
         levels, items = unnest(table[field.values_key])
         if levels:
@@ -134,7 +132,8 @@ class Storage:
 
 
 def _storage(source: Source) -> Storage:
-    files = list(_files(source))
+    leaves = (leaf.opened() for leaf in source.leaves())
+    files = [leaf for leaf in leaves if isinstance(leaf, Stored)]
     codecs = {Codec(codec) for file in files for codec in np.unique(file.index.blocks.codecs)}
     return Storage(
         len(files),
@@ -142,16 +141,6 @@ def _storage(source: Source) -> Storage:
         sorted({(file.format, ".".join(map(str, file.version))) for file in files}),
         sorted({_COMPRESSIONS[codec] for codec in codecs - {Codec.RAW}}),
     )
-
-
-def _files(source: Source) -> Iterator[Stored]:
-    if isinstance(source, Joined):
-        for each in source.sources:
-            yield from _files(each)
-    elif isinstance(source, Deferred):
-        yield source.opened
-    elif isinstance(source, Stored):
-        yield source
 
 
 @dataclass(frozen=True)
@@ -174,7 +163,7 @@ def survey(source: Source, *, with_values: bool, progress: Progress | None = Non
         return [key for figures in fields for key in figures.needed_keys()]
 
     meter = Meter(progress, source.length)
-    for rows in chunks(source, keys()):
+    for rows in portions(source, keys()):
         table = source.take(rows, keys())
         for figures in fields:
             figures.add(rows, table)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from mds.core.display import counted
 from mds.core.dtypes import kind
-from mds.core.text import counted
 from mds.report.survey import FieldFigures
 from mds.report.tallies import Balance, Numbers
 

@@ -1,15 +1,13 @@
-"""A place among a plan's batches that can be saved, and the iterator that advances it."""
+"""A place among a schedule's batches that can be saved, and the iterator that advances it."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
-import xxhash
-
 from mds.core.arguments import Count, Seed, check
 from mds.core.errors import MisuseError, SchemaError, concerning, warn
-from mds.sampling.epochs import VERSION, Plan
+from mds.sampling.schedule import Schedule
 
 T = TypeVar("T")
 
@@ -21,39 +19,24 @@ class Cursor:
 
     Args:
         epochs: The epochs in one pass, or `None` for no end.
-        drawn: Whether the plan's seed was drawn, so that a state may bring its own.
+        drawn: Whether the schedule's seed was drawn, so that a state may bring its own.
         facts: What else a state must agree on.
     """
 
     def __init__(
-        self, plan: Plan, epochs: int | None, drawn: bool, facts: Mapping[str, Any]
+        self, schedule: Schedule, epochs: int | None, drawn: bool, facts: Mapping[str, Any]
     ) -> None:
-        if epochs is None and not plan.per_epoch:
+        if epochs is None and not schedule.per_epoch:
             raise SchemaError(
-                f"with epochs=None there must be a batch to repeat, but rank {plan.rank} of "
-                f"{plan.world_size} gets none from {plan.length} examples with "
-                f"batch_size={plan.batch_size} and last={plan.last!r}"
+                f"with epochs=None there must be a batch to repeat, but there is none "
+                f"for {schedule}"
             )
-        self.plan, self.position = plan, 0
-        self.per_pass = None if epochs is None else epochs * plan.per_epoch
+        self.schedule, self.position = schedule, 0
+        self.per_pass = None if epochs is None else epochs * schedule.per_epoch
         self._drawn = drawn
         self.turn = 0
         """Counts the iterators that have taken the cursor over. Only the last may advance it."""
-        buckets = plan.buckets
-        self._settings = {
-            "version": VERSION,
-            "length": plan.length,
-            **facts,
-            "batch_size": plan.batch_size,
-            "shuffle": "blocks" if plan.blocks else plan.seed is not None,
-            "window": list(plan.blocks) if plan.blocks else None,
-            "epochs": epochs,
-            "last": plan.last,
-            "bucket_by": buckets and xxhash.xxh3_64_hexdigest(buckets.lengths.data),
-            "pool": buckets and buckets.pool_batches,
-            "rank": plan.rank,
-            "world_size": plan.world_size,
-        }
+        self._settings = {**schedule.settings(), **facts, "epochs": epochs}
 
     def __len__(self) -> int:
         if self.per_pass is None:
@@ -69,7 +52,7 @@ class Cursor:
         self.turn += 1
 
     def state(self) -> dict[str, Any]:
-        return {**self._settings, "seed": self.plan.seed, "position": self.position}
+        return {**self._settings, "seed": self.schedule.seed, "position": self.position}
 
     def restore(self, state: Mapping[str, Any], most: int | None = None) -> None:
         """Go to a state's position, which may not be past `most`. A refusal changes nothing."""
@@ -83,12 +66,12 @@ class Cursor:
                 for name, value in ours.items()
                 if name not in free and state[name] != value
             ]:
-                raise SchemaError(f"{'; '.join(differences)}; use the same set and settings")
+                raise SchemaError(f"{'; '.join(differences)}", "use the same set and settings")
             position = check("its position", state["position"], Count)
             if most is not None and position > most:
                 raise SchemaError(f"its position is {position}, past all {most} batches")
             if self._drawn:
-                self.plan = replace(self.plan, seed=check("its seed", state["seed"], Seed))
+                self.schedule = replace(self.schedule, seed=check("its seed", state["seed"], Seed))
         self.position = position
 
 
@@ -100,7 +83,7 @@ class Resumable:
     @property
     def epochs_completed(self) -> int:
         """It rises with each epoch's last batch."""
-        return self._cursor.position // max(1, self._cursor.plan.per_epoch)
+        return self._cursor.position // max(1, self._cursor.schedule.per_epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was consumed, as plain JSON."""
@@ -136,8 +119,8 @@ class Pass(Iterator[T]):
         cursor, position = self._cursor, self._cursor.position
         if cursor.turn != self._turn:
             raise MisuseError(
-                "the loader was iterated again or given a state since this iterator began; "
-                "use one iterator at a time, and begin it after load_state_dict"
+                "the loader was iterated again or given a state since this iterator began",
+                "use one iterator at a time, and begin it after load_state_dict",
             )
         try:
             while (batch := next(self._stream, _END)) is _END:
@@ -152,19 +135,11 @@ class Pass(Iterator[T]):
             raise
 
 
-def _from_cursor(
-    read: Callable[[Plan, int, int | None], Iterator[T]], cursor: Cursor
-) -> Iterator[T]:
-    return read(cursor.plan, cursor.position, cursor.per_pass)
-
-
 class Batches(Resumable, Pass[T]):
     """An iterator over batches that knows its epoch, and resumes exactly."""
 
-    def __init__(
-        self, cursor: Cursor, read: Callable[[Plan, int, int | None], Iterator[T]]
-    ) -> None:
-        super().__init__(cursor, cursor.per_pass, partial(_from_cursor, read, cursor))
+    def __init__(self, cursor: Cursor, read: Callable[[Cursor], Iterator[T]]) -> None:
+        super().__init__(cursor, cursor.per_pass, partial(read, cursor))
 
     def __iter__(self) -> Iterator[T]:
         if self._has_ended and len(self):

@@ -25,7 +25,7 @@ def permutation(length: int, seed: int) -> Ints:
 def sample(length: int, count: int, seed: int, replace: bool) -> Ints:
     if count > length and not (replace and length):
         way_out = "ask for fewer, or pass replace=True" if length else "the set is empty"
-        raise SchemaError(f"cannot sample n={count} of {length} examples; {way_out}")
+        raise SchemaError(f"cannot sample n={count} of {length} examples", way_out)
     if replace and count:
         return generator(seed).randint(length, size=count, dtype=np.int64)
     if count > length // 16:

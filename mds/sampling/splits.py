@@ -8,18 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from mds.core.display import counted
 from mds.core.dtypes import Array, Ints
 from mds.core.errors import SchemaError, warn
 from mds.core.rows import Rows, offsets_of
-from mds.core.text import counted
 from mds.sampling import orders
+from mds.sampling.groups import parts_of_groups
 
 _NUMBERS = (int, float, Fraction, np.integer, np.floating)
-_MOST_FOLDS = 100
-# Bounds the table of how many rows of each stratum each fold has.
-_MOST_CELLS = 1 << 24
-# A cut that misses a fold's edge by this much of a mean group is as good as on it.
-_CLOSE_IN_GROUPS = 0.1
 
 
 def split(
@@ -34,7 +30,7 @@ def split(
         return [range(*ends) for ends in pairwise(offsets_of(counts).tolist())]
     random = orders.generator(seed or 0)
     if groups is not None:
-        parts = _parts_of_groups(np.array(counts), groups, strata, random)[groups]
+        parts = parts_of_groups(np.array(counts), groups, strata, random)[groups]
     else:
         order = np.arange(length) if seed is None else random.permutation(length)
         table = np.array([counts])
@@ -50,6 +46,7 @@ def split(
 def to_counts(sizes: Any, length: int) -> list[int]:
     """Counts as they are, or fractions rounded by largest remainder."""
     is_list = isinstance(sizes, Iterable) and not isinstance(sizes, bytes | Mapping | Set)
+    is_list = is_list and getattr(sizes, "ndim", 1) > 0
     given = list(sizes) if is_list else []
     if not given or not all(map(_is_size, given)):
         raise SchemaError(
@@ -60,15 +57,15 @@ def to_counts(sizes: Any, length: int) -> list[int]:
         counts = [int(size) for size in given]
         if sum(counts) != length:
             raise SchemaError(
-                f"the counts add up to {sum(counts)}, but the set has {length} examples; "
-                "make them cover it, or give fractions such as [0.8, 0.2]"
+                f"the counts add up to {sum(counts)}, but the set has {length} examples",
+                "make them cover it, or give fractions such as [0.8, 0.2]",
             )
         return counts
     # As the fractions that were meant, so that rounding in binary breaks no ties.
     fractions = [Fraction(float(size)).limit_denominator(10**9) for size in given]
     total = sum(fractions)
     if abs(float(total) - 1) > 1e-6:
-        raise SchemaError(f"the fractions add up to {float(total):g}; make them add up to 1")
+        raise SchemaError(f"the fractions add up to {float(total):g}", "make them add up to 1")
     quotas = [fraction * length / total for fraction in fractions]
     counts = [int(quota) for quota in quotas]
     by_remainder = sorted(range(len(counts)), key=lambda part: counts[part] - quotas[part])
@@ -119,70 +116,3 @@ def _path_to_shortfall(up: Array, down: Array, excess: Ints) -> list[int]:
             ([*path, int(p)] for p in np.flatnonzero(reached)), key=lambda p: excess[p[-1]]
         )
     raise AssertionError("a table with whole sums can always be rounded")
-
-
-def _parts_of_groups(
-    counts: Ints, groups: Ints, strata: Ints | None, random: "np.random.RandomState"
-) -> Ints:
-    """A part for each group, such that every group has each part's share as its chance.
-
-    Dealing groups straight to the parts would keep large groups out of small parts. So they are
-    dealt to equal folds, the folds are laid end to end in a random order, and that line is cut.
-    """
-    sizes, wanted = np.bincount(groups), np.flatnonzero(counts)
-    if len(sizes) < len(wanted):
-        raise SchemaError(
-            f"{counted(len(sizes), 'group')} cannot fill {len(wanted)} parts; "
-            "ask for fewer parts, or group by something finer"
-        )
-    cuts = counts[wanted].cumsum()[:-1] / counts.sum()
-    count = _count_folds(cuts, len(sizes), 1 if strata is None else int(strata.max()) + 1)
-    folds, middles = _deal(sizes, groups, strata, count, random)
-    # Each fold starts at a random point, so every group's place is uniform over the whole line.
-    places = random.permutation(count)[folds] + (middles + random.random_sample(count)[folds]) % 1
-    parts = _on_edges(cuts * count, counts.sum() / count).searchsorted(places, "right")
-    members = np.bincount(parts, minlength=len(wanted))
-    for empty in np.flatnonzero(members == 0):
-        moved = random.choice(np.flatnonzero(members[parts] > 1))
-        members[parts[moved]] -= 1
-        parts[moved], members[empty] = empty, 1
-    return wanted[parts]
-
-
-def _on_edges(cuts: Array, fold_rows: float) -> Array:
-    """Move to the edge between two folds each cut that misses it only by the rounding of counts."""
-    edges = cuts.round()
-    return np.where(np.abs(cuts - edges) * fold_rows < 1, edges, cuts)
-
-
-def _count_folds(cuts: Array, groups: int, strata: int) -> int:
-    """The fewest folds that have an edge close to each cut. Few folds are easier to balance."""
-    # Folds of one group each are as unequal as the groups. Tenths are worth it, being so common.
-    most = min(_MOST_FOLDS, _MOST_CELLS // strata, max(groups // 2, min(groups, 10)))
-    options = np.arange(len(cuts) + 1, max(len(cuts) + 1, most) + 1)[:, None]
-    misses = np.abs((cuts * options).round() / options - cuts).max(axis=1, initial=0)
-    return int(options[np.maximum(misses, _CLOSE_IN_GROUPS / groups).argmin(), 0])
-
-
-def _deal(
-    sizes: Ints, groups: Ints, strata: Ints | None, count: int, random: "np.random.RandomState"
-) -> tuple[Ints, Array]:
-    """Give each group to the fold that has the fewest of the rows that it holds.
-
-    Returns each group's fold, and where in that fold its middle lies, from 0 to 1.
-    """
-    # A row counts towards its fold's size, as kind 0, and towards its stratum's share.
-    kinds = 1 if strata is None else int(strata.max()) + 2
-    cells = groups if strata is None else np.append(groups * kinds, groups * kinds + strata + 1)
-    cells, amounts = np.unique(cells, return_counts=True)
-    edges, held = cells.searchsorted(np.arange(len(sizes) + 1) * kinds).tolist(), cells % kinds
-    dealt = np.zeros((kinds, count))
-    folds, middles = np.empty(len(sizes), np.int64), sizes / 2
-    # Large groups tend to come first, which leaves small ones to even things out.
-    order = np.argsort(-sizes * random.uniform(0.25, 1, len(sizes)), kind="stable")
-    for group in order.tolist():
-        own = slice(edges[group], edges[group + 1])
-        folds[group] = fold = (amounts[own] @ dealt[held[own]]).argmin()
-        middles[group] += dealt[0, fold]
-        dealt[held[own], fold] += amounts[own]
-    return folds, middles / dealt[0, folds]

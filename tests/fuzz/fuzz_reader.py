@@ -19,7 +19,7 @@ import numpy as np
 
 with atheris.instrument_imports(include=["mds"]):
     import mds
-    import mds.dataset.functions  # The package would import it only at first use.
+    import mds.dataset.api  # The package would import it only at first use.
 
 from tests.support import ROOT
 from tests.support.forge import Draft, reseal

@@ -4,13 +4,13 @@ import os
 import subprocess
 import sys
 
-from mds.storage import system
+from mds.storage.io import syscalls
 from tests.support import ROOT
 from tests.support.rivals import check_every_race
 
 
 def test_an_interrupt_at_every_line():
-    command = [sys.executable, "-m", "pytest", "-q", "tests/test_interrupts.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/storage/test_interrupts.py"]
     environment = os.environ | {"MDS_EVERY_LINE": "1"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
@@ -25,7 +25,7 @@ def test_every_race_on_a_local_disk(tmp_path):
 
 
 def test_every_race_on_a_disk_without_locks(tmp_path, monkeypatch):
-    monkeypatch.setattr(system, "try_lock", lambda descriptor: system.Locking.UNSUPPORTED)
+    monkeypatch.setattr(syscalls, "try_lock", lambda descriptor: syscalls.Locking.UNSUPPORTED)
     check_every_race(tmp_path, {})
 
 

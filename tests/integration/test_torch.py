@@ -165,7 +165,7 @@ def test_an_interrupt_skips_no_batch():
     def trial(breaker):
         batches, seen = iter(mds.torch.loader(speech(6), 2)), []
         with suppress(KeyboardInterrupt), breaker:
-            while batch := next(batches, None):
+            while (batch := next(batches, None)) is not None:
                 seen.append(batch)
         return [int(batch.labels["id"][0]) for batch in [*seen, *batches]]
 

@@ -1,4 +1,4 @@
-"""Failures and power cuts, injected through `mds.storage.system`."""
+"""Failures and power cuts, injected through `mds.storage.io.syscalls`."""
 
 import errno
 import os
@@ -7,7 +7,7 @@ import threading
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from mds.storage import system
+from mds.storage.io import syscalls
 
 CALLS = (
     *("create", "make_folder", "write_at", "reserve", "truncate"),
@@ -33,7 +33,9 @@ def intercepted(hook):
 
     with ExitStack() as stack:
         for name in CALLS:
-            stack.enter_context(mock.patch.object(system, name, wrap(name, getattr(system, name))))
+            stack.enter_context(
+                mock.patch.object(syscalls, name, wrap(name, getattr(syscalls, name)))
+            )
         yield
 
 

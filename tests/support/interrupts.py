@@ -72,8 +72,8 @@ def in_own_thread(test):
 
 
 _DELICATE = (
-    *("writer.py", "growing.py", "appender.py", "atomic.py", "system.py", "claims.py"),
-    *("locks.py", "threads.py", "cursor.py", "files.py", "cache.py"),
+    *("writer.py", "growing.py", "appender.py", "atomic.py", "syscalls.py", "claims.py"),
+    *("locks.py", "threads.py", "cursor.py", "readers.py", "session.py"),
 )
 
 

@@ -63,7 +63,7 @@ def check_pages_of_file(path, commit_ends=(), only=None):
     small_commits = [
         (range(start, end), range(first, stop))
         for (start, first), (end, stop) in zip(starts, commit_ends, strict=False)
-        if end - start < 10**6
+        if end - start < 2 * 10**6
     ]
     assert path.stat().st_size >= 10**6
     for page in each_page(path, only):
@@ -78,10 +78,10 @@ def check_pages_of_file(path, commit_ends=(), only=None):
 
 def _rows_of_blocks(path):
     """For each block, its bytes and the rows that a reader can no longer read without it."""
-    from mds.storage import damage
+    from mds.storage.read import damage
 
     file = source_of(mds.open(path))
-    offsets, sizes = file.store.manifest.block_offsets, file.index.blocks.stored
+    offsets, sizes = file.block_reader.file_index.block_offsets, file.index.blocks.stored
     return [
         (range(offset, offset + size), [row for some in lost for row in some])
         for block, (offset, size) in enumerate(zip(offsets, sizes, strict=True))
@@ -105,7 +105,7 @@ def merged(path):
 def appended(path):
     """Large and tiny commits by several writers, with a long list of classes that changes."""
     ends, many = [], tuple(f"class {number}" for number in range(600))
-    plan = [[(1, many[:2])] * 8, [(1050, many[:2]), (30, many)], [(1, many)] * 3, [(30, many)] * 2]
+    plan = [[(1, many[:2])] * 8, [(2100, many[:2]), (30, many)], [(1, many)] * 3, [(30, many)] * 2]
     for commits in plan:
         with mds.Writer(path, "a", sync=False) as writer:
             for count, classes in commits:

@@ -8,8 +8,8 @@ from unittest import mock
 import numpy as np
 
 import mds
-from mds.storage.places import LocalPlace
-from mds.storage.remote import RemotePlace
+from mds.storage.io.local import LocalLocation
+from mds.storage.io.remote import RemoteLocation
 
 DATA = mds.MultiDataSet({"n": np.arange(6)})
 
@@ -56,7 +56,7 @@ def _stepping(real):
 def check_every_race(folder, options, stride=1):
     """The first job stops at a step, the second runs to a step, and then both finish."""
     with ExitStack() as stack:
-        for kind in (LocalPlace, RemotePlace):
+        for kind in (LocalLocation, RemoteLocation):
             for name in ("exists", "entries", "read_children", "put", "replacing", "remove"):
                 stack.enter_context(mock.patch.object(kind, name, _stepping(getattr(kind, name))))
         mds.reshard(DATA, folder, shards=1, **options)

@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
+from mds.core.display import printable
 from mds.core.dtypes import Array
 from mds.core.errors import CorruptFileError, MdsError
-from mds.core.text import printable
 from mds.interop.streams import FETCH_AGAIN, claimed_bytes
 
 
@@ -30,8 +30,8 @@ def decoding() -> Iterator[None]:
         raise
     except Exception as error:
         raise CorruptFileError(
-            f"it cannot be decoded ({printable(str(error) or type(error).__name__):.300}); "
-            f"if it is damaged or cut short, {FETCH_AGAIN}"
+            f"it cannot be decoded ({printable(str(error) or type(error).__name__):.300})",
+            f"if it is damaged or cut short, {FETCH_AGAIN}",
         ) from error
 
 

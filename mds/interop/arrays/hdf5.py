@@ -31,7 +31,7 @@ class Hdf5:
         if dataset.external or dataset.is_virtual:
             raise _outside("is virtual" if dataset.is_virtual else "has external storage")
         if not dataset.shape:
-            raise SchemaError("it has no axes; choose arrays that have the examples on axis 0")
+            raise SchemaError("it has no axes", "choose arrays that have the examples on axis 0")
         claimed_bytes(dataset.dtype, dataset.shape)
         claimed_bytes(dataset.dtype, dataset.chunks or ())
         text = self._h5py.check_string_dtype(dataset.dtype)
@@ -56,7 +56,7 @@ class Hdf5:
                 node = node[step]
                 continue
             if (links := links + 1) > _MOST_SOFT_LINKS:
-                raise FormatError("its links run in a circle; name the dataset itself")
+                raise FormatError("its links run in a circle", "name the dataset itself")
             steps = link.path.split("/") + steps
             node = self._file if link.path.startswith("/") else node
         return node
@@ -76,6 +76,6 @@ def _absent(dataset: Any) -> str | None:
 
 def _outside(how: str) -> FormatError:
     return FormatError(
-        f"it {how}, and reading never follows a file to other files; "
-        "read the file that holds the data, or copy the data into this one"
+        f"it {how}, and reading never follows a file to other files",
+        "read the file that holds the data, or copy the data into this one",
     )

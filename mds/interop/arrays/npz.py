@@ -30,8 +30,9 @@ class Npz:
             shape, is_fortran, dtype = header(file)
             if dtype.hasobject:
                 raise FormatError(
-                    "it holds pickled Python objects, and reading never unpickles; save it as "
-                    "numbers or text, or if you trust it, use np.load(allow_pickle=True)"
+                    "it holds pickled Python objects, and reading never unpickles",
+                    "save it as numbers or text, or if you trust it, use "
+                    "np.load(allow_pickle=True)",
                 )
             parse_dtype(dtype_name(dtype))
             array = read_array(file, dtype, shape[::-1] if is_fortran else shape)

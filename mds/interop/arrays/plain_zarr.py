@@ -31,11 +31,11 @@ class PlainZarr:
     def __init__(self, path: Path) -> None:
         self._path = path
         if (path / ROOT).is_file() and ATTRIBUTE in _parse(path / ROOT).get("attributes", {}):
-            raise FormatError("it is a set that mds saved; read it with mds.load or mds.open")
+            raise FormatError("it is a set that mds saved", "read it with mds.load or mds.open")
         if _array_document(path):
             raise FormatError(
-                "it is one array, not a group; pass the folder above it, "
-                f"with {path.name!r} as the array's name"
+                "it is one array, not a group",
+                f"pass the folder above it, with {path.name!r} as the array's name",
             )
 
     def names(self) -> Iterator[str]:
@@ -56,14 +56,15 @@ class PlainZarr:
         if unsafe := [codec for codec in codecs if codec not in _SAFE_CODECS]:
             raise FormatError(
                 f"it uses the codec {unsafe[0]!r:.40}, which is not among those known to run no "
-                "code (reading never unpickles); write it as numbers or text with a standard codec"
+                "code (reading never unpickles)",
+                "write it as numbers or text with a standard codec",
             )
         array = zarr.open_array(folder, mode="r", zarr_format=version)
         is_text = "vlen-utf8" in codecs
         if not is_text:
             parse_dtype(dtype_name(array.dtype))
         if not array.shape:
-            raise SchemaError("it has no axes; choose arrays that have the examples on axis 0")
+            raise SchemaError("it has no axes", "choose arrays that have the examples on axis 0")
         claimed_bytes(array.dtype, array.shape)
         claimed_bytes(array.dtype, array.shards or array.chunks)
         absent = _check_chunks(
@@ -108,7 +109,7 @@ def _check_chunks(array: Any, folder: Path, *, is_blosc: bool) -> str | None:
     grid = [-(-size // max(1, edge)) for size, edge in edges]
     if (chunks := math.prod(grid)) > _MOST_CHUNKS:
         raise LimitError(
-            f"it has {chunks:,} chunks, past the limit of {_MOST_CHUNKS:,}; write larger chunks"
+            f"it has {chunks:,} chunks, past the limit of {_MOST_CHUNKS:,}", "write larger chunks"
         )
     absent, first = 0, ""
     for position in np.ndindex(*grid) if chunks else ():
@@ -121,5 +122,5 @@ def _check_chunks(array: Any, folder: Path, *, is_blosc: bool) -> str | None:
             continue
         # Zarr may read an empty shard as fill, and Blosc reads past the end of a cut chunk.
         if not size or (is_blosc and size < max(16, int.from_bytes(start[12:], "little"))):
-            raise CorruptFileError(f"the chunk {key} is cut short at byte {size:,}; {FETCH_AGAIN}")
+            raise CorruptFileError(f"the chunk {key} is cut short at byte {size:,}", FETCH_AGAIN)
     return f"{absent:,} of its {chunks:,} chunks (the first is {first})" if absent else None

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import TypeAlias
 
 from mds.core.arguments import checked
+from mds.core.display import printable
 from mds.core.dtypes import Array
 from mds.core.errors import FormatError, SchemaError, concerning, warn
 from mds.core.field import Field, TimeAxis
-from mds.core.text import printable
 from mds.dataset.sets import MultiDataSet
 from mds.interop.arrays.container import Container, decoding
 from mds.interop.arrays.hdf5 import Hdf5
 from mds.interop.arrays.npz import Npz
 from mds.interop.arrays.plain_zarr import PlainZarr
 from mds.interop.paths import local_path
-from mds.storage.targets import PathLike
+from mds.storage.io.targets import PathLike
 
 Choice: TypeAlias = str | Mapping[str, str] | Iterable[str]
 
@@ -53,7 +53,7 @@ def read_arrays(
         )
     with concerning(shown), closing(_open(path)) as container:
         if not fields:
-            raise SchemaError(f"no array was chosen; {_choices(container)}")
+            raise SchemaError("no array was chosen", f"{_choices(container)}")
 
         def field(name: str, array: str) -> Field:
             values = _read(container, array, shown)
@@ -92,14 +92,14 @@ def _kind_of_file(path: Path) -> type[Npz | Hdf5]:
             if file.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC:
                 return Hdf5
     way_out = "use np.load" if start.startswith(b"\x93NUMPY") else "pass one, or a Zarr folder"
-    raise FormatError(f"it is not an npz or HDF5 file: byte 0 starts {start!r}; {way_out}")
+    raise FormatError(f"it is not an npz or HDF5 file: byte 0 starts {start!r}", way_out)
 
 
 def _read(container: Container, name: str, shown: str) -> Array:
     with concerning(f"array {name!r}"), decoding():
         found = container.read(name)
     if found is None:
-        raise SchemaError(f"there is no array {name!r}; {_choices(container)}")
+        raise SchemaError(f"there is no array {name!r}", f"{_choices(container)}")
     values, absent = found
     if absent:
         warn(

@@ -65,8 +65,8 @@ class Archive:
             return None
         if _CONTROL.search(key) or byte not in b" \t":
             raise FormatError(
-                f"expected a key and a space, found {bytes(raw[:40])!r}; pass a Kaldi ark or "
-                "scp file, with any text in UTF-8"
+                f"expected a key and a space, found {bytes(raw[:40])!r}",
+                "pass a Kaldi ark or scp file, with any text in UTF-8",
             )
         self._key = key
         return key
@@ -80,7 +80,7 @@ class Archive:
                 return read_binary(self._file)
         elif (line := self._next_line()) is not None:
             return line
-        raise CorruptFileError(f"there is no value here; if it is cut short, {FETCH_AGAIN}")
+        raise CorruptFileError("there is no value here", f"if it is cut short, {FETCH_AGAIN}")
 
     def parse(self, line: str) -> Array:
         """The text object that starts with `line`."""
@@ -93,14 +93,14 @@ class Archive:
             row = parse_floats(rest.removesuffix("]"))
             if row and len(row) != (width := width or len(row)):
                 raise FormatError(
-                    f"this row has {len(row)} values, but those above it have {width}; "
-                    "mend the line"
+                    f"this row has {len(row)} values, but those above it have {width}",
+                    "mend the line",
                 )
             values += row
             if rest.endswith("]"):
                 return np.frombuffer(values, FLOAT32).reshape(-1 if width else 0, width)
             if (following := self._next_line()) is None or "[" in following:
-                raise CorruptFileError(f"its closing bracket is missing; {FETCH_AGAIN}")
+                raise CorruptFileError("its closing bracket is missing", FETCH_AGAIN)
             rest = following
 
     def _next_line(self) -> str | None:
@@ -113,7 +113,7 @@ class Archive:
         codec = "utf-8" if len(raw) <= LONGEST_LINE else "latin-1"
         line = checked_line(raw.decode(codec, "surrogateescape")).strip()
         if "\r" in line:
-            raise FormatError("its lines end in a bare CR; save it with LF or CRLF line ends")
+            raise FormatError("its lines end in a bare CR", "save it with LF or CRLF line ends")
         return line
 
 
@@ -125,5 +125,5 @@ def _parse_bare(line: str) -> Array:
         return np.frombuffer(array("i", map(int, line.split())), np.int32)
     except (OverflowError, ValueError):
         raise FormatError(
-            f"expected 32-bit integers, found {line!r:.60}; put floats in [ brackets ]"
+            f"expected 32-bit integers, found {line!r:.60}", "put floats in [ brackets ]"
         ) from None

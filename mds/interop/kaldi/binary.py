@@ -67,6 +67,6 @@ def _integers(file: io.BufferedReader, count: int) -> Array:
 
 def _unsupported(found: str) -> FormatError:
     return FormatError(
-        f"expected a vector, a matrix or an alignment, found {found}; "
-        "convert it with Kaldi, or if it is damaged, write it again"
+        f"expected a vector, a matrix or an alignment, found {found}",
+        "convert it with Kaldi, or if it is damaged, write it again",
     )

@@ -26,12 +26,12 @@ def is_scp(table: Path, line: str) -> bool:
 def fetch(location: str, table: Path, entry: str) -> Array:
     """The values that an entry of the scp file `table` points to."""
     if not (parts := _LOCATION.fullmatch(location)):
-        raise FormatError("the key has no path after it; add one, or remove the line")
+        raise FormatError("the key has no path after it", "add one, or remove the line")
     name, offset, ranges = parts.groups()
     if name.endswith("|") or name.startswith("|") or name == "-":
         raise FormatError(
-            f"{location!r:.80} is a command or a pipe, and reading never runs one; "
-            "write its output to an ark file (with copy-feats, say) and read that"
+            f"{location!r:.80} is a command or a pipe, and reading never runs one",
+            "write its output to an ark file (with copy-feats, say) and read that",
         )
     with open_archive(_find(name, table, entry)) as archive:
         archive.seek(int(offset or 0))
@@ -52,8 +52,8 @@ def _find(name: str, table: Path, entry: str) -> Path:
         )
     if not found[0].samefile(found[-1]):
         raise SchemaError(
-            f"{name!r} is both in the working folder and in {table.parent}, as two files; "
-            "make the paths absolute, or read it from another working folder"
+            f"{name!r} is both in the working folder and in {table.parent}, as two files",
+            "make the paths absolute, or read it from another working folder",
         )
     return found[0]
 
@@ -70,7 +70,7 @@ def _cut(values: Array, ranges: str) -> Array:
                 slices.append(slice(first, last + 1))
     if len(slices) < len(texts):
         raise SchemaError(
-            f"the range {ranges!r:.60} does not fit values of shape {list(values.shape)}; "
-            "write [first:last] or [first:last,first:last], counting from 0"
+            f"the range {ranges!r:.60} does not fit values of shape {list(values.shape)}",
+            "write [first:last] or [first:last,first:last], counting from 0",
         )
     return values[tuple(slices)]

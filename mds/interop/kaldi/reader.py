@@ -15,7 +15,7 @@ from mds.interop.kaldi.locations import fetch, is_scp
 from mds.interop.labels import KeyedExamples, Labels
 from mds.interop.lines import FLOAT32
 from mds.interop.paths import expand, warn_of_empty
-from mds.storage.targets import PathLike
+from mds.storage.io.targets import PathLike
 
 
 @checked
@@ -64,7 +64,8 @@ class _Rows:
             if row.shape[1:] != self._shape:
                 raise SchemaError(
                     f"it is {_described(row.shape[1:])}, but each one before it is "
-                    f"{_described(self._shape)}; read them as separate sets"
+                    f"{_described(self._shape)}",
+                    "read them as separate sets",
                 )
             if row.dtype != self._dtype:
                 row = self._in_common_dtype(row)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from mds.core.dtypes import Array, DType, as_bytes, dtype_name, kind, parse_dtype
-from mds.core.errors import FormatError, SchemaError
+from mds.core.errors import FormatError, SchemaError, worded
 from mds.core.schema import Column, Shape
-from mds.interop.nd4j.cursor import Cursor, damaged, encode_name
-from mds.storage.files import ByteFile
+from mds.interop.nd4j.scanner import Scanner, damaged, encode_name
+from mds.storage.io.readers import ByteFile
 
 MAX_RANK = 32
 
@@ -88,20 +88,20 @@ def starts_earliest_layout(head: bytes) -> bool:
     return rank <= MAX_RANK and head.startswith(_EARLIEST_TYPES, 4 + 8 * rank)
 
 
-def scan_array(cursor: Cursor) -> StoredArray:
-    """Check the array at the cursor and move past it, without reading its elements."""
-    start = cursor.offset
-    shape, strides, flags = _read_description(cursor)
+def scan_array(scanner: Scanner) -> StoredArray:
+    """Check the array at the scanner and move past it, without reading its elements."""
+    start = scanner.offset
+    shape, strides, flags = _read_description(scanner)
     # A scalar is one example, and `Nd4j.empty()` none.
     if not shape:
         shape, strides = (0 if flags & _EMPTY else 1,), (1,)
     if min(shape) < 0 or (0 in shape and math.prod(filter(None, shape)) >= 1 << 31):
         raise damaged(start, f"an array claims the shape {list(shape)}")
     declared = _BY_BITS.get(flags & _TYPE_BITS)
-    if 0 in shape and declared and not _starts_empty_buffer(cursor):
+    if 0 in shape and declared and not _starts_empty_buffer(scanner):
         count, name = 0, declared  # An empty array may have no buffer of elements.
     else:
-        count, name = _read_header(cursor)
+        count, name = _read_header(scanner)
     if flags & _TYPE_BITS and name != declared:
         raise damaged(start, f"an array's flags ({flags:#x}) do not match its type, {name}")
     if count != math.prod(shape):
@@ -110,25 +110,25 @@ def scan_array(cursor: Cursor) -> StoredArray:
         raise damaged(
             start, f"the strides {list(strides)} do not reach each element of {list(shape)} once"
         )
-    array = StoredArray(cursor.offset, parse_dtype(_TYPES[name][0]), shape, strides)
-    cursor.require(count * array.dtype.itemsize)
-    cursor.offset += count * array.dtype.itemsize
+    array = StoredArray(scanner.offset, parse_dtype(_TYPES[name][0]), shape, strides)
+    scanner.require(count * array.dtype.itemsize)
+    scanner.offset += count * array.dtype.itemsize
     return array
 
 
-def _read_description(cursor: Cursor) -> tuple[Shape, Shape, int]:
+def _read_description(scanner: Scanner) -> tuple[Shape, Shape, int]:
     """Shape, strides and flags. The order letter is left out: real files contradict it."""
-    start = cursor.offset
-    if starts_earliest_layout(cursor.peek(8 * MAX_RANK + 16)):
-        rank = cursor.integer("i")
-        words = cursor.unpack(f"{2 * rank}i")
-        cursor.name(), cursor.name()  # Such as "float" and "real". The buffer says it again.
+    start = scanner.offset
+    if starts_earliest_layout(scanner.peek(8 * MAX_RANK + 16)):
+        rank = scanner.integer("i")
+        words = scanner.unpack(f"{2 * rank}i")
+        scanner.name(), scanner.name()  # Such as "float" and "real". The buffer says it again.
         return words[:rank], words[rank:], 0
-    has_flags = cursor.peek(len(_MODE) + 2) == encode_name(_MODE)
-    count, name = _read_header(cursor)
+    has_flags = scanner.peek(len(_MODE) + 2) == encode_name(_MODE)
+    count, name = _read_header(scanner)
     if name not in ("INT", "LONG") or not 4 <= count <= 2 * MAX_RANK + 4:
         raise damaged(start, f"a shape claims to be {count:,} numbers of type {name}")
-    words = cursor.unpack(f"{count}{'i' if name == 'INT' else 'q'}")
+    words = scanner.unpack(f"{count}{'i' if name == 'INT' else 'q'}")
     rank = words[0]
     # Releases after 1.0.0-M2.1 give a scalar six words.
     if count != 2 * rank + 4 and (rank, count) != (0, 6):
@@ -136,12 +136,12 @@ def _read_description(cursor: Cursor) -> tuple[Shape, Shape, int]:
     return words[1 : 1 + rank], words[1 + rank : 1 + 2 * rank], words[-3] if has_flags else 0
 
 
-def _read_header(cursor: Cursor) -> tuple[int, str]:
+def _read_header(scanner: Scanner) -> tuple[int, str]:
     """A buffer's element count and type."""
-    start = cursor.offset
-    if (mode := cursor.name()) not in _COUNT_FORMATS:
+    start = scanner.offset
+    if (mode := scanner.name()) not in _COUNT_FORMATS:
         raise damaged(start, f"a buffer should start, but there is {mode!r:.40}")
-    count, name = cursor.integer(_COUNT_FORMATS[mode]), cursor.name()
+    count, name = scanner.integer(_COUNT_FORMATS[mode]), scanner.name()
     if name in _UNREADABLE_TYPES:
         raise FormatError(f"the array at byte {start:,} {_UNREADABLE_TYPES[name]}")
     if name not in _TYPES:
@@ -149,9 +149,9 @@ def _read_header(cursor: Cursor) -> tuple[int, str]:
     return count, name
 
 
-def _starts_empty_buffer(cursor: Cursor) -> bool:
+def _starts_empty_buffer(scanner: Scanner) -> bool:
     start = encode_name(_MODE) + bytes(8)
-    return cursor.peek(len(start)) == start
+    return scanner.peek(len(start)) == start
 
 
 def _fills_its_buffer(shape: Shape, strides: Shape) -> bool:
@@ -168,8 +168,12 @@ def check_holds(column: Column) -> None:
     rank = 1 + column.depth + len(column.shape)
     if dtype_name(column.dtype) not in _BY_DTYPE or rank > MAX_RANK:
         raise SchemaError(
-            f"ND4J holds bools, integers and floats on up to {MAX_RANK} axes, not {column}; "
-            "convert the field, or leave it out with ds.replace or mds.open(fields=...)"
+            f"ND4J holds bools, integers and floats on up to {MAX_RANK} axes, not {column}",
+            worded(
+                "convert the field, or leave it out with {}",
+                "ds.replace or mds.open(fields=...)",
+                "--field",
+            ),
         )
 
 

@@ -11,9 +11,9 @@ from javaobj.v2.api import ObjectTransformer
 from javaobj.v2.core import JavaStreamParser
 
 from mds.core.errors import CorruptFileError, LimitError, MdsError, SchemaError
-from mds.core.plain import MAX_DEPTH, checked_text
-from mds.interop.nd4j.cursor import Cursor, damaged, decode_text
+from mds.core.messagepack import MAX_DEPTH, checked_text
 from mds.interop.nd4j.java_writing import STREAM_MAGIC
+from mds.interop.nd4j.scanner import Scanner, damaged, decode_text
 
 MAX_SUPERCLASSES = 32
 # Java writes a shared object once, and plain data repeats it. This bounds the growth.
@@ -37,19 +37,19 @@ class _Hooks(ObjectTransformer):  # type: ignore[misc]
         raise LimitError(f"a Java class has more than {MAX_SUPERCLASSES} superclasses")
 
     def load_array(self, reader: Any, type_code: int, size: int) -> bytes | None:
-        cursor: Cursor = reader.file_descriptor
-        cursor.require(size)
-        return cursor.read(size) if type_code == TypeCode.TYPE_BYTE else None
+        scanner: Scanner = reader.file_descriptor
+        scanner.require(size)
+        return scanner.read(size) if type_code == TypeCode.TYPE_BYTE else None
 
 
 class _Parser(JavaStreamParser):  # type: ignore[misc]
-    def __init__(self, cursor: Cursor) -> None:
-        super().__init__(cursor, [_Hooks()])
-        self._cursor = cursor
+    def __init__(self, scanner: Scanner) -> None:
+        super().__init__(scanner, [_Hooks()])
+        self._scanner = scanner
 
     def read_one(self) -> Any:
         """Where `run` would read to the end of the file, which may hold a second stream."""
-        return self._read_content(self._cursor.integer("B"), False)
+        return self._read_content(self._scanner.integer("B"), False)
 
     def _read_new_string(self, type_code: int) -> Any:
         """javaobj's own decoder refuses U+D000 to U+D7FF, which is a part of Korean."""
@@ -57,29 +57,29 @@ class _Parser(JavaStreamParser):  # type: ignore[misc]
             return super()._read_new_string(type_code)
         width = {TerminalCode.TC_STRING: "H", TerminalCode.TC_LONGSTRING: "Q"}[type_code]
         string = beans.JavaString(self._new_handle(), b"")
-        string.value = decode_text(self._cursor.read(self._cursor.integer(width)))
+        string.value = decode_text(self._scanner.read(self._scanner.integer(width)))
         self._set_handle(string.handle, string)
         return string
 
     def _do_exception(self, type_code: int) -> NoReturn:
         raise CorruptFileError(
-            f"Java gave up writing at byte {self._cursor.offset - 1:,}, as it does on an object "
+            f"Java gave up writing at byte {self._scanner.offset - 1:,}, as it does on an object "
             "that is not Serializable"
         )
 
 
-def parse_stream(cursor: Cursor) -> Any:
-    """The one object of the stream at the cursor."""
-    if cursor.read(len(STREAM_MAGIC)) != STREAM_MAGIC:
-        raise damaged(cursor.offset - len(STREAM_MAGIC), "a Java stream should start")
+def parse_stream(scanner: Scanner) -> Any:
+    """The one object of the stream at the scanner."""
+    if scanner.read(len(STREAM_MAGIC)) != STREAM_MAGIC:
+        raise damaged(scanner.offset - len(STREAM_MAGIC), "a Java stream should start")
     try:
-        return _Parser(cursor).read_one()
+        return _Parser(scanner).read_one()
     except MdsError:
         raise
     except RecursionError:
         raise _too_deep() from None
     except _MALFORMED as error:
-        raise damaged(cursor.offset, "the Java stream stops making sense") from error
+        raise damaged(scanner.offset, "the Java stream stops making sense") from error
 
 
 def to_list(root: Any, stream_bytes: int) -> list[Any]:

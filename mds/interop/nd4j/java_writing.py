@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-from mds.interop.nd4j.cursor import encode_name, encode_text
+from mds.interop.nd4j.scanner import encode_name, encode_text
 
 STREAM_MAGIC = b"\xac\xed\x00\x05"
 

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 from mds.core.arguments import Names, checked
+from mds.core.display import counted, printable
 from mds.core.dtypes import Array
 from mds.core.errors import (
     CorruptFileError,
@@ -14,10 +15,12 @@ from mds.core.errors import (
     SchemaError,
     concerning,
     import_extra,
+    problem_of,
+    reword,
     warn,
+    worded,
 )
 from mds.core.field import TimeAxis
-from mds.core.text import counted, printable
 from mds.dataset.sets import MultiDataSet
 from mds.interop.nd4j.arrays import (
     LATER_MODES,
@@ -26,11 +29,10 @@ from mds.interop.nd4j.arrays import (
     scan_array,
     starts_earliest_layout,
 )
-from mds.interop.nd4j.cursor import Cursor, damaged
 from mds.interop.nd4j.java_writing import STREAM_MAGIC
+from mds.interop.nd4j.scanner import Scanner, damaged
 from mds.interop.nd4j.writing import METADATA_MARKER
-from mds.storage.files import StreamFile
-from mds.storage.targets import Target, is_file_object, to_place
+from mds.storage.io.targets import Target, to_location
 
 _Arrays: TypeAlias = dict[str, StoredArray]
 
@@ -68,43 +70,49 @@ def read_nd4j(
             as `"labels_0_mask"`, `"metadata"` and `"label_names"`. A mask without its field
             becomes a field itself.
     """
-    file = StreamFile(source) if is_file_object(source) else to_place(source).file()
+    file = to_location(source).file()
     with closing(file), concerning(printable(file.name)):
-        cursor = Cursor(file)
-        arrays, lists = _scan(cursor)
+        scanner = Scanner(file)
+        arrays, lists = _scan(scanner)
         parts = [*arrays, *lists]
         chosen = set(parts if only is None else [only] if isinstance(only, str) else only)
         for name in chosen.difference(parts):
-            raise SchemaError(f"only: there is no part {name!r:.40}; {_inventory(arrays, lists)}")
-        items = _read_lists(cursor, lists, chosen)
+            raise SchemaError(
+                f"only: there is no part {name!r:.40}", f"{_inventory(arrays, lists)}"
+            )
+        items = _read_lists(scanner, lists, chosen)
         loaded = {name: array.load(file) for name, array in arrays.items() if name in chosen}
         try:
             return _to_set(loaded, items, time_axis, lone_masks=only is not None)
         except SchemaError as error:
             raise SchemaError(
-                f"{str(error).partition(';')[0]}; {_inventory(arrays, lists)}. Choose parts that "
-                "fit one set with only=[...], or pass time_axis=1 if series are [N, T, C]"
+                f"{problem_of(error)}; {_inventory(arrays, lists)}",
+                worded(
+                    "choose parts that fit one set with {} if series are [N, T, C]",
+                    "only=[...], or pass time_axis=1",
+                    "--only, or pass --time-axis 1",
+                ),
             ) from None
 
 
-def _scan(cursor: Cursor) -> tuple[_Arrays, list[str]]:
+def _scan(scanner: Scanner) -> tuple[_Arrays, list[str]]:
     """The arrays, and the names of the Java lists that follow them.
 
     The formats have no magic, so they are told apart by where the first array starts.
     """
-    head = cursor.peek(512)
+    head = scanner.peek(512)
     if head.startswith(MODES) or starts_earliest_layout(head):
-        return _scan_bare(cursor, head), []
+        return _scan_bare(scanner, head), []
     if head.startswith(MODES, 16) or head[:20] in (bytes(16), bytes(16) + METADATA_MARKER):
-        return _scan_multi_dataset(cursor)
+        return _scan_multi_dataset(scanner)
     if head.startswith((*MODES, STREAM_MAGIC), 1) and 0 < head[0] < 1 << len(_DATASET_PARTS):
-        return _scan_dataset(cursor)
+        return _scan_dataset(scanner)
     if head == b"\0":
         warn(
-            f"{printable(cursor.file.name)} is one zero byte: either an empty DataSet, "
+            f"{printable(scanner.file.name)} is one zero byte: either an empty DataSet, "
             "as it is read here, or all that is left of a file that was cut short"
         )
-        return _scan_dataset(cursor)
+        return _scan_dataset(scanner)
     hints = (hint for magic, hint in _OTHER_FILES.items() if head.startswith(magic))
     unknown = "it is of another kind or cut short; for other data, see `mds import --help`"
     raise FormatError(
@@ -112,36 +120,36 @@ def _scan(cursor: Cursor) -> tuple[_Arrays, list[str]]:
     )
 
 
-def _scan_part(cursor: Cursor, name: str) -> StoredArray:
+def _scan_part(scanner: Scanner, name: str) -> StoredArray:
     with concerning(name):
-        return scan_array(cursor)
+        return scan_array(scanner)
 
 
-def _scan_bare(cursor: Cursor, head: bytes) -> _Arrays:
-    arrays = {"features_0": _scan_part(cursor, "features_0")}
+def _scan_bare(scanner: Scanner, head: bytes) -> _Arrays:
+    arrays = {"features_0": _scan_part(scanner, "features_0")}
     # Up to 0.4-rc3.10 a DataSet was its two arrays and nothing else.
-    if cursor.left and not head.startswith(LATER_MODES):
-        arrays["labels_0"] = _scan_part(cursor, "labels_0")
+    if scanner.left and not head.startswith(LATER_MODES):
+        arrays["labels_0"] = _scan_part(scanner, "labels_0")
     return arrays
 
 
-def _scan_multi_dataset(cursor: Cursor) -> tuple[_Arrays, list[str]]:
-    counts, arrays = cursor.unpack("4i"), {}
+def _scan_multi_dataset(scanner: Scanner) -> tuple[_Arrays, list[str]]:
+    counts, arrays = scanner.unpack("4i"), {}
     if min(counts) < 0:
         raise damaged(0, f"the numbers of arrays are {list(counts)}")
     for group, count in zip(_GROUPS, counts, strict=True):
         for name in map(group.format, range(count)):
-            array = _scan_part(cursor, name)
-            if not (name.endswith("_mask") and array.is_placeholder(cursor.file)):
+            array = _scan_part(scanner, name)
+            if not (name.endswith("_mask") and array.is_placeholder(scanner.file)):
                 arrays[name] = array
-    if cursor.peek(8) != METADATA_MARKER + STREAM_MAGIC:
+    if scanner.peek(8) != METADATA_MARKER + STREAM_MAGIC:
         return arrays, []
-    cursor.read(len(METADATA_MARKER))
+    scanner.read(len(METADATA_MARKER))
     return arrays, ["metadata"]
 
 
-def _scan_dataset(cursor: Cursor) -> tuple[_Arrays, list[str]]:
-    flags = cursor.integer("B")
+def _scan_dataset(scanner: Scanner) -> tuple[_Arrays, list[str]]:
+    flags = scanner.integer("B")
     present = [name for bit, name in enumerate(_DATASET_PARTS) if flags >> bit & 1]
     arrays = _Arrays()
     for name in present:
@@ -149,11 +157,11 @@ def _scan_dataset(cursor: Cursor) -> tuple[_Arrays, list[str]]:
             if "features_0" in arrays:
                 arrays.setdefault("labels_0", arrays["features_0"])
         elif name not in _LISTS:
-            arrays[name] = _scan_part(cursor, name)
+            arrays[name] = _scan_part(scanner, name)
     return arrays, [name for name in present if name in _LISTS]
 
 
-def _read_lists(cursor: Cursor, names: list[str], chosen: set[str]) -> dict[str, list[Any]]:
+def _read_lists(scanner: Scanner, names: list[str], chosen: set[str]) -> dict[str, list[Any]]:
     """Read on to the end of the file, unless only lists that nobody wants are left."""
     items: dict[str, list[Any]] = {}
     for position, name in enumerate(names):
@@ -162,19 +170,20 @@ def _read_lists(cursor: Cursor, names: list[str], chosen: set[str]) -> dict[str,
         import_extra("javaobj", "nd4j")
         from mds.interop.nd4j.java_reading import parse_stream, to_list
 
-        start = cursor.offset
+        start = scanner.offset
         try:
             with concerning(f"{name} from byte {start:,}"):
-                root = parse_stream(cursor)
+                root = parse_stream(scanner)
                 if name in chosen:
-                    items[name] = to_list(root, cursor.offset - start)
+                    items[name] = to_list(root, scanner.offset - start)
         except MdsError as error:
-            error.args = (f"{error}; to read the arrays alone, name them in only=[...]",)
+            remedy = worded("to read the arrays alone, name them in {}", "only=[...]", "--only")
+            reword(error, str(error), remedy)
             raise
-    if cursor.left:
+    if scanner.left:
         raise CorruptFileError(
-            f"the set ends at byte {cursor.offset:,}, but the file at byte {cursor.size:,}; "
-            "it is cut short or damaged, or several files were joined: save each on its own"
+            f"the set ends at byte {scanner.offset:,}, but the file at byte {scanner.size:,}",
+            "it is cut short or damaged, or several files were joined: save each on its own",
         )
     return items
 

@@ -1,19 +1,20 @@
 """From a set to a file that ND4J's `MultiDataSet.load` reads."""
 
-import io
 import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from mds.core import plain
+from mds.core import messagepack
 from mds.core.arguments import checked
 from mds.core.dtypes import Array, DType
 from mds.core.errors import concerning, warn
 from mds.core.schema import METADATA, FieldSchema, Role, Shape
-from mds.core.source import Source, check_unaltered, stream
-from mds.core.threads import CHUNK_BYTES
+from mds.core.sources.base import Source
+from mds.core.sources.memory import check_unaltered
+from mds.core.sources.streaming import stream
+from mds.core.threads import PORTION_BYTES
 from mds.dataset.sets import DataSet, source_of
 from mds.interop.nd4j.arrays import (
     check_holds,
@@ -22,9 +23,8 @@ from mds.interop.nd4j.arrays import (
     encode_header,
 )
 from mds.interop.nd4j.java_writing import encode_list
-from mds.storage.saving import require_file_name
-from mds.storage.sinks import Sink, StreamSink
-from mds.storage.targets import Target, is_file_object, to_place
+from mds.storage.io.sinks import Sink
+from mds.storage.io.targets import Target, require_file_name, to_location
 
 METADATA_MARKER = struct.pack(">i", 1)
 
@@ -33,11 +33,11 @@ _NAMES_SHOWN = 8
 
 
 class _Outgoing(NamedTuple):
-    """An array to write. Its chunks are read only as they are written."""
+    """An array to write. Its portions are read only as they are written."""
 
     dtype: DType
     shape: Shape
-    chunks: Iterable[Array]
+    portions: Iterable[Array]
 
 
 @checked
@@ -50,19 +50,14 @@ def write_nd4j(ds: DataSet, target: Target) -> None:
     Args:
         target: A path or a URL, which is replaced all or nothing, or a binary file object.
     """
-    if isinstance(target, io.TextIOBase):
-        raise TypeError("the target is open as text; open it with mode 'wb'")
+    location = to_location(target)
+    require_file_name(target)
     check_unaltered(source_of(ds))
     plan = _Plan(source_of(ds))
     if plan.changes:
         warn(f"ND4J's format cannot hold all of this set: {plan.summary()}")
-    if is_file_object(target):
-        plan.write(StreamSink(target))
-        getattr(target, "flush", lambda: None)()
-    else:
-        require_file_name(target, any_suffix=True)
-        with to_place(target).replacing(sync=True) as sink:
-            plan.write(sink)
+    with location.replacing(sync=True) as sink:
+        plan.write(sink)
 
 
 class _Plan:
@@ -120,25 +115,25 @@ class _Plan:
         if field.time_axis is not None and not _is_series(field):
             self._note("time_axis is dropped, as the rank is not 3", field.name)
 
-    def _values(self, field: FieldSchema, chunks: Iterable[Array]) -> _Outgoing:
+    def _values(self, field: FieldSchema, portions: Iterable[Array]) -> _Outgoing:
         shape = (self._source.length, *_time_last(field, field.shape))
-        return _Outgoing(field.dtype, shape, (_chunk_time_last(field, each) for each in chunks))
+        return _Outgoing(field.dtype, shape, (_portion_time_last(field, each) for each in portions))
 
-    def _mask(self, field: FieldSchema, chunks: Iterable[Array]) -> _Outgoing:
+    def _mask(self, field: FieldSchema, portions: Iterable[Array]) -> _Outgoing:
         length = self._source.length
         if field.mask is None:
             self._note("a mask of ones is added, as a neighbour has a mask", field.name)
             shape = (length, *[1] * len(field.shape))
             mask = _Outgoing(np.dtype(np.float32), shape, [np.ones(shape, np.float32)])
         else:
-            mask = _Outgoing(field.mask.dtype, (length, *field.mask.shape), chunks)
+            mask = _Outgoing(field.mask.dtype, (length, *field.mask.shape), portions)
         if _is_series(field):
             mask = self._series_mask(field, mask)
         if could_be_placeholder(mask.dtype, mask.shape):
-            (only,) = mask.chunks
+            (only,) = mask.portions
             if only.item() == -1:
                 self._note("a mask that is a single -1 stands for no mask", field.name)
-            mask = mask._replace(chunks=[only])
+            mask = mask._replace(portions=[only])
         return mask
 
     def _series_mask(self, field: FieldSchema, mask: _Outgoing) -> _Outgoing:
@@ -148,9 +143,11 @@ class _Plan:
         shape = (channels, steps) if is_full or _time_last(field, axes)[0] != 1 else (steps,)
         if field.mask and not is_full and field.mask.shape != (steps,):
             self._note("the mask of a series is spread to [N, T] or [N, C, T]", field.name)
-        turned = (_chunk_time_last(field, each.reshape(len(each), *axes)) for each in mask.chunks)
-        chunks = (np.broadcast_to(each, (len(each), *(1, *shape)[-2:])) for each in turned)
-        return _Outgoing(mask.dtype, (mask.shape[0], *shape), chunks)
+        turned = (
+            _portion_time_last(field, each.reshape(len(each), *axes)) for each in mask.portions
+        )
+        portions = (np.broadcast_to(each, (len(each), *(1, *shape)[-2:])) for each in turned)
+        return _Outgoing(mask.dtype, (mask.shape[0], *shape), portions)
 
     def write(self, sink: Sink) -> None:
         source = self._source
@@ -158,12 +155,12 @@ class _Plan:
         for group in self._groups:
             for array in group:
                 sink.write(encode_header(array.dtype, array.shape))
-                for chunk in array.chunks:
-                    for rows in _in_pieces(chunk):
+                for portion in array.portions:
+                    for rows in _in_pieces(portion):
                         sink.write(encode_elements(rows))
         if source.schema.has_metadata:
             sink.write(METADATA_MARKER)
-            batches = map(plain.decode_items, stream(source, METADATA))
+            batches = map(messagepack.decode_items, stream(source, METADATA))
             for piece in encode_list(source.length, batches):
                 sink.write(piece)
 
@@ -180,11 +177,11 @@ def _time_last(field: FieldSchema, shape: Shape) -> Shape:
     return shape[::-1] if _is_time_first(field) else shape
 
 
-def _chunk_time_last(field: FieldSchema, chunk: Array) -> Array:
-    return chunk.swapaxes(1, 2) if _is_time_first(field) else chunk
+def _portion_time_last(field: FieldSchema, portion: Array) -> Array:
+    return portion.swapaxes(1, 2) if _is_time_first(field) else portion
 
 
-def _in_pieces(chunk: Array) -> Iterator[Array]:
+def _in_pieces(portion: Array) -> Iterator[Array]:
     """Encoding copies, so a padded field or a spread mask goes a few megabytes at a time."""
-    step = max(1, CHUNK_BYTES // max(1, chunk[:1].nbytes))
-    return (chunk[start : start + step] for start in range(0, len(chunk), step))
+    step = max(1, PORTION_BYTES // max(1, portion[:1].nbytes))
+    return (portion[start : start + step] for start in range(0, len(portion), step))

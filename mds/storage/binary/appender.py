@@ -10,16 +10,16 @@ from contextlib import suppress
 
 from mds.core.errors import LockedError, SourceChangedError, concerning
 from mds.core.schema import Schema
-from mds.storage import atomic, system
-from mds.storage.binary.encoder import Encoder
+from mds.storage.binary.encoder import Encoder, begin_file
 from mds.storage.binary.manifest import ManifestReader
 from mds.storage.binary.records import HEADER_SIZE, SLOT_OFFSETS, Header, Slot, Trailer
-from mds.storage.codecs import Codec
-from mds.storage.documents import VERSION, needs_upgrade
-from mds.storage.files import ByteFile
-from mds.storage.limits import Limits
-from mds.storage.sinks import DescriptorSink, Sink
-from mds.storage.system import Descriptor, Locking
+from mds.storage.io import atomic, syscalls
+from mds.storage.io.readers import ByteFile
+from mds.storage.io.sinks import DescriptorSink, Sink
+from mds.storage.io.syscalls import Descriptor, Locking
+from mds.storage.layout.codecs import Codec
+from mds.storage.layout.limits import Limits
+from mds.storage.layout.schema_json import VERSION, needs_upgrade
 
 
 class Appender:
@@ -46,11 +46,11 @@ class Appender:
             return Schema()
         if not os.path.exists(self._path):
             self._create()
-        self._descriptor = system.open_to_update(self._path)
-        if system.try_lock(self._descriptor) == Locking.HELD_ELSEWHERE:
+        self._descriptor = syscalls.open_to_update(self._path)
+        if syscalls.try_lock(self._descriptor) == Locking.HELD_ELSEWHERE:
             raise LockedError(
-                f"{self._path} is being appended to by another Writer; wait for it to close, "
-                "or write a separate shard and merge them"
+                f"{self._path} is being appended to by another Writer",
+                "wait for it to close, or write a separate shard and merge them",
             )
         reader = self._manifest_reader()
         with concerning(self._path):
@@ -67,9 +67,7 @@ class Appender:
             suppress(FileExistsError),
             atomic.new_file(self._path, self._sync, replace=False) as descriptor,
         ):
-            sink = DescriptorSink(descriptor)
-            sink.write(Header.new().encode())
-            Encoder(sink, Codec.RAW).finish(Schema())
+            begin_file(DescriptorSink(descriptor), Codec.RAW).finish(Schema())
 
     def _manifest_reader(self) -> ManifestReader:
         return ManifestReader(_LockedFile(self._descriptor, self._path), Limits(), look_behind=0)
@@ -89,7 +87,7 @@ class Appender:
 
     def _cut_at(self, position: int) -> None:
         if os.fstat(self._descriptor.fileno()).st_size > position:
-            system.truncate(self._descriptor, position)
+            syscalls.truncate(self._descriptor, position)
 
     def publish(self, trailer: Trailer) -> None:
         """Show readers a commit that has been written in full."""
@@ -113,18 +111,21 @@ class Appender:
             return
         # One at a time and a damaged one first, so that a torn write always leaves a valid slot.
         for number in sorted(range(2), key=lambda each: header.slots[each] is not None):
-            system.write_at(self._descriptor, [slot.encode(header.preamble)], SLOT_OFFSETS[number])
+            syscalls.write_at(
+                self._descriptor, [slot.encode(header.preamble)], SLOT_OFFSETS[number]
+            )
             self._make_durable()
 
     def _make_durable(self) -> None:
         if self._sync:
-            system.sync(self._descriptor)
+            syscalls.sync(self._descriptor)
 
     def _check_unchanged(self) -> None:
-        if not system.is_file_at(self._descriptor, self._path):
+        if not syscalls.is_file_at(self._descriptor, self._path):
             raise SourceChangedError(
                 f"{self._path} was replaced or removed while a Writer had it open, so the rows "
-                "since the last commit are not in it; open a new Writer and append them again"
+                "since the last commit are not in it",
+                "open a new Writer and append them again",
             )
 
     def close(self) -> None:
@@ -135,7 +136,7 @@ class Appender:
         if self._new:
             self._new.close()
         elif hasattr(self, "_descriptor"):
-            system.release(self._descriptor)
+            syscalls.release(self._descriptor)
 
 
 def _identity(path: str) -> tuple[int, int] | None:
@@ -156,4 +157,4 @@ class _LockedFile(ByteFile):
         return os.fstat(self._descriptor.fileno()).st_size
 
     def read_some(self, offset: int, out: memoryview) -> int:
-        return system.read_at(self._descriptor, out, offset)
+        return syscalls.read_at(self._descriptor, out, offset)

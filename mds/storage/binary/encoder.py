@@ -12,9 +12,8 @@ import numpy as np
 from mds.core.dtypes import Array, Bytes
 from mds.core.progress import Meter
 from mds.core.schema import Key, Schema
-from mds.core.source import Source
+from mds.core.sources.base import Source
 from mds.core.threads import CPU_THREADS, ordered_map
-from mds.storage import codecs
 from mds.storage.binary.records import (
     ALIGNMENT,
     BLOCK,
@@ -24,16 +23,18 @@ from mds.storage.binary.records import (
     RUN,
     SPARE_MAGIC,
     TRAILER_SIZE,
+    Header,
     Tables,
     Trailer,
 )
-from mds.storage.blocks import checksum
-from mds.storage.codecs import Codec
-from mds.storage.documents import encode_layout, encode_schema
-from mds.storage.limits import SPARE_FROM_BYTES
-from mds.storage.runs import Run, in_multiples, runs_of
-from mds.storage.sinks import AlignedWriter, Sink
-from mds.storage.system import Buffer
+from mds.storage.io.sinks import AlignedWriter, Sink
+from mds.storage.io.syscalls import Buffer
+from mds.storage.layout import codecs
+from mds.storage.layout.codecs import Codec
+from mds.storage.layout.limits import SPARE_FROM_BYTES
+from mds.storage.layout.schema_json import encode_layout, encode_schema
+from mds.storage.layout.serialize import Run, in_multiples, serialize
+from mds.storage.read.blocks import checksum
 
 # Small enough that a random row costs little to check or fetch; large enough to compress well.
 BLOCK_BYTES = 64 << 10
@@ -127,7 +128,7 @@ class Encoder:
         self._runs += struct.pack("<QQQ", offset, count, blocks)
 
     def add_column(self, source: Source, key: Key, meter: Meter) -> None:
-        for run in runs_of(source, key):
+        for run in serialize(source, key):
             least_bytes = run.size if self.codec == Codec.RAW else 0
             self.add_run(run.count, least_bytes, _encoded(run, self.codec), meter)
 
@@ -142,13 +143,17 @@ class Encoder:
         layouts, document = b"[" + b",".join(self._layouts) + b"]", encode_schema(schema)
         tables = Tables(layouts, bytes(self._parts), bytes(self._runs), bytes(self._blocks))
         body, trailer = self._manifest(tables, document)
-        # What comes before the first rows counts as theirs, so that every large file has a spare.
-        start = self._start if self._previous and self._previous.rows else 0
-        if tables.parts and trailer.end - start >= SPARE_FROM_BYTES:
+        if tables.parts and self._deserves_spare(trailer):
             body, trailer = self._manifest(self._write_spare(tables, document), document)
         self._out.write(body + trailer.encode())
         self._out.flush()
         return trailer
+
+    def _deserves_spare(self, trailer: Trailer) -> bool:
+        """Later commits need twice the size, to keep the cost low in a file of many."""
+        if self._previous and self._previous.rows:
+            return trailer.end - trailer.start >= 2 * SPARE_FROM_BYTES
+        return trailer.end >= SPARE_FROM_BYTES
 
     def _write_spare(self, tables: Tables, document: bytes) -> Tables:
         """Add a run that holds the manifest as it would be if the commit ended here."""
@@ -182,6 +187,11 @@ class Encoder:
             len(tables.blocks) // BLOCK.itemsize,
             tables_checksum,
         )
+
+
+def begin_file(sink: Sink, codec: Codec) -> Encoder:
+    sink.write(Header.new().encode())
+    return Encoder(sink, codec)
 
 
 def _encoded(run: Run, codec: Codec) -> Iterator[Encoded]:

@@ -5,17 +5,21 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from mds.core.joined import Joined
+from mds.core.merge.attrs import UnitedAttrs
+from mds.core.merge.schema import resolve
 from mds.core.progress import Meter
-from mds.core.resolve import UnitedAttrs, resolve
 from mds.core.schema import Schema
-from mds.core.source import Source, read, total_bytes
+from mds.core.sources.base import Source
+from mds.core.sources.copying import materialize
+from mds.core.sources.memory import Memory, check_unaltered
+from mds.core.sources.streaming import total_bytes
 from mds.storage.binary.appender import Appender
 from mds.storage.binary.encoder import Encoder, Mark
 from mds.storage.binary.merging import add_merged
 from mds.storage.binary.records import Trailer
-from mds.storage.codecs import Codec
-from mds.storage.limits import check_writable
+from mds.storage.layout import codecs
+from mds.storage.layout.codecs import Codec
+from mds.storage.layout.limits import check_writable
 
 # Small batches wait until they fill this much, so that they share blocks.
 _BUFFER_BYTES = 32 << 20
@@ -58,6 +62,7 @@ class GrowingFile:
 
     def __init__(self, path: str, codec: Codec, *, replace: bool, sync: bool) -> None:
         self._path, self._codec = path, codec
+        codecs.prepare(codec)
         self._file = Appender(path, replace=replace, sync=sync)
 
     def open(self) -> None:
@@ -82,6 +87,8 @@ class GrowingFile:
 
     def append(self, source: Source) -> None:
         state = self._state
+        if source.table is not None:  # Of a view, only the rows that are copied are checked.
+            check_unaltered(source)
         if not source.length:
             if not state.rows and state.schema == Schema():
                 self._state = state._replace(schema=source.schema, has_changes=True)
@@ -102,7 +109,9 @@ class GrowingFile:
             state = state._replace(written=self._write([source], schema))
         else:
             # A copy, since the caller may fill the same arrays again.
-            batch = read(Joined([source], own), range(source.length))
+            batch = Memory(own, source.length, materialize(source).table)
+            if source.table is None:
+                check_unaltered(batch)
             state = state._replace(waiting=state.waiting.followed_by(batch, size))
         self._state = state._replace(
             schema=schema,

@@ -13,7 +13,7 @@ from mds.core.dtypes import Array, Ints
 from mds.core.errors import CorruptFileError
 from mds.core.rows import offsets_of
 from mds.core.schema import Schema
-from mds.core.source import Access
+from mds.core.sources.base import Access
 from mds.storage.binary.records import (
     ALIGNMENT,
     BLOCK,
@@ -27,15 +27,19 @@ from mds.storage.binary.records import (
     Header,
     Tables,
     Trailer,
-    damaged,
 )
-from mds.storage.blocks import checksum
-from mds.storage.codecs import Codec
-from mds.storage.documents import decode_layouts, decode_schema, malformed, needs_upgrade
-from mds.storage.files import ByteFile
-from mds.storage.index import MAX_COUNT, Blocks, Index, check_index, require
-from mds.storage.limits import Limits, check_limit
-from mds.storage.remote import RemoteFile
+from mds.storage.io.readers import ByteFile
+from mds.storage.layout.codecs import Codec
+from mds.storage.layout.index import MAX_COUNT, BlockTable, Index, check_index, require
+from mds.storage.layout.limits import Limits, check_limit
+from mds.storage.layout.schema_json import (
+    damaged,
+    decode_layouts,
+    decode_schema,
+    malformed,
+    needs_upgrade,
+)
+from mds.storage.read.blocks import checksum
 
 
 class Commit(NamedTuple):
@@ -62,7 +66,7 @@ class ManifestReader:
     def newest(self) -> tuple[Header, Trailer]:
         file = self._file
         # The size comes first: if the slots are still unpinned after it, nothing was appended yet.
-        size = None if isinstance(file, RemoteFile) else file.size()
+        size = None if file.access == Access.NETWORK else file.size()
         header = Header.decode(file.read(0, HEADER_SIZE))
         slot = header.newest
         if slot.end >= MAX_COUNT:
@@ -72,14 +76,14 @@ class ManifestReader:
                 raise file.cut_short(slot.end)
             trailer = self.trailer(slot.end)
             require(trailer.rows == slot.rows, "the header and the trailer count different rows")
-        elif isinstance(file, RemoteFile):
-            self._window = file.last(self._look_behind)
+        elif size is None:
+            self._window = file.tail(self._look_behind)
             end = Trailer.decode(self._window[-TRAILER_SIZE:]).end
             self._window_start = end - len(self._window)
             require(0 <= self._window_start < MAX_COUNT, "a trailer is not where it says it is")
             trailer = self.trailer(end)
         else:
-            trailer = self.trailer(size or 0)
+            trailer = self.trailer(size)
         return header, trailer
 
     def trailer(self, end: int, magic: bytes = END_MAGIC) -> Trailer:
@@ -152,7 +156,7 @@ class ManifestReader:
 
 
 @dataclass(frozen=True)
-class Manifest:
+class FileIndex:
     index: Index
     block_offsets: Ints
     padding: Ints
@@ -161,7 +165,7 @@ class Manifest:
     """The examples that each commit adds."""
 
 
-def build_manifest(commits: Sequence[Commit], schema: Schema, limits: Limits) -> Manifest:
+def build_index(commits: Sequence[Commit], schema: Schema, limits: Limits) -> FileIndex:
     """Join the commits' tables into one index. All checks work on whole tables, to stay fast."""
     parts, runs, table = (
         np.frombuffer(b"".join(getattr(commit.tables, name) for commit in commits), dtype)
@@ -181,7 +185,7 @@ def build_manifest(commits: Sequence[Commit], schema: Schema, limits: Limits) ->
         part_run_starts=_starts(parts["runs"]),
         run_counts=_counts(runs["count"]),
         run_block_starts=_starts(runs["blocks"]),
-        blocks=Blocks(
+        blocks=BlockTable(
             np.ascontiguousarray(table["checksum"]),
             table["stored"].astype(np.int64),
             table["decoded"].astype(np.int64),
@@ -201,7 +205,7 @@ def build_manifest(commits: Sequence[Commit], schema: Schema, limits: Limits) ->
     )
     check_index(index, limits)
     block_offsets, padding = _place_blocks(index, _counts(runs["offset"]), commits, commit_runs)
-    return Manifest(index, block_offsets, padding, np.diff(index.part_row_starts[commit_parts]))
+    return FileIndex(index, block_offsets, padding, np.diff(index.part_row_starts[commit_parts]))
 
 
 def _counts(numbers: Array) -> Ints:

@@ -3,38 +3,37 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import cast
 
 import numpy as np
 
-from mds.core.conform import needs_recoding
-from mds.core.joined import Joined
+from mds.core.merge.convert import needs_recoding
+from mds.core.merge.schema import fits
 from mds.core.progress import Meter
-from mds.core.resolve import fits
 from mds.core.schema import METADATA, Column, FieldSchema, Schema
-from mds.core.source import Chosen, Source
+from mds.core.sources.base import Source
+from mds.core.sources.concat import Concat
+from mds.core.sources.converted import Converted
+from mds.core.sources.selection import Selection
 from mds.core.threads import ordered_map
 from mds.storage.binary.encoder import Encoded, Encoder
 from mds.storage.binary.reader import BinaryFile
 from mds.storage.binary.records import BLOCK
-from mds.storage.blocks import BlockError
-from mds.storage.codecs import Codec
-from mds.storage.index import ArrayId
-from mds.storage.stored import Deferred
+from mds.storage.layout.codecs import Codec
+from mds.storage.layout.index import ArrayId
+from mds.storage.read.blocks import BlockError
 
 
 def add_merged(encoder: Encoder, sources: Sequence[Source], schema: Schema, meter: Meter) -> None:
     """Add sources that have been resolved to `schema`."""
-    opened = (
-        each.opened if isinstance(each, Deferred) else each for each in sources if each.length
-    )
-    for copies, group in groupby(opened, lambda each: _can_copy(each, schema, encoder.codec)):
+    segments = (each.opened() for source in sources for each in source.segments() if each.length)
+    for copies, group in groupby(segments, lambda each: _can_copy(each, schema, encoder.codec)):
         if copies:
             for file in group:
-                assert isinstance(file, BinaryFile)
-                _copy_parts(encoder, file, schema, meter)
+                _copy_parts(encoder, cast(BinaryFile, file), schema, meter)
         else:
             others = list(group)
-            encoder.add_source(Joined(others, _shortened(schema, others)), meter)
+            encoder.add_source(Concat(others, _shortened(schema, others)), meter)
 
 
 def _can_copy(source: Source, schema: Schema, codec: Codec) -> bool:
@@ -82,7 +81,7 @@ def _copy_parts(encoder: Encoder, file: BinaryFile, schema: Schema, meter: Meter
         with encoder.part(layout, len(rows)):
             for key in layout.columns:
                 if key != METADATA and key.field in recoded:
-                    encoder.add_column(Joined([Chosen(file, rows)], layout), key, meter)
+                    encoder.add_column(Converted(Selection(file, rows), layout), key, meter)
                     continue
                 depth = stored.columns[key].depth
                 for level in (depth, *range(depth)):
@@ -91,19 +90,19 @@ def _copy_parts(encoder: Encoder, file: BinaryFile, schema: Schema, meter: Meter
 
 
 def _copy_run(encoder: Encoder, file: BinaryFile, run: int, meter: Meter) -> None:
-    store, table = file.store, file.index.blocks
+    block_reader, table = file.block_reader, file.index.blocks
     blocks = np.arange(*file.index.run_block_starts[run : run + 2])
 
     def read(task: slice) -> Encoded:
         some = blocks[task]
         data = np.empty(table.stored[some].sum(), np.uint8)
-        store.read_stored(some, data)
+        block_reader.read_stored(some, data)
         columns = table.checksums, table.stored, table.decoded, table.codecs
         entries = np.rec.fromarrays([each[some] for each in columns], dtype=BLOCK)
         return Encoded(data.data, entries, int(table.decoded[some].sum()))
 
     try:
-        pieces = ordered_map(read, store.tasks(blocks), threads=1)
+        pieces = ordered_map(read, block_reader.tasks(blocks), threads=1)
         encoder.add_run(
             int(file.index.run_counts[run]), int(table.stored[blocks].sum()), pieces, meter
         )

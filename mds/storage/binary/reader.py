@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from mds.core.dtypes import Bytes, Ints
 from mds.core.errors import CorruptFileError, FormatError, concerning
+from mds.core.pickling import picklable
 from mds.core.progress import Meter
 from mds.core.rows import offsets_of
-from mds.core.source import Access
-from mds.storage.binary.manifest import Manifest, ManifestReader, build_manifest
-from mds.storage.binary.records import ALIGNMENT, HEADER_SIZE, Header, Trailer, damaged
-from mds.storage.blocks import BlockStore, checksum
-from mds.storage.cache import Session
-from mds.storage.codecs import Codec, decode_frames
-from mds.storage.files import ByteFile, LocalFile, Map, StreamFile, changed
-from mds.storage.index import check_attained, require
-from mds.storage.places import Place
-from mds.storage.stored import Stored
+from mds.core.sources.base import Access
+from mds.storage.binary.manifest import FileIndex, ManifestReader, build_index
+from mds.storage.binary.records import ALIGNMENT, HEADER_SIZE, Header, Trailer
+from mds.storage.io.locations import Location
+from mds.storage.io.readers import ByteFile, Map, changed
+from mds.storage.layout.codecs import Codec, decode_frames
+from mds.storage.layout.index import check_attained, require
+from mds.storage.layout.schema_json import damaged
+from mds.storage.read.blocks import BlockReader, checksum
+from mds.storage.read.deferred import Opener
+from mds.storage.read.session import Session
+from mds.storage.read.stored import Stored
 
 # Longer requests would leave other connections idle.
 _REQUEST_BYTES = 4 << 20
@@ -29,11 +32,11 @@ _REQUEST_BYTES = 4 << 20
 _READ_BYTES = 2 << 20
 
 
-class FileBlocks(BlockStore):
-    def __init__(self, file: ByteFile, manifest: Manifest, session: Session) -> None:
-        super().__init__(manifest.index, session, file.access)
-        self._file, self.manifest = file, manifest
-        self._offsets = manifest.block_offsets
+class FileBlockReader(BlockReader):
+    def __init__(self, file: ByteFile, file_index: FileIndex, session: Session) -> None:
+        super().__init__(file_index.index, session, file.access)
+        self._file, self.file_index = file, file_index
+        self._offsets = file_index.block_offsets
 
     def fetch(self, blocks: Ints) -> Sequence[Bytes]:
         starts = self._offsets[blocks]
@@ -68,10 +71,10 @@ class FileBlocks(BlockStore):
         starts, sizes = self._offsets[blocks], self.index.blocks.stored[blocks]
         edges = offsets_of(sizes)
         cuts = (np.diff(starts - edges[:-1]) != 0) | (np.diff(edges[:-1] // _READ_BYTES) != 0)
-        data, places, found = out.data, edges.tolist(), list[int]()
+        data, positions, found = out.data, edges.tolist(), list[int]()
         for first, stop in pairwise([0, *(np.flatnonzero(cuts) + 1).tolist(), len(blocks)]):
-            self._file.read_into(starts.item(first), data[places[first] : places[stop]])
-            found += [checksum(data[a:b]) for a, b in pairwise(places[first : stop + 1])]
+            self._file.read_into(starts.item(first), data[positions[first] : positions[stop]])
+            found += [checksum(data[a:b]) for a, b in pairwise(positions[first : stop + 1])]
         self.compare(blocks, found)
 
     def map(self) -> Map | None:
@@ -91,11 +94,15 @@ class BinaryFile(Stored):
     format = "mds"
 
     def __init__(
-        self, file: ByteFile, place: Place | None, session: Session, commit: Trailer | None = None
+        self,
+        file: ByteFile,
+        location: Location,
+        session: Session,
+        commit: Trailer | None = None,
     ) -> None:
         """Open the newest commit, or the given one, whatever has been appended since."""
         self.trailer: Trailer
-        self._file, self._place, self.session = file, place, session
+        self._file, self._location, self.session = file, location, session
         self.name, self.access = file.name, file.access
         self._manifest_reader = ManifestReader(file, session.limits)
         with concerning(self.name):
@@ -110,11 +117,10 @@ class BinaryFile(Stored):
         self.version, self.length = header.version, self.trailer.rows
         self.digest = f"{self.trailer.digest:016x}"
         # A remote index waits for the first read, to keep opening cheap.
-        if self.access != Access.NETWORK:
-            is_raw = not self.index.blocks.codecs.any()
-            self.access = Access.MAP if is_raw and isinstance(file, LocalFile) else Access.DISK
+        if self.access != Access.NETWORK and self.index.blocks.codecs.any():
+            self.access = Access.DISK
 
-    def open_store(self) -> FileBlocks:
+    def open_blocks(self) -> FileBlockReader:
         limits = self.session.limits
         # Another thread may be here too, and a reader's window serves only one.
         reader = vars(self).pop("_manifest_reader", None) or ManifestReader(self._file, limits)
@@ -123,25 +129,25 @@ class BinaryFile(Stored):
         except CorruptFileError:
             self._file.check_unchanged()
             raise
-        manifest = build_manifest(commits, self.schema, limits)
+        file_index = build_index(commits, self.schema, limits)
         require(
-            np.cumsum(manifest.commit_rows) == [commit.trailer.rows for commit in commits],
+            np.cumsum(file_index.commit_rows) == [commit.trailer.rows for commit in commits],
             "parts do not add up to the rows of their commit",
         )
-        check_attained(manifest.index)
-        return FileBlocks(self._file, manifest, self.session)
+        check_attained(file_index.index)
+        return FileBlockReader(self._file, file_index, self.session)
 
     @property
-    def store(self) -> FileBlocks:
-        assert isinstance(self.arrays.store, FileBlocks)
-        return self.arrays.store
+    def block_reader(self) -> FileBlockReader:
+        assert isinstance(self.arrays.block_reader, FileBlockReader)
+        return self.arrays.block_reader
 
-    def opener(self) -> Callable[[], Stored]:
-        if self._place is None or isinstance(self._file, StreamFile):
+    def opener(self) -> Opener:
+        if self._location.is_stream():
             raise TypeError(
                 f"a set that reads the stream {self.name} cannot be pickled; open a path"
             )
-        return partial(_reopen, self._place, self.session, self.trailer)
+        return FileOpener(self._location, self.session, self.trailer)
 
     def stored_bytes(self) -> int:
         return self.trailer.end
@@ -162,7 +168,7 @@ class BinaryFile(Stored):
         for trailer in reader.chain(self.trailer):
             if trailer.schema_offset >= trailer.start:
                 reader.schema_bytes(trailer)
-        gaps = [(a, b - a) for a, b in self.store.manifest.padding.T.tolist() if b > a]
+        gaps = [(a, b - a) for a, b in self.block_reader.file_index.padding.T.tolist() if b > a]
         for (start, _), padding in zip(gaps, self._file.read_many(gaps), strict=True):
             if padding.any():
                 raise damaged(
@@ -174,10 +180,17 @@ class BinaryFile(Stored):
         self._file.close()
 
 
-def _reopen(place: Place, session: Session, commit: Trailer) -> BinaryFile:
-    try:
-        file = place.file()
-        file.seal(commit.end, commit.encode())
-        return BinaryFile(file, place, session, commit)
-    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, FormatError):
-        raise changed(place.name) from None
+@picklable
+@dataclass(frozen=True)
+class FileOpener(Opener):
+    location: Location
+    session: Session
+    commit: Trailer
+
+    def open(self) -> BinaryFile:
+        try:
+            file = self.location.file()
+            file.seal(self.commit.end, self.commit.encode())
+            return BinaryFile(file, self.location, self.session, self.commit)
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, FormatError):
+            raise changed(self.location.name) from None

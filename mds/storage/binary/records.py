@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mds.core.errors import CorruptFileError, FormatError
-from mds.storage.blocks import checksum
-from mds.storage.documents import VERSION, check_version
+from mds.core.errors import CorruptFileError, FormatError, worded
+from mds.core.pickling import picklable
+from mds.storage.layout.schema_json import VERSION, check_version, damaged
+from mds.storage.read.blocks import checksum
 
 MAGIC = b"\x89MDS\r\n\x1a\n"
 END_MAGIC = MAGIC[::-1]
@@ -72,11 +73,13 @@ class Header(NamedTuple):
     @classmethod
     def decode(cls, data: bytes) -> Header:
         if not MAGIC.startswith(data[: len(MAGIC)]):
-            raise FormatError(f"not an .mds file: {_foreign(data)}")
+            seems_to_be, remedy = _foreign(data)
+            raise FormatError(f"not an .mds file: {seems_to_be}", remedy)
         if len(data) < HEADER_SIZE:
             raise CorruptFileError(
-                f"there are only {len(data)} bytes, less than a header; copy the file again "
-                "(a file object is read from its current position, so rewind it first)"
+                f"there are only {len(data)} bytes, less than a header",
+                "copy the file again (a file object is read from its current position, so rewind "
+                "it first)",
             )
         preamble = data[: _PREAMBLE.size]
         header = cls(preamble, _slots(preamble, data))
@@ -96,6 +99,7 @@ def _slots(preamble: bytes, header: bytes) -> tuple[Slot | None, ...]:
     )
 
 
+@picklable
 class Trailer(NamedTuple):
     """The last bytes of a commit, which spans `start` to `end`."""
 
@@ -180,26 +184,23 @@ class Tables(NamedTuple):
         return cls._make(data[start:stop] for start, stop in pairwise(edges))
 
 
-def damaged(problem: str) -> CorruptFileError:
-    return CorruptFileError(
-        f"{problem}; restore it from a copy. `mds recover` saves the rows that are intact"
-    )
-
-
-def _foreign(head: bytes) -> str:
+def _foreign(head: bytes) -> tuple[str, str]:
     """What a file without our magic seems to be, and what reads it."""
     nd4j_modes = (b"MIXED_DATA_TYPES", b"LONG_SHAPE", b"\x07JAVACPP", b"\x04HEAP", b"\x06DIRECT")
     if any(mode in head for mode in (*nd4j_modes, b"\x00\x05float", b"\x00\x06double")):
-        return "it looks like an ND4J file; read it with mds.read_nd4j"
+        remedy = worded("read it with {}", "mds.read_nd4j", "`mds import nd4j`")
+        return "it looks like an ND4J file", remedy
     if head.startswith((b"PK\x03\x04", b"\x89HDF")):
-        return "it is a zip or HDF5 file; read npz and HDF5 with mds.read_arrays"
+        remedy = worded("read npz and HDF5 with {}", "mds.read_arrays", "`mds import arrays`")
+        return "it is a zip or HDF5 file", remedy
     if head.startswith(b"\x93NUMPY"):
-        return "it is an .npy file; pass np.load(path) to mds.MultiDataSet"
+        return "it is an .npy file", "pass np.load(path) to mds.MultiDataSet"
     if sum(map(operator.eq, head, MAGIC)) == len(MAGIC) - 1:
-        return "one byte of its magic is wrong; if it was one, `mds recover` saves its rows"
+        return "one byte of its magic is wrong", "if it was one, `mds recover` saves its rows"
     if head.startswith(MAGIC[:4]):
-        return "its magic is altered, as by a transfer in text mode; copy it again as binary"
+        return "its magic is altered, as by a transfer in text mode", "copy it again as binary"
     return (
         f"it starts with {head[:8]!r}, not the magic {MAGIC!r}. MosaicML's streaming shards share "
-        "the extension but are another format; for other data, see `mds import --help`"
+        "the extension but are another format",
+        "for other data, see `mds import --help`. If it was an .mds file, try `mds recover`",
     )

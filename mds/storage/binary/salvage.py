@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from mds.core.errors import CorruptFileError, FormatError
 from mds.core.schema import Schema
-from mds.core.threads import CHUNK_BYTES
-from mds.storage.binary.manifest import Commit, Manifest, ManifestReader, build_manifest
-from mds.storage.binary.reader import FileBlocks
+from mds.core.sources.base import Access
+from mds.core.threads import PORTION_BYTES
+from mds.storage.binary.manifest import Commit, FileIndex, ManifestReader, build_index
+from mds.storage.binary.reader import FileBlockReader
 from mds.storage.binary.records import (
     END_MAGIC,
     HEADER_SIZE,
@@ -21,19 +22,10 @@ from mds.storage.binary.records import (
     Slot,
     Trailer,
 )
-from mds.storage.cache import Session
-from mds.storage.files import ByteFile
-from mds.storage.stored import Stored
-
-
-class Salvage(NamedTuple):
-    schema: Schema
-    stretches: list[tuple[int, Stored]]
-    """Each run of readable commits, with the number of its first row."""
-    rows: int
-    tail_unknown: bool
-    digest: str | None = None
-    """That of the trailer at the end of the file, if it is whole."""
+from mds.storage.io.readers import ByteFile
+from mds.storage.read.format import Salvage
+from mds.storage.read.session import Session
+from mds.storage.read.stored import Stored
 
 
 def salvage(file: ByteFile, session: Session) -> Salvage:
@@ -51,19 +43,19 @@ def salvage(file: ByteFile, session: Session) -> Salvage:
         if isinstance(header_error, FormatError):
             raise header_error
         raise CorruptFileError(
-            "no whole manifest is left, and without one the blocks cannot be told apart; "
-            "restore the file from a copy"
+            "no whole manifest is left, and without one the blocks cannot be told apart",
+            "restore the file from a copy",
         )
     # Commits after the newest whole schema may use classes that it does not name.
     newest, schema = with_schema
     commits = [commit for copies in found[newest:] if (commit := _first_whole(reader, copies))]
-    stretches = list(_stretches(commits[::-1], schema, file, session))
+    readable = list(_readable(commits[::-1], schema, file, session))
     last = found[0][0]
     # An appender pins the end first, so a file that is not pinned has only its first commit.
     is_last = last.end == size or (slot is not None and (slot.end or last.start == HEADER_SIZE))
     rows = max(slot.rows if slot else 0, last.rows)
     digest = f"{last.digest:016x}" if last.end == size else None
-    return Salvage(schema, stretches, rows, not is_last, digest)
+    return Salvage(schema, readable, rows, not is_last, digest)
 
 
 def _trailers(file: ByteFile, reader: ManifestReader, end: int) -> Iterator[list[Trailer]]:
@@ -96,7 +88,7 @@ def _previous_magic(file: ByteFile, end: int) -> int:
         data = file.read(start, end - start)
         if (found := max(data.rfind(END_MAGIC), data.rfind(SPARE_MAGIC))) >= 0:
             return start + found + len(END_MAGIC)
-        end, step = start + len(END_MAGIC) - 1, min(2 * step, CHUNK_BYTES)
+        end, step = start + len(END_MAGIC) - 1, min(2 * step, PORTION_BYTES)
     return 0
 
 
@@ -118,32 +110,32 @@ def _first_whole(reader: ManifestReader, copies: list[Trailer]) -> Commit | None
     return None
 
 
-def _stretches(
+def _readable(
     commits: list[Commit], schema: Schema, file: ByteFile, session: Session
 ) -> Iterator[tuple[int, Stored]]:
     """As few sources as will do: halve the commits until each half is whole and has no gap."""
     if not commits:
         return
     with suppress(CorruptFileError):
-        manifest = build_manifest(commits, schema, session.limits)
-        source = _Commits(file, manifest, session)
-        first = commits[0].trailer.rows - int(manifest.commit_rows[0])
+        file_index = build_index(commits, schema, session.limits)
+        source = _Commits(file, file_index, session)
+        first = commits[0].trailer.rows - int(file_index.commit_rows[0])
         if first >= 0 and first + source.length == commits[-1].trailer.rows:
             yield from [(first, source)] if source.length else []
             return
     if middle := len(commits) // 2:
-        yield from _stretches(commits[:middle], schema, file, session)
-        yield from _stretches(commits[middle:], schema, file, session)
+        yield from _readable(commits[:middle], schema, file, session)
+        yield from _readable(commits[middle:], schema, file, session)
 
 
 class _Commits(Stored):
-    def __init__(self, file: ByteFile, manifest: Manifest, session: Session) -> None:
-        self._store = FileBlocks(file, manifest, session)
-        self.name, self.access, self.session = file.name, file.access, session
-        self.schema, self.length = manifest.index.schema, int(manifest.commit_rows.sum())
+    def __init__(self, file: ByteFile, file_index: FileIndex, session: Session) -> None:
+        self._block_reader = FileBlockReader(file, file_index, session)
+        self.name, self.access, self.session = file.name, max(file.access, Access.DISK), session
+        self.schema, self.length = file_index.index.schema, int(file_index.commit_rows.sum())
 
-    def open_store(self) -> FileBlocks:
-        return self._store
+    def open_blocks(self) -> FileBlockReader:
+        return self._block_reader
 
     def opener(self) -> NoReturn:
         raise TypeError("salvaged commits cannot be opened again")

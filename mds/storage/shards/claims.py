@@ -15,9 +15,9 @@ import time
 from contextlib import suppress
 
 from mds.core.errors import LockedError
-from mds.storage import atomic, system
-from mds.storage.places import LocalPlace, Place
-from mds.storage.system import Descriptor, Locking
+from mds.storage.io import syscalls
+from mds.storage.io.locations import Location
+from mds.storage.io.syscalls import Descriptor, Locking
 
 _RUNNING, _COMMITTING = ".running.tmp", ".committing.tmp"
 NAMES = {_RUNNING, _COMMITTING}
@@ -29,24 +29,25 @@ _LONGEST_COMMIT_SECONDS = 3600
 class FolderLock:
     """Held by the one job that writes to a local folder. Elsewhere it does nothing."""
 
-    def __init__(self, folder: Place, sync: bool) -> None:
+    def __init__(self, folder: Location, sync: bool) -> None:
         self._folder, self._sync, self._process = folder, sync, os.getpid()
         self._path = folder.child(_LOCK).name
         self._descriptor: Descriptor | None = None
         self.is_held = False
 
     def acquire(self) -> None:
-        if not isinstance(self._folder, LocalPlace):
+        if not self._folder.local_path:
             return
-        atomic.make_folders(self._folder.name, self._sync)
+        self._folder.make_folder(self._sync)
         # The last holder deletes the file, so the one that we lock may be gone by then.
-        while not (self._descriptor and system.is_file_at(self._descriptor, self._path)):
-            self._descriptor = system.open_or_create(self._path)
-            outcome = system.try_lock(self._descriptor)
+        while not (self._descriptor and syscalls.is_file_at(self._descriptor, self._path)):
+            self._descriptor = syscalls.open_or_create(self._path)
+            outcome = syscalls.try_lock(self._descriptor)
             if outcome == Locking.HELD_ELSEWHERE:
                 raise LockedError(
-                    f"another job is writing to {self._folder.name}; wait for it, and run one job "
-                    "at a time in a folder (under several ranks, on one of them)"
+                    f"another job is writing to {self._folder.name}",
+                    "wait for it, and run one job at a time in a folder (under several ranks, on "
+                    "one of them)",
                 )
             self.is_held = outcome == Locking.TAKEN
 
@@ -54,28 +55,32 @@ class FolderLock:
         descriptor = self._descriptor
         if descriptor is None or descriptor.closed or os.getpid() != self._process:
             return
-        is_ours = self.is_held or system.try_lock(descriptor) != Locking.HELD_ELSEWHERE
-        if is_ours and system.is_file_at(descriptor, self._path):
+        is_ours = self.is_held or syscalls.try_lock(descriptor) != Locking.HELD_ELSEWHERE
+        if is_ours and syscalls.is_file_at(descriptor, self._path):
             with suppress(OSError):
                 os.unlink(self._path)
-        system.release(descriptor)
+        syscalls.release(descriptor)
 
 
-def begin(subfolder: Place, sync: bool) -> None:
+def begin(subfolder: Location, sync: bool) -> None:
     """Make the subfolder of a new job."""
-    if isinstance(subfolder, LocalPlace):
-        atomic.make_folders(subfolder.name, sync)
+    subfolder.make_folder(sync)
     subfolder.child(_RUNNING).put([b"running\n"], sync=False)
 
 
-def begin_commit(subfolder: Place) -> bool:
+def begin_commit(subfolder: Location) -> bool:
     """Whether the job may commit. If so, no other job will delete its shards."""
     subfolder.child(_COMMITTING).put([f"{time.time():.0f} {platform.node()}".encode()], sync=False)
     return subfolder.child(_RUNNING).exists()
 
 
-def revoke(subfolder: Place, lock: FolderLock) -> bool:
+def revoke(subfolder: Location, lock: FolderLock) -> bool:
     """Try to keep another job from committing. True if it cannot commit from now on."""
+    if not subfolder.entries():  # Its job may be just about to write RUNNING.
+        if subfolder.local_path:
+            with suppress(OSError):
+                os.rmdir(subfolder.local_path)
+        return False
     subfolder.child(_RUNNING).remove()
     (marker,) = subfolder.read_children([_COMMITTING])
     since, _, host = (marker or b"").decode(errors="replace").partition(" ")

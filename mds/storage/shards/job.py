@@ -12,21 +12,20 @@ from itertools import accumulate
 from mds.core.errors import CorruptFileError, MdsError, OccupiedError, SourceChangedError
 from mds.core.progress import Meter
 from mds.core.schema import Schema
-from mds.core.source import Source
+from mds.core.sources.base import Source
 from mds.core.threads import NETWORK_THREADS, run_all
-from mds.storage import atomic
-from mds.storage.binary.encoder import Encoder
-from mds.storage.binary.records import Header
-from mds.storage.codecs import Codec
-from mds.storage.limits import SPARE_FROM_BYTES, Limits, check_writable
-from mds.storage.places import LocalPlace, Place
+from mds.storage.binary.encoder import begin_file
+from mds.storage.io import atomic
+from mds.storage.io.locations import Location
+from mds.storage.layout.codecs import Codec
+from mds.storage.layout.limits import SPARE_FROM_BYTES, Limits, check_writable
 from mds.storage.shards import claims
 from mds.storage.shards.manifest import (
     NAME,
     SPARE,
     SUBFOLDER,
-    Manifest,
     Shard,
+    ShardManifest,
     committed_subfolder,
     shard_name,
 )
@@ -40,22 +39,21 @@ _SPILL = re.compile(r"[0-9]{5,}\.spill")
 class Job:
     """Where and how workers write. Each file appears whole, so a task may run twice."""
 
-    folder: Place
-    subfolder: Place
+    folder: Location
+    subfolder: Location
     codec: Codec
     sync: bool
     limits: Limits
     replaces: str | None
     """The subfolder of the set that was there when the job began."""
 
-    def spill(self, number: int) -> Place:
+    def spill(self, number: int) -> Location:
         return self.subfolder.child(f"{number:05}.spill")
 
     def write_shard(self, number: int, schema: Schema, parts: Iterable[Source]) -> Shard:
         check_writable(schema)
         with self.subfolder.child(shard_name(number)).replacing(self.sync) as sink:
-            sink.write(Header.new().encode())
-            encoder = Encoder(sink, self.codec)
+            encoder = begin_file(sink, self.codec)
             for part in parts:
                 encoder.add_source(part, Meter())
             trailer = encoder.finish(schema)
@@ -63,19 +61,21 @@ class Job:
 
     def commit(self, schemas: list[Schema], shards: Iterable[Shard]) -> None:
         """Make these shards the folder's set, and delete the set that they replace."""
-        manifest = Manifest(self.subfolder.base_name, schemas, sorted(shards, key=_number))
+        manifest = ShardManifest(self.subfolder.base_name, schemas, sorted(shards, key=_number))
         files = [self.subfolder.child(shard_name(shard.number)) for shard in manifest.shards]
         is_still_ours = claims.begin_commit(self.subfolder)
         if not is_still_ours or _committed(self.folder, self.limits) != self.replaces:
             raise SourceChangedError(
                 f"another job has written to {self.folder.name} since this one began, so this one "
-                "changed nothing; run one job at a time in a folder"
+                "changed nothing",
+                "run one job at a time in a folder",
             )
         present = set(self.subfolder.entries())
         for file in files:
             if file.base_name not in present:
                 raise SourceChangedError(
-                    f"{file.name} was written, but is not there; use storage that all workers share"
+                    f"{file.name} was written, but is not there",
+                    "use storage that all workers share",
                 )
         encoded = manifest.encode()
         sizes = accumulate((file.file().size() for file in files), initial=len(encoded))
@@ -93,7 +93,7 @@ def _number(shard: Shard) -> int:
     return shard.number
 
 
-def _committed(folder: Place, limits: Limits) -> str | None:
+def _committed(folder: Location, limits: Limits) -> str | None:
     with suppress(CorruptFileError):
         return committed_subfolder(folder, limits)
     return None
@@ -101,15 +101,16 @@ def _committed(folder: Place, limits: Limits) -> str | None:
 
 @contextmanager
 def new_job(
-    folder: Place, codec: Codec, sync: bool, limits: Limits, inputs: set[str]
+    folder: Location, codec: Codec, sync: bool, limits: Limits, inputs: Iterable[str]
 ) -> Iterator[Job]:
-    """Clear what killed jobs left, except the subfolders `inputs`. On an error, clear its own."""
+    """Clear what killed jobs left, except the files `inputs`. On an error, clear its own."""
     _require_usable(folder)
     subfolder = folder.child(f"mds-shards-{os.urandom(8).hex()}")
     lock = claims.FolderLock(folder, sync)
     try:
         lock.acquire()
-        others = set(filter(SUBFOLDER.fullmatch, folder.entries())) - inputs
+        others = set(filter(SUBFOLDER.fullmatch, folder.entries()))
+        others -= {os.path.basename(os.path.dirname(name)) for name in inputs}
         revoked = [name for name in others if claims.revoke(folder.child(name), lock)]
         _remove_uncommitted(folder, revoked, limits)
         replaces = _committed(folder, limits)
@@ -123,7 +124,7 @@ def new_job(
         raise
 
 
-def _require_usable(folder: Place) -> None:
+def _require_usable(folder: Location) -> None:
     try:
         entries = folder.entries()
         # An object store lists a file as its own only entry.
@@ -132,14 +133,13 @@ def _require_usable(folder: Place) -> None:
         entries, is_file = [], True
     if is_file or ZARR_ROOT in entries:
         raise OccupiedError(
-            f"{folder.name} is a file or a Zarr store; give the shard set a folder of its own"
+            f"{folder.name} is a file or a Zarr store", "give the shard set a folder of its own"
         )
-    if isinstance(folder, LocalPlace):
-        atomic.require_writable(folder.name)
-        atomic.require_writable(folder.child(NAME).name)
+    folder.require_writable()
+    folder.child(NAME).require_writable()
 
 
-def _remove_uncommitted(folder: Place, subfolders: Collection[str], limits: Limits) -> None:
+def _remove_uncommitted(folder: Location, subfolders: Collection[str], limits: Limits) -> None:
     """`subfolders` are of jobs that can no longer commit, though they may have done so already."""
     try:
         committed = committed_subfolder(folder, limits)
@@ -158,7 +158,7 @@ def _is_scratch(name: str) -> bool:
     return bool(_SPILL.fullmatch(name))
 
 
-def _remove_ours(subfolder: Place) -> None:
+def _remove_ours(subfolder: Location) -> None:
     """Delete a job's files, and its subfolder unless someone has put other files there."""
     with suppress(NotADirectoryError):
         entries = subfolder.entries()
@@ -166,5 +166,5 @@ def _remove_ours(subfolder: Place) -> None:
         subfolder.remove() if ours == entries else _remove(subfolder, ours)
 
 
-def _remove(folder: Place, names: Iterable[str]) -> None:
+def _remove(folder: Location, names: Iterable[str]) -> None:
     run_all(lambda name: folder.child(name).remove(), names, NETWORK_THREADS)

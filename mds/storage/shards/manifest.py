@@ -10,21 +10,22 @@ from typing import Annotated
 
 import msgspec
 
-from mds.core.errors import CorruptFileError, concerning
+from mds.core.errors import CorruptFileError, concerning, problem_of
+from mds.core.pickling import picklable
 from mds.core.schema import Schema
-from mds.storage.blocks import checksum
-from mds.storage.documents import (
+from mds.storage.io.locations import Location
+from mds.storage.layout.index import MAX_COUNT, require
+from mds.storage.layout.limits import Limits, check_limit
+from mds.storage.layout.schema_json import (
     VERSION,
-    Count,
+    StoredCount,
     check_version,
     decode_schema,
     encode_schema,
     needs_upgrade,
     parse,
 )
-from mds.storage.index import MAX_COUNT, require
-from mds.storage.limits import Limits, check_limit
-from mds.storage.places import Place
+from mds.storage.read.blocks import checksum
 
 NAME = "mds-shards.json"
 # Release 1.0 deletes this name when it begins a job, so it never leaves a stale copy.
@@ -33,12 +34,13 @@ SUBFOLDER = re.compile(r"mds-shards-[0-9a-f]{16}")
 MAX_SHARDS = 1_000_000
 
 
+@picklable
 class Shard(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    number: Count
-    rows: Count
+    number: StoredCount
+    rows: StoredCount
     digest: str
     """The digest of the file's last commit, which covers all of its content."""
-    schema: Count = 0
+    schema: StoredCount = 0
     """A position in the manifest's schemas."""
 
 
@@ -47,7 +49,7 @@ def shard_name(number: int) -> str:
 
 
 class _Versioned(msgspec.Struct):
-    mds_shards: tuple[Count, Count]
+    mds_shards: tuple[StoredCount, StoredCount]
 
 
 class _Envelope(_Versioned):
@@ -66,7 +68,7 @@ class _Set(_Requirements):
 
 
 @dataclass(frozen=True)
-class Manifest:
+class ShardManifest:
     subfolder: str
     """Drawn anew by each job, so it also tells one set from the next."""
     schemas: list[Schema]
@@ -78,14 +80,14 @@ class Manifest:
         return msgspec.json.encode(_Envelope(VERSION, _digest(body), msgspec.Raw(body))) + b"\n"
 
     @classmethod
-    def decode(cls, data: bytes, limits: Limits) -> Manifest:
+    def decode(cls, data: bytes, limits: Limits) -> ShardManifest:
         check_version(parse(data, _Versioned, "the manifest").mds_shards[0])
         envelope = parse(data, _Envelope, "the manifest")
         body = bytes(envelope.set)
         if _digest(body) != envelope.checksum:
             raise CorruptFileError(
-                "the manifest fails its checksum, so it was damaged, edited or reformatted; "
-                "restore it from a copy, or pass a list of the shards' paths to mds.reshard"
+                "the manifest fails its checksum, so it was damaged, edited or reformatted",
+                "restore it from a copy, or pass a list of the shards' paths to mds.reshard",
             )
         if unknown := parse(body, _Requirements, "the manifest").requires:
             raise needs_upgrade(f"the features {unknown!r:.200}")
@@ -104,23 +106,24 @@ def _digest(body: bytes) -> str:
     return f"{checksum(body):016x}"
 
 
-def read_manifest(folder: Place, limits: Limits, name: str = NAME) -> Manifest:
-    place = folder.child(name)
-    with concerning(place.name):
-        check_limit(limits, "manifest_bytes", place.file().size(), "the size of the manifest")
+def read_manifest(folder: Location, limits: Limits, name: str = NAME) -> ShardManifest:
+    location = folder.child(name)
+    with concerning(location.name):
+        check_limit(limits, "manifest_bytes", location.file().size(), "the size of the manifest")
         (data,) = folder.read_children([name])
         if data is None:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), place.name)
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), location.name)
         try:
-            return Manifest.decode(data, limits)
+            return ShardManifest.decode(data, limits)
         except CorruptFileError as error:
             raise CorruptFileError(
-                f"{str(error).partition(';')[0]}; restore it from a copy, try `mds recover` on "
-                "the folder, or pass a list of the shards' paths to mds.reshard"
+                problem_of(error),
+                "restore it from a copy, try `mds recover` on the folder, or pass a list of the "
+                "shards' paths to mds.reshard",
             ) from None
 
 
-def committed_subfolder(folder: Place, limits: Limits) -> str | None:
+def committed_subfolder(folder: Location, limits: Limits) -> str | None:
     """Where the folder's shards are now, if it has a manifest."""
     try:
         return read_manifest(folder, limits).subfolder

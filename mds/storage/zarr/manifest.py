@@ -8,12 +8,19 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from mds.core.errors import CorruptFileError, FormatError, MdsError
+from mds.core.errors import CorruptFileError, FormatError, MdsError, worded
 from mds.core.schema import METADATA, Column, Schema
-from mds.storage.blocks import checksum
-from mds.storage.codecs import Codec
-from mds.storage.documents import VERSION, Count, check_version, malformed, parse
-from mds.storage.index import ArrayId
+from mds.storage.layout.codecs import Codec
+from mds.storage.layout.index import ArrayId
+from mds.storage.layout.schema_json import (
+    VERSION,
+    StoredCount,
+    check_version,
+    damaged,
+    malformed,
+    parse,
+)
+from mds.storage.read.blocks import checksum
 
 ROOT = "zarr.json"
 # The copy of the root, in the first array's folder. No chunk has this name, but release 1.0 takes
@@ -29,22 +36,22 @@ _SAFE_NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 
 class ArrayEntry(msgspec.Struct):
     path: str
-    count: Count
-    chunk_rows: Count
+    count: StoredCount
+    chunk_rows: StoredCount
     metadata_checksum: str
     chunks: bytes
     """One `CHUNK` record for each chunk."""
 
 
-class Manifest(msgspec.Struct):
-    examples: Count
+class StoreManifest(msgspec.Struct):
+    examples: StoredCount
     schema: dict[str, Any]
     compression: str | None
     arrays: list[ArrayEntry]
 
 
 class _Versioned(msgspec.Struct):
-    version: tuple[Count, Count]
+    version: tuple[StoredCount, StoredCount]
 
 
 class Root(_Versioned, omit_defaults=True):
@@ -58,7 +65,7 @@ class Root(_Versioned, omit_defaults=True):
     """On object storage, the subfolder that holds the arrays until they are copied into place."""
 
     @classmethod
-    def of(cls, manifest: Manifest) -> Root:
+    def of(cls, manifest: StoreManifest) -> Root:
         document = msgspec.to_builtins(manifest)
         return cls(VERSION, _manifest_checksum(document), document)
 
@@ -88,14 +95,14 @@ class Root(_Versioned, omit_defaults=True):
             return False
         return (copy.checksum, copy.manifest) == (self.checksum, self.manifest)
 
-    def checked_manifest(self) -> Manifest:
+    def checked_manifest(self) -> StoreManifest:
         if self.manifest is None:
-            raise CorruptFileError("a save to it has not finished; wait for it, or save it again")
+            raise CorruptFileError("a save to it has not finished", "wait for it, or save it again")
         if _manifest_checksum(self.manifest) != self.checksum:
             raise damaged(f"the manifest in {ROOT} fails its checksum")
         if self.staged is not None and not re.fullmatch(r"\.[\w.]+\.tmp", self.staged):
             raise malformed(ROOT, "the staged folder is not inside the store")
-        return parse(msgspec.json.encode(self.manifest), Manifest, "the manifest")
+        return parse(msgspec.json.encode(self.manifest), StoreManifest, "the manifest")
 
 
 def _manifest_checksum(document: dict[str, Any]) -> str:
@@ -106,16 +113,10 @@ def hex_checksum(data: bytes) -> str:
     return f"{checksum(data):016x}"
 
 
-def damaged(problem: str) -> CorruptFileError:
-    return CorruptFileError(
-        f"{problem}; restore it from a copy, or save the rows that are intact with `mds recover`"
-    )
-
-
 def plain_zarr() -> FormatError:
     return FormatError(
-        "a plain Zarr store, not one that mds wrote; "
-        "read it with mds.read_arrays(path, features=...)"
+        "a plain Zarr store, not one that mds wrote",
+        worded("read it with {}", "mds.read_arrays(path, features=...)", "`mds import arrays`"),
     )
 
 

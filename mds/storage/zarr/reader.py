@@ -7,8 +7,9 @@ zeros, and cannot tell that two were swapped.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -17,18 +18,20 @@ import xxhash
 
 from mds.core.dtypes import Bytes, Ints
 from mds.core.errors import FormatError, MdsError, concerning
+from mds.core.pickling import picklable
 from mds.core.progress import Meter
 from mds.core.rows import offsets_of
-from mds.core.source import Access
-from mds.storage.blocks import BlockError, BlockStore
-from mds.storage.cache import Session
-from mds.storage.codecs import MAX_EXPANSION, Codec
-from mds.storage.documents import decode_schema, needs_upgrade
-from mds.storage.files import changed
-from mds.storage.index import MAX_COUNT, Blocks, Index, arrays_of, check_index, require
-from mds.storage.limits import check_limit
-from mds.storage.places import LocalPlace, Place
-from mds.storage.stored import Stored
+from mds.core.sources.base import Access
+from mds.storage.io.locations import Location
+from mds.storage.io.readers import changed
+from mds.storage.layout.codecs import MAX_EXPANSION, Codec
+from mds.storage.layout.index import MAX_COUNT, BlockTable, Index, arrays_of, check_index, require
+from mds.storage.layout.limits import check_limit
+from mds.storage.layout.schema_json import damaged, decode_schema, needs_upgrade
+from mds.storage.read.blocks import BlockError, BlockReader
+from mds.storage.read.deferred import Opener
+from mds.storage.read.session import Session
+from mds.storage.read.stored import Stored
 from mds.storage.zarr.manifest import (
     CHUNK,
     CODECS,
@@ -38,31 +41,27 @@ from mds.storage.zarr.manifest import (
     Chunking,
     Root,
     array_path,
-    damaged,
     hex_checksum,
 )
 
 
 class FoundRoot(NamedTuple):
-    folder: Place
+    folder: Location
     """The folder that holds the group."""
     path: str
     """Where in it `data` was read."""
     data: bytes
 
 
-def find_root(place: Place) -> FoundRoot | None:
-    candidates = [place]
-    if isinstance(place, LocalPlace) and not place.exists():
-        candidates = [place.aside(), place]
-    for folder in candidates:
+def find_root(location: Location) -> FoundRoot | None:
+    for folder in location.folders_to_try():
         (data,) = folder.read_children([ROOT])
         if data is not None:
             return FoundRoot(folder, ROOT, data)
     return None
 
 
-def find_spare(folder: Place) -> FoundRoot | None:
+def find_spare(folder: Location) -> FoundRoot | None:
     """Without the root, only a listing tells which array comes first."""
     paths = [f"{name}/{SPARE}" for name in sorted(folder.entries()) if name != ROOT]
     for path, data in zip(paths, folder.read_children(paths), strict=True):
@@ -92,8 +91,13 @@ class _Snapshot:
 class ZarrStore(Stored):
     format = "zarr"
 
-    def __init__(self, place: Place, found: FoundRoot, session: Session) -> None:
-        self._place, self.session, self.name, self.access = place, session, place.name, place.access
+    def __init__(self, location: Location, found: FoundRoot, session: Session) -> None:
+        self._location, self.session, self.name, self.access = (
+            location,
+            session,
+            location.name,
+            location.access,
+        )
         data = found.data
         with concerning(self.name):
             check_limit(session.limits, "manifest_bytes", len(data), "the size of the manifest")
@@ -106,7 +110,7 @@ class ZarrStore(Stored):
         self._root_bytes = len(data)
         _ = self.arrays
 
-    def open_store(self) -> _Chunks:
+    def open_blocks(self) -> _ChunkReader:
         manifest, arrays = self._manifest, arrays_of(self.schema)
         if manifest.compression not in CODECS:
             raise needs_upgrade(f"the compression {manifest.compression!r}")
@@ -138,7 +142,7 @@ class ZarrStore(Stored):
             part_run_starts=offsets_of([len(entries)]),
             run_counts=np.array([entry.count for entry in entries], np.int64),
             run_block_starts=offsets_of([len(each) for each in tables[1:]]),
-            blocks=Blocks(
+            blocks=BlockTable(
                 np.ascontiguousarray(table["checksum"]),
                 table["size"].astype(np.int64),
                 np.concatenate(sizes),
@@ -146,7 +150,7 @@ class ZarrStore(Stored):
             ),
         )
         check_index(index, self.session.limits)
-        return _Chunks(index, self.session, self._snapshot, chunkings)
+        return _ChunkReader(index, self.session, self._snapshot, chunkings)
 
     def check_documents(self) -> None:
         """We do not need the arrays' own documents, but other readers believe them."""
@@ -169,25 +173,30 @@ class ZarrStore(Stored):
                 problem = f"{path}, the copy of {ROOT}, is damaged, though the data is whole"
                 raise damaged(f"{self.name}: {problem}")
 
-    def opener(self) -> Callable[[], Stored]:
-        return partial(_reopen, self._place, self.session, self.digest)
+    def opener(self) -> Opener:
+        return StoreOpener(self._location, self.session, self.digest)
 
     def stored_bytes(self) -> int:
         return self._root_bytes + int(self.index.blocks.stored.sum())
 
 
-def _reopen(place: Place, session: Session, digest: str) -> ZarrStore:
-    try:
-        if (found := find_root(place)) and (
-            store := ZarrStore(place, found, session)
-        ).digest == digest:
-            return store
-    except FormatError:
-        pass
-    raise changed(place.name)
+@picklable
+@dataclass(frozen=True)
+class StoreOpener(Opener):
+    location: Location
+    session: Session
+    digest: str
+
+    def open(self) -> ZarrStore:
+        with suppress(FormatError):
+            found = find_root(self.location)
+            store = found and ZarrStore(self.location, found, self.session)
+            if store and store.digest == self.digest:
+                return store
+        raise changed(self.location.name)
 
 
-class _Chunks(BlockStore):
+class _ChunkReader(BlockReader):
     def __init__(
         self, index: Index, session: Session, snapshot: _Snapshot, chunkings: list[Chunking]
     ) -> None:
@@ -219,9 +228,9 @@ class _Chunks(BlockStore):
         if self.access == Access.NETWORK or self.index.blocks.codecs[blocks[0]] != Codec.RAW:
             super().load(blocks, outs)
             return
-        for place, out in enumerate(outs):
-            if not self._read_straight(int(blocks[place]), out):
-                super().load(blocks[place : place + 1], [out])
+        for number, out in enumerate(outs):
+            if not self._read_straight(int(blocks[number]), out):
+                super().load(blocks[number : number + 1], [out])
 
     def _read_straight(self, block: int, out: Bytes) -> bool:
         """Read a whole raw chunk into its final place. On failure, the plain path says why."""

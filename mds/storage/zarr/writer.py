@@ -9,14 +9,15 @@ import xxhash
 from mds.core.dtypes import INT64, Bytes, DType
 from mds.core.progress import Meter
 from mds.core.schema import Schema
-from mds.core.source import Access, Source
+from mds.core.sources.base import Access, Source
 from mds.core.threads import CPU_THREADS, NETWORK_THREADS, ordered_map
-from mds.storage import codecs
-from mds.storage.codecs import Codec
-from mds.storage.documents import encode_schema
-from mds.storage.limits import SPARE_FROM_BYTES
-from mds.storage.places import Place
-from mds.storage.runs import Run, in_multiples, runs_of
+from mds.storage.io.locations import Location
+from mds.storage.layout import codecs
+from mds.storage.layout.codecs import Codec
+from mds.storage.layout.limits import SPARE_FROM_BYTES
+from mds.storage.layout.schema_json import encode_schema
+from mds.storage.layout.serialize import Run, in_multiples, serialize
+from mds.storage.read.format import WriteOptions
 from mds.storage.zarr.manifest import (
     CHUNK,
     CODECS,
@@ -25,8 +26,8 @@ from mds.storage.zarr.manifest import (
     SPARE,
     ArrayEntry,
     Chunking,
-    Manifest,
     Root,
+    StoreManifest,
     array_path,
     hex_checksum,
 )
@@ -35,18 +36,17 @@ from mds.storage.zarr.manifest import (
 CHUNK_BYTES = 1 << 20
 
 
-def write_arrays(
-    source: Source, folder: Place, compression: str | None, sync: bool, meter: Meter
-) -> Root:
+def write_arrays(source: Source, options: WriteOptions, folder: Location) -> Root:
     """Write everything but the root document, which is returned."""
+    compression, sync, meter, _ = options
     schema, codec = source.schema, CODECS[compression]
     entries = [
         _write_array(run, schema, folder, codec, sync, meter)
         for key in schema.columns
-        for run in runs_of(source, key)
+        for run in serialize(source, key)
     ]
     document = msgspec.json.decode(encode_schema(schema))
-    root = Root.of(Manifest(source.length, document, compression, entries))
+    root = Root.of(StoreManifest(source.length, document, compression, entries))
     encoded = root.encode()
     sizes = (np.frombuffer(entry.chunks, CHUNK)["size"].sum(dtype=int) for entry in entries)
     if entries and len(encoded) + sum(sizes) >= SPARE_FROM_BYTES:
@@ -55,7 +55,7 @@ def write_arrays(
 
 
 def _write_array(
-    run: Run, schema: Schema, folder: Place, codec: Codec, sync: bool, meter: Meter
+    run: Run, schema: Schema, folder: Location, codec: Codec, sync: bool, meter: Meter
 ) -> ArrayEntry:
     rows = max(1, min(run.count, CHUNK_BYTES // max(1, run.column.item_bytes)))
     chunking = Chunking(array_path(schema, run.array), run.column, rows)

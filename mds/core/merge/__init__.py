@@ -1,0 +1,1 @@
+"""The rules by which sets merge: first their schemas, then their rows."""

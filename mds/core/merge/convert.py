@@ -1,0 +1,77 @@
+"""Moving one input's rows into the merged schema."""
+
+import numpy as np
+
+from mds.core.cached import cached
+from mds.core.dtypes import Array, Ints
+from mds.core.errors import concerning
+from mds.core.field import check_codes
+from mds.core.schema import METADATA, FieldSchema, Schema
+
+
+def needs_recoding(source: FieldSchema, target: FieldSchema) -> bool:
+    """Whether the source's codes mean other classes in the target."""
+    own, united = source.classes, target.classes
+    return (
+        own is not None and united is not None and own is not united and own != united[: len(own)]
+    )
+
+
+class Conversion:
+    """Casts, recodes and pads the rows of one field."""
+
+    def __init__(self, source: FieldSchema, target: FieldSchema) -> None:
+        self._source, self._target = source, target
+        self._recodes = needs_recoding(source, target)
+        self.is_identity = not self._recodes and (
+            (source.column, source.mask) == (target.column, target.mask)
+        )
+        self._own: tuple[slice, ...] = ()
+        self._padding: tuple[slice, ...] | None = None
+        if source.shape != target.shape and target.time_axis is not None:
+            before = (slice(None),) * (target.time_axis - 1)
+            steps = source.shape[target.time_axis - 1]
+            self._own, self._padding = (*before, slice(steps)), (*before, slice(steps, None))
+
+    @cached
+    def _new_codes(self) -> Array:
+        codes = self._target.codes
+        return np.array([codes[name] for name in self._source.classes or ()], self._target.dtype)
+
+    def recoded(self, values: Array) -> Array:
+        if not self._recodes:
+            return values
+        with concerning(f"field {self._source.name!r}"):
+            check_codes(values, self._source.classes or (), self._source.pad_value)
+        codes = values.astype(self._target.dtype)
+        named = (values >= 0) & (values < len(self._new_codes))
+        codes[named] = self._new_codes[values[named]]
+        return codes
+
+    def put_values(self, values: Array, out: Array, where: slice | Ints) -> None:
+        out[(where, *self._own)] = self.recoded(values)
+        if self._padding:
+            out[(where, *self._padding)] = self._target.fill()
+
+    def put_mask(self, mask: Array | None, out: Array, where: slice | Ints) -> None:
+        if mask is not None and self.is_identity:
+            out[where] = mask
+            return
+        out = self._target.aligned_mask(out, len(out))
+        own = 1 if mask is None else self._source.aligned_mask(mask, len(mask))
+        out[(where, *self._own)] = own
+        if self._padding:
+            out[(where, *self._padding)] = 0
+
+
+class Conversions(dict[str, Conversion]):
+    """For each field of `target`, how a source's rows get there."""
+
+    def __init__(self, source: Schema, target: Schema) -> None:
+        super().__init__({f.name: Conversion(source[f.name], f) for f in target.fields})
+        self.unchanged = {
+            key
+            for key in target.columns
+            if (source.has_metadata if key == METADATA else self[key.field].is_identity)
+        }
+        self.changes_nothing = self.unchanged == source.columns.keys() == target.columns.keys()

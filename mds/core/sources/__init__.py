@@ -1,0 +1,1 @@
+"""The one interface that carries all data, and the sources that need no I/O."""

@@ -1,0 +1,137 @@
+"""The one interface that carries all data."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from mds.core import ragged
+from mds.core.dtypes import Array, Ints
+from mds.core.pickling import picklable
+from mds.core.progress import Meter
+from mds.core.rows import Rows, as_index, in_steps
+from mds.core.schema import Key, Schema
+
+Table: TypeAlias = dict[Key, Any]
+"""Columns of equal length: each an array or a `Ragged`."""
+
+# Bounds the memory that the lengths of ragged rows take.
+ROWS_AT_ONCE = 1 << 17
+
+
+class Access(IntEnum):
+    """Where a source's rows come from, nearest first."""
+
+    MEMORY = 0
+    MAP = 1
+    """A local file whose rows need no decoding."""
+    DISK = 2
+    NETWORK = 3
+
+
+class Share(NamedTuple):
+    """The rows that one source gives to a read, and their positions in the result."""
+
+    source: Source
+    rows: Rows
+    positions: Rows
+
+
+class Source(ABC):
+    """Rows under a schema. A source never changes, and serves several threads at once.
+
+    A new kind of source sets `schema`, `length` and `access`, keeps its constructor's arguments as
+    attributes, and defines the three abstract methods. All else has a default that is right.
+    """
+
+    schema: Schema
+    length: int
+    access: Access
+    name: str | None = None
+    """The path or URL, if the source is one file or store."""
+    table: Table | None = None
+    """The columns themselves, if they lie in memory."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("mds."):
+            picklable(cls)
+
+    @abstractmethod
+    def children(self) -> Sequence[Source]:
+        """The sources that this one reads from."""
+
+    @abstractmethod
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        """These columns of these rows: new arrays, except for a range of a source in memory."""
+
+    @abstractmethod
+    def lengths(self, rows: Rows, key: Key) -> Ints:
+        """`[depth, N]`: each row's entries at each level of a ragged column. Reads no values."""
+
+    # What follows from the children.
+
+    def leaves(self) -> Iterator[Source]:
+        """The files, stores and arrays in memory that this source reads from."""
+        if not (children := self.children()):
+            yield self
+        for child in children:
+            yield from child.leaves()
+
+    def file_names(self) -> list[str]:
+        return [leaf.name for leaf in self.leaves() if leaf.name]
+
+    def verify(self, meter: Meter) -> None:
+        """Check every stored byte, advancing the meter by rows."""
+        for child in self.children():
+            child.verify(meter)
+
+    def close(self) -> None:
+        """Let go of open files and cached blocks."""
+        for child in self.children():
+            child.close()
+
+    # Overriding any of these only saves time or memory.
+
+    def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
+        """A ragged column, padded, and its mask."""
+        return ragged.pad(self.take(rows, [key])[key], range(len(rows)), fill)
+
+    def take_into(self, rows: Rows, out: Table, positions: Rows) -> None:
+        """Copy rows of the dense columns that `out` has to these positions in it."""
+        for key, column in self.take(rows, out.keys()).items():
+            out[key][as_index(positions)] = column
+
+    def sizes(self, rows: Rows, key: Key) -> list[int]:
+        """The number of rows, then their total entries at each ragged level."""
+        totals = np.zeros(self.schema.columns[key].depth, np.int64)
+        for some in in_steps(rows, ROWS_AT_ONCE) if len(totals) else ():
+            totals += self.lengths(some, key).sum(axis=1)
+        return [len(rows), *totals.tolist()]
+
+    def shares(self, rows: Rows) -> list[Share]:
+        """Which sources to ask for these rows. Each has this source's columns."""
+        return [Share(self, rows, range(len(rows)))] if len(rows) else []
+
+    def segments(self) -> Sequence[Source]:
+        """The sources that give this one, if laid end to end and converted to its schema."""
+        return [self]
+
+    def as_selection(self) -> tuple[Source, Rows]:
+        """A source that holds no row numbers, and the rows of it that give this one."""
+        return self, range(self.length)
+
+    def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
+        """A source that holds little else than these rows, and their numbers in it."""
+        return self, rows
+
+    def opened(self) -> Source:
+        """The file or store itself, if this source stands in for one."""
+        return self
+
+    def is_scattered(self) -> bool:
+        """Whether rows that are adjacent here may lie far apart where they are stored."""
+        return any(child.is_scattered() for child in self.children())

@@ -1,0 +1,78 @@
+"""Several sources end to end."""
+
+from collections.abc import Collection, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from mds.core.cached import cached
+from mds.core.dtypes import Ints
+from mds.core.rows import Rows, as_index, offsets_of
+from mds.core.schema import Key, Schema
+from mds.core.sources.base import Access, Share, Source, Table
+from mds.core.sources.converted import converted
+from mds.core.sources.copying import copy_shares, order_of
+from mds.core.sources.selection import excerpt
+
+
+class Concat(Source):
+    """`schema` must be one that every source fits. A `Concat` of others is as flat as they are."""
+
+    def __init__(self, sources: Sequence[Source], schema: Schema) -> None:
+        self._sources = [segment for source in sources for segment in source.segments()]
+        self._starts = offsets_of([source.length for source in self._sources])
+        self.schema, self.length = schema, int(self._starts[-1])
+        self.access = max(source.access for source in sources)
+
+    @cached
+    def _converted(self) -> list[Source]:
+        return converted(self._sources, self.schema)
+
+    def children(self) -> Sequence[Source]:
+        return self._sources
+
+    def segments(self) -> Sequence[Source]:
+        return self._sources
+
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        shares = self.shares(rows)
+        if len(shares) == 1 and (only := shares[0]).source.access != Access.MEMORY:
+            return only.source.take(only.rows, keys)
+        return copy_shares(self, shares, rows, keys, None)
+
+    def lengths(self, rows: Rows, key: Key) -> Ints:
+        counts = np.empty((self.schema.columns[key].depth, len(rows)), np.int64)
+        for source, own, positions in self.shares(rows):
+            counts[:, as_index(positions)] = source.lengths(own, key)
+        return counts
+
+    def sizes(self, rows: Rows, key: Key) -> list[int]:
+        if not (len(rows) and self.schema.columns[key].depth):
+            return super().sizes(rows, key)
+        each = (source.sizes(own, key) for source, own, _ in self.shares(rows))
+        return [sum(level) for level in zip(*each, strict=True)]
+
+    def shares(self, rows: Rows) -> list[Share]:
+        if not len(rows):
+            return []
+        sources = self._converted
+        if isinstance(rows, range):
+            first, last = self._starts.searchsorted([rows.start, rows.stop - 1], "right") - 1
+            shares = []
+            bounds = pairwise(self._starts[first : last + 2].tolist())
+            for source, (start, stop) in zip(sources[first : last + 1], bounds, strict=True):
+                low, high = max(start, rows.start), min(stop, rows.stop)
+                positions = range(low - rows.start, high - rows.start)
+                shares.append(Share(source, range(low - start, high - start), positions))
+            return shares
+        owners = self._starts.searchsorted(rows, "right") - 1
+        order = np.argsort(owners, kind="stable")
+        owners = owners[order]
+        own = rows[order] - self._starts[owners]
+        cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(rows)]
+        return [Share(sources[owners[a]], own[a:b], order[a:b]) for a, b in pairwise(cuts)]
+
+    def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
+        shares = self.shares(rows)
+        joined = Concat([excerpt(share.source, share.rows) for share in shares], self.schema)
+        return joined, range(len(rows)) if isinstance(rows, range) else order_of(shares)

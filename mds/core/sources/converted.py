@@ -1,0 +1,94 @@
+"""A source as it is seen in a merge: some of its fields, cast, recoded, padded and masked."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from mds.core import messagepack, ragged
+from mds.core.cached import cached
+from mds.core.dtypes import Array, Ints
+from mds.core.merge.convert import Conversions
+from mds.core.progress import Meter
+from mds.core.rows import Rows, as_index
+from mds.core.schema import METADATA, Key, Schema
+from mds.core.sources.base import Source, Table
+from mds.core.sources.copying import copy_dense
+from mds.core.sources.selection import excerpt
+
+
+class Converted(Source):
+    """`schema` must be one that the source fits. It may leave out fields."""
+
+    def __init__(self, source: Source, schema: Schema) -> None:
+        self._source, self.schema = source, schema
+        self.length, self.access = source.length, source.access
+
+    @cached
+    def conversions(self) -> Conversions:
+        return Conversions(self._source.schema, self.schema)
+
+    def children(self) -> Sequence[Source]:
+        return [self._source]
+
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        unchanged = self.conversions.unchanged
+        table = self._source.take(rows, [key for key in keys if key in unchanged])
+        if changed := [key for key in keys if key not in unchanged]:
+            dense = [key for key in changed if not self.schema.columns[key].depth]
+            table |= copy_dense(self, self.shares(rows), dense, Meter())
+            table |= {key: self._take_ragged(rows, key) for key in changed if key not in dense}
+        return table
+
+    def _take_ragged(self, rows: Rows, key: Key) -> ragged.Values:
+        if key == METADATA:
+            return messagepack.no_items(len(rows))
+        levels, items = ragged.unnest(self._source.take(rows, [key])[key])
+        items = self.conversions[key.field].recoded(items)
+        values: ragged.Values = ragged.nest(
+            levels, items.astype(self.schema[key.field].dtype, copy=False)
+        )
+        return values
+
+    def take_into(self, rows: Rows, out: Table, positions: Rows) -> None:
+        taken = self._source.take(rows, [key for key in out if key in self._source.schema.columns])
+        for key, column in out.items():
+            conversion = self.conversions[key.field]
+            if key.kind == "mask":
+                conversion.put_mask(taken.get(key), column, as_index(positions))
+            else:
+                conversion.put_values(taken[key], column, as_index(positions))
+
+    def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
+        if key in self.conversions.unchanged:
+            return self._source.take_padded(rows, key, fill)
+        return super().take_padded(rows, key, fill)
+
+    def lengths(self, rows: Rows, key: Key) -> Ints:
+        if key not in self._source.schema.columns:
+            return np.ones((1, len(rows)), np.int64)  # Absent metadata is one byte a row.
+        return self._source.lengths(rows, key)
+
+    def sizes(self, rows: Rows, key: Key) -> list[int]:
+        is_stored = key in self._source.schema.columns
+        return self._source.sizes(rows, key) if is_stored else super().sizes(rows, key)
+
+    def segments(self) -> Sequence[Source]:
+        return self._source.segments()
+
+    def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
+        return Converted(excerpt(self._source, rows), self.schema), range(len(rows))
+
+
+def converted(sources: Sequence[Source], schema: Schema) -> list[Source]:
+    """Each source with exactly the columns of `schema`, wrapped only if it needs to be."""
+    # Many sources share a schema, which is slow to hash or compare if it has many classes.
+    known: dict[int, Conversions] = {}
+    results = []
+    for source in sources:
+        if (conversions := known.get(id(source.schema))) is None:
+            conversions = known[id(source.schema)] = Conversions(source.schema, schema)
+        if not conversions.changes_nothing:
+            source = Converted(source, schema)
+            source.conversions = conversions
+        results.append(source)
+    return results

@@ -1,0 +1,44 @@
+"""The merge of several sources, as a source."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from mds.core.errors import concerning
+from mds.core.field import TimeAxis
+from mds.core.merge.attrs import UnitedAttrs
+from mds.core.merge.schema import resolve
+from mds.core.schema import Schema
+from mds.core.sources.base import Source
+from mds.core.sources.concat import Concat
+from mds.core.sources.memory import no_rows
+
+NO_SOURCES = Schema()
+"""The schema of a merge of nothing. It is told by identity from that of a set made empty."""
+
+
+def merged(
+    sources: Sequence[Source],
+    *,
+    fields: Iterable[str] | None = None,
+    time_axis: TimeAxis = None,
+    promote: bool = False,
+) -> Source:
+    """Resolve the schema of a merge. No data moves."""
+    fields = None if fields is None else list(fields)
+    filled = [(number, source) for number, source in enumerate(sources) if source.length]
+    filled = filled or [(0, sources[0] if sources else no_rows(NO_SOURCES))]
+    inputs: dict[Schema, str] = {}
+    seen: set[int] = set()
+    for number, source in filled:
+        # Slices of one set share a schema, which is slow to hash if it has many classes.
+        if id(source.schema) not in seen:
+            seen.add(id(source.schema))
+            name = source.name or f"input {number}"
+            with concerning(name), concerning("fields"):
+                schema = source.schema if fields is None else source.schema.only(fields)
+            inputs.setdefault(schema, name)
+    schema = resolve(inputs, time_axis=time_axis, promote=promote)
+    schema = replace(schema, encoded_attrs=UnitedAttrs(s.encoded_attrs for s in inputs).encoded())
+    if len(filled) == 1 and (only := filled[0][1]).schema == schema:
+        return only
+    return Concat([source for _, source in filled], schema)

@@ -1,0 +1,59 @@
+"""How much memory a source takes, and reading it a portion of a few megabytes at a time."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+
+from mds.core.dtypes import INT64, Ints
+from mds.core.rows import Rows, in_budgets, in_steps, pick
+from mds.core.schema import Column, Key
+from mds.core.sources.base import ROWS_AT_ONCE, Source
+from mds.core.threads import PORTION_BYTES
+
+
+def bytes_of(column: Column, sizes: list[int]) -> int:
+    """The memory that a column takes, given its `Source.sizes`."""
+    return sum(size + 1 for size in sizes[:-1]) * INT64.itemsize + sizes[-1] * column.item_bytes
+
+
+def column_bytes(source: Source, key: Key) -> int:
+    if source.table is not None:
+        return int(source.table[key].nbytes)
+    return bytes_of(source.schema.columns[key], source.sizes(range(source.length), key))
+
+
+def total_bytes(source: Source) -> int:
+    return sum(column_bytes(source, key) for key in source.schema.columns)
+
+
+def row_bytes(source: Source, keys: Collection[Key], rows: Rows) -> Ints:
+    """The memory that each row takes in these columns, and at least 1."""
+    sizes = np.full(len(rows), _dense_bytes(source, keys))
+    for key in keys:
+        if (column := source.schema.columns[key]).depth:
+            counts = source.lengths(rows, key)
+            sizes += (1 + counts[:-1].sum(axis=0)) * INT64.itemsize + counts[-1] * column.item_bytes
+    return sizes
+
+
+def _dense_bytes(source: Source, keys: Collection[Key]) -> int:
+    columns = (source.schema.columns[key] for key in keys)
+    return max(1, sum(column.item_bytes for column in columns if not column.depth))
+
+
+def portions(
+    source: Source, keys: Collection[Key], rows: Rows | None = None, budget: int = PORTION_BYTES
+) -> Iterator[Rows]:
+    """Cut rows (by default all) into portions that hold about `budget` bytes of these columns."""
+    rows = range(source.length) if rows is None else rows
+    if not any(source.schema.columns[key].depth for key in keys):
+        yield from in_steps(rows, max(1, budget // _dense_bytes(source, keys)))
+        return
+    for some in in_steps(rows, ROWS_AT_ONCE):
+        yield from (pick(some, each) for each in in_budgets(row_bytes(source, keys, some), budget))
+
+
+def stream(source: Source, key: Key) -> Iterator[Any]:
+    """One whole column, a portion at a time."""
+    return (source.take(rows, [key])[key] for rows in portions(source, [key]))

@@ -1,0 +1,188 @@
+"""Opening, loading, merging, verifying, recovering and comparing sets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, TypeAlias, TypedDict, Unpack, overload
+
+from mds.core import compare
+from mds.core.arguments import Names, checked
+from mds.core.errors import ArgumentError, SchemaError
+from mds.core.field import TimeAxis
+from mds.core.progress import Meter, Progress
+from mds.core.sources.base import Source
+from mds.core.sources.merging import NO_SOURCES, merged
+from mds.dataset.sets import DataSet, LazyDataSet, MultiDataSet, source_of
+from mds.storage.formats import FormatName
+from mds.storage.io.targets import StorageOptions, Target, to_location
+from mds.storage.layout.codecs import Compression
+from mds.storage.layout.limits import Limits
+from mds.storage.open import Finder
+from mds.storage.read.session import Session
+from mds.storage.recover import Recovery, find_intact
+from mds.storage.save import Destination
+
+Sources: TypeAlias = DataSet | Target | Iterable[DataSet | Target]
+
+
+def to_sources(sources: Sources, finder: Finder, storage_options: StorageOptions) -> list[Source]:
+    items: list[Any] = sources if isinstance(sources, list) else [sources]
+    opened: list[Source] = []
+    for item in items:
+        if isinstance(item, DataSet):
+            opened.append(source_of(item))
+        else:
+            opened += finder.find(to_location(item, storage_options))
+    return opened
+
+
+@checked
+def open(
+    sources: Sources,
+    *,
+    fields: Names | None = None,
+    time_axis: TimeAxis = None,
+    promote: bool = False,
+    storage_options: StorageOptions = None,
+    limits: Limits | None = None,
+) -> LazyDataSet:
+    """Open one source, or several as their merge, without reading any rows.
+
+    Args:
+        sources: A path, a URL, a glob, a folder, a binary file object or a set; or a list of them.
+        fields: Keep only these fields.
+        time_axis: A dict by name, or one axis for every rank-3 field that has none.
+        promote: Widen differing dtypes within signed, unsigned, float or complex.
+        storage_options: Passed to fsspec for a URL.
+        limits: Other bounds than the default ones.
+    """
+    session = Session(limits)
+    names = [fields] if isinstance(fields, str) else fields
+    opened = to_sources(sources, Finder(session), storage_options)
+    source = merged(opened, fields=names, time_axis=time_axis, promote=promote)
+    return LazyDataSet(source, session.limits)
+
+
+@checked
+def load(
+    sources: Sources,
+    *,
+    fields: Names | None = None,
+    time_axis: TimeAxis = None,
+    promote: bool = False,
+    storage_options: StorageOptions = None,
+    limits: Limits | None = None,
+    progress: Progress | None = None,
+) -> MultiDataSet:
+    """Read and verify whatever `open` takes, into memory of its own."""
+    return open(
+        sources,
+        fields=fields,
+        time_axis=time_axis,
+        promote=promote,
+        storage_options=storage_options,
+        limits=limits,
+    ).load(progress=progress)
+
+
+class _MergeOptions(TypedDict, total=False):
+    time_axis: TimeAxis
+    promote: bool
+    format: FormatName
+    compression: Compression
+    sync: bool
+    storage_options: StorageOptions
+    limits: Limits | None
+    progress: Progress | None
+
+
+@overload
+def merge(
+    sources: Sources, *, out: None = None, **options: Unpack[_MergeOptions]
+) -> MultiDataSet: ...
+@overload
+def merge(sources: Sources, *, out: Target, **options: Unpack[_MergeOptions]) -> LazyDataSet: ...
+@checked
+def merge(
+    sources: Sources,
+    *,
+    out: Target | None = None,
+    time_axis: TimeAxis = None,
+    promote: bool = False,
+    format: FormatName = None,
+    compression: Compression = None,
+    sync: bool = True,
+    storage_options: StorageOptions = None,
+    limits: Limits | None = None,
+    progress: Progress | None = None,
+) -> MultiDataSet | LazyDataSet:
+    """Join sets end to end, padding along each time axis and keeping masks right.
+
+    It takes what `open` takes. With `out` and the options of `save`, it streams to that target
+    and returns it opened; otherwise it returns a set in memory.
+    """
+    session = Session(limits)
+    if out is None:
+        if format or compression:
+            raise SchemaError("format and compression describe a file", "pass out= as well")
+        opened = to_sources(sources, Finder(session), storage_options)
+        source = merged(opened, time_axis=time_axis, promote=promote)
+        return LazyDataSet(source, session.limits).load(progress=progress)
+    destination = Destination(out, format, compression, sync, storage_options, progress)
+    opened = to_sources(sources, Finder(session, destination.location), storage_options)
+    source = merged(opened, time_axis=time_axis, promote=promote)
+    destination.save(source, keeps_parts=True)
+    if not destination.location.is_stream():  # A stream cannot be read back.
+        (source,) = Finder(session).open(destination.location)
+    return LazyDataSet(source, session.limits)
+
+
+@checked
+def verify(
+    source: Sources,
+    *,
+    storage_options: StorageOptions = None,
+    limits: Limits | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """Read every stored byte. On damage, raise a `CorruptFileError` with the fields and rows."""
+    opened = to_sources(source, Finder(Session(limits)), storage_options)
+    if all(each.schema is NO_SOURCES for each in opened):
+        raise ArgumentError(
+            "source is empty, so nothing was verified", "check the pattern behind it"
+        )
+    meter = Meter(progress, sum(each.length for each in opened))
+    for each in opened:
+        each.verify(meter)
+    meter.finish()
+
+
+@checked
+def recover(
+    source: Target,
+    out: Target,
+    *,
+    format: FormatName = None,
+    compression: Compression = None,
+    sync: bool = True,
+    storage_options: StorageOptions = None,
+    limits: Limits | None = None,
+    progress: Progress | None = None,
+) -> Recovery:
+    """Save every intact example of a damaged set to `out`, and say which rows are lost.
+
+    It never changes `source`. The options are those of `save`.
+    """
+    destination = Destination(out, format, compression, sync, storage_options, progress)
+    location = to_location(source, storage_options)
+    if destination.location.is_within(location):
+        raise SchemaError("recover never changes its input", "give out another path")
+    intact, report = find_intact(location, Session(limits))
+    destination.save(intact)
+    return report
+
+
+@checked
+def diff(a: DataSet, b: DataSet) -> list[str]:
+    """How two sets differ, in words. It is empty exactly when `a == b`."""
+    return list(compare.differences(source_of(a), source_of(b)))

@@ -1,0 +1,120 @@
+"""What `stratify`, `group` and `bucket_by` name, as one integer for each row."""
+
+from collections.abc import Hashable, Iterator, Mapping, Set, Sized
+from typing import Any
+
+import numpy as np
+
+from mds.core import messagepack
+from mds.core.dtypes import INT64, Array, Ints, cast_exactly, to_array
+from mds.core.errors import SchemaError, concerning
+from mds.core.ragged import Ragged
+from mds.core.schema import FieldSchema
+from mds.core.sources.base import Source
+from mds.core.sources.streaming import stream
+from mds.dataset.views import Metadata
+
+
+def codes(source: Source, criterion: Any, option: str) -> Ints | None:
+    """One code for each distinct value, in order of first appearance."""
+    if criterion is None:
+        return None
+    with concerning(option):
+        if isinstance(criterion, str) and criterion in source.schema:
+            field = source.schema[criterion]
+            if field.depth or field.time_axis is not None:
+                raise SchemaError(
+                    f"field {field.name!r} is a sequence, {field.column}",
+                    "name a field or give an array with one value for each example",
+                )
+            values = source.take(range(source.length), [field.values_key])[field.values_key]
+        else:
+            values = _per_example(source, criterion)
+        if isinstance(values, np.ndarray) and values.dtype != object:
+            return _array_codes(values)
+        seen: dict[Hashable, int] = {}
+        return np.fromiter((seen.setdefault(_key(value), len(seen)) for value in values), np.int64)
+
+
+def lengths(source: Source, criterion: Any) -> Ints:
+    """Each row's length: that of a ragged field, up to a mask's last valid step, or as given."""
+    if not source.length:
+        return np.empty(0, np.int64)
+    with concerning("bucket_by"):
+        if isinstance(criterion, str) and criterion in source.schema:
+            return _field_lengths(source, source.schema[criterion])
+        if isinstance(criterion, Ragged):
+            criterion = criterion.lengths
+        given = to_array(list(_per_example(source, criterion)))
+        if given.ndim != 1:
+            raise SchemaError(f"give one length for each example, found the shape {given.shape}")
+        if given.dtype.kind == "f" and np.isfinite(given).all():
+            return np.unique(given, return_inverse=True)[1]  # Only the order of lengths matters.
+        return cast_exactly(given, INT64)
+
+
+def ends(valid: Array) -> Ints:
+    """For each row of `[N, T]` booleans, the number of steps up to its last true one."""
+    found: Ints = (valid * np.arange(1, valid.shape[1] + 1)).max(axis=1, initial=0)
+    return found
+
+
+def _field_lengths(source: Source, field: FieldSchema) -> Ints:
+    if field.depth:
+        found: Ints = source.lengths(range(source.length), field.values_key)[0]
+        return found
+    if field.time_axis is None or field.mask is None:
+        raise SchemaError(
+            f"the rows of field {field.name!r}, {field.column}, all have one length",
+            "name a ragged field or one with a time_axis and a mask, or give an array of lengths",
+        )
+    others = tuple(axis for axis in field.axes if axis != field.time_axis)
+    steps, parts = field.shape[field.time_axis - 1], []
+    for mask in stream(source, field.mask_key):
+        valid = field.aligned_mask(mask, len(mask)).any(axis=others)
+        parts.append(ends(np.broadcast_to(valid, (len(mask), steps))))
+    return np.concatenate(parts)
+
+
+def _per_example(source: Source, criterion: Any) -> Any:
+    """The values under a metadata key, or those of an array."""
+    if isinstance(criterion, str):
+        return _under_key(source, criterion)
+    is_odd = isinstance(criterion, Mapping | Set | bytes | Ragged) or not isinstance(
+        criterion, Sized
+    )
+    if is_odd or getattr(criterion, "ndim", 1) == 0:
+        raise SchemaError(
+            f"expected a field's name, a metadata key or an array, found {criterion!r:.40}"
+        )
+    if len(criterion) != source.length:
+        raise SchemaError(
+            f"found {len(criterion)} values for {source.length} examples", "give one for each"
+        )
+    return np.asarray(criterion) if hasattr(criterion, "__array__") else criterion
+
+
+def _under_key(source: Source, key: str) -> Iterator[Any]:
+    missing = f"{key!r} is not among the fields {list(source.schema)}"
+    if not source.schema.has_metadata:
+        raise SchemaError(f"{missing}, and the set has no metadata")
+    for row, item in enumerate(Metadata(source)):
+        if not isinstance(item, dict) or key not in item:
+            raise SchemaError(
+                f"{missing}, nor a key in the metadata of row {row}, {item!r:.80}",
+                "name one that every example has, or give an array",
+            )
+        yield item[key]
+
+
+def _key(value: Any) -> Any:
+    value = messagepack.to_plain(value)
+    return (messagepack.canonical(value),) if isinstance(value, list | dict) else value
+
+
+def _array_codes(values: Array) -> Ints:
+    if values.dtype.kind == "V" and not values.dtype.names:
+        values = values.astype(np.float32)  # NumPy does not find the NaNs of bfloat16.
+    axis = 0 if values.size > len(values) else None  # Whole rows, such as one-hot labels.
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True, axis=axis)
+    return first.argsort().argsort()[inverse.ravel()]

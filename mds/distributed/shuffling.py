@@ -1,0 +1,220 @@
+"""A uniform shuffle of a set that fits in no memory, in two passes.
+
+Row `i` gets number `i` of the seed's random stream as its key, and the result is the rows in order
+of key. So nothing about the plan below can change it. The first pass reads loads of rows, and
+spills each one grouped into buckets by the keys' leading bits. The second reads a few buckets from
+every spill, sorts them, and writes shards.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from mds.core.display import format_bytes
+from mds.core.dtypes import Array, Bytes, Ints
+from mds.core.errors import LimitError, worded
+from mds.core.progress import Meter
+from mds.core.rows import in_budgets, offsets_of
+from mds.core.schema import Schema
+from mds.core.sources.base import Access, Source
+from mds.core.sources.memory import read
+from mds.core.sources.selection import Selection, excerpt
+from mds.core.sources.streaming import total_bytes
+from mds.core.threads import NETWORK_THREADS, ordered_map
+from mds.distributed.executors import Runner
+from mds.distributed.sizing import SizedRange, combined, measure
+from mds.distributed.spills import Keyed, join_records, read_records, write_spill
+from mds.storage.shards.job import Job
+from mds.storage.shards.manifest import Shard
+
+# A load is what a worker holds at once. The rest of its memory is for copies and buffers.
+_LOADS_PER_MEMORY = 3
+# Besides its bytes, a row in a load costs its key, its bucket and its place in the order.
+_ROW_OVERHEAD = 32
+# A bucket on the edge between two tasks is read by both, so it should be a small part of a load.
+_BUCKETS_PER_LOAD = 8
+# Fresh memory costs more than a copy into it, and the allocator reuses only small blocks. So
+# buckets and reads are no larger than it takes to hide the cost of each record and each request.
+_SMALL_BUCKET, _AMPLE_RECORD = 8 << 20, 512 << 10
+_AMPLE_READ = {Access.DISK: 1 << 20, Access.NETWORK: 64 << 20}
+# A set is cut into this many loads to keep workers busy, unless that makes them smaller than this.
+_WANTED_LOADS, _SMALL_LOAD = 8, 32 << 20
+# Each load is read from every spill. Past this many, those reads must not be smaller than this.
+_FEW_LOADS, _LEAST_READ = 256, 16 << 10
+
+
+def sort_keys(seed: int, rows: range) -> Array:
+    """NumPy keeps this stream frozen, and it can start at any row."""
+    return np.random.PCG64(seed).advance(rows.start).random_raw(len(rows))
+
+
+def sort_order(keys: Array, seed: int) -> Ints:
+    """Rows with one key are shuffled too, as keeping their order would favour it."""
+    order = np.argsort(keys)
+    ordered = keys[order]
+    for key in np.unique(ordered[1:][ordered[1:] == ordered[:-1]]):
+        tied = order[ordered.searchsorted(key) : ordered.searchsorted(key, "right")]
+        tied.sort()
+        np.random.RandomState([seed, *divmod(int(key), 1 << 32)]).shuffle(tied)
+    return order
+
+
+def write_shuffled(
+    source: Source, edges: list[int], seed: int, memory: int, job: Job, runner: Runner, meter: Meter
+) -> list[Shard]:
+    """Write shard `i` with the shuffled rows from `edges[i]` to `edges[i + 1]`."""
+    loads = _plan_loads(source, memory, runner)
+    buckets = _count_buckets(loads)
+    offsets_at = np.zeros(len(loads), np.int64)
+    rows, sizes = np.zeros((2, buckets), np.int64)
+
+    def add_spill(spilled: _Spilled) -> None:
+        offsets_at[spilled.number] = spilled.offsets[-1]
+        rows[:] += spilled.rows
+        sizes[:] += np.diff(spilled.offsets)
+        meter.advance(len(loads[spilled.number].rows))
+
+    scatters = (
+        partial(_scatter, job, number, excerpt(source, load.rows), load.rows, seed, buckets)
+        for number, load in enumerate(loads)
+    )
+    runner(scatters, add_spill)
+
+    shards: list[Shard] = []
+
+    def add_shards(written: list[Shard]) -> None:
+        shards.extend(written)
+        meter.advance(sum(shard.rows for shard in written))
+
+    spills, starts = _Spills(job, source.schema, seed, offsets_at), offsets_of(rows)
+    # Up to half of the memory, so that a load and the buckets on its edges take one round of reads.
+    load_bytes = min(memory // 2, len(loads) * _AMPLE_READ[job.folder.access])
+    shards_per_task = max(1, (len(edges) - 1) // len(loads))
+    gathers = (
+        _plan_gather(
+            spills, first, edges[first : first + shards_per_task + 1], starts, sizes, load_bytes
+        )
+        for first in range(0, len(edges) - 1, shards_per_task)
+    )
+    runner(gathers, add_shards)
+    return shards
+
+
+def _plan_loads(source: Source, memory: int, runner: Runner) -> list[SizedRange]:
+    most = max(1, memory // _LOADS_PER_MEMORY)
+    # Measured in pieces, so that loads come out nearly full however the inputs are cut.
+    piece = max(1, most // _BUCKETS_PER_LOAD)
+    # Ragged rows are known only once they are measured, so first refuse what is hopeless anyway.
+    dense = sum(column.item_bytes for column in source.schema.columns.values() if not column.depth)
+    _check_memory(source.length * max(dense, _ROW_OVERHEAD), memory)
+    pieces = measure(source, piece, runner, max(1, piece // _ROW_OVERHEAD))
+    total = max(sum(each.size for each in pieces), source.length * _ROW_OVERHEAD)
+    _check_memory(total, memory)
+    size = min(most, max(total // _WANTED_LOADS, _SMALL_LOAD))
+    return combined(pieces, size, size // _ROW_OVERHEAD)
+
+
+def _count_buckets(loads: list[SizedRange]) -> int:
+    total = sum(load.size for load in loads)
+    small = min(total // _SMALL_BUCKET, total // len(loads) // _AMPLE_RECORD)
+    return max(small, len(loads) * _BUCKETS_PER_LOAD)
+
+
+def _check_memory(total: int, memory: int) -> None:
+    needed = _LOADS_PER_MEMORY * min(total // _FEW_LOADS, math.isqrt(total * _LEAST_READ))
+    if memory < needed:
+        raise LimitError(
+            f"{memory:,} bytes of memory are too little to shuffle {format_bytes(total)} in two passes",
+            worded(
+                f"give {{}} at least {needed:,} bytes ({format_bytes(needed)}), and more is faster",
+                "memory=",
+                "--memory",
+            ),
+        )
+
+
+class _Spilled(NamedTuple):
+    number: int
+    rows: Ints
+    """For each bucket."""
+    offsets: Ints
+
+
+def _scatter(
+    job: Job, number: int, source: Source, rows: range, seed: int, buckets: int
+) -> _Spilled:
+    load, keys = read(source, range(source.length)), sort_keys(seed, rows)
+    # NumPy sorts the narrowest integers by radix.
+    bucket_of = ((keys >> 32) * buckets >> 32).astype(np.min_scalar_type(buckets))
+    counts = np.bincount(bucket_of, minlength=buckets)
+    order = np.argsort(bucket_of, kind="stable")
+    groups = (order[a:b] for a, b in pairwise(offsets_of(counts).tolist()))
+    records = (Keyed(keys[group], read(load, group)) for group in groups)
+    offsets = write_spill(job.spill(number), records, total_bytes(load))
+    return _Spilled(number, counts, offsets)
+
+
+@dataclass(frozen=True)
+class _Spills:
+    job: Job
+    schema: Schema
+    seed: int
+    offsets_at: Ints
+    """For each spill, where it lists its records."""
+
+    def sorted_buckets(self, buckets: range) -> Iterator[Source]:
+        def fetch(number: int) -> list[Bytes]:
+            return read_records(self.job.spill(number), int(self.offsets_at[number]), buckets)
+
+        threads = NETWORK_THREADS if self.job.folder.access == Access.NETWORK else 0
+        for records in zip(*ordered_map(fetch, range(len(self.offsets_at)), threads), strict=True):
+            keys, rows = join_records(records, self.schema)
+            yield Selection(rows, sort_order(keys, self.seed))
+
+
+def _plan_gather(
+    spills: _Spills, first_shard: int, edges: list[int], starts: Ints, sizes: Ints, load_bytes: int
+) -> partial[list[Shard]]:
+    """The task that writes these shards. `starts` has the first row of each bucket."""
+    low = int(starts.searchsorted(edges[0], "right")) - 1
+    high = int(starts.searchsorted(edges[-1], "left"))
+    loads = [range(low + r.start, low + r.stop) for r in in_budgets(sizes[low:high], load_bytes)]
+    skipped = edges[0] - int(starts[low])
+    return partial(_gather, spills, loads, skipped, first_shard, np.diff(edges).tolist())
+
+
+def _gather(
+    spills: _Spills, loads: list[range], skipped: int, first_shard: int, lengths: list[int]
+) -> list[Shard]:
+    queue = _Queue(bucket for load in loads for bucket in spills.sorted_buckets(load))
+    deque(queue.take(skipped), maxlen=0)  # They belong to the shard before.
+    return [
+        spills.job.write_shard(number, spills.schema, queue.take(length))
+        for number, length in enumerate(lengths, first_shard)
+    ]
+
+
+class _Queue:
+    """Sources end to end, handed out by count."""
+
+    def __init__(self, sources: Iterator[Source]) -> None:
+        self._sources = sources
+        self._rest: Source | None = None
+
+    def take(self, count: int) -> Iterator[Source]:
+        while count:
+            source = self._rest or next(self._sources)
+            used = min(count, source.length)
+            self._rest = (
+                Selection(source, range(used, source.length)) if used < source.length else None
+            )
+            count -= used
+            yield Selection(source, range(used))

@@ -1,0 +1,24 @@
+"""The storage formats. Nothing else above their own folders names one."""
+
+from typing import Literal, TypeAlias
+
+from mds.storage.binary.format import BinaryFormat
+from mds.storage.io.locations import Location
+from mds.storage.read.format import Format, SavedFormat
+from mds.storage.shards.format import ShardsFormat
+from mds.storage.zarr.format import ZarrFormat
+
+DEFAULT = BinaryFormat()
+FORMATS: list[Format] = [DEFAULT, ZarrFormat(), ShardsFormat()]
+"""In the order in which they are tried."""
+
+FormatName: TypeAlias = Literal["mds", "zarr"] | None
+
+SAVED = {each.name: each for each in FORMATS if isinstance(each, SavedFormat)}
+SUFFIXES = tuple(each.suffix for each in SAVED.values())
+MARKERS = {each.marker for each in FORMATS if each.marker}
+
+
+def format_by_suffix(location: Location) -> SavedFormat:
+    name = location.base_name.lower()
+    return next((each for each in SAVED.values() if name.endswith(each.suffix)), DEFAULT)

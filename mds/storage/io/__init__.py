@@ -1,0 +1,1 @@
+"""Bytes and locations. This layer knows no format, and nothing of sets."""

@@ -1,0 +1,232 @@
+"""Replacing a local file or folder all at once.
+
+Cleaning up is written as the last step of a `try` and again in its `except`, never in a `finally`,
+where Ctrl-C would cut it short. So each such step may run twice.
+"""
+
+import errno
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from mds.storage.io import syscalls
+from mds.storage.io.syscalls import Descriptor, Locking
+
+TEMPORARY_SUFFIX = ".tmp"
+_ASIDE_SUFFIX = ".aside"
+_NEW_FOLDER, _OLD_FOLDER = ".new", ".old"
+_STAGED_FILE = re.compile(r"[0-9a-f]{12}")
+
+
+def random_name() -> str:
+    return os.urandom(6).hex()
+
+
+def temporary_name(name: str, tag: str) -> str:
+    """A name that is hidden, and never taken for data."""
+    return f".{name[:48]}.{tag}{TEMPORARY_SUFFIX}"
+
+
+def staging_name(name: str) -> str:
+    """The folder in which all saves to `name` work, so that each finds what a killed one left."""
+    return temporary_name(name, "saving")
+
+
+def is_temporary(name: str) -> bool:
+    return name.startswith(".") and name.endswith((TEMPORARY_SUFFIX, _ASIDE_SUFFIX))
+
+
+def aside_name(name: str) -> str:
+    """Where an old folder waits while it is replaced in two steps."""
+    return f".{name}{_ASIDE_SUFFIX}"
+
+
+def original_name(name: str) -> str:
+    """The inverse of `aside_name`; any other name stays as it is."""
+    is_aside = name.startswith(".") and name.endswith(_ASIDE_SUFFIX)
+    return name[1 : -len(_ASIDE_SUFFIX)] if is_aside else name
+
+
+def make_folders(path: str, sync: bool) -> None:
+    if not os.path.isdir(path):
+        parent = os.path.dirname(path)
+        if parent != path:  # A missing drive is its own parent.
+            make_folders(parent, sync)
+        with suppress(FileExistsError):
+            syscalls.make_folder(path)
+        if sync:
+            syscalls.sync_folder(parent)
+
+
+def remove(path: str) -> None:
+    """Delete a file or a whole folder. `shutil.rmtree` leaks descriptors at Ctrl-C."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            for name in os.listdir(path):
+                remove(os.path.join(path, name))
+            os.rmdir(path)
+        else:
+            os.unlink(path)
+
+
+def require_writable(path: str) -> None:
+    """A rename would replace a read-only target all the same, and root may write to anything."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if not (os.stat(path).st_mode & 0o222 and os.access(path, os.W_OK)):
+            problem = "The target is read-only; make it writable, or choose another path"
+            raise PermissionError(errno.EACCES, problem, path)
+
+
+def require_no_folder(path: str) -> None:
+    if os.path.isdir(path):
+        raise not_a_file(path)
+
+
+def not_a_file(path: str) -> IsADirectoryError:
+    return IsADirectoryError(f"{path} is a folder; give the file a name of its own")
+
+
+class NewFile:
+    """A temporary file that takes the place of `target` when it is published.
+
+    It lies in the target's staging folder and is locked while it is open. A file there that is not
+    locked was left by a killed save, and the next save deletes it.
+    """
+
+    def __init__(self, target: str, sync: bool) -> None:
+        require_writable(target)
+        self.target, self._sync, self._process = os.path.realpath(target), sync, os.getpid()
+        self._parent, self._name = os.path.split(self.target)
+        self._staging = os.path.join(self._parent, staging_name(self._name))
+        self.path = os.path.join(self._staging, random_name())
+        self._descriptor: Descriptor | None = None
+
+    def open(self) -> Descriptor:
+        make_folders(self._parent, self._sync)
+        while True:
+            with suppress(FileNotFoundError):  # A rival save took the folder away. Try again.
+                self._prepare_staging()
+                self.path = os.path.join(self._staging, random_name())
+                self._descriptor = descriptor = syscalls.create(self.path)
+                is_ours = syscalls.try_lock(descriptor) != Locking.HELD_ELSEWHERE
+                if is_ours and syscalls.is_file_at(descriptor, self.path):
+                    if os.path.isfile(self.target):
+                        _copy_permissions(self.target, self.path)
+                    return descriptor
+            os.stat(self._parent)  # Without this folder, no try can succeed.
+
+    def _prepare_staging(self) -> None:
+        with suppress(FileExistsError):
+            syscalls.make_folder(self._staging)
+            return
+        if _is_own_folder(self._staging):
+            for name in filter(_STAGED_FILE.fullmatch, os.listdir(self._staging)):
+                _remove_if_abandoned(os.path.join(self._staging, name))
+        else:
+            self._staging = os.path.join(self._parent, temporary_name(self._name, random_name()))
+            syscalls.make_folder(self._staging)
+
+    def publish(self, *, replace: bool = True) -> None:
+        """Put the file in place, and leave it open. After an interrupt, call this again."""
+        assert self._descriptor is not None
+        if not syscalls.is_file_at(self._descriptor, self.target):
+            if self._sync:
+                syscalls.sync(self._descriptor)
+            (syscalls.rename if replace else syscalls.link)(self.path, self.target)
+        if self._sync:
+            syscalls.sync_folder(self._parent)
+        self._clear()
+
+    def close(self) -> None:
+        if os.getpid() == self._process:  # A forked child must leave its parent's work alone.
+            syscalls.release(self._descriptor)
+            self._clear()
+
+    def _clear(self) -> None:
+        with suppress(OSError):  # The folder stays while another save works in it.
+            _remove_staged(self.path)
+            os.rmdir(self._staging)
+
+
+def _is_own_folder(path: str) -> bool:
+    """Another user's folder may not be writable, and is not to be trusted."""
+    status = os.lstat(path)
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == syscalls.user_id()
+
+
+def _remove_if_abandoned(path: str) -> None:
+    with suppress(OSError), syscalls.open_to_update(path) as descriptor:
+        if syscalls.try_lock(descriptor) == Locking.TAKEN:
+            _remove_staged(path)
+
+
+def _remove_staged(path: str) -> None:
+    for suffix in (_NEW_FOLDER, _OLD_FOLDER, ""):
+        remove(path + suffix)
+
+
+@contextmanager
+def new_file(path: str, sync: bool, *, replace: bool = True) -> Iterator[Descriptor]:
+    """A temporary file that takes the place of `path` if the block ends well."""
+    require_no_folder(path)
+    new = NewFile(path, sync)
+    try:
+        yield new.open()
+        new.publish(replace=replace)
+        new.close()
+    except BaseException:
+        new.close()
+        raise
+
+
+@contextmanager
+def new_folder(path: str, sync: bool) -> Iterator[str]:
+    """A temporary folder that takes the place of `path` if the block ends well."""
+    lock = NewFile(path, sync)  # Never published: it shows that the folder beside it is in use.
+    try:
+        lock.open()
+        syscalls.make_folder(lock.path + _NEW_FOLDER)
+        yield lock.path + _NEW_FOLDER
+        _publish_folder(lock.path + _NEW_FOLDER, lock.target, lock.path + _OLD_FOLDER, sync)
+        lock.close()
+    except BaseException:
+        lock.close()
+        raise
+
+
+def _publish_folder(new: str, path: str, discarded: str, sync: bool) -> None:
+    parent, name = os.path.split(path)
+    _copy_permissions(path, new)
+    if sync:
+        for folder, _, _ in os.walk(new, topdown=False):
+            syscalls.sync_folder(folder)
+    aside = os.path.join(parent, aside_name(name))
+    if not os.path.exists(path):
+        syscalls.rename(new, path)
+    elif not syscalls.exchange(new, path):
+        _replace_in_two_steps(new, path, aside, sync)
+    if sync:
+        syscalls.sync_folder(parent)
+    if os.path.exists(aside):
+        syscalls.rename(aside, discarded)  # A kill must not leave half of it where readers look.
+
+
+def _replace_in_two_steps(new: str, path: str, aside: str, sync: bool) -> None:
+    """Between the steps, and after a kill between them, readers find the old folder aside."""
+    remove(aside)
+    try:
+        syscalls.rename(path, aside)
+        if sync:
+            syscalls.sync_folder(os.path.dirname(path))
+        syscalls.rename(new, path)
+    except BaseException:
+        with suppress(OSError):
+            syscalls.rename(aside, path)
+        raise
+
+
+def _copy_permissions(old: str, new: str) -> None:
+    with suppress(OSError):
+        os.chmod(new, stat.S_IMODE(os.stat(old).st_mode))

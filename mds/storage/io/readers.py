@@ -1,0 +1,217 @@
+"""Reading bytes at any offset of a local file or a file object."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import IO, Any, Generic, TypeVar
+
+import numpy as np
+
+from mds.core.dtypes import Bytes
+from mds.core.errors import CorruptFileError, SourceChangedError
+from mds.core.locks import Lock
+from mds.core.sources.base import Access
+from mds.storage.io import syscalls
+
+T = TypeVar("T")
+
+
+class Map:
+    """A file in memory."""
+
+    def __init__(self, buffer: Bytes) -> None:
+        self.buffer = buffer
+        self.attached: dict[object, Any] = {}
+
+
+class PerMap(Generic[T]):
+    """Something that is known about the bytes of a map, and goes when the map does."""
+
+    def get(self, mapped: Map) -> T | None:
+        return mapped.attached.get(self)
+
+    def set(self, mapped: Map, value: T) -> T:
+        mapped.attached[self] = value
+        return value
+
+
+class ByteFile(ABC):
+    name: str
+    access = Access.DISK
+    _seal: tuple[int, bytes] | None = None
+
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read_some(self, offset: int, out: memoryview) -> int:
+        """Fill `out`, and return how much of it there was before the file ended."""
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        if self.read_some(offset, out) < len(out):
+            raise self.cut_short(offset + len(out))
+
+    def read(self, offset: int, size: int) -> bytes:
+        """At most `size` bytes."""
+        out = memoryview(bytearray(size))
+        return bytes(out[: self.read_some(offset, out)])
+
+    def tail(self, size: int) -> bytes:
+        """At most `size` bytes from the end."""
+        return self.read(max(0, self.size() - size), size)
+
+    def read_many(self, spans: Sequence[tuple[int, int]]) -> list[Bytes]:
+        """Exactly `size` bytes from each `(offset, size)`."""
+        pieces = [np.empty(size, np.uint8) for _, size in spans]
+        for (offset, _), piece in zip(spans, pieces, strict=True):
+            self.read_into(offset, piece.data)
+        return pieces
+
+    def map(self) -> Map | None:
+        return None
+
+    def close(self) -> None:  # noqa: B027 (only local files hold anything)
+        """Release the descriptor. The next read opens the file again."""
+
+    def seal(self, end: int, last_bytes: bytes) -> None:
+        """Name the snapshot being read by the bytes that it ends with."""
+        self._seal = end, last_bytes
+
+    def check_unchanged(self) -> None:
+        if self._seal is not None:
+            end, last_bytes = self._seal
+            if self.size() < end or self.read(end - len(last_bytes), len(last_bytes)) != last_bytes:
+                raise changed(self.name)
+
+    def cut_short(self, wanted: int) -> CorruptFileError:
+        self.check_unchanged()
+        return CorruptFileError(
+            f"the file ends before byte {wanted:,}, so it was cut short",
+            "copy it again, or save its earlier commits with `mds recover`",
+        )
+
+
+def changed(name: str) -> SourceChangedError:
+    return SourceChangedError(
+        f"{name} was replaced or removed after it was opened", "open it again"
+    )
+
+
+class _Handle:
+    """An open descriptor. It closes with its last user, so eviction never disturbs a read."""
+
+    def __init__(self, descriptor: syscalls.Descriptor) -> None:
+        self.descriptor = descriptor
+        self.map: Map | None = None
+
+
+_open_files: weakref.WeakKeyDictionary[LocalFile, None] = weakref.WeakKeyDictionary()
+
+
+class LocalFile(ByteFile):
+    """The process keeps a bounded number of these open; the rest reopen when they are read."""
+
+    access = Access.MAP
+
+    def __init__(self, path: str) -> None:
+        self.name = path
+        self._handle: _Handle | None = None
+        self._open()
+
+    def _open(self) -> _Handle:
+        try:
+            handle = _Handle(syscalls.open_to_read(self.name))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            if self._seal is None:
+                raise
+            raise changed(self.name) from None
+        if self._seal is not None:
+            end, expected = self._seal
+            found = memoryview(bytearray(len(expected)))
+            syscalls.read_at(handle.descriptor, found, end - len(found))
+            if found != expected:
+                raise changed(self.name)
+        syscalls.bookkeeping.call(lambda: self._keep(handle))
+        return handle
+
+    def _keep(self, handle: _Handle) -> None:
+        # A map holds a second descriptor, and half of the limit is left to the program.
+        while len(_open_files) >= min(max(1, syscalls.open_file_limit() // 4), 16_384):
+            next(iter(_open_files))._drop()
+        _open_files[self], self._handle = None, handle
+
+    def _drop(self) -> None:
+        self._handle = None
+        _open_files.pop(self, None)
+
+    def size(self) -> int:
+        handle = self._handle or self._open()
+        return os.fstat(handle.descriptor.fileno()).st_size
+
+    def read_some(self, offset: int, out: memoryview) -> int:
+        handle = self._handle or self._open()
+        return syscalls.read_at(handle.descriptor, out, offset)
+
+    def map(self) -> Map | None:
+        handle = self._handle or self._open()
+        if handle.map is None and self._seal is not None:
+            self.check_unchanged()
+            mapped = mmap.mmap(handle.descriptor.fileno(), self._seal[0], access=mmap.ACCESS_READ)
+            handle.map = Map(np.frombuffer(mapped, np.uint8))
+        return handle.map
+
+    def close(self) -> None:
+        syscalls.bookkeeping.call(self._drop)
+
+
+def name_of(stream: IO[bytes]) -> str:
+    name = getattr(stream, "name", None)
+    return name if isinstance(name, str) else f"<{type(stream).__name__}>"
+
+
+class StreamFile(ByteFile):
+    """A caller's file object, from where it stands now. It is never closed for them."""
+
+    def __init__(self, stream: IO[bytes], *, spool: bool = False) -> None:
+        self.name = name_of(stream)
+        if not isinstance(stream.read(0), bytes):
+            raise TypeError(f"{self.name} is open as text; open it with mode 'rb'")
+        if spool or not (hasattr(stream, "seekable") and stream.seekable()):
+            stream = self._spool(stream)
+        self._stream, self._start = stream, stream.tell()
+        self._lock, self._process = Lock(), os.getpid()
+
+    def _spool(self, pipe: IO[bytes]) -> IO[bytes]:
+        """The manifest comes last, so a pipe is first copied to an unnamed temporary file."""
+        import shutil
+        import tempfile
+
+        copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
+        weakref.finalize(self, copy.close)
+        shutil.copyfileobj(pipe, copy, 1 << 20)
+        copy.seek(0)
+        return copy
+
+    def size(self) -> int:
+        return self._lock.call(self._size)
+
+    def _size(self) -> int:
+        self._stream.seek(0, os.SEEK_END)
+        return self._stream.tell() - self._start
+
+    def read_some(self, offset: int, out: memoryview) -> int:
+        if os.getpid() != self._process:
+            raise TypeError(f"processes cannot share the file object {self.name}; open a path")
+        return self._lock.call(lambda: self._read_some(offset, out))
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        self._stream.seek(self._start + offset)
+        done = 0
+        while done < len(out) and (data := self._stream.read(len(out) - done)):
+            out[done : done + len(data)] = data
+            done += len(data)
+        return done

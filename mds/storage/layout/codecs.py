@@ -1,0 +1,90 @@
+"""Compression of one block, with the size checks that numcodecs leaves to its callers."""
+
+from enum import IntEnum
+from functools import cache
+from typing import Any, Literal, TypeAlias
+
+from mds.core.dtypes import Bytes
+
+Compression: TypeAlias = Literal["zstd", "lz4"] | None
+
+# No codec here expands further: zstd writes 128 KiB of one value in 4 bytes.
+MAX_EXPANSION = 1 << 15
+ZSTD_LEVEL = 1
+BLOSC_LEVEL = 5
+
+
+class Codec(IntEnum):
+    """The first three are numbered as in `.mds` files. Zarr has LZ4 only inside Blosc."""
+
+    RAW = 0
+    ZSTD = 1
+    LZ4 = 2
+    BLOSC_LZ4 = 255
+
+
+def to_codec(compression: Compression) -> Codec:
+    return {None: Codec.RAW, "zstd": Codec.ZSTD, "lz4": Codec.LZ4}[compression]
+
+
+@cache
+def _implementation(codec: int) -> Any:
+    import numcodecs
+
+    if codec == Codec.BLOSC_LZ4:
+        return numcodecs.Blosc("lz4", BLOSC_LEVEL, numcodecs.Blosc.NOSHUFFLE)
+    return numcodecs.Zstd(ZSTD_LEVEL) if codec == Codec.ZSTD else numcodecs.LZ4()
+
+
+def prepare(codec: Codec) -> None:
+    """Import the codec now. A signal handler cannot finish an import that it has interrupted."""
+    if codec != Codec.RAW:
+        _implementation(codec)
+
+
+def encode(codec: int, data: Bytes) -> memoryview:
+    return data.data if codec == Codec.RAW else memoryview(_implementation(codec).encode(data))
+
+
+def decode(codec: int, stored: Bytes, out: Bytes) -> bool:
+    """Fill `out`. False if `stored` does not decode to exactly that much."""
+    return _claimed_size(codec, stored) == len(out) and _fill(codec, stored, out)
+
+
+def decode_frames(stored: Bytes, starts: list[int], sizes: list[int], out: Bytes) -> bool:
+    """As `decode` for Zstandard blocks end to end: one call leaves the GIL to other threads."""
+    claims = [_claimed_size(Codec.ZSTD, stored[start:]) for start in starts]
+    return claims == sizes and _fill(Codec.ZSTD, stored, out)
+
+
+def _fill(codec: int, stored: Bytes, out: Bytes) -> bool:
+    if codec == Codec.RAW:
+        out[:] = stored
+        return True
+    try:
+        _implementation(codec).decode(stored, out)
+    except (RuntimeError, ValueError):
+        return False
+    return True
+
+
+def _claimed_size(codec: int, stored: Bytes) -> int | None:
+    """numcodecs accepts a frame that is smaller than `out`, and leaves the rest as it was."""
+    if codec == Codec.RAW:
+        return len(stored)
+    head = stored[:18].tobytes()
+    if codec == Codec.LZ4:
+        return _number(head[:4])
+    if codec == Codec.BLOSC_LZ4:
+        return _number(head[4:8]) if _number(head[12:16]) == len(stored) >= 16 else None
+    if len(head) < 6 or head[:4] != b"\x28\xb5\x2f\xfd":
+        return None
+    # RFC 8878, section 3.1.1.1.
+    single_segment = head[4] >> 5 & 1
+    start = 6 - single_segment + (0, 1, 2, 4)[head[4] & 3]
+    width = (single_segment, 2, 4, 8)[head[4] >> 6]
+    return _number(head[start : start + width]) + (256 if width == 2 else 0) if width else None
+
+
+def _number(data: bytes) -> int:
+    return int.from_bytes(data, "little")

@@ -1,0 +1,82 @@
+"""How much a file may ask of its reader."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from mds.core.arguments import Amount, check
+from mds.core.errors import LimitError, problem_of, worded
+from mds.core.pickling import picklable
+from mds.core.schema import Schema
+from mds.storage.io import syscalls
+
+# From this size on, a commit, a store or a shard set holds a second copy of its manifest.
+SPARE_FROM_BYTES = 10**6
+
+
+@picklable
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Bounds that are checked before anything is allocated.
+
+    Attributes:
+        manifest_bytes: The schema and the block tables of one file.
+        fields: Fields in a set.
+        rank: Axes of a field, ragged ones included.
+        nesting: Ragged levels of a field.
+        block_bytes: One decoded block. A block holds whole rows, so this bounds a row too.
+        examples: Examples in one file.
+        load_bytes: The result of one `load`. `None` means the machine's memory.
+        cache_bytes: Decoded blocks that a lazy set keeps, for compressed or remote data.
+    """
+
+    _described_as: ClassVar[str] = "an mds.Limits"
+
+    manifest_bytes: int = 1 << 30
+    fields: int = 100_000
+    rank: int = 32
+    nesting: int = 16
+    block_bytes: int = 1 << 30
+    examples: int = 10**12
+    load_bytes: int | None = None
+    cache_bytes: int = 256 << 20
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check(name, value, Amount | None if name == "load_bytes" else Amount)
+
+
+def check_limit(limits: Limits, name: str, found: int, what: str) -> None:
+    allowed = getattr(limits, name)
+    if allowed is None:
+        allowed = syscalls.physical_memory()
+    if found > allowed:
+        way_out = "read it in parts with mds.open, or " if name == "load_bytes" else ""
+        raise LimitError(
+            f"{what} is {found:,}, past the limit of {allowed:,}",
+            worded(
+                way_out + "if you trust it, pass {}",
+                f"limits=mds.Limits({name}=...)",
+                f"--limit {name}=N",
+            ),
+        )
+
+
+def check_schema(limits: Limits, schema: Schema) -> None:
+    check_limit(limits, "fields", len(schema), "the number of fields")
+    for key, (dtype, shape, depth) in schema.columns.items():
+        check_limit(limits, "nesting", depth, f"the ragged depth of {key}")
+        check_limit(limits, "rank", 1 + depth + len(shape), f"the rank of {key}")
+        # An axis of 0 must not excuse a huge one beside it.
+        size = dtype.itemsize * math.prod(filter(None, shape))
+        check_limit(limits, "block_bytes", size, f"the size of one row of {key}")
+
+
+def check_writable(schema: Schema) -> None:
+    """Never write what a reader with the default limits would refuse."""
+    try:
+        check_schema(Limits(), schema)
+    except LimitError as error:
+        raise LimitError(
+            problem_of(error), "split the set or the field, or store it as a Ragged"
+        ) from None

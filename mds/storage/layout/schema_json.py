@@ -1,0 +1,213 @@
+"""Schemas as JSON, for both formats."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import lru_cache
+from typing import Annotated, Any, TypeAlias, TypeVar, get_type_hints
+
+import msgspec
+
+from mds.core import messagepack
+from mds.core.dtypes import dtype_name, parse_dtype
+from mds.core.errors import (
+    CorruptFileError,
+    FormatError,
+    SchemaError,
+    UnsupportedVersionError,
+    concerning,
+    problem_of,
+)
+from mds.core.field import check_field, pad_bytes
+from mds.core.merge.schema import fits
+from mds.core.schema import OPTIONS, Column, FieldOptions, FieldSchema, Role, Schema
+from mds.storage.layout.limits import Limits, check_limit, check_schema
+
+T = TypeVar("T")
+StoredCount: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+VERSION = (1, 0)
+# A flipped bit can make a manifest look foreign or newer, as well as damaged.
+UNREADABLE_MANIFEST = (CorruptFileError, FormatError, UnsupportedVersionError)
+
+
+class _Mask(msgspec.Struct):
+    dtype: str
+    shape: list[StoredCount]
+
+
+class _StoredField(msgspec.Struct):
+    dtype: str
+    shape: list[StoredCount]
+    mask: _Mask | None
+
+
+class _Layout(msgspec.Struct):
+    fields: list[_StoredField]
+    metadata: bool
+
+
+class _Arrays(msgspec.Struct):
+    name: str
+    role: Role
+    dtype: str
+    shape: list[StoredCount]
+    depth: StoredCount
+    mask: _Mask | None
+
+
+_OPTION_TYPES = get_type_hints(FieldOptions)
+_Field: Any = msgspec.defstruct(
+    "_Field", [(name, _OPTION_TYPES[OPTIONS[name]]) for name in OPTIONS], bases=(_Arrays,)
+)
+
+
+class _Requirements(msgspec.Struct):
+    requires: list[str]
+
+
+class _Schema(_Requirements):
+    fields: list[_Field]
+    metadata: bool
+    attrs: bytes
+
+
+def check_version(major: int) -> None:
+    if major > VERSION[0]:
+        raise needs_upgrade(f"format version {major}")
+    if major != VERSION[0]:
+        raise CorruptFileError(f"there is no format version {major}", "restore it from a copy")
+
+
+def needs_upgrade(what: str) -> UnsupportedVersionError:
+    return UnsupportedVersionError(
+        f"it uses {what}, which this release does not know", "upgrade multidataset"
+    )
+
+
+def malformed(what: str, problem: object) -> CorruptFileError:
+    """For bytes that pass their checksum and still break a rule."""
+    return CorruptFileError(
+        f"{what} is malformed ({problem})", "write the file again from its source"
+    )
+
+
+def damaged(problem: str) -> CorruptFileError:
+    return CorruptFileError(
+        problem, "restore it from a copy, or save the rows that are intact with `mds recover`"
+    )
+
+
+@contextmanager
+def _parsing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, SchemaError) as error:
+        raise malformed(what, problem_of(error)) from None
+
+
+def parse(data: bytes, kind: type[T], what: str) -> T:
+    with _parsing(what):
+        return msgspec.json.decode(data, type=kind)
+
+
+def _encode_mask(mask: Column | None) -> _Mask | None:
+    return None if mask is None else _Mask(dtype_name(mask.dtype), list(mask.shape))
+
+
+def _decode_mask(mask: _Mask | None) -> Column | None:
+    return None if mask is None else Column(parse_dtype(mask.dtype), tuple(mask.shape))
+
+
+def encode_schema(schema: Schema) -> bytes:
+    fields = [
+        _Field(
+            field.name,
+            field.role,
+            dtype_name(field.dtype),
+            list(field.shape),
+            field.depth,
+            _encode_mask(field.mask),
+            **field.stored_options,
+        )
+        for field in schema.fields
+    ]
+    return msgspec.json.encode(_Schema([], fields, schema.has_metadata, schema.encoded_attrs))
+
+
+@lru_cache(maxsize=32)  # Shards mostly share a few schemas.
+def decode_schema(data: bytes, limits: Limits) -> Schema:
+    if unknown := parse(data, _Requirements, "the schema").requires:
+        raise needs_upgrade(f"the features {unknown!r:.200}")
+    document = parse(data, _Schema, "the schema")
+    check_limit(limits, "fields", len(document.fields), "the number of fields")
+    with _parsing("the schema"):
+        schema = Schema(
+            tuple(map(_decode_field, document.fields)), document.metadata, document.attrs
+        )
+        roles = [field.role for field in schema.fields]
+        if len(set(schema)) < len(schema) or roles != sorted(roles):
+            raise SchemaError("names must be unique, and features must come before labels")
+        if not isinstance(messagepack.decode(document.attrs), dict):
+            raise SchemaError("attrs are not a map")
+    check_schema(limits, schema)
+    return schema
+
+
+def _decode_field(document: _Field) -> FieldSchema:
+    with concerning(f"field {document.name!r}"):
+        field = FieldSchema(
+            document.name,
+            document.role,
+            parse_dtype(document.dtype),
+            tuple(document.shape),
+            document.depth,
+            _decode_mask(document.mask),
+        ).with_stored_options(msgspec.structs.asdict(document))
+        messagepack.to_plain(field.classes)  # JSON also holds integers past 64 bits.
+        check_field(field)
+        if field.pad_bytes is None:
+            return field
+        if len(field.pad_bytes) != field.dtype.itemsize:
+            raise SchemaError("pad_value is not one element")
+        if field.dtype.kind == "U":
+            field.pad_bytes.decode(
+                "utf-32-le", "surrogatepass"
+            )  # NumPy would not say why it fails.
+        return replace(field, pad_bytes=pad_bytes(field.pad_value, field.dtype))
+
+
+def encode_layout(layout: Schema) -> bytes:
+    fields = [
+        _StoredField(dtype_name(field.dtype), list(field.shape), _encode_mask(field.mask))
+        for field in layout.fields
+    ]
+    return msgspec.json.encode(_Layout(fields, layout.has_metadata))
+
+
+def decode_layouts(data: bytes, schema: Schema) -> list[Schema]:
+    """How parts are stored: `schema`, but for dtypes, lengths, masks and metadata."""
+    documents: Any = parse(data, list[_Layout], "a layout")
+    with _parsing("a layout"):
+        return [_decode_layout(document, schema) for document in documents]
+
+
+def _decode_layout(document: _Layout, schema: Schema) -> Schema:
+    if len(document.fields) != len(schema) or document.metadata > schema.has_metadata:
+        raise SchemaError("it has other fields or metadata than the schema")
+    fields = []
+    for stored, whole in zip(document.fields, schema.fields, strict=True):
+        part = whole
+        found = parse_dtype(stored.dtype), tuple(stored.shape), _decode_mask(stored.mask)
+        if found != (whole.dtype, whole.shape, whole.mask):
+            part = replace(whole, dtype=found[0], shape=found[1], mask=found[2], pad_bytes=None)
+            with concerning(f"field {whole.name!r}"):
+                # Codes are the schema's own, and need no second look for every layout.
+                if len(part.shape) == len(whole.shape):
+                    check_field(replace(part, classes=None))
+                if not fits(part, whole):
+                    raise SchemaError(f"{part.column} does not merge to {whole.column}")
+                if part.shape != whole.shape:
+                    whole.fill()
+        fields.append(part)
+    return Schema(tuple(fields), document.metadata)

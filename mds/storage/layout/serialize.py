@@ -1,0 +1,149 @@
+"""A source as the bytes of its stored arrays, in order and in bounded memory."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import IO
+
+import numpy as np
+
+from mds.core.dtypes import INT64, Bytes, as_bytes
+from mds.core.errors import SchemaError, concerning
+from mds.core.field import check_codes
+from mds.core.ragged import unnest
+from mds.core.schema import Column, Key, Schema
+from mds.core.sources.base import Source
+from mds.core.sources.streaming import stream
+from mds.core.threads import PORTION_BYTES
+from mds.storage.layout.index import ArrayId
+
+
+@dataclass(frozen=True)
+class Run:
+    """One array. Use up `data` before asking for the next run."""
+
+    array: ArrayId
+    column: Column
+    count: int
+    data: Iterator[Bytes]
+    frozen: Callable[[Bytes], Bytes] = lambda piece: piece
+    """Makes a piece of `data` safe from a change between being hashed and being written."""
+
+    @property
+    def size(self) -> int:
+        return self.count * self.column.item_bytes
+
+
+def serialize(source: Source, key: Key) -> Iterator[Run]:
+    """A column's items, then its offsets at each level."""
+    dtype, shape, depth = source.schema.columns[key]
+    sizes = source.sizes(range(source.length), key)
+    with ExitStack() as stack:
+        offsets, items = _in_place(source, key) or ([], None)
+        if items is None:
+            # The offsets of a large set do not fit in memory, and reading it twice would be slow.
+            spool = partial(tempfile.SpooledTemporaryFile, PORTION_BYTES)
+            spools = [stack.enter_context(spool()) for _ in range(depth)]
+            offsets, items = list(map(_read_back, spools)), _items(source, key, spools)
+        column = Column(dtype, shape)
+        items = _of_size(items, sizes[-1] * column.item_bytes, key)
+        run = Run(ArrayId(key, depth), column, sizes[-1], items)
+        # Another thread may be changing arrays that are the user's own.
+        is_shared = any(leaf.table is not None for leaf in source.leaves())
+        yield replace(run, frozen=partial(_checked_copy, source.schema, key)) if is_shared else run
+        for level, pieces in enumerate(offsets):
+            pieces = _of_size(pieces, (sizes[level] + 1) * INT64.itemsize, key)
+            pieces = _rising(pieces, sizes[level + 1], key)
+            yield Run(ArrayId(key, level), Column(INT64, ()), sizes[level] + 1, pieces)
+
+
+def _checked_copy(schema: Schema, key: Key, piece: Bytes) -> Bytes:
+    copy = piece.copy()
+    if key.kind == "values" and (field := schema[key.field]).classes is not None:
+        with concerning(f"{key} was changed after the set was made"):
+            check_codes(copy.view(field.dtype), field.classes, field.pad_value)
+    return copy
+
+
+def _in_place(source: Source, key: Key) -> tuple[list[Iterator[Bytes]], Iterator[Bytes]] | None:
+    """The offsets of each level and the items, if they already lie in memory as they are stored."""
+    if source.table is None:
+        return None
+    levels, items = unnest(source.table[key])
+    if not all(array.flags.c_contiguous for array in (items, *levels)):
+        return None
+    return [_in_pieces(as_bytes(each)) for each in levels], iter([as_bytes(items)])
+
+
+def _in_pieces(data: Bytes) -> Iterator[Bytes]:
+    return (data[at : at + PORTION_BYTES] for at in range(0, len(data), PORTION_BYTES))
+
+
+def _of_size(pieces: Iterator[Bytes], size: int, key: Key) -> Iterator[Bytes]:
+    for piece in pieces:
+        size -= len(piece)
+        yield piece
+    if size:
+        raise _changed(key)
+
+
+def _rising(pieces: Iterator[Bytes], end: int, key: Key) -> Iterator[Bytes]:
+    """Copies of the pieces of an array of offsets, which must rise from 0 to `end`."""
+    last = None
+    for piece in pieces:
+        offsets = piece.view(INT64).copy()
+        starts_well = offsets[0] == 0 if last is None else offsets[0] >= last
+        if not starts_well or (offsets[1:] < offsets[:-1]).any():
+            raise _changed(key)
+        last = offsets[-1]
+        yield as_bytes(offsets)
+    if last != end:
+        raise _changed(key)
+
+
+def _changed(key: Key) -> SchemaError:
+    return SchemaError(f"the offsets of {key} changed while it was being saved", "save a copy")
+
+
+def _items(source: Source, key: Key, spools: Sequence[IO[bytes]]) -> Iterator[Bytes]:
+    ends = [0] * len(spools)
+    for spool in spools:
+        spool.write(bytes(INT64.itemsize))
+    for portion in stream(source, key):
+        levels, items = unnest(portion)
+        for level, offsets in enumerate(levels):
+            spools[level].write((offsets[1:] + ends[level]).data)
+            ends[level] += int(offsets[-1])
+        # One ragged row may be far larger than a portion, and strided.
+        step = max(1, PORTION_BYTES * len(items) // max(1, items.nbytes))
+        for start in range(0, len(items) if items.nbytes else 0, step):
+            yield as_bytes(items[start : start + step])
+
+
+def _read_back(spool: IO[bytes]) -> Iterator[Bytes]:
+    spool.seek(0)
+    while data := spool.read(PORTION_BYTES):
+        yield np.frombuffer(data, np.uint8)
+
+
+def in_multiples(pieces: Iterable[Bytes], size: int) -> Iterator[Bytes]:
+    """The same bytes, with every piece but the last a multiple of `size`."""
+    held: list[Bytes] = []
+    missing = size
+    for piece in filter(len, pieces):
+        if held:
+            head, piece = piece[:missing], piece[missing:]
+            held.append(head)
+            missing -= len(head)
+            if missing:
+                continue
+            yield np.concatenate(held)
+        whole = len(piece) - len(piece) % size
+        if whole:
+            yield piece[:whole]
+        held = [piece[whole:]] if whole < len(piece) else []
+        missing = size - (len(piece) - whole)
+    if held:
+        yield np.concatenate(held) if len(held) > 1 else held[0]

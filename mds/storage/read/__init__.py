@@ -1,0 +1,1 @@
+"""Rows out of stored blocks, checked, whichever format holds them."""

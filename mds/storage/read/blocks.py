@@ -1,0 +1,136 @@
+"""Turning stored blocks into checked, decoded bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import count, pairwise
+
+import numpy as np
+from xxhash import xxh3_64_intdigest as checksum
+
+from mds.core.dtypes import Bytes, Ints
+from mds.core.rows import in_budgets, offsets_of
+from mds.core.sources.base import Access
+from mds.core.threads import CPU_THREADS, PORTION_BYTES, ordered_map, run_all
+from mds.storage.io.readers import Map
+from mds.storage.layout import codecs
+from mds.storage.layout.index import Index
+from mds.storage.read.session import Session
+
+__all__ = ["BlockError", "BlockReader", "checksum"]
+
+# Fetched in one round of parallel requests.
+_NETWORK_BYTES = 16 << 20
+_reader_numbers = count()
+
+
+class BlockError(Exception):
+    """A damaged block. A source reports it as a `CorruptFileError` with the field and rows."""
+
+    def __init__(self, block: int, problem: str = "fails its checksum") -> None:
+        self.block, self.problem = int(block), problem
+
+
+class BlockReader(ABC):
+    """The blocks of one file or store, by their number in its index."""
+
+    def __init__(self, index: Index, session: Session, access: Access) -> None:
+        self.index, self.access, self._session = index, access, session
+        self._number = next(_reader_numbers)
+
+    @abstractmethod
+    def fetch(self, blocks: Ints) -> Sequence[Bytes]:
+        """The stored bytes of blocks in rising order, unchecked."""
+
+    @abstractmethod
+    def check_unchanged(self) -> None:
+        """Raise `SourceChangedError` if what looks like damage is a newer save."""
+
+    @abstractmethod
+    def describe(self, block: int) -> str: ...
+
+    def map(self) -> Map | None:
+        return None
+
+    def map_offsets(self, blocks: Ints) -> Ints | None:
+        """Where in the map these blocks lie, if all of them can be read from it as they are."""
+        return None
+
+    def check(self, blocks: Ints, stored: Sequence[Bytes | memoryview]) -> None:
+        self.compare(blocks, list(map(checksum, stored)))  # type: ignore[arg-type]
+
+    def compare(self, blocks: Ints, checksums: list[int]) -> None:
+        wrong = np.array(checksums, np.uint64) != self.index.blocks.checksums[blocks]
+        if wrong.any():
+            raise BlockError(blocks[wrong.argmax()])
+
+    def decode(self, block: int, stored: Bytes, out: Bytes) -> None:
+        if not codecs.decode(self.index.blocks.codecs.item(block), stored, out):
+            raise BlockError(block, "does not decode to its size")
+
+    def load(self, blocks: Ints, outs: Sequence[Bytes]) -> None:
+        """Fill each of `outs` with its block."""
+        stored = self.fetch(blocks)
+        self.check(blocks, stored)
+        for block, data, out in zip(blocks.tolist(), stored, outs, strict=True):
+            self.decode(block, data, out)
+
+    def load_joined(self, blocks: Ints, out: Bytes) -> None:
+        """Fill `out` with the blocks, end to end."""
+        edges = offsets_of(self.index.blocks.decoded[blocks]).tolist()
+        self.load(blocks, [out[start:stop] for start, stop in pairwise(edges)])
+
+    def tasks(self, blocks: Ints, budget: int = PORTION_BYTES // 2) -> list[slice]:
+        """Slices of `blocks` that are each worth a thread."""
+        sizes = self.index.blocks.decoded[blocks]
+        tasks = in_budgets(sizes, _NETWORK_BYTES if self.access == Access.NETWORK else budget)
+        return [slice(task.start, task.stop) for task in tasks]
+
+    def load_all(self, blocks: Ints, out: Bytes) -> None:
+        """As `load_joined`, on threads."""
+        is_raw = not self.index.blocks.codecs[blocks].any()
+        if len(out) <= (PORTION_BYTES if is_raw else PORTION_BYTES // 4):
+            self.load_joined(blocks, out)
+            return
+        edges = offsets_of(self.index.blocks.decoded[blocks])
+        # Raw blocks need no buffer. Long tasks keep threads from faulting in each other's pages.
+        share = len(out) // CPU_THREADS
+        budget = min(share // 2, 32 * PORTION_BYTES) if is_raw else min(share // 5, PORTION_BYTES)
+        run_all(
+            lambda task: self.load_joined(blocks[task], out[edges[task.start] : edges[task.stop]]),
+            self.tasks(blocks, budget),
+        )
+
+    def cached(self, blocks: Ints) -> list[Bytes]:
+        """Decoded blocks, which the caller must not change."""
+        keys = [(self._number, block) for block in blocks.tolist()]
+        recalled = self._session.recall(keys)
+        places = [place for place, data in enumerate(recalled) if data is None]
+        if places:
+            missing = blocks[places]
+            outs = [
+                np.empty(size, np.uint8) for size in self.index.blocks.decoded[missing].tolist()
+            ]
+            run_all(lambda task: self.load(missing[task], outs[task]), self.tasks(missing))
+            for place, out in zip(places, outs, strict=True):
+                recalled[place] = out
+                self._session.keep(keys[place], out)
+        return recalled  # type: ignore[return-value]
+
+    def scan(self) -> Iterator[tuple[int, list[BlockError]]]:
+        """Read every block. Yields how many were read, and the errors among them."""
+        everything = np.arange(len(self.index.blocks.stored))
+
+        def errors_in(task: slice) -> tuple[int, list[BlockError]]:
+            blocks = everything[task]
+            return len(blocks), self._errors(blocks)
+
+        return ordered_map(errors_in, self.tasks(everything), CPU_THREADS)
+
+    def _errors(self, blocks: Ints) -> list[BlockError]:
+        try:
+            self.load_joined(blocks, np.empty(self.index.blocks.decoded[blocks].sum(), np.uint8))
+        except BlockError as error:
+            if len(blocks) == 1:
+                return [error]
+            return [each for half in np.array_split(blocks, 2) for each in self._errors(half)]
+        return []

@@ -1,0 +1,92 @@
+"""Choosing how each column of a file is read. All ways give what `merged` gives."""
+
+from collections.abc import Callable, Collection
+from itertools import pairwise
+from typing import TypeAlias
+
+import numpy as np
+
+from mds.core.cached import cached
+from mds.core.dtypes import Ints
+from mds.core.rows import Rows
+from mds.core.schema import METADATA, Key, Schema
+from mds.core.sources.base import Access, Source, Table
+from mds.core.sources.concat import Concat
+from mds.storage.io.readers import PerMap
+from mds.storage.read.mapped import direct_reader
+from mds.storage.read.padded_parts import PaddedParts
+from mds.storage.read.part_range import PartRange
+from mds.storage.read.stored_array import Arrays
+
+_Direct: TypeAlias = Callable[[Ints], Table]
+
+
+class ColumnReaders:
+    def __init__(self, arrays: Arrays, access: Access) -> None:
+        self._arrays, self._access = arrays, access
+        self._index = index = arrays.block_reader.index
+        self._whole = PartRange(arrays, index.schema, 0, len(index.part_layouts) - 1)
+        self._alike = {
+            key
+            for key in index.schema.columns
+            if all(_stores_as_is(layout, index.schema, key) for layout in index.layouts)
+        }
+        self._direct = PerMap[dict[tuple[Key, ...], _Direct]]()
+
+    @cached
+    def merged(self) -> Source:
+        """The parts end to end, each converted to the schema. It reads any column."""
+        layouts = self._index.part_layouts
+        cuts = [0, *(np.flatnonzero(np.diff(layouts)) + 1).tolist(), len(layouts)]
+        ranges = [
+            PartRange(self._arrays, self._index.layouts[layouts[first]], first, stop - 1)
+            for first, stop in pairwise(cuts)
+        ]
+        return Concat(ranges, self._index.schema)
+
+    def plain(self, key: Key) -> Source:
+        """A source for any rows of a column. One that all parts store alike needs no conversion."""
+        return self._whole if key in self._alike else self.merged
+
+    @cached
+    def _padded(self) -> dict[Key, PaddedParts]:
+        schema, readers = self._index.schema, {}
+        for key in schema.columns.keys() - self._alike - {METADATA}:
+            field, parts = schema[key.field], [each[key.field] for each in self._index.layouts]
+            if PaddedParts.suits(key, field, parts):
+                readers[key] = PaddedParts(self._arrays, key, field, parts)
+        return readers
+
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        table: Table = {}
+        if not isinstance(rows, range):
+            table = self._from_map(rows, tuple(keys))
+            if len(table) == len(keys):
+                return table
+            table |= {key: self._padded[key].take(rows) for key in keys if key in self._padded}
+        by_source: dict[Source, list[Key]] = {}
+        for key in keys:
+            if key not in table:
+                by_source.setdefault(self.plain(key), []).append(key)
+        for source, own in by_source.items():
+            table |= source.take(rows, own)
+        return table
+
+    def _from_map(self, rows: Ints, keys: tuple[Key, ...]) -> Table:
+        """Those of the columns that need no more than a copy out of the map."""
+        if self._access != Access.MAP or (mapped := self._arrays.block_reader.map()) is None:
+            return {}
+        readers = self._direct.get(mapped) or self._direct.set(mapped, {})
+        if (read := readers.get(keys)) is None:
+            columns = {key: self._index.schema.columns[key] for key in keys if key in self._alike}
+            dense = {key: c for key, c in columns.items() if c.item_bytes and not c.depth}
+            if (read := direct_reader(self._arrays, dense) if dense else lambda rows: {}) is None:
+                return {}
+            readers[keys] = read
+        return read(rows)
+
+
+def _stores_as_is(layout: Schema, schema: Schema, key: Key) -> bool:
+    # A part's mask of [N, 1] has the schema's shape, yet needs padding if its values are shorter.
+    same_length = key.kind != "mask" or layout[key.field].shape == schema[key.field].shape
+    return same_length and layout.columns.get(key) == schema.columns[key]

@@ -1,0 +1,72 @@
+"""A file or store that is opened only when it is read."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+
+from mds.core.cached import cached
+from mds.core.dtypes import Array, Ints
+from mds.core.progress import Meter
+from mds.core.rows import Rows
+from mds.core.schema import Key, Schema
+from mds.core.sources.base import Access, Source, Table
+
+
+class Opener(ABC):
+    """Names one save of a file or store, in a form that pickles."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def open(self) -> Source:
+        """That very save, or a `SourceChangedError`."""
+
+    def verify_surroundings(self) -> None:  # noqa: B027 (most files stand alone)
+        """Check the bytes that belong with the file, but lie outside it."""
+
+
+class Deferred(Source):
+    """Its schema and length are known beforehand. It is how every stored source pickles."""
+
+    def __init__(self, opener: Opener, name: str, schema: Schema, length: int, access: int) -> None:
+        self._opener, self._access = opener, int(access)
+        self.name, self.schema, self.length, self.access = name, schema, length, Access(access)
+
+    @cached
+    def _file(self) -> Source:
+        return self._opener.open()
+
+    def opened(self) -> Source:
+        return self._file
+
+    def deferred(self) -> Deferred:
+        """A copy that is not yet open, so that what it reads is freed with it."""
+        assert self.name is not None
+        return Deferred(self._opener, self.name, self.schema, self.length, self.access)
+
+    def children(self) -> Sequence[Source]:
+        return ()  # It stands in for the file, so that listing files opens none.
+
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        return self._file.take(rows, keys)
+
+    def lengths(self, rows: Rows, key: Key) -> Ints:
+        return self._file.lengths(rows, key)
+
+    def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
+        return self._file.take_padded(rows, key, fill)
+
+    def sizes(self, rows: Rows, key: Key) -> list[int]:
+        return self._file.sizes(rows, key)
+
+    def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
+        return self.deferred(), rows
+
+    def verify(self, meter: Meter) -> None:
+        self._file.verify(meter)
+        self._opener.verify_surroundings()
+
+    def close(self) -> None:
+        if "_file" in vars(self):
+            self._file.close()

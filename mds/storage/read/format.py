@@ -1,0 +1,70 @@
+"""What a storage format must provide. `mds/storage/formats.py` lists the formats."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from mds.core.progress import Meter
+from mds.core.schema import Schema
+from mds.core.sources.base import Source
+from mds.storage.io.locations import Location
+from mds.storage.layout.codecs import Compression
+from mds.storage.read.deferred import Deferred
+from mds.storage.read.session import Session
+from mds.storage.read.stored import Stored
+
+
+class Salvage(NamedTuple):
+    """What is left of a damaged set."""
+
+    schema: Schema
+    readable: list[tuple[int, Stored]]
+    """The sources whose manifest is whole, each with the number of its first row."""
+    rows: int
+    tail_unknown: bool = False
+    digest: str | None = None
+    """That of the whole file, if it is known."""
+
+
+class Format(ABC):
+    """A way to store a set, which is told from the others by its content."""
+
+    marker: str | None = None
+    """If the format is a folder, the file in it that makes it one."""
+
+    @abstractmethod
+    def open(self, location: Location, session: Session) -> Sequence[Stored | Deferred] | None:
+        """The set's files, or None if what is there is not of this format."""
+
+    @abstractmethod
+    def salvage(self, location: Location, session: Session) -> Salvage | None:
+        """As `open`, for a set that may be damaged."""
+
+    def check_folder(self, folder: Location, entries: list[str], has_sets: bool) -> None:  # noqa: B027
+        """Raise if a folder that no format opens is what remains of a set in this one."""
+
+    def without_unfinished(self, found: list[Location], session: Session) -> list[Location]:
+        """Leave out of a pattern's matches what a writer of this format has not committed."""
+        return found
+
+
+class WriteOptions(NamedTuple):
+    compression: Compression
+    sync: bool
+    meter: Meter
+    keeps_parts: bool
+    """Whether the inputs of a merge may stay apart, so that their blocks can be copied."""
+
+
+class SavedFormat(Format):
+    """A format that `save` writes."""
+
+    name: str
+    suffix: str
+
+    @abstractmethod
+    def staged(
+        self, source: Source, location: Location, options: WriteOptions
+    ) -> AbstractContextManager[None]:
+        """Write the set on entry, and let it appear only if the block ends well."""

@@ -1,0 +1,140 @@
+"""Consecutive parts that store their columns alike, as a source."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mds.core import ragged
+from mds.core.dtypes import INT64, Array, Bytes, Ints, from_bytes
+from mds.core.rows import Rows, offsets_of
+from mds.core.schema import Column, Key, Schema
+from mds.core.sources.base import Source, Table
+from mds.storage.read.stored_array import Arrays, StoredArray
+
+
+class OffsetsError(Exception):
+    """Offsets that pass their checksum, but do not rise from 0 to the length of their values."""
+
+    def __init__(self, key: Key) -> None:
+        self.key = key
+
+
+class _Items(NamedTuple):
+    """Where a choice of rows leads at the end of a ragged column's offsets."""
+
+    levels: list[Ints]
+    parts: Ints | int
+    low: Ints
+    high: Ints
+
+
+class PartRange(Source):
+    """Consecutive parts, from `first_part`, that store the columns asked for as `schema` says."""
+
+    def __init__(self, arrays: Arrays, schema: Schema, first_part: int, last_part: int) -> None:
+        self._arrays, self._first_part = arrays, first_part
+        self._first_row = int(arrays.row_starts[first_part])
+        self.schema, self.access = schema, arrays.block_reader.access
+        self.length = int(arrays.row_starts[last_part + 1]) - self._first_row
+
+    def children(self) -> Sequence[Source]:
+        return ()
+
+    def _in_file(self, rows: Rows) -> tuple[Rows, Ints | int]:
+        first = self._first_row
+        if not isinstance(rows, range):
+            rows = rows + first if first else rows
+            return rows, self._arrays.parts_of(rows)
+        rows = range(rows.start + first, rows.stop + first)
+        low, high = self._arrays.row_starts.searchsorted([rows.start, rows.stop - 1], "right")
+        return rows, np.arange(low - 1, high)
+
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        rows, parts = self._in_file(rows)
+        table, columns = {}, self.schema.columns
+        for key in keys:
+            column = columns[key]
+            read = self._ragged if column.depth else self._dense
+            table[key] = read(rows, parts, key, column)
+        return table
+
+    def lengths(self, rows: Rows, key: Key) -> Ints:
+        return ragged.level_lengths(
+            self._follow(*self._in_file(rows), key).levels, range(len(rows))
+        )
+
+    def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
+        column = self.schema.columns[key]
+        if column.depth > 1 or isinstance(rows, range):
+            return super().take_padded(rows, key, fill)
+        _, parts, low, high = self._follow(*self._in_file(rows), key)
+        array, size = self._arrays[key, 1], column.item_bytes
+        spans = array.spans(parts, array.part_starts[parts] + low * size, high - low, size)
+        return ragged.pad_spans(spans, column.shape, fill)
+
+    def _dense(self, rows: Rows, parts: Ints | int, key: Key, column: Column) -> Array:
+        array, origin = self._arrays[key, 0], 0
+        if self._first_part:
+            origin = int(array.part_starts[self._first_part]) - self._first_row * column.item_bytes
+        if not isinstance(rows, range):
+            return array.rows(parts, rows, column, origin)
+        size = column.item_bytes
+        data = array.read(origin + rows.start * size, origin + rows.stop * size)
+        return from_bytes(data, column.dtype, (len(rows), *column.shape))
+
+    def _ragged(self, rows: Rows, parts: Ints | int, key: Key, column: Column) -> ragged.Values:
+        levels, parts, low, high = self._follow(rows, parts, key)
+        array = self._arrays[key, column.depth]
+        data = _entries(array, parts, low, high - low, column.item_bytes, isinstance(rows, range))
+        items = from_bytes(data, column.dtype, (levels[-1][-1], *column.shape))
+        values: ragged.Values = ragged.nest(levels, items)
+        return values
+
+    def _follow(self, rows: Rows, parts: Ints | int, key: Key) -> _Items:
+        """Walk down the offsets, with a span of entries for each row, or each part of a range."""
+        starts = self._arrays.row_starts[parts]
+        if isinstance(rows, range):
+            low = np.maximum(rows.start - starts, 0)
+            high = np.minimum(rows.stop, self._arrays.row_starts[parts + 1]) - starts
+        else:
+            low = rows - starts
+            high = low + 1
+        levels = []
+        for level in range(self.schema.columns[key].depth):
+            array, inner = self._arrays[key, level], self._arrays[key, level + 1]
+            sizes = high - low + 1
+            adjacent = isinstance(rows, range)
+            entries = _entries(array, parts, low, sizes, INT64.itemsize, adjacent).view(INT64)
+            ends = np.cumsum(sizes)
+            first, last = entries[ends - sizes], entries[ends - 1]
+            available = inner.counts[parts] - (level + 1 < self.schema.columns[key].depth)
+            is_end = high == array.counts[parts] - 1
+            wrong = (
+                (last > available) | ((low == 0) & (first != 0)) | (is_end & (last != available))
+            )
+            if wrong.any() or entries.min() < 0 or (offsets := _rebased(entries, ends)) is None:
+                raise OffsetsError(key)
+            levels.append(offsets)
+            low, high = first, last
+        return _Items(levels, parts, low, high)
+
+
+def _entries(
+    array: StoredArray, parts: Ints | int, low: Ints, counts: Ints, size: int, adjacent: bool
+) -> Bytes:
+    starts = array.part_starts[parts] + low * size
+    if adjacent:
+        return array.read(int(starts[0]), int(starts[-1] + counts[-1] * size))
+    return array.spans(parts, starts, counts, size).packed()
+
+
+def _rebased(entries: Ints, ends: Ints) -> Ints | None:
+    """Several spans of offsets as one that starts at 0. None if any of them falls."""
+    if len(ends) == 1:
+        entries -= entries[0]
+        return None if (entries[1:] < entries[:-1]).any() else entries
+    lengths = np.delete(entries[1:] - entries[:-1], ends[:-1] - 1)
+    return None if lengths.min(initial=0) < 0 else offsets_of(lengths)

@@ -1,0 +1,157 @@
+"""A file or store as a source. The formats differ only in their `BlockReader`."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Collection, Sequence
+from typing import Any, NoReturn, SupportsIndex
+
+import numpy as np
+
+from mds.core import messagepack
+from mds.core.cached import cached
+from mds.core.dtypes import Array, Ints
+from mds.core.errors import LimitError, concerning
+from mds.core.progress import Meter
+from mds.core.rows import Rows, in_steps
+from mds.core.schema import METADATA, Key
+from mds.core.sources.base import Source, Table
+from mds.core.sources.memory import no_rows
+from mds.core.sources.streaming import stream
+from mds.storage.layout.index import Index
+from mds.storage.layout.schema_json import malformed
+from mds.storage.read import damage
+from mds.storage.read.blocks import BlockError, BlockReader
+from mds.storage.read.columns import ColumnReaders
+from mds.storage.read.deferred import Deferred, Opener
+from mds.storage.read.part_range import OffsetsError
+from mds.storage.read.session import Session
+from mds.storage.read.stored_array import Arrays
+
+_READ_ERRORS = (BlockError, OffsetsError, MemoryError)
+
+
+class Stored(Source):
+    name: str
+    session: Session
+    format: str
+    version: tuple[int, int]
+    digest: str
+    """Identifies the save that this source reads."""
+
+    @abstractmethod
+    def open_blocks(self) -> BlockReader: ...
+
+    @abstractmethod
+    def opener(self) -> Opener: ...
+
+    @abstractmethod
+    def stored_bytes(self) -> int: ...
+
+    def deferred(self) -> Deferred:
+        """A stand-in that holds no descriptor and no index, until it is read."""
+        return Deferred(self.opener(), self.name, self.schema, self.length, self.access)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.deferred().__reduce_ex__(protocol)
+
+    def children(self) -> Sequence[Source]:
+        return ()
+
+    @cached
+    def arrays(self) -> Arrays:
+        with concerning(self.name):
+            return Arrays(self.open_blocks())
+
+    @property
+    def index(self) -> Index:
+        return self.arrays.block_reader.index
+
+    @cached
+    def _readers(self) -> ColumnReaders:
+        return ColumnReaders(self.arrays, self.access)
+
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        if not len(rows):
+            return no_rows(self.schema).take(range(0), keys)
+        try:
+            return self._readers.take(rows, keys)
+        except _READ_ERRORS as error:
+            self.fail(error)
+
+    def lengths(self, rows: Rows, key: Key) -> Ints:
+        if not len(rows):
+            return np.empty((self.schema.columns[key].depth, 0), np.int64)
+        try:
+            return self._readers.plain(key).lengths(rows, key)
+        except _READ_ERRORS as error:
+            self.fail(error)
+
+    def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
+        if not len(rows):
+            return super().take_padded(rows, key, fill)
+        try:
+            return self._readers.plain(key).take_padded(rows, key, fill)
+        except _READ_ERRORS as error:
+            self.fail(error)
+
+    def sizes(self, rows: Rows, key: Key) -> list[int]:
+        depth = self.schema.columns[key].depth
+        if not (depth and len(rows) and isinstance(rows, range) and len(rows) == self.length):
+            return super().sizes(rows, key)
+        # From the index alone. Each part stores one more offset than it has rows, and a part
+        # without metadata reads as one byte a row.
+        present = self.arrays[key, 0].counts > 0
+        absent = int(np.diff(self.index.part_row_starts)[~present].sum())
+        return [self.length] + [
+            sum(self.arrays[key, level].counts.tolist())
+            - int(present.sum()) * (level < depth)
+            + absent
+            for level in range(1, depth + 1)
+        ]
+
+    def fail(self, error: Exception) -> NoReturn:
+        if isinstance(error, BlockError):
+            raise damage.report(self.name, self.arrays, [error]) from None
+        if isinstance(error, OffsetsError):
+            problem = "its offsets do not rise from 0 to the length of its values"
+            raise malformed(f"{self.name}: {error.key}", problem) from None
+        raise LimitError(
+            f"{self.name}: out of memory ({error})", "read fewer rows at a time"
+        ) from None
+
+    def damaged_blocks(self, meter: Meter) -> list[BlockError]:
+        errors, done, reported = [], 0, 0
+        try:
+            for count, found in self.arrays.block_reader.scan():
+                errors += found
+                done += count
+                rows = self.length * done // len(self.index.blocks.stored)
+                meter.advance(rows - reported)
+                reported = rows
+        except MemoryError as error:
+            self.fail(error)
+        return errors
+
+    def verify(self, meter: Meter) -> None:
+        if errors := self.damaged_blocks(meter):
+            raise damage.report(self.name, self.arrays, errors)
+        # A faulty writer stores wrong offsets or metadata under right checksums, so read those.
+        for parts in self._readers.merged.children() if self.length else ():
+            try:
+                self._verify_ragged(parts)
+            except _READ_ERRORS as error:
+                self.fail(error)
+
+    def _verify_ragged(self, parts: Source) -> None:
+        for key, column in parts.schema.columns.items():
+            if key == METADATA:
+                for portion in stream(parts, key):
+                    with concerning(self.name):
+                        messagepack.decode_items(portion)
+            elif column.depth:
+                for rows in in_steps(range(parts.length), 1 << 17):
+                    parts.lengths(rows, key)
+
+    def close(self) -> None:
+        self.session.clear()

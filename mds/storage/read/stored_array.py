@@ -1,0 +1,184 @@
+"""One stored array across all parts of a file, addressed as one span of decoded bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mds.core.cached import cached
+from mds.core.dtypes import Array, Bytes, Ints, from_bytes
+from mds.core.rows import expand, in_budgets, offsets_of
+from mds.core.schema import Column, Key
+from mds.core.spans import Spans, gather
+from mds.storage.io.readers import PerMap
+from mds.storage.layout.index import ArrayId
+from mds.storage.read.blocks import BlockReader
+
+# A read this small is a look at a few rows, and the next look is likely to want the same block.
+_SMALL_READ = 256 << 10
+# Decoded blocks that one scattered read holds at a time.
+_WINDOW = 16 << 20
+
+
+class StoredArray:
+    """Positions count decoded bytes from the start of the first part's run."""
+
+    def __init__(self, block_reader: BlockReader, array: ArrayId) -> None:
+        index = block_reader.index
+        runs = index.runs_of(array)
+        first = index.run_block_starts[runs]
+        sizes = np.where(runs < 0, 0, index.run_block_starts[runs + 1] - first)
+        self.block_reader, self._view = block_reader, PerMap[MappedArray]()
+        self.blocks = expand(first, sizes)
+        self.edges = offsets_of(index.blocks.decoded[self.blocks])
+        self.counts = np.where(runs < 0, 0, index.run_counts[runs])
+        self._part_blocks = offsets_of(sizes)
+        self.part_starts = self.edges[self._part_blocks]
+        self._offsets = block_reader.map_offsets(self.blocks) if len(self.blocks) else None
+
+    def read(self, start: int, stop: int) -> Bytes:
+        """One span. It never uses the map, so streaming does not grow the process."""
+        out = np.empty(stop - start, np.uint8)
+        if not len(out):
+            return out
+        edges = self.edges
+        first, last = (edges.searchsorted([start, stop - 1], "right") - 1).tolist()
+        whole = range(first + (edges[first] < start), last + (edges[last + 1] == stop))
+        if whole:
+            inside = out[edges[whole.start] - start : edges[whole.stop] - start]
+            self.block_reader.load_all(self.blocks[whole.start : whole.stop], inside)
+        for edge in {first, last}:
+            if edge not in whole:
+                origin = int(edges[edge])
+                block = self._block(edge, keep=len(out) < _SMALL_READ)
+                low, high = max(start, origin), min(stop, origin + len(block))
+                out[low - start : high - start] = block[low - origin : high - origin]
+        return out
+
+    def _block(self, place: int, keep: bool) -> Bytes:
+        blocks = self.blocks[place : place + 1]
+        if keep:
+            return self.block_reader.cached(blocks)[0]
+        out = np.empty(self.edges[place + 1] - self.edges[place], np.uint8)
+        self.block_reader.load_joined(blocks, out)
+        return out
+
+    def rows(self, parts: Ints | int, rows: Ints, column: Column, origin: int) -> Array:
+        """Scattered rows of one size, where row 0 would lie at position `origin`."""
+        size = column.item_bytes
+        view = self.view() if size else None  # A row of no bytes lies in no block.
+        starts = rows * size + origin if origin else rows * size
+        if view is None:
+            data = gather(*self.locate(parts, starts, size), size)
+        else:
+            if view.unchecked is not None:  # A row lies within one block.
+                view.check(self, self.edges[1:].searchsorted(starts, "right"))
+            data = gather(view.buffer, starts + view.shifts[parts], size)
+        return from_bytes(data, column.dtype, (len(rows), *column.shape))
+
+    def spans(self, parts: Ints | int, starts: Ints, counts: Ints, item_bytes: int) -> Spans:
+        return Spans(*self.locate(parts, starts, counts * item_bytes), counts, item_bytes)
+
+    def locate(self, parts: Ints | int, starts: Ints, sizes: Ints | int) -> tuple[Bytes, Ints]:
+        """A buffer in which each of these spans is checked and whole, and where they start."""
+        view = self.view()
+        if view is None:
+            return self._through_cache(starts, np.broadcast_to(sizes, starts.shape))
+        if view.unchecked is not None:
+            view.check(self, self.touched(starts, sizes)[0])
+        return view.buffer, starts + view.shifts[parts]
+
+    def touched(self, starts: Ints, sizes: Ints | int) -> tuple[Ints, Ints]:
+        """The blocks that spans touch, by place in `blocks`, and how many each touches."""
+        first = self.edges.searchsorted(starts, "right") - 1
+        last = self.edges.searchsorted(starts + sizes, "left") - 1
+        counts = (last - first + 1) * (sizes > 0)
+        return (first if (counts == 1).all() else expand(first, counts)), counts
+
+    def view(self) -> MappedArray | None:
+        if self._offsets is None or (mapped := self.block_reader.map()) is None:
+            return None
+        view = self._view.get(mapped)
+        if view is None:
+            first = self._part_blocks[:-1].clip(max=len(self.blocks) - 1)
+            shifts = self._offsets[first] - self.edges[first]
+            view = self._view.set(mapped, MappedArray(mapped.buffer, self._offsets, shifts))
+        return view
+
+    def _through_cache(self, starts: Ints, sizes: Ints) -> tuple[Bytes, Ints]:
+        places, counts = self.touched(starts, sizes)
+        needed = np.unique(places)
+        needed_sizes = self.edges[needed + 1] - self.edges[needed]
+        if 0 < needed_sizes.sum() <= min(_WINDOW, 4096 * len(starts)):
+            # Many spans in few blocks: joining the blocks costs less than a slice for each.
+            joined = np.concatenate(self.block_reader.cached(self.blocks[needed]))
+            home = self.edges[needed].searchsorted(starts, "right") - 1
+            moved = starts - self.edges[needed][home] + offsets_of(needed_sizes)[home]
+            return joined, moved * (sizes > 0)
+        targets = offsets_of(sizes)
+        out = np.empty(targets[-1], np.uint8)
+        # Cut the spans at block edges, and visit each block once.
+        order = np.argsort(places, kind="stable")
+        places, owners = places[order], np.repeat(np.arange(len(starts)), counts)[order]
+        low = np.maximum(starts[owners], self.edges[places])
+        high = np.minimum((starts + sizes)[owners], self.edges[places + 1])
+        pieces = np.stack(
+            [places, low - self.edges[places], targets[owners] + low - starts[owners], high - low]
+        )
+        target = out.data
+        for window in in_budgets(needed_sizes, _WINDOW):
+            some = needed[window.start : window.stop]
+            decoded = (block.data for block in self.block_reader.cached(self.blocks[some]))
+            blocks = dict(zip(some.tolist(), decoded, strict=True))
+            first, last = places.searchsorted([some[0], some[-1] + 1])
+            for place, start, at, size in zip(*pieces[:, first:last].tolist(), strict=True):
+                target[at : at + size] = blocks[place][start : start + size]
+        return out, targets[:-1]
+
+
+class MappedArray:
+    """An array of raw blocks in one map of its file, and which blocks are still to be checked."""
+
+    def __init__(self, buffer: Bytes, offsets: Ints, shifts: Ints) -> None:
+        self.buffer, self.shifts, self._offsets = buffer, shifts, offsets
+        self.unchecked: Array | None = np.ones(len(offsets), np.bool_)
+
+    def check(self, array: StoredArray, places: Ints) -> None:
+        unchecked = self.unchecked
+        if unchecked is None or not len(places := places[unchecked[places]]):
+            return
+        places = np.unique(places)
+        starts = self._offsets[places]
+        stops = starts + array.edges[places + 1] - array.edges[places]
+        data = self.buffer.data
+        stored = [data[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+        array.block_reader.check(array.blocks[places], stored)
+        unchecked[places] = False
+        if not unchecked.any():
+            self.unchecked = None
+
+
+class Arrays(dict[tuple[Key, int], StoredArray]):
+    """A file's arrays, each prepared when it is first read."""
+
+    def __init__(self, block_reader: BlockReader) -> None:
+        self.block_reader, self.row_starts = block_reader, block_reader.index.part_row_starts
+
+    def __missing__(self, array: tuple[Key, int]) -> StoredArray:
+        return self.setdefault(array, StoredArray(self.block_reader, ArrayId(*array)))
+
+    @cached
+    def parts_of(self) -> Callable[[Ints], Ints | int]:
+        """Finds the part that holds each row."""
+        ends = self.row_starts[1:]
+        if len(ends) == 1:
+            return lambda rows: 0
+        # A binary search is slow on random rows, so look up every 2**shift-th row in a table. No
+        # part is shorter than that step: if rows 0, 64, 128 are listed, row 70 is in the part of
+        # row 64 or in the next one.
+        shift = int(np.diff(self.row_starts).min()).bit_length() - 1
+        if ends[-1] >> shift > 64 * len(ends):
+            return lambda rows: ends.searchsorted(rows, "right")
+        table = ends.searchsorted(np.arange(0, ends[-1], 1 << shift), "right")
+        return lambda rows: (parts := table[rows >> shift]) + (rows >= ends[parts])

@@ -1,0 +1,66 @@
+"""Finding the examples that are still intact in a damaged file, store or shard set."""
+
+import errno
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+from mds.core.display import counted, format_rows
+from mds.core.progress import Meter
+from mds.core.sources.base import Source
+from mds.core.sources.concat import Concat
+from mds.core.sources.memory import no_rows
+from mds.core.sources.selection import Selection
+from mds.storage.formats import FORMATS
+from mds.storage.io.locations import Location
+from mds.storage.read import damage
+from mds.storage.read.session import Session
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """What `recover` saved and lost.
+
+    Attributes:
+        saved: The number of examples written.
+        lost: The rows that are gone, numbered as they were in the source.
+        tail_unknown: Whether more rows may have followed, of which no record is left.
+    """
+
+    saved: int
+    lost: tuple[range, ...]
+    tail_unknown: bool = False
+
+    def __str__(self) -> str:
+        count = sum(map(len, self.lost))
+        losses = [f"{count:,} ({format_rows(list(self.lost), len(self.lost))})"] if count else []
+        if self.tail_unknown:
+            losses.append(f"any from row {self.saved + count} on")
+        return f"saved {counted(self.saved, 'example')}, lost {' and '.join(losses) or 'none'}"
+
+
+def find_intact(location: Location, session: Session) -> tuple[Source, Recovery]:
+    found = next(filter(None, (each.salvage(location, session) for each in FORMATS)), None)
+    if found is None:
+        problem = "There is no file, Zarr store or shard set to recover"
+        raise FileNotFoundError(errno.ENOENT, problem, location.name)
+    schema = found.schema
+    pieces: list[Source] = []
+    kept: list[range] = []
+    for first, source in found.readable:
+        blocks = (error.block for error in source.damaged_blocks(Meter()))
+        lost = damage.united(chain.from_iterable(damage.lost_rows(source.arrays, blocks).values()))
+        for good in _others(lost, source.length):
+            pieces.append(Selection(source, good))
+            kept.append(range(first + good.start, first + good.stop))
+    intact = Concat(pieces, schema) if pieces else no_rows(schema)
+    return intact, Recovery(intact.length, tuple(_others(kept, found.rows)), found.tail_unknown)
+
+
+def _others(readable: list[range], length: int) -> Iterator[range]:
+    """The rows below `length` that these ordered readable leave out."""
+    start = 0
+    for stretch in [*readable, range(length, length)]:
+        if start < stretch.start:
+            yield range(start, stretch.start)
+        start = stretch.stop

@@ -1,0 +1,102 @@
+"""Writing a source to a target, in the format that the target asks for."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mds.core.errors import SchemaError
+from mds.core.progress import Meter, Progress
+from mds.core.sources.base import Source
+from mds.core.sources.memory import check_unaltered
+from mds.core.sources.merging import NO_SOURCES
+from mds.core.sources.streaming import total_bytes
+from mds.storage.formats import DEFAULT, SAVED, FormatName, format_by_suffix
+from mds.storage.io.locations import Location
+from mds.storage.io.targets import (
+    PathLike,
+    StorageOptions,
+    Target,
+    require_file_name,
+    to_location,
+)
+from mds.storage.layout.codecs import Compression
+from mds.storage.layout.limits import check_writable
+from mds.storage.read.format import WriteOptions
+
+_OTHER_FORMATS = (
+    *(".nd4j", ".npy", ".npz", ".h5", ".hdf5", ".hdf", ".nc", ".mat", ".ark", ".safetensors"),
+    *(".parquet", ".pq", ".arrow", ".feather", ".orc", ".avro", ".lance", ".tfrecord"),
+    *(".tfrecords", ".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".xlsx", ".html"),
+    *(".pkl", ".pickle", ".pt", ".pth", ".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst"),
+    *(".gzip", ".joblib", ".sqlite", ".db"),
+)
+
+
+class Destination:
+    """A target with the options of `save`, checked before any work is done."""
+
+    def __init__(
+        self,
+        target: Target,
+        format: FormatName = None,
+        compression: Compression = None,
+        sync: bool = True,
+        storage_options: StorageOptions = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self.location = to_location(target, storage_options)
+        self.format = SAVED[format] if format else format_by_suffix(self.location)
+        self._compression, self._sync, self._progress = compression, sync, progress
+        if self.format.marker is None:
+            require_file_name(target)
+            if not format:
+                _require_own_suffix(self.location)
+
+    @contextmanager
+    def staged(self, source: Source, *, keeps_parts: bool = False) -> Iterator[None]:
+        """Write the source on entry, and let it appear only if the block ends well.
+
+        Unless it keeps the parts of a merge, the bytes depend on the content alone.
+        """
+        check_storable(source, self.location)
+        meter = Meter(self._progress, total_bytes(source) if self._progress else 0)
+        options = WriteOptions(self._compression, self._sync, meter, keeps_parts)
+        with self.format.staged(source, self.location, options):
+            meter.finish()
+            yield
+
+    def save(self, source: Source, *, keeps_parts: bool = False) -> None:
+        with self.staged(source, keeps_parts=keeps_parts):
+            pass
+
+
+def check_storable(source: Source, output: Location) -> None:
+    # A list is most often empty because a pattern had a mistake in it.
+    if source.schema is NO_SOURCES and output.holds_data():
+        raise SchemaError(
+            f"the list of sources is empty, so {output.name} is not replaced",
+            "check the pattern that made the list, or remove the output first",
+        )
+    check_writable(source.schema)
+    check_unaltered(source)
+
+
+def _require_own_suffix(location: Location) -> None:
+    if location.base_name.lower().endswith(_OTHER_FORMATS):
+        raise SchemaError(
+            f"{location.name} is named as another format, but would be an .mds file",
+            "end the name in .mds or .zarr (`mds convert` and write_nd4j write ND4J's format)",
+        )
+
+
+def appendable_path(path: PathLike, keeps_content: bool) -> str:
+    location = to_location(path)
+    if not location.local_path or location.is_stream() or format_by_suffix(location) is not DEFAULT:
+        raise SchemaError(
+            f"{location.name}: a Writer needs a local .mds file",
+            "write one, then convert it with mds.open(path).save(target)",
+        )
+    require_file_name(path)
+    if not (keeps_content and os.path.isfile(location.local_path)):
+        _require_own_suffix(location)
+    return location.local_path

@@ -1,0 +1,76 @@
+"""A shard set as sources, each of which opens and checks its file when it is first read."""
+
+from dataclasses import dataclass
+
+from mds.core.errors import CorruptFileError
+from mds.core.pickling import picklable
+from mds.core.schema import Schema
+from mds.storage.binary.reader import BinaryFile
+from mds.storage.io.locations import Location
+from mds.storage.io.readers import changed
+from mds.storage.read.deferred import Deferred, Opener
+from mds.storage.read.session import Session
+from mds.storage.shards.manifest import (
+    NAME,
+    SPARE,
+    Shard,
+    ShardManifest,
+    committed_subfolder,
+    shard_name,
+)
+
+_WAY_OUT = "restore it from a copy, or write the shard set again"
+
+
+class MissingShardError(CorruptFileError, FileNotFoundError):
+    """A manifest names a shard that is not there."""
+
+
+def shards_of(folder: Location, manifest: ShardManifest, session: Session) -> list[Deferred]:
+    subfolder, sources = folder.child(manifest.subfolder), list[Deferred]()
+    for shard in manifest.shards:
+        schema, is_first = manifest.schemas[shard.schema], not sources
+        opener = ShardOpener(subfolder, shard, schema, session, is_first)
+        name = f"{subfolder.name}/{shard_name(shard.number)}"
+        sources.append(Deferred(opener, name, schema, shard.rows, folder.access))
+    return sources
+
+
+@picklable
+@dataclass(frozen=True, slots=True)
+class ShardOpener(Opener):
+    subfolder: Location
+    shard: Shard
+    schema: Schema
+    session: Session
+    verifies_spare: bool
+
+    def open(self) -> BinaryFile:
+        shard, folder = self.shard, self.subfolder.parent()
+        location = self.subfolder.child(shard_name(shard.number))
+        try:
+            file = BinaryFile(location.file(), location, self.session)
+        except FileNotFoundError:
+            if committed_subfolder(folder, self.session.limits) != self.subfolder.base_name:
+                raise changed(folder.name) from None
+            raise MissingShardError(f"{location.name}: this shard is missing", _WAY_OUT) from None
+        if (file.digest, file.length, file.schema) != (shard.digest, shard.rows, self.schema):
+            raise CorruptFileError(
+                f"{location.name}: this shard is stale or swapped: it has {file.length:,} rows "
+                f"and the digest {file.digest}, but {NAME} lists {shard.rows:,} and "
+                f"{shard.digest!r:.20}",
+                _WAY_OUT,
+            )
+        return file
+
+    def verify_surroundings(self) -> None:
+        if not self.verifies_spare:
+            return
+        folder = self.subfolder.parent()
+        manifest, spare = folder.read_children([NAME, SPARE])
+        if spare not in (None, manifest):
+            raise CorruptFileError(
+                f"{folder.child(SPARE).name}: this copy of the manifest is damaged, though the "
+                "data is whole",
+                f"copy {NAME} over it",
+            )

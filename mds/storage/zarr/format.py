@@ -1,0 +1,48 @@
+"""Opening, salvaging and saving a Zarr store."""
+
+from contextlib import AbstractContextManager
+from functools import partial
+
+from mds.core.errors import concerning
+from mds.core.sources.base import Source
+from mds.storage.io.locations import Location
+from mds.storage.layout.schema_json import UNREADABLE_MANIFEST, damaged
+from mds.storage.read.format import Salvage, SavedFormat, WriteOptions
+from mds.storage.read.session import Session
+from mds.storage.zarr.manifest import ROOT, plain_zarr
+from mds.storage.zarr.publishing import staged
+from mds.storage.zarr.reader import ZarrStore, find_root, find_spare
+from mds.storage.zarr.writer import write_arrays
+
+
+class ZarrFormat(SavedFormat):
+    name, suffix, marker = "zarr", ".zarr", ROOT
+
+    def open(self, location: Location, session: Session) -> list[ZarrStore] | None:
+        if not (found := find_root(location)):
+            return None
+        store = ZarrStore(location, found, session)
+        store.check_documents()
+        return [store]
+
+    def salvage(self, location: Location, session: Session) -> Salvage | None:
+        try:
+            found = find_root(location) or find_spare(location)
+            store = found and ZarrStore(location, found, session)
+        except UNREADABLE_MANIFEST:
+            if not (found := find_spare(location)):
+                raise
+            store = ZarrStore(location, found, session)
+        return Salvage(store.schema, [(0, store)], store.length) if store else None
+
+    def check_folder(self, folder: Location, entries: list[str], has_sets: bool) -> None:
+        with concerning(folder.name):
+            if {".zgroup", ".zarray"} & set(entries):
+                raise plain_zarr()
+            if entries and folder.base_name.lower().endswith(self.suffix):
+                raise damaged(f"its {ROOT} is missing")
+
+    def staged(
+        self, source: Source, location: Location, options: WriteOptions
+    ) -> AbstractContextManager[None]:
+        return staged(location, partial(write_arrays, source, options), options.sync)

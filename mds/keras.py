@@ -53,7 +53,7 @@ def dataset(
         schema.require(outputs)
     for name in outputs:
         _check_weights(schema[name])
-    return _Batches(
+    return _KerasBatches(
         source,
         cursor_of(ds.batches(batch_size, **options)).schedule,
         {name: _input(schema, name) for name in _names(inputs, schema.by_role["feature"])},
@@ -64,7 +64,7 @@ def dataset(
     )
 
 
-class _Batches(_PyDataset):  # type: ignore[misc]
+class _KerasBatches(_PyDataset):  # type: ignore[misc]
     def __init__(
         self,
         source: Source,

@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import mds
+from tests.support import speech
+
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
@@ -51,3 +54,10 @@ def tiny_blocks(monkeypatch):
     """Make small sets span many blocks, so that every edge is met."""
     monkeypatch.setattr("mds.storage.binary.encoder.BLOCK_BYTES", 24)
     monkeypatch.setattr("mds.storage.zarr.writer.CHUNK_BYTES", 56)
+
+
+@pytest.fixture
+def shard_set(tmp_path):
+    """A shard set of `speech(12)`."""
+    mds.reshard(speech(12), tmp_path / "set", shards=3, sync=False)
+    return tmp_path / "set"

@@ -48,7 +48,7 @@ def pairs(given: Iterable[str] | None, option: str) -> dict[str, str]:
     """The entries of a repeated `KEY=VALUE` option."""
     split = [entry.partition("=") for entry in given or ()]
     if not all(key and equals for key, equals, _ in split):
-        # It is not quoted, as it may be a secret.
+        # The message leaves the entry out, as it may be a secret.
         raise BadParameter("expected a name, then = and a value", param_hint=option)
     entries = {key: value for key, _, value in split}
     if len(entries) < len(split):

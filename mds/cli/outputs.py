@@ -20,14 +20,14 @@ from mds.storage.io.targets import to_location
 from mds.storage.save import Destination
 
 
-class Codec(StrEnum):
+class CompressionName(StrEnum):
     zstd = "zstd"
     lz4 = "lz4"
     none = "none"
 
 
 Force = Annotated[bool, Option("--force", "-f", help="Replace an output that exists.")]
-Compression = Annotated[Codec, Option(help="How to compress the output.")]
+Compression = Annotated[CompressionName, Option(help="How to compress the output.")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,11 +83,11 @@ class Output:
 class SetOutput(Output):
     """An output that is an `.mds` file or a Zarr store."""
 
-    compression: Compression = Codec.none
+    compression: Compression = CompressionName.none
 
     @property
     def codec(self) -> Any:
-        return None if self.compression == Codec.none else self.compression.value
+        return None if self.compression == CompressionName.none else self.compression.value
 
     @contextmanager
     def clearing_up(self) -> Iterator[None]:

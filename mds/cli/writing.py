@@ -12,14 +12,14 @@ from mds.cli import terminal
 from mds.cli.failures import FAILURE
 from mds.cli.inspecting import file_names
 from mds.cli.options import Inputs, Merging, Reading, Seed, Sources
-from mds.cli.outputs import Codec, Compression, Force, SetOutput, save_together
+from mds.cli.outputs import Compression, CompressionName, Force, SetOutput, save_together
 from mds.core.display import counted
 from mds.dataset import api
 from mds.dataset.sets import LazyDataSet
 from mds.sampling.orders import to_seed
 
 
-class Format(StrEnum):
+class OutputFormat(StrEnum):
     mds = "mds"
     zarr = "zarr"
     nd4j = "nd4j"
@@ -41,7 +41,7 @@ def _seed_note(seed: int | None) -> str:
 
 
 def _open_to_rewrite(inputs: Inputs, out: SetOutput) -> LazyDataSet:
-    """One file may be replaced by its new form. Among several, it is the last run's output."""
+    """The output may replace a single input. If it is one of several, it is likely left over."""
     with terminal.progress("opening"):
         dataset = inputs.open()
     if len(names := file_names(dataset)) > 1:
@@ -56,7 +56,7 @@ def merge(sources: Sources, out: SetOutput, merging: Merging) -> None:
       mds merge 'shards/*.mds' -o all.mds
     """
     if len(sources) > 1:
-        out.require_apart_from(sources)  # A shell's pattern takes in the last run's output.
+        out.require_apart_from(sources)  # A shell's pattern may match an earlier output.
     with out.clearing_up(), terminal.progress("merging") as progress:
         merged = api.merge(
             sources, out=out.output, compression=out.codec, progress=progress, **merging.options()
@@ -81,7 +81,7 @@ def split(
     shuffle: Annotated[bool, Option(help="Choose the rows at random, or cut in order.")] = True,
     seed: Seed = None,
     force: Force = False,
-    compression: Compression = Codec.none,
+    compression: Compression = CompressionName.none,
 ) -> None:
     """Divide a set into disjoint parts.
 
@@ -139,7 +139,7 @@ def shuffle(inputs: Inputs, out: SetOutput, seed: Seed = None) -> None:
 def convert(
     inputs: Inputs,
     out: SetOutput,
-    format: Annotated[Format | None, Option(help="By default, the output's suffix.")] = None,
+    format: Annotated[OutputFormat | None, Option(help="By default, the output's suffix.")] = None,
 ) -> None:
     """Write a set as .mds, Zarr or ND4J, or recompress it.
 
@@ -147,16 +147,16 @@ def convert(
       mds convert train.mds -o train.zarr --compression zstd
       mds convert train.mds -o train.bin --format nd4j
     """
-    format = format or Format.__members__.get(out.suffix[1:])
+    format = format or OutputFormat.__members__.get(out.suffix[1:])
     if format is None:
         raise BadParameter(
             f"{out.output} does not end in .mds, .zarr or .nd4j, so say which to write",
             param_hint="--format",
         )
-    if format == Format.nd4j and out.codec:
+    if format == OutputFormat.nd4j and out.codec:
         raise BadParameter("ND4J files are not compressed", param_hint="--compression")
     dataset = _open_to_rewrite(inputs, out)
-    if format == Format.nd4j:
+    if format == OutputFormat.nd4j:
         from mds.interop.nd4j import write_nd4j
 
         with terminal.progress("writing"), out.location.replacing(sync=True) as sink:

@@ -66,7 +66,7 @@ def _option_differences(a: FieldSchema, b: FieldSchema) -> Iterator[str]:
 
     ours, theirs = _options(a), _options(b)
     for option in ours:
-        # Pads of different dtypes always differ in their bytes, which is no news.
+        # Pads of different dtypes always differ in their bytes, so report only the dtype.
         if ours[option] != theirs[option] and (option != "pad_value" or a.dtype == b.dtype):
             yield f"field {a.name!r}: {option}: {shown(a, option)} != {shown(b, option)}"
 

@@ -1,4 +1,4 @@
-"""Sets and sizes in words."""
+"""Sets, sizes and rows as text to show."""
 
 import html
 import re

@@ -94,14 +94,14 @@ def _convert(data: Any) -> Array:
             f"a {type(data).__name__} does not convert to an array ({error})",
             "for rows of unequal length, use mds.Ragged.from_rows",
         ) from None
-    # What had this dtype already has not been converted.
+    # If the data had this dtype already, NumPy converted nothing and so lost nothing.
     if str(array.dtype) in str(getattr(data, "dtype", "")).lower():
         return array
     return _without_loss(data, array)
 
 
 def _without_loss(data: Any, array: Array) -> Array:
-    """To find one dtype, NumPy makes text of numbers, rounds integers and wraps dates."""
+    """Refuse `array` if NumPy, to find one dtype, made text of numbers, rounded or wrapped any."""
     large = array.dtype.kind in "fc" and (np.abs(array) >= np.float64(_LARGEST_EXACT_FLOAT)).any()
     if not (large or array.dtype.kind in "USmM") or not array.ndim:
         return array

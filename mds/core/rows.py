@@ -16,7 +16,7 @@ _UNSIGNED = np.dtype(np.uint64)
 
 def to_rows(index: Any, length: int) -> Rows:
     """The rows that an integer, a slice, integers or booleans choose out of `length`."""
-    # Seen as unsigned, a negative row is huge: one pass checks both ends of the usual batch.
+    # The usual batch, checked in one pass: viewed as unsigned, a negative row is huge.
     if type(index) is np.ndarray and index.dtype == INT64 and index.ndim == 1 and len(index):
         unsigned = index.view(_UNSIGNED)
         if unsigned.item(unsigned.argmax()) < length:

@@ -44,16 +44,16 @@ class Spans(NamedTuple):
     def packed(self) -> Bytes:
         """All spans end to end."""
         buffer, starts, counts, item_bytes = self
-        places = offsets_of(counts * item_bytes)
-        out = np.empty(places[-1], np.uint8)
+        positions = offsets_of(counts * item_bytes)
+        out = np.empty(positions[-1], np.uint8)
         for first in range(0, len(starts) if len(out) else 0, _SPANS_AT_ONCE):
             last = min(first + _SPANS_AT_ONCE, len(starts))
-            some, target = slice(first, last), out[places[first] : places[last]]
+            some, target = slice(first, last), out[positions[first] : positions[last]]
             if len(target) <= _FEW_TO_PACK * (last - first) * item_bytes:
                 items = expand(starts[some], counts[some], item_bytes)
                 target[:] = gather(buffer, items, item_bytes)
             else:
-                _copy(buffer, starts[some], counts[some] * item_bytes, out, places[some])
+                _copy(buffer, starts[some], counts[some] * item_bytes, out, positions[some])
         return out
 
     def padded(self, steps: int, fill: Array) -> Bytes:
@@ -64,21 +64,23 @@ class Spans(NamedTuple):
             return np.empty(0, np.uint8)
         padding = as_bytes(np.full(width // fill.itemsize, fill))
         if steps <= _FEW_TO_PAD and item_bytes <= 8 and starts.max() + width <= len(buffer):
-            # Copy too much, then paint over what is not the span's own.
+            # Copy a full row's width for each span, then overwrite the excess with padding.
             out = gather(buffer, starts, width)
             item = f"u{item_bytes}" if item_bytes in (1, 2, 4, 8) else f"V{item_bytes}"
             np.putmask(out.view(item), ~step_mask(counts, steps), padding[:item_bytes].view(item))
             return out
         out = np.empty(len(starts) * width, np.uint8)
-        source, target, tail, place = buffer.data, out.data, padding.data, 0
+        source, target, tail, position = buffer.data, out.data, padding.data, 0
         for start, size in zip(starts.tolist(), (counts * item_bytes).tolist(), strict=True):
-            target[place : place + size] = source[start : start + size]
-            target[place + size : place + width] = tail[size:]
-            place += width
+            target[position : position + size] = source[start : start + size]
+            target[position + size : position + width] = tail[size:]
+            position += width
         return out
 
 
-def _copy(buffer: Bytes, starts: Ints, sizes: Ints, out: Bytes, places: Ints) -> None:
+def _copy(buffer: Bytes, starts: Ints, sizes: Ints, out: Bytes, positions: Ints) -> None:
     source, target = buffer.data, out.data
-    for start, size, place in zip(starts.tolist(), sizes.tolist(), places.tolist(), strict=True):
-        target[place : place + size] = source[start : start + size]
+    for start, size, position in zip(
+        starts.tolist(), sizes.tolist(), positions.tolist(), strict=True
+    ):
+        target[position : position + size] = source[start : start + size]

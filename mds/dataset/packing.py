@@ -158,7 +158,7 @@ def _aligned(other: _Dense, data: _Dense, mask: Array) -> _Dense:
         wrong = ours != theirs
     elif other.field.depth:
         wrong = (theirs > ours) | (ours > other.values.shape[1])
-    else:  # A mask may leave out steps on purpose, or span padding, so only the widths can tell.
+    else:  # A mask may leave out steps on purpose, or cover padding, so compare widths instead.
         wrong = (theirs > data.values.shape[1]) | (ours > other.values.shape[1])
     if wrong.any():
         row = wrong.argmax()

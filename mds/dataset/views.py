@@ -133,7 +133,8 @@ class LazyArray(NDArrayOperatorsMixin):
             return values[0] if is_single(first) else values
         if isinstance(values, Ragged) and is_single(first):
             return values[0][tuple(rest)]
-        # The same kind of index as the one given, so that NumPy combines it with the rest alike.
+        # Index the rows that were read with the same kind of index as the user gave, so that
+        # NumPy combines it with the other axes as it would for the whole array.
         own = (
             0
             if is_single(first)

@@ -41,8 +41,8 @@ _LOADS_PER_MEMORY = 3
 _ROW_OVERHEAD = 32
 # A bucket on the edge between two tasks is read by both, so it should be a small part of a load.
 _BUCKETS_PER_LOAD = 8
-# Fresh memory costs more than a copy into it, and the allocator reuses only small blocks. So
-# buckets and reads are no larger than it takes to hide the cost of each record and each request.
+# Large buffers are slow, since the allocator takes each one fresh from the system. So buckets and
+# reads are only as large as it takes to hide the fixed cost of a record or a request.
 _SMALL_BUCKET, _AMPLE_RECORD = 8 << 20, 512 << 10
 _AMPLE_READ = {Access.DISK: 1 << 20, Access.NETWORK: 64 << 20}
 # A set is cut into this many loads to keep workers busy, unless that makes them smaller than this.
@@ -52,12 +52,12 @@ _FEW_LOADS, _LEAST_READ = 256, 16 << 10
 
 
 def sort_keys(seed: int, rows: range) -> Array:
-    """NumPy keeps this stream frozen, and it can start at any row."""
+    """The rows' random keys. NumPy never changes this stream, and it can start at any row."""
     return np.random.PCG64(seed).advance(rows.start).random_raw(len(rows))
 
 
 def sort_order(keys: Array, seed: int) -> Ints:
-    """Rows with one key are shuffled too, as keeping their order would favour it."""
+    """The rows by key. Ties are shuffled too, or the input's order would be favoured."""
     order = np.argsort(keys)
     ordered = keys[order]
     for key in np.unique(ordered[1:][ordered[1:] == ordered[:-1]]):
@@ -112,7 +112,7 @@ def _plan_loads(source: Source, memory: int, runner: Runner) -> list[SizedRange]
     most = max(1, memory // _LOADS_PER_MEMORY)
     # Measured in pieces, so that loads come out nearly full however the inputs are cut.
     piece = max(1, most // _BUCKETS_PER_LOAD)
-    # Ragged rows are known only once they are measured, so first refuse what is hopeless anyway.
+    # Measuring ragged rows is slow, so first refuse a budget too small for the dense fields alone.
     dense = sum(column.item_bytes for column in source.schema.columns.values() if not column.depth)
     _check_memory(source.length * max(dense, _ROW_OVERHEAD), memory)
     pieces = measure(source, piece, runner, max(1, piece // _ROW_OVERHEAD))
@@ -132,7 +132,7 @@ def _check_memory(total: int, memory: int) -> None:
     needed = _LOADS_PER_MEMORY * min(total // _FEW_LOADS, math.isqrt(total * _LEAST_READ))
     if memory < needed:
         raise LimitError(
-            f"{memory:,} bytes of memory are too little to shuffle {format_bytes(total)} in two passes",
+            f"{memory:,} bytes are too little to shuffle {format_bytes(total)} in two passes",
             worded(
                 f"give {{}} at least {needed:,} bytes ({format_bytes(needed)}), and more is faster",
                 "memory=",

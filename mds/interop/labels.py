@@ -41,7 +41,7 @@ class KeyedExamples:
             self._by_key, self._source = _read_classes(local_path(labels)), str(labels)
         self._labelled = labels is not None
         self._codes = class_codes((self._by_file or self._by_key).values())
-        self._keys = io.BytesIO()  # As a list, they would outweigh short vectors.
+        self._keys = io.BytesIO()  # A list of keys would take more memory than short vectors do.
         self._labels = array("q")
 
     def add(self, key: str, path: Path) -> None:

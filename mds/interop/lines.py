@@ -49,7 +49,7 @@ def checked_line(line: str) -> str:
         )
     if len(line) > LONGEST_LINE:
         raise LimitError(f"it is longer than {LONGEST_LINE:,} characters", "split it")
-    return line.lstrip(BOM)  # Files joined by `cat` have one at each seam.
+    return line.lstrip(BOM)  # Files joined by `cat` have a BOM where each began.
 
 
 def is_number(word: str) -> bool:

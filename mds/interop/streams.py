@@ -55,7 +55,7 @@ def claimed_bytes(dtype: DType, shape: Sequence[int]) -> int:
     """The size of an array that a file describes, if this machine could hold it."""
     if any(size < 0 for size in shape):
         raise CorruptFileError(f"it claims the negative shape {list(shape)}", FETCH_AGAIN)
-    # An axis of 0 must not excuse a huge one beside it.
+    # Leave out axes of size 0, or they would hide a huge axis beside them.
     if dtype.itemsize * math.prod(filter(None, shape)) > (memory := syscalls.physical_memory()):
         raise LimitError(
             f"it claims {_described(dtype, shape)}, more than this machine's "

@@ -46,8 +46,8 @@ def read_vectors(paths: PathLike | Iterable[PathLike], *, labels: Labels = None)
                     raise SchemaError(
                         f"{key!r:.80} has {counted(len(vector), 'value')}, but {first} has {width}",
                         worded(
-                            "mend the line that is cut short, remove any header, or read vectors of "
-                            "unequal length with {}",
+                            "mend the line that is cut short, remove any header, or read vectors "
+                            "of unequal length with {}",
                             *_KALDI,
                         ),
                     )
@@ -78,7 +78,7 @@ def _parse(line: str) -> tuple[str, "array[float]"]:
 
 
 def _require_key(key: str, line: str) -> None:
-    """In a file with no keys, the first value of each vector would pass for one."""
+    """Refuse a file with no keys, in which each vector's first value would pass for its key."""
     if _DECIMAL.fullmatch(key) and not line.endswith("]"):
         raise FormatError(
             f"it starts with the number {key:.40}, where a key belongs",

@@ -32,7 +32,7 @@ def render(source: Source, title: str, progress: Progress | None = None) -> str:
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("link", rel="icon", href="data:,"),  # Or a browser asks the server for one.
+        tag("link", rel="icon", href="data:,"),  # Or a browser asks for an icon.
         tag("title", title),
         tag("style", Markup(files(__package__).joinpath("page.css").read_text("utf-8"))),
     ]

@@ -126,7 +126,7 @@ def _png(rgba: Array) -> bytes:
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
     height, width, _ = rgba.shape
-    lines = np.pad(rgba.reshape(height, -1), ((0, 0), (1, 0)))  # Each starts with its filter: none.
+    lines = np.pad(rgba.reshape(height, -1), ((0, 0), (1, 0)))  # PNG's filter type 0: none.
     header = struct.pack(">IIBBBBB", width, height, 8, 6, 0, 0, 0)
     bodies = b"IHDR" + header, b"IDAT" + zlib.compress(lines.tobytes()), b"IEND"
     return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, bodies))

@@ -34,7 +34,7 @@ def number(value: float, digits: int = _DIGITS) -> str:
 
 
 def percent(share: float) -> str:
-    """Only nothing is 0%, and only everything 100%."""
+    """A share, never rounded to 0% or 100% unless it is exactly that."""
     if share in (0, 1):
         return f"{share:.0%}"
     return "<0.1%" if share < 0.001 else ">99.9%" if share > 0.999 else f"{share:.1%}"

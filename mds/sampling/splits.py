@@ -61,7 +61,7 @@ def to_counts(sizes: Any, length: int) -> list[int]:
                 "make them cover it, or give fractions such as [0.8, 0.2]",
             )
         return counts
-    # As the fractions that were meant, so that rounding in binary breaks no ties.
+    # Read 0.1 as exactly a tenth, so that its binary error does not decide which part rounds up.
     fractions = [Fraction(float(size)).limit_denominator(10**9) for size in given]
     total = sum(fractions)
     if abs(float(total) - 1) > 1e-6:
@@ -90,7 +90,8 @@ def _apportion(strata: Ints, counts: Ints, random: "np.random.RandomState") -> I
     claims = remainders + random.random_sample(table.shape)
     up = (-claims).argsort(axis=1).argsort(axis=1) < (strata - table.sum(axis=1))[:, None]
     down = ~up & (remainders > 0)
-    # That leaves some parts too large. Hand rows on, in the strata where it matters least.
+    # That leaves some parts too large. Move rows from them to parts that are too small, in the
+    # strata where the rounding was closest.
     while (excess := (table + up).sum(axis=0) - counts).any():
         path = _path_to_shortfall(up, down, excess)
         links = [(a, b, np.flatnonzero(up[:, a] & down[:, b])) for a, b in pairwise(path)]

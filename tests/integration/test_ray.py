@@ -13,9 +13,9 @@ from hypothesis import given
 import mds
 from mds.dataset.sets import in_memory, source_of
 from mds.storage.shards.job import Job
-from tests.storage.test_shards import files, shuffled
 from tests.support import ROOT, ray_cluster, speech, strategies
 from tests.support.arguments import check_refused, parameters_of
+from tests.support.shards import files, shuffled
 
 
 @pytest.fixture(scope="module", autouse=True)

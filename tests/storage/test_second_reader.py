@@ -12,7 +12,7 @@ import pytest
 
 from spec import reader
 
-FIXTURES = Path(__file__).parents[1] / "fixtures" / "v1"
+FIXTURES = Path(__file__).parents[2] / "fixtures" / "v1"
 GOOD = sorted(FIXTURES.glob("*.mds"))
 BROKEN = sorted(FIXTURES.glob("broken/*.mds"))
 

@@ -205,7 +205,7 @@ def _mask_shape(fields: Sequence[FieldSchema], merged: FieldSchema, padded: bool
 
 
 def _holds(wide: DType, narrow: DType) -> bool:
-    # To NumPy, None equals float64.
+    # Test for None first, since NumPy finds None equal to float64.
     return (common := widest([wide, narrow])) is not None and common == wide
 
 

@@ -117,7 +117,7 @@ class Source(ABC):
         return [Share(self, rows, range(len(rows)))] if len(rows) else []
 
     def segments(self) -> Sequence[Source]:
-        """The sources that give this one, if laid end to end and converted to its schema."""
+        """The inputs, if this is a merge: end to end and under its schema, they give its rows."""
         return [self]
 
     def as_selection(self) -> tuple[Source, Rows]:

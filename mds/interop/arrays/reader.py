@@ -86,7 +86,7 @@ def _kind_of_file(path: Path) -> type[Npz | Hdf5]:
         start = file.read(24)
         if start.startswith(b"PK"):
             return Npz
-        # HDF5 may follow a block of the user's own, as in MATLAB's files.
+        # An HDF5 signature may come after a header of another program's, as in MATLAB's files.
         for offset in (0, *(512 << doubled for doubled in range(24))):
             file.seek(offset)
             if file.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC:

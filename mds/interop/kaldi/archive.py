@@ -109,7 +109,7 @@ class Archive:
             return None
         self._newlines += 1
         self._line = self._newlines
-        # A character for each byte, so that a line which the limit has cut is seen as too long.
+        # Decode each byte as one character, so that a line cut at the limit counts as too long.
         codec = "utf-8" if len(raw) <= LONGEST_LINE else "latin-1"
         line = checked_line(raw.decode(codec, "surrogateescape")).strip()
         if "\r" in line:

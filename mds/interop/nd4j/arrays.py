@@ -48,7 +48,7 @@ _UNREADABLE_TYPES = {
 
 
 @dataclass(frozen=True)
-class StoredArray:
+class SavedArray:
     """An array that is known to lie within its file, with its elements from `start` on."""
 
     start: int
@@ -88,7 +88,7 @@ def starts_earliest_layout(head: bytes) -> bool:
     return rank <= MAX_RANK and head.startswith(_EARLIEST_TYPES, 4 + 8 * rank)
 
 
-def scan_array(scanner: Scanner) -> StoredArray:
+def scan_array(scanner: Scanner) -> SavedArray:
     """Check the array at the scanner and move past it, without reading its elements."""
     start = scanner.offset
     shape, strides, flags = _read_description(scanner)
@@ -110,7 +110,7 @@ def scan_array(scanner: Scanner) -> StoredArray:
         raise damaged(
             start, f"the strides {list(strides)} do not reach each element of {list(shape)} once"
         )
-    array = StoredArray(scanner.offset, parse_dtype(_TYPES[name][0]), shape, strides)
+    array = SavedArray(scanner.offset, parse_dtype(_TYPES[name][0]), shape, strides)
     scanner.require(count * array.dtype.itemsize)
     scanner.offset += count * array.dtype.itemsize
     return array

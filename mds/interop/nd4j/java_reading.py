@@ -48,7 +48,7 @@ class _Parser(JavaStreamParser):  # type: ignore[misc]
         self._scanner = scanner
 
     def read_one(self) -> Any:
-        """Where `run` would read to the end of the file, which may hold a second stream."""
+        """Read one object. javaobj's `run` would read on, into a second stream in the file."""
         return self._read_content(self._scanner.integer("B"), False)
 
     def _read_new_string(self, type_code: int) -> Any:
@@ -206,7 +206,7 @@ _OPENERS: dict[str, Callable[[dict[str, Any], list[Any]], Any]] = {
     "util.Date": _date,
     "util.ArrayList util.LinkedList util.ArrayDeque util.HashSet util.LinkedHashSet "
     "util.concurrent.CopyOnWriteArrayList": lambda _, written: _objects(written),
-    "util.TreeSet": lambda _, written: _objects(written)[1:],  # After its comparator.
+    "util.TreeSet": lambda _, written: _objects(written)[1:],  # The items follow its comparator.
     "util.Vector": lambda fields, _: fields["elementData"][: fields["elementCount"]],
     "util.Arrays$ArrayList": lambda fields, _: fields["a"],
     "util.Collections$EmptyList util.Collections$EmptySet": lambda *_: [],

@@ -39,14 +39,14 @@ _MAP = _Class("java.util.LinkedHashMap", 0x34C04E5C106CC0FB, "ZaccessOrder", _HA
 
 def encode_list(count: int, batches: Iterable[list[Any]]) -> Iterator[bytes]:
     """A stream with one `ArrayList` of all the batches' items, a piece for each batch."""
-    encoder = _Encoder()
+    encoder = _JavaWriter()
     yield STREAM_MAGIC + encoder.list_start(count)
     for batch in batches:
         yield b"".join(map(encoder.value, batch))
     yield _END
 
 
-class _Encoder:
+class _JavaWriter:
     """Java numbers every class and object as it is written, so calls must come in file order."""
 
     def __init__(self) -> None:

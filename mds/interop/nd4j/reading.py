@@ -25,7 +25,7 @@ from mds.dataset.sets import MultiDataSet
 from mds.interop.nd4j.arrays import (
     LATER_MODES,
     MODES,
-    StoredArray,
+    SavedArray,
     scan_array,
     starts_earliest_layout,
 )
@@ -34,11 +34,11 @@ from mds.interop.nd4j.scanner import Scanner, damaged
 from mds.interop.nd4j.writing import METADATA_MARKER
 from mds.storage.io.targets import Target, to_location
 
-_Arrays: TypeAlias = dict[str, StoredArray]
+_Arrays: TypeAlias = dict[str, SavedArray]
 
 _GROUPS = ("features_{}", "labels_{}", "features_{}_mask", "labels_{}_mask")
 _LISTS = ("metadata", "label_names")
-# What each bit of a DataSet's first byte announces, lowest first. That is also their order.
+# What each bit of a DataSet's first byte announces, lowest first. The parts come in that order.
 _SAME_LABELS = "labels that are the features"
 _DATASET_PARTS = (
     *("features_0", "labels_0", _SAME_LABELS, "features_0_mask", "labels_0_mask"),
@@ -120,7 +120,7 @@ def _scan(scanner: Scanner) -> tuple[_Arrays, list[str]]:
     )
 
 
-def _scan_part(scanner: Scanner, name: str) -> StoredArray:
+def _scan_part(scanner: Scanner, name: str) -> SavedArray:
     with concerning(name):
         return scan_array(scanner)
 

@@ -65,7 +65,8 @@ class ManifestReader:
 
     def newest(self) -> tuple[Header, Trailer]:
         file = self._file
-        # The size comes first: if the slots are still unpinned after it, nothing was appended yet.
+        # Take the size before the header. An appender pins the slots before the file grows, so if
+        # they are unpinned, that size is still the end of the last commit.
         size = None if file.access == Access.NETWORK else file.size()
         header = Header.decode(file.read(0, HEADER_SIZE))
         slot = header.newest
@@ -120,7 +121,7 @@ class ManifestReader:
         return decode_schema(self.schema_bytes(trailer), self._limits)
 
     def chain(self, trailer: Trailer) -> Iterator[Trailer]:
-        """Trailers from this one back to the first. Each starts before it ends, so this ends."""
+        """Trailers from this one back to the first. Each step goes backwards, so it cannot loop."""
         while True:
             yield trailer
             if trailer.start == HEADER_SIZE:

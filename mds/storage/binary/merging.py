@@ -66,7 +66,7 @@ def _with_shape(field: FieldSchema, shape: tuple[int, ...]) -> FieldSchema:
 
 
 def _copy_parts(encoder: Encoder, file: BinaryFile, schema: Schema, meter: Meter) -> None:
-    # Codes that mean other classes now are the one thing that has to be rewritten.
+    # Every block is copied as it is, except for codes whose classes have been renumbered.
     recoded = {
         field.name: replace(file.schema[field.name], dtype=field.dtype, classes=field.classes)
         for field in schema.fields
@@ -74,7 +74,7 @@ def _copy_parts(encoder: Encoder, file: BinaryFile, schema: Schema, meter: Meter
     }
     index = file.index
     for part, layout_number in enumerate(index.part_layouts.tolist()):
-        stored, places = index.layouts[layout_number], index.layout_places[layout_number]
+        stored, positions = index.layouts[layout_number], index.layout_positions[layout_number]
         fields = tuple(recoded.get(name) or stored[name] for name in schema)
         layout = Schema(fields, stored.has_metadata)
         rows = range(*index.part_row_starts[part : part + 2].tolist())
@@ -85,7 +85,7 @@ def _copy_parts(encoder: Encoder, file: BinaryFile, schema: Schema, meter: Meter
                     continue
                 depth = stored.columns[key].depth
                 for level in (depth, *range(depth)):
-                    run = index.part_run_starts[part] + places[ArrayId(key, level)]
+                    run = index.part_run_starts[part] + positions[ArrayId(key, level)]
                     _copy_run(encoder, file, int(run), meter)
 
 

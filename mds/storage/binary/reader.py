@@ -122,7 +122,8 @@ class BinaryFile(Stored):
 
     def open_blocks(self) -> FileBlockReader:
         limits = self.session.limits
-        # Another thread may be here too, and a reader's window serves only one.
+        # The first caller takes the reader that has the file's end in memory. Threads cannot
+        # share it, so any other makes its own.
         reader = vars(self).pop("_manifest_reader", None) or ManifestReader(self._file, limits)
         try:
             commits = reader.commits(self.trailer)
@@ -158,7 +159,7 @@ class BinaryFile(Stored):
             self._verify_unused_bytes()
 
     def _verify_unused_bytes(self) -> None:
-        """Damage here changes no result, but tells of a disk that is not to be trusted."""
+        """Check the slots, older schemas and padding, whose damage reveals a bad disk."""
         # Twice, in case the first read met an appender in the middle of writing a slot.
         if not any(all(Header.decode(self._file.read(0, HEADER_SIZE)).slots) for _ in range(2)):
             raise damaged(

@@ -78,7 +78,7 @@ class ByteFile(ABC):
         """Release the descriptor. The next read opens the file again."""
 
     def seal(self, end: int, last_bytes: bytes) -> None:
-        """Name the snapshot being read by the bytes that it ends with."""
+        """Remember the last bytes of what is being read, to tell later if the file was replaced."""
         self._seal = end, last_bytes
 
     def check_unchanged(self) -> None:
@@ -139,7 +139,7 @@ class LocalFile(ByteFile):
         return handle
 
     def _keep(self, handle: _Handle) -> None:
-        # A map holds a second descriptor, and half of the limit is left to the program.
+        # A quarter of the limit: a mapped file takes two descriptors, and half are the program's.
         while len(_open_files) >= min(max(1, syscalls.open_file_limit() // 4), 16_384):
             next(iter(_open_files))._drop()
         _open_files[self], self._handle = None, handle

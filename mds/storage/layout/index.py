@@ -25,7 +25,7 @@ class ArrayId(NamedTuple):
 
 
 def arrays_of(schema: Schema) -> dict[ArrayId, Column]:
-    """The arrays of a part, in stored order. Offsets follow items: only then are they known."""
+    """The arrays of a part, in stored order. Items come first, as writing them yields offsets."""
     arrays = {}
     for key, column in schema.columns.items():
         arrays[ArrayId(key, column.depth)] = Column(column.dtype, column.shape)
@@ -57,14 +57,14 @@ class Index:
     blocks: BlockTable
 
     @cached
-    def layout_places(self) -> list[dict[ArrayId, int]]:
+    def layout_positions(self) -> list[dict[ArrayId, int]]:
         """For each layout, the position of each array among a part's runs."""
         return [{array: i for i, array in enumerate(arrays_of(each))} for each in self.layouts]
 
     def runs_of(self, array: ArrayId) -> Ints:
         """For each part, the run that holds `array`, or -1."""
-        places = [each.get(array, -1) for each in self.layout_places]
-        own = np.array(places, np.int64)[self.part_layouts]
+        positions = [each.get(array, -1) for each in self.layout_positions]
+        own = np.array(positions, np.int64)[self.part_layouts]
         return np.where(own < 0, -1, self.part_run_starts[:-1] + own)
 
     def owner(self, block: int) -> tuple[int, ArrayId | None]:
@@ -72,8 +72,8 @@ class Index:
         run = int(self.run_block_starts.searchsorted(block, "right")) - 1
         part = int(self.part_run_starts.searchsorted(run, "right")) - 1
         arrays = list(arrays_of(self.layouts[self.part_layouts[part]]))
-        place = run - int(self.part_run_starts[part])
-        return part, arrays[place] if place < len(arrays) else None
+        position = run - int(self.part_run_starts[part])
+        return part, arrays[position] if position < len(arrays) else None
 
 
 def check_index(index: Index, limits: Limits) -> None:

@@ -67,7 +67,7 @@ def check_schema(limits: Limits, schema: Schema) -> None:
     for key, (dtype, shape, depth) in schema.columns.items():
         check_limit(limits, "nesting", depth, f"the ragged depth of {key}")
         check_limit(limits, "rank", 1 + depth + len(shape), f"the rank of {key}")
-        # An axis of 0 must not excuse a huge one beside it.
+        # Leave out axes of size 0, or they would hide a huge axis beside them.
         size = dtype.itemsize * math.prod(filter(None, shape))
         check_limit(limits, "block_bytes", size, f"the size of one row of {key}")
 

@@ -1,4 +1,4 @@
-"""Schemas as JSON, for both formats."""
+"""Schemas and layouts as JSON, and the errors of a manifest that cannot be used."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,7 +47,7 @@ class _Layout(msgspec.Struct):
     metadata: bool
 
 
-class _Arrays(msgspec.Struct):
+class _FieldWithoutOptions(msgspec.Struct):
     name: str
     role: Role
     dtype: str
@@ -58,15 +58,17 @@ class _Arrays(msgspec.Struct):
 
 _OPTION_TYPES = get_type_hints(FieldOptions)
 _Field: Any = msgspec.defstruct(
-    "_Field", [(name, _OPTION_TYPES[OPTIONS[name]]) for name in OPTIONS], bases=(_Arrays,)
+    "_Field",
+    [(name, _OPTION_TYPES[OPTIONS[name]]) for name in OPTIONS],
+    bases=(_FieldWithoutOptions,),
 )
 
 
-class _Requirements(msgspec.Struct):
+class Requirements(msgspec.Struct):
     requires: list[str]
 
 
-class _Schema(_Requirements):
+class _SchemaDocument(Requirements):
     fields: list[_Field]
     metadata: bool
     attrs: bytes
@@ -111,6 +113,11 @@ def parse(data: bytes, kind: type[T], what: str) -> T:
         return msgspec.json.decode(data, type=kind)
 
 
+def check_requirements(data: bytes, what: str) -> None:
+    if unknown := parse(data, Requirements, what).requires:
+        raise needs_upgrade(f"the features {unknown!r:.200}")
+
+
 def _encode_mask(mask: Column | None) -> _Mask | None:
     return None if mask is None else _Mask(dtype_name(mask.dtype), list(mask.shape))
 
@@ -132,14 +139,15 @@ def encode_schema(schema: Schema) -> bytes:
         )
         for field in schema.fields
     ]
-    return msgspec.json.encode(_Schema([], fields, schema.has_metadata, schema.encoded_attrs))
+    return msgspec.json.encode(
+        _SchemaDocument([], fields, schema.has_metadata, schema.encoded_attrs)
+    )
 
 
 @lru_cache(maxsize=32)  # Shards mostly share a few schemas.
 def decode_schema(data: bytes, limits: Limits) -> Schema:
-    if unknown := parse(data, _Requirements, "the schema").requires:
-        raise needs_upgrade(f"the features {unknown!r:.200}")
-    document = parse(data, _Schema, "the schema")
+    check_requirements(data, "the schema")
+    document = parse(data, _SchemaDocument, "the schema")
     check_limit(limits, "fields", len(document.fields), "the number of fields")
     with _parsing("the schema"):
         schema = Schema(
@@ -171,9 +179,7 @@ def _decode_field(document: _Field) -> FieldSchema:
         if len(field.pad_bytes) != field.dtype.itemsize:
             raise SchemaError("pad_value is not one element")
         if field.dtype.kind == "U":
-            field.pad_bytes.decode(
-                "utf-32-le", "surrogatepass"
-            )  # NumPy would not say why it fails.
+            field.pad_bytes.decode("utf-32-le", "surrogatepass")  # NumPy's error is unclear.
         return replace(field, pad_bytes=pad_bytes(field.pad_value, field.dtype))
 
 
@@ -202,7 +208,7 @@ def _decode_layout(document: _Layout, schema: Schema) -> Schema:
         if found != (whole.dtype, whole.shape, whole.mask):
             part = replace(whole, dtype=found[0], shape=found[1], mask=found[2], pad_bytes=None)
             with concerning(f"field {whole.name!r}"):
-                # Codes are the schema's own, and need no second look for every layout.
+                # The classes were checked with the schema, and checking them again is slow.
                 if len(part.shape) == len(whole.shape):
                     check_field(replace(part, classes=None))
                 if not fits(part, whole):

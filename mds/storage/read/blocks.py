@@ -92,7 +92,8 @@ class BlockReader(ABC):
             self.load_joined(blocks, out)
             return
         edges = offsets_of(self.index.blocks.decoded[blocks])
-        # Raw blocks need no buffer. Long tasks keep threads from faulting in each other's pages.
+        # Raw blocks go straight into `out`, so their tasks can be long. That keeps two threads
+        # from touching the same fresh page of it.
         share = len(out) // CPU_THREADS
         budget = min(share // 2, 32 * PORTION_BYTES) if is_raw else min(share // 5, PORTION_BYTES)
         run_all(
@@ -104,16 +105,16 @@ class BlockReader(ABC):
         """Decoded blocks, which the caller must not change."""
         keys = [(self._number, block) for block in blocks.tolist()]
         recalled = self._session.recall(keys)
-        places = [place for place, data in enumerate(recalled) if data is None]
-        if places:
-            missing = blocks[places]
+        positions = [position for position, data in enumerate(recalled) if data is None]
+        if positions:
+            missing = blocks[positions]
             outs = [
                 np.empty(size, np.uint8) for size in self.index.blocks.decoded[missing].tolist()
             ]
             run_all(lambda task: self.load(missing[task], outs[task]), self.tasks(missing))
-            for place, out in zip(places, outs, strict=True):
-                recalled[place] = out
-                self._session.keep(keys[place], out)
+            for position, out in zip(positions, outs, strict=True):
+                recalled[position] = out
+                self._session.keep(keys[position], out)
         return recalled  # type: ignore[return-value]
 
     def scan(self) -> Iterator[tuple[int, list[BlockError]]]:

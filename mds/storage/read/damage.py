@@ -31,11 +31,11 @@ def lost_rows(arrays: Arrays, blocks: Iterable[int]) -> dict[Key, list[range]]:
 def united(ranges: Iterable[range]) -> list[range]:
     """The same rows in order, with ranges that touch made one."""
     result: list[range] = []
-    for rows_range in sorted(filter(None, ranges), key=lambda each: each.start):
-        if result and rows_range.start <= result[-1].stop:
-            result[-1] = range(result[-1].start, max(rows_range.stop, result[-1].stop))
+    for adjacent in sorted(filter(None, ranges), key=lambda each: each.start):
+        if result and adjacent.start <= result[-1].stop:
+            result[-1] = range(result[-1].start, max(adjacent.stop, result[-1].stop))
         else:
-            result.append(rows_range)
+            result.append(adjacent)
     return result
 
 
@@ -46,8 +46,8 @@ def _lost_in_part(arrays: Arrays, part: int, key: Key, damaged: Ints) -> Iterato
     if not column.depth:
         array = arrays[key, 0]
         rows = ((array.edges - array.part_starts[part]) // column.item_bytes + first).tolist()
-        for place in np.flatnonzero(np.isin(array.blocks, damaged)):
-            yield range(max(first, rows[place]), min(stop, rows[place + 1]))
+        for position in np.flatnonzero(np.isin(array.blocks, damaged)):
+            yield range(max(first, rows[position]), min(stop, rows[position + 1]))
         return
     levels = [arrays[key, level] for level in range(column.depth + 1)]
     damaged_before = [offsets_of(np.isin(array.blocks, damaged)) for array in levels]
@@ -75,8 +75,8 @@ def _lost_in_part(arrays: Arrays, part: int, key: Key, damaged: Ints) -> Iterato
 
 
 def _ranges(rows: Ints) -> Iterator[range]:
-    for rows_range in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1) if len(rows) else ():
-        yield range(rows_range[0], rows_range[-1] + 1)
+    for adjacent in np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1) if len(rows) else ():
+        yield range(adjacent[0], adjacent[-1] + 1)
 
 
 def report(name: str, arrays: Arrays, errors: Sequence[BlockError]) -> CorruptFileError:

@@ -38,9 +38,9 @@ def direct_reader(arrays: Arrays, columns: dict[Key, Column]) -> Callable[[Ints]
     parts_of = arrays.parts_of
 
     def gather(rows: Ints) -> Table:
-        places = shifts.take(parts_of(rows), 1)
-        places += steps * rows
-        return {key: read(places[number]) for number, (key, read) in enumerate(readers)}
+        positions = shifts.take(parts_of(rows), 1)
+        positions += steps * rows
+        return {key: read(positions[number]) for number, (key, read) in enumerate(readers)}
 
     return gather
 

@@ -15,7 +15,7 @@ from mds.storage.io.readers import PerMap
 from mds.storage.layout.index import ArrayId
 from mds.storage.read.blocks import BlockReader
 
-# A read this small is a look at a few rows, and the next look is likely to want the same block.
+# A read below this size caches its block, since the next such read is likely to be nearby.
 _SMALL_READ = 256 << 10
 # Decoded blocks that one scattered read holds at a time.
 _WINDOW = 16 << 20
@@ -56,11 +56,11 @@ class StoredArray:
                 out[low - start : high - start] = block[low - origin : high - origin]
         return out
 
-    def _block(self, place: int, keep: bool) -> Bytes:
-        blocks = self.blocks[place : place + 1]
+    def _block(self, position: int, keep: bool) -> Bytes:
+        blocks = self.blocks[position : position + 1]
         if keep:
             return self.block_reader.cached(blocks)[0]
-        out = np.empty(self.edges[place + 1] - self.edges[place], np.uint8)
+        out = np.empty(self.edges[position + 1] - self.edges[position], np.uint8)
         self.block_reader.load_joined(blocks, out)
         return out
 
@@ -90,7 +90,7 @@ class StoredArray:
         return view.buffer, starts + view.shifts[parts]
 
     def touched(self, starts: Ints, sizes: Ints | int) -> tuple[Ints, Ints]:
-        """The blocks that spans touch, by place in `blocks`, and how many each touches."""
+        """The blocks that spans touch, by position in `blocks`, and how many each touches."""
         first = self.edges.searchsorted(starts, "right") - 1
         last = self.edges.searchsorted(starts + sizes, "left") - 1
         counts = (last - first + 1) * (sizes > 0)
@@ -107,8 +107,8 @@ class StoredArray:
         return view
 
     def _through_cache(self, starts: Ints, sizes: Ints) -> tuple[Bytes, Ints]:
-        places, counts = self.touched(starts, sizes)
-        needed = np.unique(places)
+        positions, counts = self.touched(starts, sizes)
+        needed = np.unique(positions)
         needed_sizes = self.edges[needed + 1] - self.edges[needed]
         if 0 < needed_sizes.sum() <= min(_WINDOW, 4096 * len(starts)):
             # Many spans in few blocks: joining the blocks costs less than a slice for each.
@@ -119,21 +119,26 @@ class StoredArray:
         targets = offsets_of(sizes)
         out = np.empty(targets[-1], np.uint8)
         # Cut the spans at block edges, and visit each block once.
-        order = np.argsort(places, kind="stable")
-        places, owners = places[order], np.repeat(np.arange(len(starts)), counts)[order]
-        low = np.maximum(starts[owners], self.edges[places])
-        high = np.minimum((starts + sizes)[owners], self.edges[places + 1])
+        order = np.argsort(positions, kind="stable")
+        positions, owners = positions[order], np.repeat(np.arange(len(starts)), counts)[order]
+        low = np.maximum(starts[owners], self.edges[positions])
+        high = np.minimum((starts + sizes)[owners], self.edges[positions + 1])
         pieces = np.stack(
-            [places, low - self.edges[places], targets[owners] + low - starts[owners], high - low]
+            [
+                positions,
+                low - self.edges[positions],
+                targets[owners] + low - starts[owners],
+                high - low,
+            ]
         )
         target = out.data
         for window in in_budgets(needed_sizes, _WINDOW):
             some = needed[window.start : window.stop]
             decoded = (block.data for block in self.block_reader.cached(self.blocks[some]))
             blocks = dict(zip(some.tolist(), decoded, strict=True))
-            first, last = places.searchsorted([some[0], some[-1] + 1])
-            for place, start, at, size in zip(*pieces[:, first:last].tolist(), strict=True):
-                target[at : at + size] = blocks[place][start : start + size]
+            first, last = positions.searchsorted([some[0], some[-1] + 1])
+            for position, start, at, size in zip(*pieces[:, first:last].tolist(), strict=True):
+                target[at : at + size] = blocks[position][start : start + size]
         return out, targets[:-1]
 
 
@@ -144,17 +149,17 @@ class MappedArray:
         self.buffer, self.shifts, self._offsets = buffer, shifts, offsets
         self.unchecked: Array | None = np.ones(len(offsets), np.bool_)
 
-    def check(self, array: StoredArray, places: Ints) -> None:
+    def check(self, array: StoredArray, positions: Ints) -> None:
         unchecked = self.unchecked
-        if unchecked is None or not len(places := places[unchecked[places]]):
+        if unchecked is None or not len(positions := positions[unchecked[positions]]):
             return
-        places = np.unique(places)
-        starts = self._offsets[places]
-        stops = starts + array.edges[places + 1] - array.edges[places]
+        positions = np.unique(positions)
+        starts = self._offsets[positions]
+        stops = starts + array.edges[positions + 1] - array.edges[positions]
         data = self.buffer.data
         stored = [data[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
-        array.block_reader.check(array.blocks[places], stored)
-        unchecked[places] = False
+        array.block_reader.check(array.blocks[positions], stored)
+        unchecked[positions] = False
         if not unchecked.any():
             self.unchecked = None
 

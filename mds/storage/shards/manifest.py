@@ -18,11 +18,12 @@ from mds.storage.layout.index import MAX_COUNT, require
 from mds.storage.layout.limits import Limits, check_limit
 from mds.storage.layout.schema_json import (
     VERSION,
+    Requirements,
     StoredCount,
+    check_requirements,
     check_version,
     decode_schema,
     encode_schema,
-    needs_upgrade,
     parse,
 )
 from mds.storage.read.blocks import checksum
@@ -48,20 +49,16 @@ def shard_name(number: int) -> str:
     return f"{number:05}.mds"
 
 
-class _Versioned(msgspec.Struct):
+class _ShardsVersion(msgspec.Struct):
     mds_shards: tuple[StoredCount, StoredCount]
 
 
-class _Envelope(_Versioned):
+class _Envelope(_ShardsVersion):
     checksum: str
     set: msgspec.Raw
 
 
-class _Requirements(msgspec.Struct):
-    requires: list[str]
-
-
-class _Set(_Requirements):
+class _Set(Requirements):
     subfolder: str
     schemas: list[msgspec.Raw]
     shards: Annotated[list[Shard], msgspec.Meta(min_length=1, max_length=MAX_SHARDS)]
@@ -81,7 +78,7 @@ class ShardManifest:
 
     @classmethod
     def decode(cls, data: bytes, limits: Limits) -> ShardManifest:
-        check_version(parse(data, _Versioned, "the manifest").mds_shards[0])
+        check_version(parse(data, _ShardsVersion, "the manifest").mds_shards[0])
         envelope = parse(data, _Envelope, "the manifest")
         body = bytes(envelope.set)
         if _digest(body) != envelope.checksum:
@@ -89,8 +86,7 @@ class ShardManifest:
                 "the manifest fails its checksum, so it was damaged, edited or reformatted",
                 "restore it from a copy, or pass a list of the shards' paths to mds.reshard",
             )
-        if unknown := parse(body, _Requirements, "the manifest").requires:
-            raise needs_upgrade(f"the features {unknown!r:.200}")
+        check_requirements(body, "the manifest")
         found = parse(body, _Set, "the manifest")
         shards, rows = found.shards, sum(shard.rows for shard in found.shards)
         check_limit(limits, "examples", rows, "the number of examples")

@@ -50,11 +50,11 @@ class StoreManifest(msgspec.Struct):
     arrays: list[ArrayEntry]
 
 
-class _Versioned(msgspec.Struct):
+class _RootVersion(msgspec.Struct):
     version: tuple[StoredCount, StoredCount]
 
 
-class Root(_Versioned, omit_defaults=True):
+class Root(_RootVersion, omit_defaults=True):
     """With no manifest, it marks a first save to object storage that has not finished."""
 
     checksum: str | None = None
@@ -83,7 +83,7 @@ class Root(_Versioned, omit_defaults=True):
         if not isinstance(attributes, dict) or ATTRIBUTE not in attributes:
             raise plain_zarr()
         ours = msgspec.json.encode(attributes[ATTRIBUTE])
-        check_version(parse(ours, _Versioned, ROOT).version[0])
+        check_version(parse(ours, _RootVersion, ROOT).version[0])
         if (group.get("zarr_format"), group.get("node_type")) != (3, "group"):
             raise damaged(f"{ROOT} no longer describes a Zarr v3 group")
         return parse(ours, cls, ROOT)

@@ -43,7 +43,7 @@ def _staged_locally(location: Location, write: WriteArrays, sync: bool) -> Itera
 
 
 def _replaceable_root(location: Location) -> Root | None:
-    """The root of our store at `location`, or None if nothing is there. Anything else is refused."""
+    """The root of our store there, or None if nothing is there. Anything else is refused."""
     try:
         entries = location.entries()
     except NotADirectoryError:

@@ -153,7 +153,7 @@ class ZarrStore(Stored):
         return _ChunkReader(index, self.session, self._snapshot, chunkings)
 
     def check_documents(self) -> None:
-        """We do not need the arrays' own documents, but other readers believe them."""
+        """Check each array's own zarr.json. We never read it, but other Zarr readers rely on it."""
         listed = list(zip(arrays_of(self.schema), self._manifest.arrays, strict=False))
         paths = [f"{entry.path}/{ROOT}" for _, entry in listed]
         documents = self._snapshot.folder.read_children(paths)

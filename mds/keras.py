@@ -19,7 +19,8 @@ from mds.sampling.schedule import Schedule
 
 __all__ = ["dataset"]
 
-_PyDataset: Any = import_extra("keras", "keras").utils.PyDataset
+_keras = import_extra("keras", "keras")
+_PyDataset: Any = _keras.utils.PyDataset
 
 
 @checked
@@ -81,6 +82,8 @@ class _KerasBatches(_PyDataset):  # type: ignore[misc]
             outputs,
         )
         self._epoch_number, self._epoch = 0, schedule.epoch(0)
+        self._may_be_reset = _keras.backend.backend() != "torch"
+        self._has_begun = self._has_read_last = False
 
     def __len__(self) -> int:
         return self._schedule.per_epoch
@@ -88,6 +91,7 @@ class _KerasBatches(_PyDataset):  # type: ignore[misc]
     def __getitem__(self, index: int) -> tuple[dict[str, Array], ...]:
         if not -len(self) <= index < len(self):
             raise IndexError(f"batch {index} is out of range for {len(self)} batches")
+        self._has_read_last |= index % len(self) == len(self) - 1
         batch = read_batch(self._source, self._epoch.batch(index % len(self)), pad=True)
         inputs = {name: _time_second(batch, key) for name, key in self._inputs.items()}
         if not self._outputs:
@@ -99,7 +103,16 @@ class _KerasBatches(_PyDataset):  # type: ignore[misc]
             return inputs, targets  # Keras refuses class_weight beside sample weights.
         return inputs, targets, weights
 
+    def on_epoch_begin(self) -> None:
+        self._has_begun = True
+
     def on_epoch_end(self) -> None:
+        # On TensorFlow and JAX, `fit` calls this once before it trains. A loop of the user's own
+        # does not: it reads a whole epoch, and never calls `on_epoch_begin`.
+        is_reset = self._may_be_reset and (self._has_begun or not self._has_read_last)
+        self._may_be_reset = False
+        if is_reset:
+            return
         number = self._epoch_number + 1
         self._epoch_number, self._epoch = number, self._schedule.epoch(number)
 

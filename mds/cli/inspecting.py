@@ -17,6 +17,7 @@ from mds.core.progress import Meter
 from mds.core.sources.base import Source
 from mds.dataset import api
 from mds.dataset.sets import DataSet, source_of
+from mds.storage.io.remote.urls import shown
 from mds.storage.open import Finder
 from mds.storage.read.session import Session
 
@@ -26,7 +27,7 @@ def file_names(dataset: DataSet) -> list[str]:
 
 
 def _title(sources: list[str]) -> str:
-    return sources[0] + (f" and {len(sources) - 1:,} more" if len(sources) > 1 else "")
+    return shown(sources[0]) + (f" and {len(sources) - 1:,} more" if len(sources) > 1 else "")
 
 
 @contextmanager
@@ -106,7 +107,7 @@ def verify(sources: Sources, reading: Reading, as_json: AsJson = False) -> None:
 
     with terminal.progress("verifying") as progress:
         for name in sources:
-            with checking(name):
+            with checking(shown(name)):
                 opened += api.to_sources(name, finder, options["storage_options"])
         meter, intact = Meter(progress, sum(source.length for source in opened)), []
         for source in opened:
@@ -173,7 +174,7 @@ def report(inputs: Inputs, out: Output) -> None:
         page = render(source_of(dataset), _title(inputs.sources), progress)
     with out.location.replacing(sync=True) as sink:
         sink.write(page.encode())
-    out.tell(f"wrote a report on {counted(len(dataset), 'example')} to ", (out.output, "bold"))
+    out.tell(f"wrote a report on {counted(len(dataset), 'example')} to ", (out.name, "bold"))
 
 
 COMMANDS = [info, head, verify, diff, report]

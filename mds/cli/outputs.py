@@ -16,6 +16,7 @@ from mds.core.display import counted
 from mds.dataset.sets import DataSet, source_of
 from mds.storage.formats import format_by_suffix
 from mds.storage.io.locations import Location
+from mds.storage.io.remote.urls import shown
 from mds.storage.io.targets import to_location
 from mds.storage.save import Destination
 
@@ -43,8 +44,12 @@ class Output:
             raise BadParameter("give a path; for a pipe, /dev/stdout", param_hint="--output")
         if self.is_taken and not self.force:
             raise BadParameter(
-                f"{self.output} exists; pass --force to replace it", param_hint="--output"
+                f"{self.name} exists; pass --force to replace it", param_hint="--output"
             )
+
+    @property
+    def name(self) -> str:
+        return shown(self.output)
 
     @cached
     def location(self) -> Location:
@@ -68,7 +73,7 @@ class Output:
         for name in filter(None, inputs if self.is_taken else ()):
             if to_location(name, options).resolved() == self.location.resolved():
                 raise BadParameter(
-                    f"{self.output} is also an input; write to another path", param_hint="--output"
+                    f"{self.name} is also an input; write to another path", param_hint="--output"
                 )
 
     def tell(self, *pieces: terminal.Piece) -> None:
@@ -76,7 +81,7 @@ class Output:
         terminal.show(*pieces, on_stderr=self.is_stream)
 
     def tell_written(self, examples: int, detail: str = "") -> None:
-        self.tell(f"wrote {counted(examples, 'example')} to ", (self.output, "bold"), detail)
+        self.tell(f"wrote {counted(examples, 'example')} to ", (self.name, "bold"), detail)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -150,7 +150,7 @@ def convert(
     format = format or OutputFormat.__members__.get(out.suffix[1:])
     if format is None:
         raise BadParameter(
-            f"{out.output} does not end in .mds, .zarr or .nd4j, so say which to write",
+            f"{out.name} does not end in .mds, .zarr or .nd4j, so say which to write",
             param_hint="--format",
         )
     if format == OutputFormat.nd4j and out.codec:
@@ -234,7 +234,7 @@ def recover(
         recovery = api.recover(
             source, out.output, compression=out.codec, progress=progress, **reading.options()
         )
-    out.tell((out.output, "bold"), f": {recovery}")
+    out.tell((out.name, "bold"), f": {recovery}")
     if recovery.lost or recovery.tail_unknown:
         raise Exit(FAILURE)
 

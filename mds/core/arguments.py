@@ -99,15 +99,15 @@ def _apply(name: str, rule: _Rule, value: Any) -> Any:
     try:
         return rule(value)
     except _MisfitError as misfit:
-        found = _shown(misfit.value)
+        found = _shown(misfit.value, is_secret=name == "storage_options")
         if misfit.value is not value:
             found += f" in the {type(value).__name__}"
         raise ArgumentError(f"{name} must be {_either(rule.words)}, found {found}") from None
 
 
-def _shown(value: object) -> str:
+def _shown(value: object, is_secret: bool) -> str:
     """Only the type of a container, which may be huge or hold secrets."""
-    if isinstance(value, str | Real | np.generic | None):
+    if isinstance(value, str | Real | np.generic | None) and not is_secret:
         return f"{value!r:.40}"
     return f"a value of type {type(value).__name__}"
 

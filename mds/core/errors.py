@@ -98,7 +98,7 @@ def concerning(subject: str) -> Iterator[None]:
     try:
         yield
     except MdsError as error:
-        reword(error, f"{subject}: {problem_of(error)}")
+        reword(error, f"{subject}: {problem_of(error).removeprefix(f'{subject}: ')}")
         raise
 
 

@@ -22,3 +22,10 @@ MARKERS = {each.marker for each in FORMATS if each.marker}
 def format_by_suffix(location: Location) -> SavedFormat:
     name = location.base_name.lower()
     return next((each for each in SAVED.values() if name.endswith(each.suffix)), DEFAULT)
+
+
+def formats_to_try(location: Location) -> list[Format]:
+    """A web server may answer anything for a folder, so look for the files in it first."""
+    if location.is_listable or location.base_name.lower().endswith(DEFAULT.suffix):
+        return FORMATS
+    return sorted(FORMATS, key=lambda each: each.marker is None)

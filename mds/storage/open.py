@@ -3,14 +3,15 @@
 import errno
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 
 from mds.core.display import natural_order
-from mds.core.errors import warn
+from mds.core.errors import RefusedError, warn
 from mds.core.sources.base import Access, Source
 from mds.core.threads import NETWORK_THREADS, ordered_map
-from mds.storage.formats import FORMATS, MARKERS, SUFFIXES
+from mds.storage.formats import FORMATS, MARKERS, SUFFIXES, formats_to_try
 from mds.storage.io import atomic, globs
 from mds.storage.io.locations import Location
 from mds.storage.read.session import Session
@@ -33,8 +34,11 @@ class Finder:
         if self.output and location.is_within(self.output):
             # It is asked for by name, as when a folder is resharded onto itself.
             return replace(self, output=None).find(location)
-        if not globs.is_pattern(location.name) or location.exists():
+        if not globs.is_pattern(location.path) or (location.is_listable and location.exists()):
             return self.open(location)
+        if not location.is_listable:
+            with suppress(FileNotFoundError):
+                return self.open(location)
         if not (sources := self._open_all(_outermost(matches_of(location)))):
             problem = "No such file, and nothing matches it"
             raise FileNotFoundError(errno.ENOENT, problem, location.name)
@@ -42,10 +46,19 @@ class Finder:
 
     def open(self, location: Location) -> list[Source]:
         """As `find`, for a name that is not a pattern."""
-        for each in FORMATS:
-            if (files := each.open(location, self.session)) is not None:
+        refusal = None
+        for each in formats_to_try(location):
+            try:
+                files = each.open(location, self.session)
+            except RefusedError as error:
+                # A store that may not be listed also refuses to say that a name is missing.
+                refusal = refusal or error
+                continue
+            if files is not None:
                 defers = self.defers and not location.is_stream()
                 return [file.deferred() if defers else file for file in files]
+        if refusal:
+            raise refusal
         return self._open_folder(location)
 
     def _open_folder(self, folder: Location) -> list[Source]:
@@ -83,11 +96,10 @@ class Finder:
 
 def matches_of(pattern: Location) -> list[Location]:
     matches = pattern.matches()
-    names = [each.name for each in matches]
-    if matches and globs.may_be_a_plain_name(pattern.name, names):
+    if matches and globs.may_be_a_plain_name(pattern.path, [each.path for each in matches]):
         warn(
             f"there is no {pattern.name!r}, so its brackets are read as a pattern, which matches "
-            f"{min(names)!r}",
+            f"{min(each.name for each in matches)!r}",
             "if you meant that, name it",
         )
     return matches
@@ -98,7 +110,7 @@ def _outermost(matches: list[Location]) -> list[Location]:
 
     If the folder is a set, this keeps it and drops its contents. Otherwise it drops the folder.
     """
-    paths = [PurePath(each.name) for each in matches]
+    paths = [PurePath(each.path) for each in matches]
     above = {parent for path in paths for parent in path.parents}
     kept = {
         path: each

@@ -47,6 +47,7 @@ class Destination:
         self.location = to_location(target, storage_options)
         self.format = SAVED[format] if format else format_by_suffix(self.location)
         self._compression, self._sync, self._progress = compression, sync, progress
+        self.location.require_writable()
         if self.format.marker is None:
             require_file_name(target)
             if not format:

@@ -11,7 +11,8 @@ import s3fs
 import zarr
 
 import mds
-from tests.support import proxy, s3, speech
+from tests.support import proxy, s3, speech, web
+from tests.support.places import Behaviour, Place
 
 WIDE = mds.MultiDataSet(np.random.RandomState(0).rand(200, 8192))  # A row is a block.
 
@@ -229,3 +230,34 @@ def test_a_connection_dropped_at_each_request_of_a_save(
         assert mds.load(url, **direct) == new
     assert allowed > 0
     assert mds.load(url, **direct) == new
+
+
+class TestOnS3(Behaviour):
+    @pytest.fixture(params=["", "simplecache::"])
+    def place(self, request, bucket, tmp_path):
+        cached = {"s3": bucket.options, "simplecache": {"cache_storage": str(tmp_path / "cache")}}
+        options = cached if request.param else bucket.options
+        return Place(f"{request.param}{bucket.url}/{{}}", options)
+
+
+def test_parts_are_equal_and_no_upload_is_kept(bucket, direct, monkeypatch):
+    sizes, call = [], s3fs.S3File._call_s3
+
+    def watched(file, method, *arguments, **options):
+        sizes.extend([len(options["Body"])] if method == "upload_part" else [])
+        return call(file, method, *arguments, **options)
+
+    monkeypatch.setattr(s3fs.S3File, "_call_s3", watched)
+    mds.open([WIDE] * 9).save(f"{bucket.url}/set.mds", **direct)
+    assert len(sizes) == 4
+    assert set(sizes[:-1]) == {32 << 20}
+    assert not s3fs.S3FileSystem(**bucket.options).transaction.files
+
+
+def test_s3fs_retries_a_passing_failure(tmp_path):
+    speech().save(tmp_path / "bucket/set.mds")
+    with web.server(tmp_path) as server:
+        server.failures = [503, 429, "cut"]
+        options = s3.storage_options(server.server_address[1])
+        assert mds.load("s3://bucket/set.mds", storage_options=options) == speech()
+        assert not server.failures

@@ -255,3 +255,21 @@ def test_samples(samples, sample):
         values = mds.read_arrays(samples / sample, features=name).features[name]
         assert (list(values.shape), values.dtype) == (expected["shape"], expected["dtype"])
         assert values.sum(dtype=float) == pytest.approx(expected["sum"], abs=1e-6)
+
+
+@pytest.mark.parametrize("item", ["<f4", ">i2"])
+def test_an_hdf5_array_dtype_gives_further_axes(tmp_path, item):
+    values = np.arange(24).reshape(4, 2, 3).astype(item)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (4,), np.dtype((item, (2, 3))))[...] = values
+    assert mds.read_arrays(tmp_path / "a.h5", features="x") == mds.MultiDataSet({"x": values})
+
+
+def test_a_rectilinear_chunk_grid_is_not_called_damage(tmp_path):
+    zarr.open_group(tmp_path, mode="w").create_array("x", data=np.ones(3))
+    document = json.loads((tmp_path / "x/zarr.json").read_text())
+    grid = {"kind": "inline", "chunk_shapes": [[1, 2]]}
+    document["chunk_grid"] = {"name": "rectilinear", "configuration": grid}
+    (tmp_path / "x/zarr.json").write_text(json.dumps(document))
+    with pytest.raises(mds.FormatError, match="'rectilinear', and only regular"):
+        mds.read_arrays(tmp_path, features="x")

@@ -251,3 +251,13 @@ def test_sample_speakers(samples):
         "lines": len(speakers),
         "first": [data.metadata[0]["key"], speakers[data.labels["label"][0]]],
     }
+
+
+@pytest.mark.parametrize(("token", "dtype"), [(b"CM2", "<u2"), (b"CM3", "u1")])
+def test_even_compression_rounds_as_kaldi_does(write, token, dtype):
+    steps = np.arange(256).astype(dtype)
+    spans = np.random.RandomState(0).uniform(1, 50, 400).astype(np.float32)
+    heads = (b"a \0B" + token + b" " + struct.pack("<ffii", -3, span, 1, 256) for span in spans)
+    feats = mds.read_kaldi(write(b"".join(head + steps.tobytes() for head in heads)))
+    increments = (spans.astype(np.float64) * (1.0 / np.iinfo(dtype).max)).astype(np.float32)
+    assert np.array_equal(feats.features["feats"].values, -3 + np.outer(increments, steps))

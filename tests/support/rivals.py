@@ -9,7 +9,7 @@ import numpy as np
 
 import mds
 from mds.storage.io.local import LocalLocation
-from mds.storage.io.remote import RemoteLocation
+from mds.storage.io.remote.location import RemoteLocation
 
 DATA = mds.MultiDataSet({"n": np.arange(6)})
 

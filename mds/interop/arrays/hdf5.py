@@ -37,9 +37,10 @@ class Hdf5:
         text = self._h5py.check_string_dtype(dataset.dtype)
         if text and text.length is None:
             return fixed_width(dataset.asstr("utf-8")[...]), _absent(dataset)
-        parse_dtype(dtype_name(dataset.dtype))
+        dtype = dataset.dtype.base  # h5py gives the axes of an array dtype after the dataset's.
+        parse_dtype(dtype_name(dtype))
         # By its name, the dtype comes without the notes that h5py attaches to it.
-        return dataset[...].view(np.dtype(dataset.dtype.str)), _absent(dataset)
+        return dataset[...].view(np.dtype(dtype.str)), _absent(dataset)
 
     def _find(self, name: str) -> Any:
         """Take a step at a time, since any of them may be a link that leaves the file."""

@@ -59,6 +59,11 @@ class PlainZarr:
                 "code (reading never unpickles)",
                 "write it as numbers or text with a standard codec",
             )
+        if (grid := document.get("chunk_grid", {}).get("name", "regular")) != "regular":
+            raise FormatError(
+                f"its chunk grid is {grid!r:.40}, and only regular grids are read",
+                "copy it into an array with chunks of one shape",
+            )
         array = zarr.open_array(folder, mode="r", zarr_format=version)
         is_text = "vlen-utf8" in codecs
         if not is_text:

@@ -38,14 +38,13 @@ def read_binary(file: io.BufferedReader) -> Array:
     lowest, span = read_array(file, np.dtype("<f4"), [2])
     rows, columns = read_array(file, np.dtype("<i4"), [2]).tolist()
 
-    def read_steps(dtype: str, shape: list[int]) -> Array:
-        steps = read_array(file, np.dtype(dtype), shape)
-        values: Array = lowest + span * np.float32(1 / np.iinfo(dtype).max) * steps
-        return values
-
+    # Each increment is rounded as Kaldi rounds it: one from a double, the other as a float.
     if token in _EVENLY_COMPRESSED:
-        return read_steps(_EVENLY_COMPRESSED[token], [rows, columns])
-    percentiles = read_steps("<u2", [columns, 4])
+        steps = read_array(file, np.dtype(_EVENLY_COMPRESSED[token]), [rows, columns])
+        values: Array = lowest + np.float32(float(span) * (1 / np.iinfo(steps.dtype).max)) * steps
+        return values
+    steps = read_array(file, np.dtype("<u2"), [columns, 4])
+    percentiles = lowest + span * np.float32(1 / 65535) * steps
     return _interpolate(percentiles, read_array(file, BYTE, [columns, rows])).T
 
 

@@ -52,6 +52,7 @@ def write_nd4j(ds: DataSet, target: Target) -> None:
     """
     location = to_location(target)
     require_file_name(target)
+    location.require_writable()
     check_unaltered(source_of(ds))
     plan = _Plan(source_of(ds))
     if plan.changes:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from mds.core.errors import LockedError, SourceChangedError, concerning
+from mds.core.errors import LockedError, SourceChangedError, concerning, warn
 from mds.core.schema import Schema
 from mds.storage.binary.encoder import Encoder, begin_file
 from mds.storage.binary.manifest import ManifestReader
@@ -47,7 +47,14 @@ class Appender:
         if not os.path.exists(self._path):
             self._create()
         self._descriptor = syscalls.open_to_update(self._path)
-        if syscalls.try_lock(self._descriptor) == Locking.HELD_ELSEWHERE:
+        locking = syscalls.try_lock(self._descriptor)
+        if locking == Locking.UNSUPPORTED:
+            warn(
+                f"{self._path} is on a file system without locks, so a second Writer would not be "
+                "refused, and would damage it",
+                "make sure that only one appends at a time",
+            )
+        if locking == Locking.HELD_ELSEWHERE:
             raise LockedError(
                 f"{self._path} is being appended to by another Writer",
                 "wait for it to close, or write a separate shard and merge them",

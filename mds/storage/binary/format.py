@@ -20,6 +20,7 @@ class BinaryFormat(SavedFormat):
 
     def open(self, location: Location, session: Session) -> list[BinaryFile] | None:
         with suppress(FileNotFoundError, IsADirectoryError):
+            location = location.pinned()
             return [BinaryFile(location.file(), location, session)]
         return None
 

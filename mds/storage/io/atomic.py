@@ -6,22 +6,36 @@ where Ctrl-C would cut it short. So each such step may run twice.
 
 import errno
 import os
+import platform
 import re
 import stat
-from collections.abc import Iterator
+import time
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from mds.storage.io import syscalls
+from mds.storage.io.readers import close_files_in
 from mds.storage.io.syscalls import Descriptor, Locking
 
 TEMPORARY_SUFFIX = ".tmp"
 _ASIDE_SUFFIX = ".aside"
 _NEW_FOLDER, _OLD_FOLDER = ".new", ".old"
-_STAGED_FILE = re.compile(r"[0-9a-f]{12}")
+_WAITS_FOR_READERS = (0.01, 0.05, 0.2, 0.5, 1, 0)
+_STAGED_FILE = re.compile(r"[0-9a-f]{12}-(?P<host>[0-9a-f]{8})-(?P<process>[0-9]{1,9})")
 
 
 def random_name() -> str:
     return os.urandom(6).hex()
+
+
+def _staged_name() -> str:
+    return f"{random_name()}-{_host()}-{os.getpid()}"
+
+
+def _host() -> str:
+    return f"{zlib.crc32(platform.node().encode()):08x}"
 
 
 def temporary_name(name: str, tag: str) -> str:
@@ -66,9 +80,9 @@ def remove(path: str) -> None:
         if stat.S_ISDIR(os.lstat(path).st_mode):
             for name in os.listdir(path):
                 remove(os.path.join(path, name))
-            os.rmdir(path)
+            _past_readers(partial(os.rmdir, path), path)
         else:
-            os.unlink(path)
+            _past_readers(partial(os.unlink, path), path)
 
 
 def require_writable(path: str) -> None:
@@ -100,7 +114,7 @@ class NewFile:
         self.target, self._sync, self._process = os.path.realpath(target), sync, os.getpid()
         self._parent, self._name = os.path.split(self.target)
         self._staging = os.path.join(self._parent, staging_name(self._name))
-        self.path = os.path.join(self._staging, random_name())
+        self.path = os.path.join(self._staging, _staged_name())
         self._descriptor: Descriptor | None = None
 
     def open(self) -> Descriptor:
@@ -108,10 +122,10 @@ class NewFile:
         while True:
             with suppress(FileNotFoundError):  # A rival save took the folder away. Try again.
                 self._prepare_staging()
-                self.path = os.path.join(self._staging, random_name())
+                self.path = os.path.join(self._staging, _staged_name())
                 self._descriptor = descriptor = syscalls.create(self.path)
                 is_ours = syscalls.try_lock(descriptor) != Locking.HELD_ELSEWHERE
-                if is_ours and syscalls.is_file_at(descriptor, self.path):
+                if is_ours and os.path.exists(self.path):
                     if os.path.isfile(self.target):
                         _copy_permissions(self.target, self.path)
                     return descriptor
@@ -122,8 +136,8 @@ class NewFile:
             syscalls.make_folder(self._staging)
             return
         if _is_own_folder(self._staging):
-            for name in filter(_STAGED_FILE.fullmatch, os.listdir(self._staging)):
-                _remove_if_abandoned(os.path.join(self._staging, name))
+            for name in os.listdir(self._staging):
+                _remove_if_abandoned(self._staging, name)
         else:
             self._staging = os.path.join(self._parent, temporary_name(self._name, random_name()))
             syscalls.make_folder(self._staging)
@@ -134,7 +148,10 @@ class NewFile:
         if not syscalls.is_file_at(self._descriptor, self.target):
             if self._sync:
                 syscalls.sync(self._descriptor)
-            (syscalls.rename if replace else syscalls.link)(self.path, self.target)
+            if replace:
+                _past_readers(partial(syscalls.rename, self.path, self.target), self.target)
+            elif not syscalls.link(self.path, self.target):
+                _copy_to_new(self._descriptor, self.target, self._sync)
         if self._sync:
             syscalls.sync_folder(self._parent)
         self._clear()
@@ -150,15 +167,52 @@ class NewFile:
             os.rmdir(self._staging)
 
 
+def _past_readers(change: Callable[[], None], path: str) -> None:
+    """Windows does not replace a file that is open. Close ours, and wait a moment for others."""
+    if os.name != "nt":
+        return change()
+    close_files_in(path)
+    for seconds in _WAITS_FOR_READERS:
+        with suppress(PermissionError):
+            return change()
+        time.sleep(seconds)
+    problem = "Another process has it open, and Windows replaces no open file; close it there"
+    raise PermissionError(errno.EACCES, problem, path)
+
+
+def _copy_to_new(source: Descriptor, path: str, sync: bool) -> None:
+    """Without hard links, only creating a file refuses a taken name. The source must be small."""
+    content = memoryview(bytearray(os.fstat(source.fileno()).st_size))
+    syscalls.read_at(source, content, 0)
+    with syscalls.create(path) as copy:
+        try:
+            syscalls.write_at(copy, [content], 0)
+            if sync:
+                syscalls.sync(copy)
+        except BaseException:
+            os.unlink(path)
+            raise
+
+
 def _is_own_folder(path: str) -> bool:
     """Another user's folder may not be writable, and is not to be trusted."""
     status = os.lstat(path)
     return stat.S_ISDIR(status.st_mode) and status.st_uid == syscalls.user_id()
 
 
-def _remove_if_abandoned(path: str) -> None:
+def _remove_if_abandoned(staging: str, name: str) -> None:
+    if not (found := _STAGED_FILE.fullmatch(name)):
+        return
+    path = os.path.join(staging, name)
     with suppress(OSError), syscalls.open_to_update(path) as descriptor:
-        if syscalls.try_lock(descriptor) == Locking.TAKEN:
+        outcome = syscalls.try_lock(descriptor)
+        if outcome == Locking.UNSUPPORTED:  # Then only a process of this machine can be asked for.
+            is_abandoned = found["host"] == _host() and not syscalls.is_running(
+                int(found["process"])
+            )
+        else:
+            is_abandoned = outcome == Locking.TAKEN
+        if is_abandoned:
             _remove_staged(path)
 
 
@@ -217,7 +271,7 @@ def _replace_in_two_steps(new: str, path: str, aside: str, sync: bool) -> None:
     """Between the steps, and after a kill between them, readers find the old folder aside."""
     remove(aside)
     try:
-        syscalls.rename(path, aside)
+        _past_readers(partial(syscalls.rename, path, aside), path)
         if sync:
             syscalls.sync_folder(os.path.dirname(path))
         syscalls.rename(new, path)

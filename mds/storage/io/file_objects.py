@@ -1,13 +1,13 @@
 """A caller's open file, as a location that holds one file and nothing else."""
 
 import io
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, NoReturn
 
 from mds.core.errors import ArgumentError, SchemaError
 from mds.core.sources.base import Access
+from mds.storage.io.local import LocalLocation
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile, StreamFile, name_of
 from mds.storage.io.sinks import Sink, StreamSink
@@ -30,7 +30,7 @@ class FileObject(Location):
 
     def resolved(self) -> str:
         path = getattr(self._stream, "name", None)
-        return os.path.realpath(path) if isinstance(path, str) else f"<{id(self._stream)}>"
+        return LocalLocation(path).resolved() if isinstance(path, str) else f"<{id(self._stream)}>"
 
     def exists(self) -> bool:
         return True

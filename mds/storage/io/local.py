@@ -35,7 +35,7 @@ class LocalLocation(Location):
         return LocalLocation(os.path.dirname(self.name))
 
     def resolved(self) -> str:
-        return os.path.realpath(self.name)
+        return os.path.normcase(os.path.realpath(self.name)).replace(os.sep, "/")
 
     def exists(self) -> bool:
         return os.path.exists(self.name)

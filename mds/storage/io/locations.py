@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
+from mds.core.errors import RefusedError
 from mds.core.sources.base import Access
 from mds.storage.io.readers import ByteFile
 from mds.storage.io.sinks import Sink
@@ -17,11 +18,19 @@ class Location(ABC):
     """Locations pickle, and name the same thing from any working directory."""
 
     name: str
+    """For messages. It has no secret in it."""
     access: Access
+    is_listable = True
+    """False if a folder may not show what it holds, or even that it is there."""
+
+    @property
+    def path(self) -> str:
+        """The part of the name that may be a pattern, and that `child` adds to."""
+        return self.name
 
     @property
     def base_name(self) -> str:
-        return os.path.basename(self.name.rstrip("/"))
+        return os.path.basename(self.path.rstrip("/"))
 
     @property
     def local_path(self) -> str | None:
@@ -39,6 +48,19 @@ class Location(ABC):
     def holds_data(self) -> bool:
         """Whether writing here would replace something."""
         return self.exists()
+
+    def pinned(self, version: str | None = None) -> Location:
+        """This location, for files that do not change while `version` stays, and so may be cached.
+
+        By default it is a file, and its version is taken from its last bytes.
+        """
+        return self
+
+    def read_optional(self, name: str) -> bytes | None:
+        """A file in this folder that may be missing, which some stores answer with a refusal."""
+        with suppress(RefusedError):
+            return self.read_children([name])[0]
+        return None
 
     def folders_to_try(self) -> list[Location]:
         """Where the folder of this name is, or may be while it is being replaced."""

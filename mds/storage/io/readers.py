@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import PurePath
 from typing import IO, Any, Generic, TypeVar
 
 import numpy as np
@@ -116,15 +118,16 @@ class LocalFile(ByteFile):
     """The process keeps a bounded number of these open; the rest reopen when they are read."""
 
     access = Access.MAP
+    _is_mappable = True
 
-    def __init__(self, path: str) -> None:
-        self.name = path
+    def __init__(self, path: str, name: str | None = None) -> None:
+        self._path, self.name = path, name or path
         self._handle: _Handle | None = None
         self._open()
 
     def _open(self) -> _Handle:
         try:
-            handle = _Handle(syscalls.open_to_read(self.name))
+            handle = _Handle(syscalls.open_to_read(self._path))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             if self._seal is None:
                 raise
@@ -154,18 +157,39 @@ class LocalFile(ByteFile):
 
     def read_some(self, offset: int, out: memoryview) -> int:
         handle = self._handle or self._open()
-        return syscalls.read_at(handle.descriptor, out, offset)
+        try:
+            return syscalls.read_at(handle.descriptor, out, offset)
+        except OSError as error:
+            if error.errno == errno.ESTALE:  # On NFS, another machine has replaced the file.
+                raise changed(self.name) from None
+            raise OSError(error.errno, error.strerror, self.name) from None
 
     def map(self) -> Map | None:
         handle = self._handle or self._open()
-        if handle.map is None and self._seal is not None:
+        if handle.map is None and self._seal is not None and self._is_mappable:
             self.check_unchanged()
-            mapped = mmap.mmap(handle.descriptor.fileno(), self._seal[0], access=mmap.ACCESS_READ)
-            handle.map = Map(np.frombuffer(mapped, np.uint8))
+            try:
+                mapped = mmap.mmap(
+                    handle.descriptor.fileno(), self._seal[0], access=mmap.ACCESS_READ
+                )
+                handle.map = Map(np.frombuffer(mapped, np.uint8))
+            except OSError:  # Some mounts refuse. Rows are then read through the block cache.
+                self._is_mappable = False
         return handle.map
 
     def close(self) -> None:
         syscalls.bookkeeping.call(self._drop)
+
+
+def close_files_in(path: str) -> None:
+    """Close this process's files at or below `path`. They open again when they are read."""
+
+    def drop() -> None:
+        for file in list(_open_files):
+            if PurePath(os.path.realpath(file._path)).is_relative_to(os.path.realpath(path)):
+                file._drop()
+
+    syscalls.bookkeeping.call(drop)
 
 
 def name_of(stream: IO[bytes]) -> str:

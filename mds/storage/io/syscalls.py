@@ -15,11 +15,14 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import TypeAlias
 
+from mds.core.errors import warn
 from mds.core.locks import Lock
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP}
+# A FAT disk, a FUSE mount or a sandbox answers so for a call that it does not offer.
+_REFUSED = {*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.ENOTTY}
 
 
 class Descriptor(io.FileIO):
@@ -35,19 +38,19 @@ class Descriptor(io.FileIO):
 
 
 def open_to_read(path: str) -> Descriptor:
-    return Descriptor(path, "r")
+    return Descriptor(path, "r", opener=_opener)
 
 
 def open_to_update(path: str) -> Descriptor:
-    return Descriptor(path, "r+")
+    return Descriptor(path, "r+", opener=_opener)
 
 
 def create(path: str) -> Descriptor:
-    return Descriptor(path, "x+")
+    return Descriptor(path, "x+", opener=_opener)
 
 
 def open_or_create(path: str) -> Descriptor:
-    return Descriptor(path, "a+")
+    return Descriptor(path, "a+", opener=_opener)
 
 
 def is_file_at(descriptor: Descriptor, path: str) -> bool:
@@ -68,9 +71,15 @@ def rename(source: str, target: str) -> None:
     os.replace(source, target)
 
 
-def link(source: str, target: str) -> None:
-    """Give a file a second name, unless that name is taken."""
-    os.link(source, target)
+def link(source: str, target: str) -> bool:
+    """Give a file a second name, unless that name is taken. False where the system cannot."""
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in {*_REFUSED, errno.EXDEV, errno.EMLINK}:
+            raise
+        return False
+    return True
 
 
 def write_at(descriptor: Descriptor, pieces: Sequence[Buffer], offset: int) -> None:
@@ -99,7 +108,7 @@ def reserve(descriptor: Descriptor, offset: int, size: int) -> None:
         try:
             os.posix_fallocate(descriptor, offset, size)  # type: ignore[arg-type]
         except OSError as error:
-            if error.errno not in _UNSUPPORTED:
+            if error.errno not in _REFUSED:
                 raise
 
 
@@ -114,7 +123,7 @@ def exchange(one: str, other: str) -> bool:
     if call(here, os.fsencode(one), here, os.fsencode(other), swap) == 0:
         return True
     code = ctypes.get_errno()
-    if code in _UNSUPPORTED:
+    if code in _REFUSED:
         return False
     raise OSError(code, os.strerror(code), other)
 
@@ -135,11 +144,9 @@ def try_lock(descriptor: Descriptor) -> Locking:
     _lock_holders.add(weakref.ref(descriptor, _lock_holders.discard))
     try:
         _lock(descriptor)
-    except (BlockingIOError, PermissionError):
+    except BlockingIOError:
         return Locking.HELD_ELSEWHERE
-    except OSError as error:
-        if error.errno not in {*_UNSUPPORTED, errno.ENOLCK}:
-            raise
+    except OSError:
         return Locking.UNSUPPORTED
     return Locking.TAKEN
 
@@ -160,7 +167,21 @@ def _drop_inherited_locks() -> None:
 
 
 if sys.platform == "win32":
+    import _winapi
     import msvcrt
+
+    def _opener(path: str, flags: int) -> int:
+        """As `os.open`, but the file may be renamed and deleted while it is open."""
+        access = _winapi.GENERIC_READ | (_winapi.GENERIC_WRITE if flags & os.O_RDWR else 0)
+        create_new, open_always, share_all, normal = 1, 4, 7, 0x80
+        how = _winapi.OPEN_EXISTING
+        if flags & os.O_CREAT:
+            how = create_new if flags & os.O_EXCL else open_always
+        try:
+            handle = _winapi.CreateFile(path, access, share_all, 0, how, normal, 0)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, path, error.winerror) from None
+        return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
     _seeking = Lock()
     _LOCKED_BYTE = 2**40  # Windows locks bar readers too, so lock a byte that none of them wants.
@@ -185,7 +206,10 @@ if sys.platform == "win32":
         """Windows has no such call."""
 
     def _lock(descriptor: Descriptor, how: int = msvcrt.LK_NBLCK) -> None:
-        _at(descriptor, _LOCKED_BYTE, lambda: msvcrt.locking(descriptor.fileno(), how, 1) or 0)
+        try:
+            _at(descriptor, _LOCKED_BYTE, lambda: msvcrt.locking(descriptor.fileno(), how, 1) or 0)
+        except PermissionError:
+            raise BlockingIOError from None
 
     def _unlock(descriptor: Descriptor) -> None:
         _lock(descriptor, msvcrt.LK_UNLCK)
@@ -197,12 +221,18 @@ if sys.platform == "win32":
         """What `os.stat` gives as the owner of every file."""
         return 0
 
+    def is_running(process: int) -> bool:
+        """Only asked where there are no locks, and then True is the safe answer."""
+        return True
+
     def physical_memory() -> int:
         return sys.maxsize
 
 else:
     import fcntl
     import resource
+
+    _opener = None
 
     def _read_some(descriptor: Descriptor, out: memoryview, offset: int) -> int:
         return os.preadv(descriptor.fileno(), [out], offset)
@@ -211,10 +241,19 @@ else:
         return os.pwritev(descriptor, pieces, offset)  # type: ignore[arg-type]
 
     def sync(descriptor: Descriptor) -> None:
-        if sys.platform == "darwin":
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)  # Its fsync stops short of the disk.
-        else:
+        if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # On macOS, fsync stops at the cache.
+            try:
+                fcntl.fcntl(descriptor, full_sync)
+                return
+            except OSError as error:
+                if error.errno not in _REFUSED:  # As SMB shares answer.
+                    raise
+        try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+            warn("this file system has no fsync, so a save may not outlive a power cut")
 
     def sync_folder(path: str) -> None:
         opened: list[int] = []  # A `Descriptor` cannot hold a folder.
@@ -225,7 +264,7 @@ else:
         except BaseException as error:
             for number in opened:
                 os.close(number)
-            if getattr(error, "errno", None) not in _UNSUPPORTED:
+            if getattr(error, "errno", None) not in _REFUSED:
                 raise
 
     def _lock(descriptor: Descriptor) -> None:
@@ -240,6 +279,13 @@ else:
 
     def user_id() -> int:
         return os.geteuid()
+
+    def is_running(process: int) -> bool:
+        try:
+            os.kill(process, 0)  # Signal 0 only asks.
+        except OSError as error:
+            return error.errno != errno.ESRCH
+        return True
 
     def physical_memory() -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

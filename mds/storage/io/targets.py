@@ -5,18 +5,18 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeGuard
+from urllib.parse import unquote
 
 from mds.storage.io.atomic import not_a_file
 from mds.storage.io.file_objects import FileObject
 from mds.storage.io.local import LocalLocation
 from mds.storage.io.locations import Location
-from mds.storage.io.remote import RemoteLocation
+from mds.storage.io.remote.location import remote_location
+from mds.storage.io.remote.urls import is_url, shown
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Target: TypeAlias = PathLike | IO[bytes]
 StorageOptions: TypeAlias = Mapping[str, Any] | None
-
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(://|::.*://)")
 
 
 def is_file_object(target: object) -> TypeGuard[IO[bytes]]:
@@ -30,15 +30,25 @@ def to_location(path: Any, storage_options: StorageOptions = None) -> Location:
         return FileObject(path)
     if isinstance(path, bytes) and b"\0" in path:
         raise TypeError("expected a path, found the content of a file; wrap it in io.BytesIO")
-    name = os.fsdecode(path).removeprefix("file://")
+    name = _without_file_scheme(os.fsdecode(path))
     if not name:
         raise FileNotFoundError("the path is empty; name a file")
-    if _URL.match(name):
-        return RemoteLocation(name, dict(storage_options or {}))
+    if is_url(name):
+        return remote_location(name, storage_options or {})
     return LocalLocation(str(Path(os.path.expanduser(name)).absolute()))
+
+
+def _without_file_scheme(name: str) -> str:
+    if not name.startswith("file://"):
+        return name
+    path = re.sub("^file://(localhost(?=/))?", "", name)
+    if os.name == "nt":
+        path = re.sub("^/(?=[a-zA-Z]:)", "", path)
+    # Release 1.0 took such a name as it is, so a file that has a "%" in its name still opens.
+    return path if os.path.lexists(path) else unquote(path)
 
 
 def require_file_name(target: Any) -> None:
     """A location forgets a slash at the end, which says that a folder was meant."""
     if not is_file_object(target) and (name := os.fsdecode(target)).endswith(("/", os.sep, "/.")):
-        raise not_a_file(name)
+        raise not_a_file(shown(name))

@@ -15,9 +15,8 @@ import time
 from contextlib import suppress
 
 from mds.core.errors import LockedError
-from mds.storage.io import syscalls
+from mds.storage.io.file_lock import FileLock
 from mds.storage.io.locations import Location
-from mds.storage.io.syscalls import Descriptor, Locking
 
 _RUNNING, _COMMITTING = ".running.tmp", ".committing.tmp"
 NAMES = {_RUNNING, _COMMITTING}
@@ -26,40 +25,20 @@ _LOCK = ".mds-shards.lock.tmp"
 _LONGEST_COMMIT_SECONDS = 3600
 
 
-class FolderLock:
-    """Held by the one job that writes to a local folder. Elsewhere it does nothing."""
+def folder_lock(folder: Location) -> FileLock:
+    return FileLock(folder.child(_LOCK).name)
 
-    def __init__(self, folder: Location, sync: bool) -> None:
-        self._folder, self._sync, self._process = folder, sync, os.getpid()
-        self._path = folder.child(_LOCK).name
-        self._descriptor: Descriptor | None = None
-        self.is_held = False
 
-    def acquire(self) -> None:
-        if not self._folder.local_path:
-            return
-        self._folder.make_folder(self._sync)
-        # The last holder deletes the file, so the one that we lock may be gone by then.
-        while not (self._descriptor and syscalls.is_file_at(self._descriptor, self._path)):
-            self._descriptor = syscalls.open_or_create(self._path)
-            outcome = syscalls.try_lock(self._descriptor)
-            if outcome == Locking.HELD_ELSEWHERE:
-                raise LockedError(
-                    f"another job is writing to {self._folder.name}",
-                    "wait for it, and run one job at a time in a folder (under several ranks, on "
-                    "one of them)",
-                )
-            self.is_held = outcome == Locking.TAKEN
-
-    def release(self) -> None:
-        descriptor = self._descriptor
-        if descriptor is None or descriptor.closed or os.getpid() != self._process:
-            return
-        is_ours = self.is_held or syscalls.try_lock(descriptor) != Locking.HELD_ELSEWHERE
-        if is_ours and syscalls.is_file_at(descriptor, self._path):
-            with suppress(OSError):
-                os.unlink(self._path)
-        syscalls.release(descriptor)
+def acquire(lock: FileLock, folder: Location, sync: bool) -> None:
+    """Refuse a second job in a local folder. Elsewhere there is no lock to take."""
+    if folder.local_path:
+        folder.make_folder(sync)
+        if not lock.try_acquire():
+            raise LockedError(
+                f"another job is writing to {folder.name}",
+                "wait for it, and run one job at a time in a folder (under several ranks, on one "
+                "of them)",
+            )
 
 
 def begin(subfolder: Location, sync: bool) -> None:
@@ -74,7 +53,7 @@ def begin_commit(subfolder: Location) -> bool:
     return subfolder.child(_RUNNING).exists()
 
 
-def revoke(subfolder: Location, lock: FolderLock) -> bool:
+def revoke(subfolder: Location, lock: FileLock) -> bool:
     """Try to keep another job from committing. True if it cannot commit from now on."""
     if not subfolder.entries():  # Its job may be just about to write RUNNING.
         if subfolder.local_path:

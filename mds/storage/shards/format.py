@@ -3,7 +3,7 @@
 import errno
 from contextlib import suppress
 
-from mds.core.errors import CorruptFileError, FormatError, warn
+from mds.core.errors import CorruptFileError, FormatError, RefusedError, warn
 from mds.core.sources.merging import merged
 from mds.storage.binary.salvage import salvage
 from mds.storage.io.locations import Location
@@ -31,12 +31,8 @@ class ShardsFormat(Format):
     def open(self, location: Location, session: Session) -> list[Deferred] | None:
         if (manifest := _manifest_if_present(location, session.limits, NAME)) is None:
             return None
-        names = [n for n in location.entries() if n.lower().endswith((".mds", ".zarr"))]
-        if names := [name for name in names if name[0] != "."]:
-            warn(
-                f"{location.name!r} is a shard set, so files in it such as {min(names)!r} "
-                "are not read"
-            )
+        if location.is_listable:
+            _warn_of_other_sets(location)
         return shards_of(location, manifest, session)
 
     def salvage(self, location: Location, session: Session) -> Salvage | None:
@@ -79,8 +75,17 @@ class ShardsFormat(Format):
         return [each for each in found if each.parent().name not in stray]
 
 
+def _warn_of_other_sets(folder: Location) -> None:
+    with suppress(RefusedError):
+        names = [name for name in folder.entries() if name.lower().endswith((".mds", ".zarr"))]
+        if names := [name for name in names if name[0] != "."]:
+            warn(
+                f"{folder.name!r} is a shard set, so {min(names)!r} and its like in it are not read"
+            )
+
+
 def _manifest_if_present(folder: Location, limits: Limits, name: str) -> ShardManifest | None:
-    with suppress(FileNotFoundError):
+    with suppress(FileNotFoundError, IsADirectoryError):
         return read_manifest(folder, limits, name)
     return None
 

@@ -85,8 +85,10 @@ class Job:
             with self.folder.child(name).replacing(self.sync) as sink:
                 sink.write(encoded)
         _remove(self.subfolder, filter(_is_scratch, present))
-        if self.replaces:
-            _remove_ours(self.folder.child(self.replaces))
+        # On Windows a reader keeps its shard from being deleted. The next job deletes it.
+        with suppress(PermissionError):
+            if self.replaces:
+                _remove_ours(self.folder.child(self.replaces))
 
 
 def _number(shard: Shard) -> int:
@@ -106,9 +108,9 @@ def new_job(
     """Clear what killed jobs left, except the files `inputs`. On an error, clear its own."""
     _require_usable(folder)
     subfolder = folder.child(f"mds-shards-{os.urandom(8).hex()}")
-    lock = claims.FolderLock(folder, sync)
+    lock = claims.folder_lock(folder)
     try:
-        lock.acquire()
+        claims.acquire(lock, folder, sync)
         others = set(filter(SUBFOLDER.fullmatch, folder.entries()))
         others -= {os.path.basename(os.path.dirname(name)) for name in inputs}
         revoked = [name for name in others if claims.revoke(folder.child(name), lock)]
@@ -125,6 +127,7 @@ def new_job(
 
 
 def _require_usable(folder: Location) -> None:
+    folder.require_writable()
     try:
         entries = folder.entries()
         # An object store lists a file as its own only entry.
@@ -135,7 +138,6 @@ def _require_usable(folder: Location) -> None:
         raise OccupiedError(
             f"{folder.name} is a file or a Zarr store", "give the shard set a folder of its own"
         )
-    folder.require_writable()
     folder.child(NAME).require_writable()
 
 

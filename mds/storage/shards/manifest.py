@@ -123,5 +123,5 @@ def committed_subfolder(folder: Location, limits: Limits) -> str | None:
     """Where the folder's shards are now, if it has a manifest."""
     try:
         return read_manifest(folder, limits).subfolder
-    except FileNotFoundError:
+    except (FileNotFoundError, IsADirectoryError):
         return None

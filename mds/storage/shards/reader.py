@@ -47,10 +47,10 @@ class ShardOpener(Opener):
 
     def open(self) -> BinaryFile:
         shard, folder = self.shard, self.subfolder.parent()
-        location = self.subfolder.child(shard_name(shard.number))
+        location = self.subfolder.child(shard_name(shard.number)).pinned(shard.digest)
         try:
             file = BinaryFile(location.file(), location, self.session)
-        except FileNotFoundError:
+        except (FileNotFoundError, IsADirectoryError):
             if committed_subfolder(folder, self.session.limits) != self.subfolder.base_name:
                 raise changed(folder.name) from None
             raise MissingShardError(f"{location.name}: this shard is missing", _WAY_OUT) from None
@@ -67,8 +67,7 @@ class ShardOpener(Opener):
         if not self.verifies_spare:
             return
         folder = self.subfolder.parent()
-        manifest, spare = folder.read_children([NAME, SPARE])
-        if spare not in (None, manifest):
+        if folder.read_optional(SPARE) not in (None, *folder.read_children([NAME])):
             raise CorruptFileError(
                 f"{folder.child(SPARE).name}: this copy of the manifest is damaged, though the "
                 "data is whole",

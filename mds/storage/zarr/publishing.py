@@ -13,7 +13,7 @@ from mds.core.threads import NETWORK_THREADS, run_all
 from mds.storage.io import atomic
 from mds.storage.io.local import LocalLocation, naming_os_errors
 from mds.storage.io.locations import Location
-from mds.storage.io.remote import RemoteLocation
+from mds.storage.io.remote.location import RemoteLocation
 from mds.storage.layout.schema_json import VERSION
 from mds.storage.zarr.manifest import ROOT, Root
 

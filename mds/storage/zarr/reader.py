@@ -76,7 +76,8 @@ class _Snapshot:
     def __init__(self, found: FoundRoot, name: str) -> None:
         self._folder, self._path, data = found
         self.root, self._name = Root.decode(data), name
-        self.folder = self._folder.child(self.root.staged) if self.root.staged else self._folder
+        folder = self._folder.child(self.root.staged) if self.root.staged else self._folder
+        self.folder = folder.pinned(f"{self.root.checksum} {self.root.save}")
 
     def check_unchanged(self) -> None:
         (data,) = self._folder.read_children([self._path])
@@ -166,8 +167,8 @@ class ZarrStore(Stored):
     def verify(self, meter: Meter) -> None:
         self.check_documents()
         super().verify(meter)
-        paths = [f"{entry.path}/{SPARE}" for entry in self._manifest.arrays[:1]]
-        for path, spare in zip(paths, self._snapshot.folder.read_children(paths), strict=True):
+        for entry in self._manifest.arrays[:1]:
+            spare = self._snapshot.folder.read_optional(path := f"{entry.path}/{SPARE}")
             if spare is not None and not self._snapshot.root.is_copied_in(spare):
                 self._snapshot.check_unchanged()
                 problem = f"{path}, the copy of {ROOT}, is damaged, though the data is whole"

@@ -1,0 +1,282 @@
+"""A URL as a location."""
+
+from __future__ import annotations
+
+import errno
+import glob
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn, Self, TypeVar
+
+from xxhash import xxh3_64_hexdigest
+
+from mds.core.errors import SchemaError
+from mds.core.pickling import picklable
+from mds.core.sources.base import Access
+from mds.core.threads import NETWORK_THREADS, ordered_map, run_all
+from mds.storage.io.globs import is_pattern
+from mds.storage.io.locations import Location
+from mds.storage.io.readers import ByteFile, LocalFile
+from mds.storage.io.remote import web
+from mds.storage.io.remote.connection import Connection, is_asynchronous, protocols_of
+from mds.storage.io.remote.disk_cache import DiskCache, split_off_cache
+from mds.storage.io.remote.readers import DriverFile, RemoteFile, WebFile
+from mds.storage.io.remote.uploads import HeldUpload, RenamedUpload
+from mds.storage.io.remote.urls import Url
+from mds.storage.io.sinks import Sink
+from mds.storage.io.syscalls import Buffer
+
+R = TypeVar("R")
+
+# A file's last bytes hold the digest of all of it.
+_VERSION_BYTES = 4096
+
+
+def remote_location(text: str, options: Mapping[str, Any]) -> RemoteLocation:
+    text, options, cache = split_off_cache(text, options)
+    url = Url.parse(text)
+    if not (url.before or url.after):
+        # A chain takes options by protocol, and this may have been the end of one.
+        protocol = url.link.partition("://")[0]
+        own = options.pop(protocol) if isinstance(options.get(protocol), Mapping) else {}
+        options |= own
+    return (WebLocation if url.is_web else RemoteLocation)(text, options, cache)
+
+
+@picklable
+class RemoteLocation(Location):
+    """With a cache and a version, files are read from the cache. All else goes to the store."""
+
+    access = Access.NETWORK
+
+    def __init__(
+        self,
+        text: str,
+        options: Mapping[str, Any],
+        cache: DiskCache | None = None,
+        version: str | None = None,
+    ) -> None:
+        self._text, self._options, self._cache, self._version = text, options, cache, version
+        self._url = Url.parse(text)
+        self.name, self._connection = str(self._url), Connection(self._url, options)
+
+    def _at(self, url: Url, version: str | None) -> Self:
+        location = type(self)(url.in_full, self._options, self._cache, version)
+        location._connection = self._connection
+        return location
+
+    def call(self, action: Callable[[Any, str], R]) -> R:
+        """`action(driver, path)`, with the driver's errors made ours."""
+        return self._connection.call(self._url, action)
+
+    def _call_afresh(self, action: Callable[[Any, str], R]) -> R:
+        """As `call`, without the listings that the driver remembers."""
+        self.call(lambda driver, _: driver.invalidate_cache())
+        return self.call(action)
+
+    @property
+    def path(self) -> str:
+        return self._url.path
+
+    def child(self, name: str) -> Self:
+        return self._at(self._url.child(name), self._version)
+
+    def parent(self) -> Self:
+        return self._at(self._url.parent(), None)
+
+    def resolved(self) -> str:
+        own = self.call(lambda driver, path: f"{min(protocols_of(driver))}://{path.strip('/')}")
+        return self._url.after + own
+
+    def pinned(self, version: str | None = None) -> Self:
+        if self._cache is None or self._version is not None:
+            return self
+        return self._at(self._url, version or xxh3_64_hexdigest(self.file().tail(_VERSION_BYTES)))
+
+    def exists(self) -> bool:
+        with suppress(FileNotFoundError):
+            # A driver's `exists` would take a dropped connection for a missing object.
+            self._call_afresh(lambda driver, path: driver.info(path))
+            return True
+        return False
+
+    def entries(self) -> list[str]:
+        def names(driver: Any, path: str) -> list[str]:
+            listed = driver.ls(path, detail=True)
+            if any(each["name"] == path and each["type"] == "file" for each in listed):
+                return [self.base_name]
+            paths = [each["name"].strip("/") for each in listed]
+            return [each.rpartition("/")[2] for each in paths if each != path.strip("/")]
+
+        with suppress(FileNotFoundError):
+            return self._call_afresh(names)
+        return []
+
+    def matches(self) -> list[Location]:
+        # The folders that exist are meant as they are, even with brackets in their names.
+        segments = self.path.strip("/").split("/")
+        start = self._url.link.rstrip("/").removesuffix("/".join(segments))
+        root = self._at(replace(self._url, link=start), None)
+        while len(segments) > 1:
+            if is_pattern(segments[0]) and not root.child(segments[0]).exists():
+                break
+            root = root.child(segments.pop(0))
+
+        def below_root(driver: Any, path: str) -> list[str]:
+            folder = f"{path.rstrip('/')}/" if path else ""
+            found = driver.glob(glob.escape(folder) + "/".join(segments))
+            return [name.lstrip("/").removeprefix(folder.lstrip("/")) for name in found]
+
+        return [root.child(name) for name in root._call_afresh(below_root)]
+
+    def file(self) -> ByteFile:
+        if self._cache is None or self._version is None:
+            return self._remote_file()
+        return LocalFile(self._cached(lambda sink: self._remote_file().download(sink)), self.name)
+
+    def _cached(self, download: Callable[[Sink], None]) -> str:
+        assert self._cache is not None
+        return self._cache.path_of(f"{self.name} {self._version}", download)
+
+    def _remote_file(self) -> RemoteFile:
+        # On a file system, opening a folder fails in as many ways as there are drivers.
+        if self.call(lambda driver, path: not is_asynchronous(driver) and driver.isdir(path)):
+            raise IsADirectoryError(errno.EISDIR, "Is a folder", self.name)
+        return DriverFile(self._connection, self._url)
+
+    def read_children(self, names: Sequence[str]) -> list[bytes | None]:
+        if self._cache is None or self._version is None:
+            return self._read_children(names)
+        return list(ordered_map(self._read_cached, names, NETWORK_THREADS))
+
+    def _read_cached(self, name: str) -> bytes | None:
+        def download(sink: Sink) -> None:
+            if (data := self._read_children([name])[0]) is None:
+                raise FileNotFoundError
+            sink.write(data)
+
+        with suppress(FileNotFoundError), open(self.child(name)._cached(download), "rb") as copy:
+            return copy.read()
+        return None
+
+    def _read_children(self, names: Sequence[str]) -> list[bytes | None]:
+        def read(driver: Any, path: str) -> list[bytes | None]:
+            paths = [f"{path.rstrip('/')}/{name}" for name in names]
+            results = driver.cat_ranges(paths, [0] * len(paths), [None] * len(paths))
+            for result in results:
+                if isinstance(result, BaseException) and not isinstance(result, _NO_FILE):
+                    raise result
+            return [None if isinstance(result, BaseException) else result for result in results]
+
+        return self.call(read)
+
+    def files(self) -> list[str]:
+        """Every object below this folder, by its path from here."""
+        return self._call_afresh(
+            lambda driver, path: [name.removeprefix(f"{path}/") for name in driver.find(path)]
+        )
+
+    def make_folder(self, sync: bool) -> None:
+        self.call(lambda driver, path: _holds_back(driver) or driver.makedirs(path, exist_ok=True))
+
+    def put(self, pieces: Sequence[Buffer], sync: bool) -> None:
+        self.parent().make_folder(sync)
+        self.call(lambda driver, path: driver.pipe_file(path, b"".join(pieces)))
+
+    def copy_to(self, target: RemoteLocation) -> None:
+        """Copy an object within its store, without downloading it if the driver can."""
+        target.parent().make_folder(sync=False)
+        self.call(partial(_copy, target.call(lambda _, path: path)))
+
+    def move_to(self, target: RemoteLocation) -> None:
+        self.call(partial(_move, target.call(lambda _, path: path)))
+
+    @contextmanager
+    def replacing(self, sync: bool) -> Iterator[Sink]:
+        upload = (HeldUpload if self.call(lambda d, _: _holds_back(d)) else RenamedUpload)(self)
+        try:
+            upload.open()
+            yield upload
+            upload.publish()
+        except BaseException:
+            with suppress(OSError):
+                upload.discard()
+            raise
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            self._call_afresh(_remove)
+
+
+@picklable
+class WebLocation(RemoteLocation):
+    """On a static web server, which may answer anything for a folder."""
+
+    is_listable = False
+
+    def exists(self) -> bool:
+        try:
+            self._remote_file().read(0, 1)
+        except OSError as error:
+            if not isinstance(error, FileNotFoundError | IsADirectoryError):
+                raise
+            return isinstance(error, IsADirectoryError)
+        return True
+
+    def _remote_file(self) -> RemoteFile:
+        return WebFile(self._connection, self._url)
+
+    def _read_children(self, names: Sequence[str]) -> list[bytes | None]:
+        urls = [self._url.child(name).in_full for name in names]
+        return self.call(lambda driver, _: web.read_files(driver, urls))
+
+    def require_writable(self) -> NoReturn:
+        raise SchemaError(
+            f"{self.name} is on a web server, which mds only reads",
+            "save to a path or an object store, and serve that",
+        )
+
+
+_NO_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+
+def _holds_back(driver: Any) -> bool:
+    """Whether it is an object store: it has no folders, and a file appears when it is complete."""
+    return is_asynchronous(driver) or "hf" in protocols_of(driver)
+
+
+def _copy(new: str, driver: Any, old: str) -> None:
+    try:
+        driver.cp_file(old, new)
+    except NotImplementedError:  # As with SFTP. Only Zarr chunks, which are small, come here.
+        driver.pipe_file(new, driver.cat_file(old))
+
+
+def _move(new: str, driver: Any, old: str) -> None:
+    import fsspec
+
+    if driver.mv.__func__ is fsspec.AbstractFileSystem.mv:  # It would read the names as patterns.
+        driver.cp_file(old, new)
+        driver.rm_file(old)
+    else:
+        driver.mv(old, new)
+
+
+def _remove(driver: Any, path: str) -> None:
+    """Not by a recursive `rm`, which would read brackets and stars in a name as a pattern."""
+    found = driver.find(path, withdirs=True, detail=True)
+    folders = {name for name in found if found[name].get("type") == "directory"}
+    names = found.keys() - folders
+    if _holds_back(driver):
+        if plain := [name for name in names if not is_pattern(name)]:
+            driver.rm(plain)  # Many at a time.
+        run_all(driver.rm_file, filter(is_pattern, names), NETWORK_THREADS)
+        return
+    for name in names:
+        with suppress(FileNotFoundError):
+            driver.rm_file(name)
+    for folder in sorted(folders, reverse=True):
+        with suppress(OSError):
+            driver.rmdir(folder)

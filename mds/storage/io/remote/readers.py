@@ -1,0 +1,164 @@
+"""Reading bytes at any offset of a remote file."""
+
+import os
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+
+from mds.core.display import format_bytes
+from mds.core.dtypes import Bytes
+from mds.core.errors import TransferError, warn
+from mds.core.sources.base import Access
+from mds.storage.io.readers import ByteFile, LocalFile, changed
+from mds.storage.io.remote import web
+from mds.storage.io.remote.connection import (
+    Connection,
+    PastTheEndError,
+    is_asynchronous,
+    protocols_of,
+)
+from mds.storage.io.remote.urls import Url
+from mds.storage.io.sinks import Sink
+
+R = TypeVar("R")
+
+_DOWNLOAD_REQUEST_BYTES, _DOWNLOAD_REQUESTS = 8 << 20, 4
+_QUIET_DOWNLOAD_BYTES = 64 << 20
+
+
+class RemoteFile(ByteFile):
+    access = Access.NETWORK
+
+    def __init__(self, connection: Connection, url: Url) -> None:
+        self._connection, self._url, self.name = connection, url, str(url)
+
+    @abstractmethod
+    def _fetch(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        """At most `size` bytes from each `(offset, size)`."""
+
+    def _call(self, action: Callable[[Any, str], R]) -> R:
+        try:
+            return self._connection.call(self._url, action)
+        except (FileNotFoundError, IsADirectoryError):
+            if self._seal is None:
+                raise
+            raise changed(self.name) from None
+
+    def read_some(self, offset: int, out: memoryview) -> int:
+        (data,) = self._fetch([(offset, len(out))]) if len(out) else [b""]
+        if len(data) > len(out):
+            raise TransferError(f"{self.name}: the driver ignores byte ranges", "download the file")
+        out[: len(data)] = data
+        return len(data)
+
+    def read_many(self, spans: Sequence[tuple[int, int]]) -> list[Bytes]:
+        pieces = [np.frombuffer(data, np.uint8) for data in (self._fetch(spans) if spans else ())]
+        for (offset, size), piece in zip(spans, pieces, strict=True):
+            if len(piece) != size:
+                raise self.cut_short(offset + size)
+        return pieces
+
+    def download(self, sink: Sink) -> None:
+        size, step = self.size(), _DOWNLOAD_REQUEST_BYTES
+        spans = [(start, min(step, size - start)) for start in range(0, size, step)]
+        for first in range(0, len(spans), _DOWNLOAD_REQUESTS):
+            pieces = self.read_many(spans[first : first + _DOWNLOAD_REQUESTS])
+            sink.write(*(piece.data for piece in pieces))
+
+
+class DriverFile(RemoteFile):
+    def size(self) -> int:
+        def size(driver: Any, path: str) -> int:
+            driver.invalidate_cache()
+            return int(driver.size(path))
+
+        return self._call(size)
+
+    def tail(self, size: int) -> bytes:
+        # S3 takes a range from the end, which saves a request. Many drivers fail on one.
+        if self._call(lambda driver, _: "s3" in protocols_of(driver)):
+            return self._call(lambda driver, path: bytes(driver.cat_file(path, start=-size)))
+        return super().tail(size)
+
+    def _fetch(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        try:
+            return self._call(lambda driver, path: _read_spans(driver, path, spans))
+        except PastTheEndError:
+            if self.size() > max(start for start, _ in spans):
+                raise
+            return [b""] * len(spans)
+
+
+def _read_spans(driver: Any, path: str, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+    from fsspec import AbstractFileSystem
+    from fsspec.implementations.cached import CachingFileSystem
+
+    if is_asynchronous(driver) or type(driver).cat_file is not AbstractFileSystem.cat_file:
+        starts, stops = [start for start, _ in spans], [start + size for start, size in spans]
+        results = driver.cat_ranges([path] * len(spans), starts, stops)
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return list(results)
+    # The default `cat_file` opens a file for each span, which reads megabytes ahead.
+    options = {} if isinstance(driver, CachingFileSystem) else {"cache_type": "none"}
+    with driver.open(path, "rb", **options) as file:
+        results = []
+        for start, size in spans:
+            file.seek(start)
+            results.append(file.read(size))
+        return results
+
+
+class WebFile(RemoteFile):
+    """If its server ignores byte ranges, the first answer is kept in a temporary file."""
+
+    _copy: LocalFile | None = None
+    _last_size: int | None = None
+
+    def size(self) -> int:
+        self._fetch([(0, 1)])
+        return self._known_size()
+
+    def tail(self, size: int) -> bytes:
+        total = self.size() if self._last_size is None else self._known_size()
+        return self.read(max(0, total - size), size)
+
+    def _known_size(self) -> int:
+        if self._last_size is None:
+            raise TransferError(f"{self.name}: the server does not tell its size", "download it")
+        return self._last_size
+
+    def _fetch(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
+        if self._copy is None:
+            url = self._url.in_full
+            pieces = self._call(lambda driver, _: web.read_spans(driver, url, spans))
+            self._last_size = pieces[0].file_size
+            for piece in pieces:
+                if piece.whole:
+                    self._keep(piece.whole)
+            if self._copy is None:
+                return [piece.data for piece in pieces]
+        return [self._copy.read(*span) for span in spans]
+
+    def _keep(self, path: str) -> None:
+        self._copy = copy = LocalFile(path, self.name)
+        weakref.finalize(self, _delete, copy, path, os.getpid())
+        self._last_size = copy.size()
+        if self._last_size > _QUIET_DOWNLOAD_BYTES:
+            warn(
+                f"{self.name}: the server ignores byte ranges, so all "
+                f"{format_bytes(self._last_size)} were downloaded to a temporary file",
+                "to read only the rows that you need, use a server that takes ranges",
+            )
+
+
+def _delete(copy: LocalFile, path: str, owner: int) -> None:
+    copy.close()
+    if os.getpid() == owner:  # A forked child shares its parent's copy.
+        with suppress(OSError):
+            os.unlink(path)

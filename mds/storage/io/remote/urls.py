@@ -1,0 +1,77 @@
+"""The parts of a URL, and which of them may be shown."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+
+_START = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(://|::.*://)")
+_BETWEEN_LINKS = re.compile(r"::(?![0-9a-fA-F:.]*\])")  # Not that of an IPv6 address.
+_WEB = ("http://", "https://")
+# Outside the web, a "?" with no "=" after it is a wildcard.
+_QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
+# A password, or on the web any name, before the host. A colon and digits are a port.
+_CREDENTIALS = re.compile(
+    r"(?<=://)[^/@\s:]*:(?!\d+(/|$))[^@\s]*@|(?:(?<=http://)|(?<=https://))[^/@\s]+@"
+)
+
+
+def is_url(name: str) -> bool:
+    return bool(_START.match(name))
+
+
+def without_secrets(text: str) -> str:
+    """Any text, without the queries and passwords of the URLs in it."""
+    return _CREDENTIALS.sub("", _QUERY.sub("", text))
+
+
+def shown(name: str) -> str:
+    """A path as it is, or a URL without its secrets."""
+    return str(Url.parse(name)) if is_url(name) else name
+
+
+@dataclass(frozen=True, repr=False)
+class Url:
+    """In `blockcache::zip://a/b.mds::s3://bucket/z.zip`, the link with the path is the second."""
+
+    before: str
+    link: str
+    query: str
+    after: str
+
+    @classmethod
+    def parse(cls, text: str) -> Url:
+        links = [text] if text.startswith(_WEB) else _BETWEEN_LINKS.split(text)
+        own = next((n for n, link in enumerate(links) if re.search("://.", link)), 0)
+        if links[0].endswith("://") and not links[0].endswith("cache://"):
+            own = 0  # The top of an archive.
+        link, query = links[own], ""
+        if found := re.search(r"\?.*" if link.startswith(_WEB) else r"\?.*=.*", link):
+            link, query = link[: found.start()], found[0]
+        before, after = "::".join([*links[:own], ""]), "::".join(["", *links[own + 1 :]])
+        return cls(before, link, query, after)
+
+    @property
+    def is_web(self) -> bool:
+        return self.link.startswith(_WEB) and not self.before
+
+    @property
+    def path(self) -> str:
+        """The link without its scheme and, on the web, its host."""
+        rest = self.link.partition("://")[2]
+        return rest.partition("/")[2] if self.link.startswith(_WEB) else rest
+
+    @property
+    def in_full(self) -> str:
+        return self.before + self.link + self.query + self.after
+
+    def child(self, name: str) -> Url:
+        """It keeps the query, since one signature often covers a folder."""
+        return replace(self, link=f"{self.link.removesuffix('/')}/{name}")
+
+    def parent(self) -> Url:
+        return replace(self, link=re.sub(r"[^/]+/*$", "", self.link))
+
+    def __repr__(self) -> str:
+        after = [re.sub(r"^(https?://[^?]*)\?.*", r"\1", link) for link in self.after.split("::")]
+        return "::".join(map(without_secrets, [self.before + self.link, *after[1:]]))

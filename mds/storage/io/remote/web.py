@@ -1,0 +1,173 @@
+"""Requests to a static web server, on the session of fsspec's driver.
+
+That driver's own calls take every failure for a missing file, never retry, and need HEAD requests,
+which a signed URL does not allow.
+"""
+
+import os
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote
+
+from mds.core.errors import import_extra
+
+R = TypeVar("R")
+
+TRIES = 6
+FIRST_WAIT_SECONDS = 0.25
+# No wait is longer, whatever a server's Retry-After asks for.
+_LONGEST_WAIT_SECONDS = 8
+_SILENCE_SECONDS = 60
+_PASSING = {408, 429, 500, 502, 503, 504}
+_REQUESTS_AT_ONCE = 16
+
+
+class Piece(NamedTuple):
+    """The answer to a request for a span."""
+
+    data: bytes
+    file_size: int | None
+    whole: str | None = None
+    """If the server ignored the range, the temporary file that holds all that it sent."""
+
+
+class StatusError(OSError):
+    def __init__(self, response: Any) -> None:
+        super().__init__(f"HTTP {response.status} {response.reason}")
+        self.status, asked = response.status, response.headers.get("Retry-After", "")
+        self.retry_after = int(asked) if asked.isdecimal() else 0
+
+
+def driver(options: Mapping[str, Any]) -> Any:
+    import fsspec
+
+    timeout = import_extra("aiohttp", "http").ClientTimeout(
+        sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS
+    )
+    # Quoting a signed URL anew, also after a redirect, would break its signature.
+    client = {"timeout": timeout, "requote_redirect_url": False, **options.get("client_kwargs", {})}
+    return fsspec.filesystem("http", **{**options, "encoded": True, "client_kwargs": client})
+
+
+def read_spans(files: Any, url: str, spans: Sequence[tuple[int, int]]) -> list[Piece]:
+    """At most `size` bytes from each `(offset, size)`. An HTML page is taken for a folder's."""
+
+    async def piece(response: Any) -> Piece:
+        total = response.headers.get("Content-Range", "").rpartition("/")[2]
+        size = int(total) if total.isdecimal() else None
+        if response.status == 416:
+            return Piece(b"", size)
+        if response.status != 206:
+            return await _whole(response)
+        data = await response.read()
+        if response.headers.get("Content-Range", "").startswith("bytes 0-"):
+            _refuse_page(response, data)
+        return Piece(data, size)
+
+    ranges = [{"Range": f"bytes={start}-{start + size - 1}"} for start, size in spans]
+    return _get_all(files, [(url, each) for each in ranges], piece)
+
+
+def read_files(files: Any, urls: Sequence[str]) -> list[bytes | None]:
+    """Whole files, with None for a missing one. Some servers answer those with their home page."""
+
+    async def content(response: Any) -> bytes | None:
+        data: bytes = await response.read()
+        return None if _is_page(response, data) else data
+
+    return _get_all(files, [(url, {}) for url in urls], content, missing=lambda: None)
+
+
+async def _whole(response: Any) -> Piece:
+    import tempfile
+
+    with tempfile.NamedTemporaryFile(prefix="mds-", delete=False) as copy:
+        try:
+            async for data in response.content.iter_chunked(1 << 20):
+                if not copy.tell():
+                    _refuse_page(response, data)
+                copy.write(data)
+        except BaseException:
+            copy.close()
+            os.unlink(copy.name)
+            raise
+        return Piece(b"", copy.tell(), copy.name)
+
+
+def _is_page(response: Any, start: bytes) -> bool:
+    return response.content_type == "text/html" and start.lstrip()[:1] == b"<"
+
+
+def _refuse_page(response: Any, start: bytes) -> None:
+    if _is_page(response, start):
+        raise IsADirectoryError
+
+
+def _raise_missing() -> Any:
+    raise FileNotFoundError
+
+
+def _get_all(
+    files: Any,
+    requests: Sequence[tuple[str, dict[str, str]]],
+    read: Callable[[Any], Awaitable[R]],
+    missing: Callable[[], R] = _raise_missing,
+) -> list[R]:
+    import asyncio
+
+    from fsspec.asyn import sync
+
+    async def get(url: str, headers: dict[str, str]) -> R:
+        headers = {**files.kwargs.get("headers", {}), "Accept-Encoding": "identity", **headers}
+        session, options = await files.set_session(), {**files.kwargs, "headers": headers}
+        async with session.get(files.encode_url(_quoted(url)), **options) as response:
+            if response.status in (404, 410):
+                return missing()
+            if response.status >= 300 and response.status != 416:
+                raise StatusError(response)
+            return await read(response)
+
+    async def get_all() -> list[R]:
+        slots = asyncio.Semaphore(_REQUESTS_AT_ONCE)
+
+        async def retried(request: tuple[str, dict[str, str]]) -> R:
+            async with slots:
+                result: R = await _retrying()(get, *request)
+                return result
+
+        tasks = [asyncio.ensure_future(retried(request)) for request in requests]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:  # After one has failed for good, the others need not go on.
+                task.cancel()
+
+    results: list[R] = sync(files.loop, get_all)
+    return results
+
+
+def _quoted(url: str) -> str:
+    """Quote what cannot be sent, such as a space, and leave all else exactly as it is."""
+    url = re.sub("%(?![0-9a-fA-F]{2})", "%25", url.partition("#")[0])
+    return quote(url, safe="%/:?[]@!$&'()*+,;=")
+
+
+def _retrying() -> Any:
+    import aiohttp
+    import tenacity
+
+    def is_passing(error: BaseException) -> bool:
+        if isinstance(error, StatusError):
+            return error.status in _PASSING
+        is_dropped = isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError)
+        return is_dropped and not isinstance(error, aiohttp.ClientSSLError)
+
+    def wait(state: Any) -> float:
+        doubling = tenacity.wait_exponential(multiplier=FIRST_WAIT_SECONDS)
+        backoff = doubling + tenacity.wait_random(0, FIRST_WAIT_SECONDS)
+        asked = getattr(state.outcome.exception(), "retry_after", 0)
+        return min(max(backoff(state), asked), _LONGEST_WAIT_SECONDS)
+
+    stop, retry = tenacity.stop_after_attempt(TRIES), tenacity.retry_if_exception(is_passing)
+    return tenacity.AsyncRetrying(stop=stop, wait=wait, retry=retry, reraise=True)

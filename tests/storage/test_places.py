@@ -1,0 +1,96 @@
+"""Every place where users keep data, but S3, which is in tests/integration/test_s3.py."""
+
+import gc
+import threading
+
+import fsspec
+import numpy as np
+import pytest
+
+import mds
+from tests.support import drivers, speech, web
+from tests.support.places import WIDE, Behaviour, Place, zipped
+
+KINDS = [
+    *("path", "file", "local", "memory", "plain", "ahead", "zip"),
+    *("http", "simplecache::http", "filecache::memory"),
+]
+
+
+@pytest.fixture(params=KINDS)
+def place(request, tmp_path):
+    (folder := tmp_path / "the place").mkdir()
+    cache = {"cache_storage": str(tmp_path / "cache")}
+    with web.server(folder) as server:
+        server.for_folder = 404
+        served = {"folder": folder, "has_globs": False}
+        yield {
+            "path": Place(f"{folder}/{{}}"),
+            "file": Place(f"{folder.as_uri()}/{{}}"),
+            "local": Place(f"local://{folder}/{{}}"),
+            "memory": Place(f"memory://{tmp_path.name}/{{}}"),
+            "plain": Place(f"plain://host{folder}/{{}}"),
+            "ahead": Place(f"ahead://host{folder}/{{}}"),
+            "zip": zipped(folder),
+            "http": Place(f"{server.url}/{{}}", **served),
+            "simplecache::http": Place(f"simplecache::{server.url}/{{}}", cache, **served),
+            "filecache::memory": Place(
+                f"filecache::memory://{tmp_path.name}/{{}}", {"filecache": cache}
+            ),
+        }[request.param]
+
+
+class TestEveryPlace(Behaviour):
+    pass
+
+
+def test_a_driver_that_reads_ahead_fetches_only_what_is_asked_for(tmp_path):
+    mds.open([WIDE] * 6).save(url := f"ahead://host{tmp_path}/set.mds")
+    lazy = mds.open(url)
+    lazy[0]
+    drivers.ReadAhead.fetched.clear()
+    assert lazy[[5, 45, 85]] == WIDE[[5, 5, 5]]
+    assert sum(drivers.ReadAhead.fetched) == 3 * 65536
+
+
+def test_a_save_is_one_commit_of_equal_parts_and_a_failed_one_is_none(tmp_path, monkeypatch):
+    def stop(done, total):
+        if done > total // 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("mds.storage.io.remote.uploads.PART_BYTES", 300_000)
+    data, url = mds.open([WIDE] * 4), f"ahead://host{tmp_path}/set.mds"
+    drivers.ReadAhead.commits.clear()
+    with pytest.raises(KeyboardInterrupt):
+        data.save(url, progress=stop)
+    gc.collect()
+    drivers.ReadAhead.parts.clear()
+    data.save(url)
+    assert drivers.ReadAhead.commits == [f"{tmp_path}/set.mds"]
+    assert set(drivers.ReadAhead.parts[:-1]) == {300_000}
+    assert not fsspec.filesystem("ahead", host="host").transaction.files
+
+
+def test_a_block_cache_is_left_to_fsspec(tmp_path):
+    WIDE.save(tmp_path / "set.mds")
+    url, options = f"blockcache::ahead://host{tmp_path}/set.mds", {"cache_storage": f"{tmp_path}/c"}
+    assert mds.load(url, storage_options=options) == WIDE
+
+
+def test_a_pattern_at_the_top_of_an_archive(tmp_path):
+    place = zipped(tmp_path / "files")
+    for number in range(2):
+        place.write(mds.MultiDataSet([number]), f"{number}.mds")
+    assert place.open("*.mds") == place.open("") == mds.MultiDataSet([0, 1])
+
+
+def test_a_file_url_whose_percent_sign_is_meant(tmp_path):
+    speech().save(tmp_path / "a%20b.mds")
+    assert mds.open(f"file://{tmp_path}/a%20b.mds") == speech()
+
+
+def test_no_thread_outlives_a_load(tmp_path):
+    mds.MultiDataSet(np.zeros((4000, 1000))).save(tmp_path / "set.mds", sync=False)
+    before = set(threading.enumerate())
+    mds.load(tmp_path / "set.mds")
+    assert set(threading.enumerate()) <= before

@@ -82,7 +82,7 @@ class _KerasBatches(_PyDataset):  # type: ignore[misc]
             outputs,
         )
         self._epoch_number, self._epoch = 0, schedule.epoch(0)
-        self._may_be_reset = _keras.backend.backend() != "torch"
+        self._may_be_reset = True
         self._has_begun = self._has_read_last = False
 
     def __len__(self) -> int:
@@ -107,8 +107,8 @@ class _KerasBatches(_PyDataset):  # type: ignore[misc]
         self._has_begun = True
 
     def on_epoch_end(self) -> None:
-        # On TensorFlow and JAX, `fit` calls this once before it trains. A loop of the user's own
-        # does not: it reads a whole epoch, and never calls `on_epoch_begin`.
+        # `fit` calls this once before it trains. A loop of the user's own does not: it reads a
+        # whole epoch, and never calls `on_epoch_begin`.
         is_reset = self._may_be_reset and (self._has_begun or not self._has_read_last)
         self._may_be_reset = False
         if is_reset:

@@ -8,7 +8,7 @@ import pytest
 
 import mds
 from mds import Field, MultiDataSet, Ragged, SchemaError
-from tests.support import speech
+from tests.support import posix_only, speech
 
 
 def ones(*shape, dtype=np.float32, mask=None, **options):
@@ -181,6 +181,7 @@ def test_a_recursive_glob_reads_each_shard_once(tmp_path, pattern):
 
 
 @pytest.mark.parametrize("pattern", ["g/**/*.mds", "g/**", "g/**/*", "g/**/**/*.mds"])
+@posix_only("links")
 def test_a_pattern_follows_links_but_no_loop(tmp_path, pattern):
     for number, name in enumerate(["g/a.mds", "g/sub/b.mds", "far/c.mds", "outside.mds"]):
         MultiDataSet([number]).save(tmp_path / name)

@@ -12,7 +12,7 @@ import pytest
 import mds
 from mds import MultiDataSet
 from mds.storage.io import syscalls
-from tests.support import ROOT, python_command, run_python, speech
+from tests.support import ROOT, WINDOWS, posix_only, python_command, run_python, speech
 from tests.support.faults import intercepted
 
 
@@ -118,7 +118,18 @@ def test_a_second_appender_is_refused(path, mode):
     mds.Writer(path, "a").close()
 
 
-@pytest.mark.parametrize("mode", "wa")
+@pytest.mark.skipif(not WINDOWS, reason="other systems replace an open file")
+def test_a_save_over_an_open_writer_is_refused(path):
+    with mds.Writer(path, "a") as writer:
+        writer.append(speech(2))
+        with pytest.raises(PermissionError, match="replaces no open file"):
+            speech(5).save(path)
+    assert (mds.load(path), os.listdir(path.parent)) == (speech(2), [path.name])
+
+
+@pytest.mark.parametrize(
+    "mode", ["w", pytest.param("a", marks=posix_only("to replace open files"))]
+)
 def test_a_commit_to_a_replaced_file_is_refused(path, mode):
     writer = mds.Writer(path, mode)
     writer.append(speech(2))
@@ -181,7 +192,7 @@ def test_threads_share_a_writer(path, rows):
     assert sorted(batches.min(axis=1)) == sorted(batches.max(axis=1)) == list(range(12))
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@posix_only("fork")
 @pytest.mark.parametrize("commits", [0, 1])
 def test_a_forked_child_is_refused_and_disturbs_nothing(path, commits):
     code = f"""
@@ -205,7 +216,7 @@ def test_a_forked_child_is_refused_and_disturbs_nothing(path, commits):
     assert mds.load(path) == MultiDataSet([1, 2, 1, 2])
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@posix_only("fork")
 def test_a_forked_worker_does_not_keep_the_lock_of_its_killed_parent(path):
     code = """
         import os

@@ -17,7 +17,7 @@ def test_fit_begins_with_the_first_epoch(is_built):
         def on_train_batch_end(self, batch, logs):
             seen.append(logs["loss"] * (batch + 1))  # The sum of this epoch's losses so far.
 
-    inputs, seen = {"x": keras.Input((1,))}, []
+    inputs, seen = {"x": keras.Input((1,), name="x")}, []
     model = keras.Model(
         inputs, {"y": keras.layers.Dense(1, kernel_initializer="ones")(inputs["x"])}
     )

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import pickle
 import subprocess
-import sys
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -15,7 +14,7 @@ import pytest
 import mds
 from mds import Field, MultiDataSet, Ragged
 from mds.storage.read import blocks
-from tests.support import python_command, run_python, speech
+from tests.support import WINDOWS, posix_only, python_command, run_python, speech
 from tests.support.forge import saved
 
 
@@ -68,6 +67,7 @@ def test_a_bad_option_is_refused_before_writing(path, option):
     assert not path.exists()
 
 
+@posix_only("links and modes")
 def test_a_save_follows_a_link_and_keeps_permissions(path):
     speech(1).save(path)
     path.chmod(0o700)
@@ -118,7 +118,11 @@ def test_a_file_object_is_read_from_where_it_stands():
 
 
 @pytest.mark.parametrize(
-    "ends", [("sys.stdin.buffer", "sys.stdout.buffer"), ("'/dev/stdin'", "'/dev/stdout'")]
+    "ends",
+    [
+        ("sys.stdin.buffer", "sys.stdout.buffer"),
+        pytest.param(("'/dev/stdin'", "'/dev/stdout'"), marks=posix_only("/dev")),
+    ],
 )
 def test_pipes(ends):
     command = python_command("mds.load({})[::2].save({})".format(*ends))
@@ -200,7 +204,7 @@ def test_a_reader_keeps_its_snapshot_or_says_that_it_cannot(path):
     lazy = mds.open(path)
     pickled = pickle.dumps(lazy)
     speech(first=50).save(path)
-    if path.is_file():
+    if path.is_file() and not WINDOWS:
         assert lazy == speech()
         lazy.close()
     for stale in (lazy, pickle.loads(pickled)):
@@ -224,7 +228,9 @@ def ids(lazy, rows):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
-@pytest.mark.parametrize("workers", ["threads", "fork", "spawn"])
+@pytest.mark.parametrize(
+    "workers", ["threads", pytest.param("fork", marks=posix_only("fork")), "spawn"]
+)
 def test_workers(path, workers, tiny_blocks):
     speech(60).save(path, compression="zstd", sync=False)
     lazy = mds.open(path)
@@ -239,7 +245,7 @@ def test_workers(path, workers, tiny_blocks):
         assert list(pool.map(ids, [lazy] * 8, orders)) == orders
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="sets an rlimit")
+@posix_only("rlimits")
 def test_2000_shards_under_a_limit_of_1024_open_files(tmp_path):
     for number in range(2000):
         (tmp_path / f"{number}.mds").write_bytes(saved(MultiDataSet([number])))
@@ -358,7 +364,8 @@ def test_a_name_of_another_format_is_refused(tmp_path):
 
 def test_a_system_that_takes_a_few_bytes_at_a_time(path, monkeypatch):
     def write_some(descriptor, pieces, offset):
-        return os.pwrite(descriptor.fileno(), b"".join(pieces)[:70_001], offset)
+        descriptor.seek(offset)
+        return descriptor.write(b"".join(pieces)[:70_001])
 
     monkeypatch.setattr("mds.storage.io.syscalls._write_some", write_some)
     data = MultiDataSet([np.arange(30_000) + number for number in range(12)])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mds
-from tests.support import python_command, run_python, speech
+from tests.support import WINDOWS, posix_only, python_command, run_python, speech
 from tests.support.faults import intercepted
 
 
@@ -91,6 +91,8 @@ def test_codes_that_change_during_a_save_give_an_error(path):
 
 
 def test_a_read_only_target_is_respected(write, target):
+    if WINDOWS and target.is_dir():
+        pytest.skip("Windows has no read-only folders")
     before, mode = mds.load(target), target.stat().st_mode
     target.chmod(mode & ~0o222)
     with pytest.raises(PermissionError, match=f"read-only.*{target.name}"):
@@ -156,6 +158,7 @@ def test_a_save_leaves_alone_one_that_is_still_running(path):
     assert os.listdir(path.parent) == [path.name]
 
 
+@posix_only("links")
 def test_a_staging_folder_that_is_not_ours_is_left_alone(tmp_path):
     (tmp_path / "theirs").mkdir()
     (tmp_path / "theirs/0123456789ab").write_text("mine")
@@ -194,3 +197,11 @@ def test_saving_works_while_the_interpreter_shuts_down(tmp_path, start):
         {start}
     """
     assert run_python(code, cwd=tmp_path) == "True"
+
+
+@pytest.mark.skipif(not WINDOWS, reason="needs drives")
+def test_a_missing_drive_is_not_found(write, request):
+    with pytest.raises(FileNotFoundError):
+        write(speech(), f"Q:/folder/{request.node.callspec.params['write']}")
+    with pytest.raises(FileNotFoundError):
+        mds.open("Q:/folder/*.mds")

@@ -6,10 +6,16 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import mds
 
 ROOT = Path(__file__).parents[2]
+WINDOWS = sys.platform == "win32"
+
+
+def posix_only(needs):
+    return pytest.mark.skipif(WINDOWS, reason=f"needs {needs}")
 
 
 def speech(rows=12, steps=5, first=0):

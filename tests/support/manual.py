@@ -40,7 +40,7 @@ def run_page(page, scratch):
     script, folder = scratch / f"{page.stem}_page.py", scratch / "empty"
     script.write_text(code_of(page), "utf-8")
     folder.mkdir()
-    environment = {"KERAS_BACKEND": "torch", "PYTHONPATH": str(ROOT), **os.environ}
+    environment = {"KERAS_BACKEND": "torch", **os.environ, "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
         [sys.executable, script], cwd=folder, env=environment, capture_output=True, text=True
     )

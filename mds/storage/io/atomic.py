@@ -6,7 +6,6 @@ where Ctrl-C would cut it short. So each such step may run twice.
 
 import errno
 import os
-import platform
 import re
 import stat
 import time
@@ -35,7 +34,9 @@ def _staged_name() -> str:
 
 
 def _host() -> str:
-    return f"{zlib.crc32(platform.node().encode()):08x}"
+    from socket import gethostname
+
+    return f"{zlib.crc32(gethostname().encode()):08x}"
 
 
 def temporary_name(name: str, tag: str) -> str:
@@ -176,8 +177,8 @@ def _past_readers(change: Callable[[], None], path: str) -> None:
         with suppress(PermissionError):
             return change()
         time.sleep(seconds)
-    problem = "Another process has it open, and Windows replaces no open file; close it there"
-    raise PermissionError(errno.EACCES, problem, path)
+    problem = "A Writer or another process has it open, and Windows replaces no open file"
+    raise PermissionError(errno.EACCES, f"{problem}; close it first", path)
 
 
 def _copy_to_new(source: Descriptor, path: str, sync: bool) -> None:

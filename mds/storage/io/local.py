@@ -66,6 +66,8 @@ class LocalLocation(Location):
         atomic.require_writable(self.name)
 
     def entries(self) -> list[str]:
+        if os.path.isfile(self.name):  # Systems differ in the error that they give.
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), self.name)
         try:
             return list({atomic.original_name(name) for name in os.listdir(self.name)})
         except FileNotFoundError:

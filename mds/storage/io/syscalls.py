@@ -1,7 +1,7 @@
 """Every system call that durability rests on, or that differs between platforms.
 
-Callers write `system.sync(...)`, never `from system import sync`, so that tests can fail or drop
-any one call by replacing it here.
+Callers write `syscalls.sync(...)`, never `from syscalls import sync`, so that tests can fail or
+drop any one call by replacing it here.
 """
 
 import ctypes
@@ -55,7 +55,9 @@ def open_or_create(path: str) -> Descriptor:
 
 def is_file_at(descriptor: Descriptor, path: str) -> bool:
     with suppress(FileNotFoundError):
-        return os.path.samestat(os.fstat(descriptor.fileno()), os.stat(path))
+        held, named = os.fstat(descriptor.fileno()), os.stat(path)
+        # Wine forgets the device of a file that was renamed while it was open.
+        return held.st_ino == named.st_ino and held.st_dev in (named.st_dev, 0)
     return False
 
 

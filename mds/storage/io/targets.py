@@ -33,6 +33,8 @@ def to_location(path: Any, storage_options: StorageOptions = None) -> Location:
     name = _without_file_scheme(os.fsdecode(path))
     if not name:
         raise FileNotFoundError("the path is empty; name a file")
+    if name.startswith("local://"):
+        name = name.replace(os.sep, "/")
     if is_url(name):
         return remote_location(name, storage_options or {})
     return LocalLocation(str(Path(os.path.expanduser(name)).absolute()))

@@ -33,6 +33,7 @@ __all__ = [
     "UnsupportedVersionError",
     "Writer",
     "diff",
+    "from_table",
     "load",
     "merge",
     "open",
@@ -43,11 +44,13 @@ __all__ = [
     "read_mnist",
     "read_nd4j",
     "read_sequences",
+    "read_table",
     "read_vectors",
     "recover",
     "reshard",
     "verify",
     "write_nd4j",
+    "write_parquet",
 ]
 
 # Imported at first use, to keep `import mds` quick.
@@ -57,6 +60,7 @@ _ON_DEMAND = {
     "MultiDataSet": "mds.dataset.sets",
     "Writer": "mds.dataset.writer",
     "diff": "mds.dataset.api",
+    "from_table": "mds.interop.tables",
     "load": "mds.dataset.api",
     "merge": "mds.dataset.api",
     "open": "mds.dataset.api",
@@ -67,11 +71,13 @@ _ON_DEMAND = {
     "read_mnist": "mds.interop.idx",
     "read_nd4j": "mds.interop.nd4j",
     "read_sequences": "mds.interop.sequences",
+    "read_table": "mds.interop.tables",
     "read_vectors": "mds.interop.vectors",
     "recover": "mds.dataset.api",
     "reshard": "mds.dataset.resharding",
     "verify": "mds.dataset.api",
     "write_nd4j": "mds.interop.nd4j",
+    "write_parquet": "mds.interop.tables",
 }
 
 if _TYPE_CHECKING:
@@ -88,6 +94,7 @@ if _TYPE_CHECKING:
     from mds.interop.kaldi import read_kaldi
     from mds.interop.nd4j import read_nd4j, write_nd4j
     from mds.interop.sequences import read_sequences
+    from mds.interop.tables import from_table, read_table, write_parquet
     from mds.interop.vectors import read_vectors
     from mds.storage.layout.limits import Limits
 else:

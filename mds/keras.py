@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from mds.core.arguments import Count, Names, Positive, checked
-from mds.core.dtypes import Array, kind
+from mds.core.dtypes import Array, is_string, kind
 from mds.core.errors import SchemaError, concerning, import_extra
 from mds.core.schema import FieldSchema, Key, Schema
 from mds.core.sources.base import Source
@@ -143,7 +143,9 @@ def _check_weights(field: FieldSchema) -> None:
 
 
 def _time_second(batch: Memory, key: Key) -> Array:
-    field, array = batch.schema[key.field], batch.table[key]
+    field, array = batch.schema[key.field], batch.arrays[key]
+    if is_string(array.dtype):
+        array = array.astype(object)  # TensorFlow does not know NumPy's own type for text.
     if field.time_axis is None or array.ndim <= len(field.shape):
         return np.asarray(array)
     return np.ascontiguousarray(np.moveaxis(array, field.time_axis, 1))

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mds.core import messagepack, ragged
+from mds.core import messagepack
 from mds.core.arguments import Count, Positive, check, checked
-from mds.core.dtypes import dtype_name, to_array
+from mds.core.dtypes import DType, dtype_name, is_string, to_array
 from mds.core.errors import ArgumentError, SchemaError, concerning, import_extra
+from mds.core.field import Field
 from mds.core.ragged import Ragged
 from mds.core.rows import Rows, as_array, pick, to_rows
-from mds.core.schema import METADATA
+from mds.core.schema import METADATA, FieldSchema
 from mds.core.sources.base import Source
 from mds.core.sources.memory import Memory, read, read_batch
-from mds.dataset.sets import DataSet, source_of
+from mds.dataset.sets import DataSet, MultiDataSet, source_of
 from mds.sampling.cursor import Cursor, Pass, Resumable, cursor_of
 
 __all__ = ["Batch", "Dataset", "Loader", "RaggedTensor", "loader"]
@@ -54,7 +55,7 @@ class _Tensors(dict[str, Any]):
 
 @dataclass(eq=False)
 class Batch:
-    """Tensors by name or by position. Text and times, which torch lacks, stay NumPy arrays."""
+    """Tensors by name or by position. Strings and times, which torch lacks, stay NumPy arrays."""
 
     features: dict[Any, Any]
     labels: dict[Any, Any]
@@ -102,7 +103,7 @@ def _to_torch(values: Any) -> Any:
     """A tensor on the same memory, where torch has the dtype."""
     if isinstance(values, Ragged):
         return RaggedTensor(_to_torch(values.values), _to_torch(values.offsets))
-    if values is None or values.dtype.kind in "USMm":
+    if values is None or values.dtype.kind in "USTOMm":
         return values
     if dtype_name(values.dtype) == "bfloat16":
         return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
@@ -118,9 +119,10 @@ def _to_numpy(values: Any) -> Any:
 def _columns(rows: Memory) -> dict[str, dict[str, Any]]:
     """For each of `_GROUPS`, its columns by name."""
     groups: dict[str, dict[str, Any]] = {group: {} for group in _GROUPS}
+    arrays = rows.arrays
     for spec in rows.schema.fields:
-        groups[f"{spec.role}s"][spec.name] = rows.table[spec.values_key]
-        groups[f"{spec.role}s_masks"][spec.name] = rows.table.get(spec.mask_key)
+        groups[f"{spec.role}s"][spec.name] = arrays[spec.values_key]
+        groups[f"{spec.role}s_masks"][spec.name] = arrays.get(spec.mask_key)
     return groups
 
 
@@ -249,20 +251,32 @@ class Dataset(_TorchDataset):  # type: ignore[misc]
         for group in ("features", "labels"):
             masks = f"{group}_masks"
             for name in first[group]:
-                rows, mask = [example[group][name] for example in examples], None
+                rows = [example[group][name] for example in examples]
+                own = [example[masks][name] for example in examples if name in first[masks]]
                 if name in schema and schema[name].depth:
                     with concerning(f"field {name!r}"):
-                        joined = Ragged.from_rows(map(_to_numpy, rows))
-                    fill = schema[name].fill().astype(joined.dtype)
-                    values, mask = map(_to_torch, ragged.pad(joined, range(len(rows)), fill))
+                        values, mask = map(_to_torch, _padded(schema[name], rows, own))
                 else:
-                    values = _stack(rows)
-                    if name in first[masks]:
-                        mask = _stack([example[masks][name] for example in examples])
+                    values = _stack(rows, schema[name].dtype if name in schema else None)
+                    mask = _stack(own) if own else None
                 groups[group][name], groups[masks][name] = values, mask
         metadata = [example["metadata"] for example in examples] if "metadata" in first else None
         return Batch(**groups, _length=len(examples), _metadata=metadata)
 
 
-def _stack(rows: list[Any]) -> Any:
-    return torch.stack(rows) if torch.is_tensor(rows[0]) else _to_torch(np.stack(rows))
+def _stack(rows: list[Any], stored: DType | None = None) -> Any:
+    if torch.is_tensor(rows[0]):
+        return torch.stack(rows)
+    if stored is not None and is_string(stored) and isinstance(rows[0], str | bytes):
+        return to_array(np.array(rows, object))  # `stack` would make them fixed-width.
+    return _to_torch(np.stack(rows))
+
+
+def _padded(spec: FieldSchema, rows: list[Any], masks: list[Any]) -> tuple[Any, Any]:
+    """A transform may have changed the rows' lengths and dtype."""
+    values, mask = Ragged.from_rows(map(_to_numpy, rows)), None
+    if spec.mask and masks:
+        mask = Ragged.from_rows(map(_to_numpy, masks)) if spec.mask.depth else _stack(masks)
+    fill = spec.fill().astype(values.dtype)[()]
+    given = MultiDataSet(Field(values, mask=mask, pad_value=fill)).padded()
+    return given.features[0], given.features_masks[0]

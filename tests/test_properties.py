@@ -67,15 +67,19 @@ def test_padding_keeps_every_item_and_marks_the_rest(dataset):
     def without_empty(row, depth):
         return row if depth == 1 else [each for each in row if each]
 
-    padded = dataset.padded()
+    padded = dataset.replace(features_masks=None, labels_masks=None).padded()
     for spec in (field for field in dataset.schema.fields if field.depth):
         field = padded.fields[spec.name]
-        assert (field.time_axis, field.mask.dtype) == (1, bool)
+        masks = dataset.padded().fields[spec.name].mask
+        assert (field.time_axis, masks.dtype) == (1, spec.mask.dtype if spec.mask else bool)
         for number, row in enumerate(model.examples(dataset)):
             found = unpadded(field.values[number], field.mask[number], spec.depth)
             wanted = without_empty(row[spec.name][0], spec.depth)
-            as_bytes = lambda item, dtype=spec.dtype: np.asarray(item, dtype).tobytes()  # noqa: E731
-            assert model._map(as_bytes, found) == model._map(as_bytes, wanted)
+            exact = lambda item, dtype=spec.dtype: model._exact(np.asarray(item, dtype))  # noqa: E731
+            assert model._map(exact, found) == model._map(exact, wanted)
+            weights = np.zeros(field.mask.shape[1])
+            weights[: len(row[spec.name][1])] = row[spec.name][1]
+            assert np.array_equal(masks[number].T, field.mask[number].T * weights)
         valid = field.mask.reshape(field.values.shape[: spec.depth + 1])
         assert (field.values[~valid] == spec.fill()).all()
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from mds.cli import terminal
-from mds.cli.options import TimeAxes, pairs, to_time_axis
+from mds.cli.options import TimeAxes, pairs, to_storage_options, to_time_axis
 from mds.cli.outputs import SetOutput
 from mds.dataset.sets import MultiDataSet
 
@@ -21,6 +21,10 @@ KeyLabels = Annotated[
         help="A file of `key class` lines, or `filename` if each file holds one class.",
     ),
 ]
+
+
+def _columns(meaning: str) -> Any:
+    return Option(metavar="COLUMN", help=f"{meaning} Repeatable.")
 
 
 class Split(StrEnum):
@@ -174,4 +178,39 @@ def nd4j(
     _import(lambda: read_nd4j(path, time_axis=axes, only=only or None), [path], out)
 
 
-COMMANDS = [mnist, idx, sequences, vectors, kaldi, arrays, nd4j]
+def table(
+    paths: Files,
+    out: SetOutput,
+    field: Annotated[
+        list[str] | None, _columns("Read only such columns, and those named below.")
+    ] = None,
+    label: Annotated[list[str] | None, _columns("A column that is a label.")] = None,
+    classes: Annotated[
+        list[str] | None, _columns("One whose distinct values become classes.")
+    ] = None,
+    metadata: Annotated[list[str] | None, _columns("One that goes into the metadata.")] = None,
+) -> None:
+    """Read Parquet, Arrow or JSON Lines files, of any size.
+
+    Example:
+      mds import table 'raw/*.parquet' --label source --classes source -o docs.mds
+    """
+    from mds.interop.tables import read_table
+
+    out.require_apart_from(paths)
+    with out.clearing_up(), terminal.progress("reading") as progress:
+        written = read_table(
+            paths,
+            fields=field or None,
+            labels=label or (),
+            classes=classes or (),
+            metadata=metadata or (),
+            out=out.output,
+            storage_options=to_storage_options(out.storage_option),
+            progress=progress,
+            **out.options(),
+        )
+    out.tell_written(len(written))
+
+
+COMMANDS = [table, mnist, idx, sequences, vectors, kaldi, arrays, nd4j]

@@ -29,6 +29,10 @@ class CompressionName(StrEnum):
 
 Force = Annotated[bool, Option("--force", "-f", help="Replace an output that exists.")]
 Compression = Annotated[CompressionName, Option(help="How to compress the output.")]
+BlockBytes = Annotated[
+    int | None,
+    Option(metavar="N", min=1, max=1 << 30, help="The size of an .mds file's blocks."),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,10 +93,15 @@ class SetOutput(Output):
     """An output that is an `.mds` file or a Zarr store."""
 
     compression: Compression = CompressionName.none
+    block_bytes: BlockBytes = None
 
     @property
     def codec(self) -> Any:
         return None if self.compression == CompressionName.none else self.compression.value
+
+    def options(self) -> dict[str, Any]:
+        """The keywords for the library's call."""
+        return {"compression": self.codec, "block_bytes": self.block_bytes}
 
     @contextmanager
     def clearing_up(self) -> Iterator[None]:
@@ -119,7 +128,9 @@ class SetOutput(Output):
         options = to_storage_options(self.storage_option)
         with self.clearing_up(), ExitStack() as staged:
             with terminal.progress("writing") as progress:
-                destination = Destination(self.output, format, self.codec, True, options, progress)
+                destination = Destination(
+                    self.output, format, self.codec, self.block_bytes, True, options, progress
+                )
                 staged.enter_context(destination.staged(source_of(dataset)))
             yield
 

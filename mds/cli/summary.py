@@ -8,7 +8,7 @@ from typing import Any
 from mds.cli import terminal
 from mds.cli.terminal import Piece
 from mds.core.display import counted, field_cells, format_bytes
-from mds.core.dtypes import dtype_name
+from mds.core.dtypes import dtype_name, to_python
 from mds.core.schema import Column
 from mds.report import words
 from mds.report.survey import FieldFigures, Survey
@@ -115,7 +115,7 @@ def _field_document(figures: FieldFigures) -> dict[str, Any]:
         **typed(field.column),
         "mask": field.mask and typed(field.mask),
         "time_axis": field.time_axis,
-        "pad_value": None if field.pad_value is None else field.pad_value.item(),
+        "pad_value": to_python(field.pad_value),
         "memory_bytes": figures.memory_bytes,
         "lengths": [spread(level) for level in figures.lengths if level.count],
         "padding": figures.padding,

@@ -11,8 +11,15 @@ from typer import Argument, BadParameter, Exit, Option
 from mds.cli import terminal
 from mds.cli.failures import FAILURE
 from mds.cli.inspecting import file_names
-from mds.cli.options import Inputs, Merging, Reading, Seed, Sources
-from mds.cli.outputs import Compression, CompressionName, Force, SetOutput, save_together
+from mds.cli.options import Inputs, Merging, Reading, Seed, Sources, to_storage_options
+from mds.cli.outputs import (
+    BlockBytes,
+    Compression,
+    CompressionName,
+    Force,
+    SetOutput,
+    save_together,
+)
 from mds.core.display import counted
 from mds.dataset import api
 from mds.dataset.sets import LazyDataSet
@@ -22,6 +29,7 @@ from mds.sampling.orders import to_seed
 class OutputFormat(StrEnum):
     mds = "mds"
     zarr = "zarr"
+    parquet = "parquet"
     nd4j = "nd4j"
 
 
@@ -59,7 +67,7 @@ def merge(sources: Sources, out: SetOutput, merging: Merging) -> None:
         out.require_apart_from(sources)  # A shell's pattern may match an earlier output.
     with out.clearing_up(), terminal.progress("merging") as progress:
         merged = api.merge(
-            sources, out=out.output, compression=out.codec, progress=progress, **merging.options()
+            sources, out=out.output, progress=progress, **out.options(), **merging.options()
         )
     out.tell_written(len(merged))
 
@@ -82,6 +90,7 @@ def split(
     seed: Seed = None,
     force: Force = False,
     compression: Compression = CompressionName.none,
+    block_bytes: BlockBytes = None,
 ) -> None:
     """Divide a set into disjoint parts.
 
@@ -91,7 +100,11 @@ def split(
     amounts, seed = _to_sizes(sizes), _seed_if(shuffle, seed)
     outs = [
         SetOutput(
-            output=path, force=force, compression=compression, storage_option=inputs.storage_option
+            output=path,
+            force=force,
+            compression=compression,
+            block_bytes=block_bytes,
+            storage_option=inputs.storage_option,
         )
         for path in output
     ]
@@ -141,7 +154,7 @@ def convert(
     out: SetOutput,
     format: Annotated[OutputFormat | None, Option(help="By default, the output's suffix.")] = None,
 ) -> None:
-    """Write a set as .mds, Zarr or ND4J, or recompress it.
+    """Write a set as .mds, Zarr, Parquet or ND4J, or recompress it.
 
     Example:
       mds convert train.mds -o train.zarr --compression zstd
@@ -150,13 +163,27 @@ def convert(
     format = format or OutputFormat.__members__.get(out.suffix[1:])
     if format is None:
         raise BadParameter(
-            f"{out.name} does not end in .mds, .zarr or .nd4j, so say which to write",
+            f"{out.name} does not end in .mds, .zarr, .parquet or .nd4j, so say which to write",
             param_hint="--format",
         )
     if format == OutputFormat.nd4j and out.codec:
         raise BadParameter("ND4J files are not compressed", param_hint="--compression")
+    if format in (OutputFormat.nd4j, OutputFormat.parquet) and out.block_bytes:
+        raise BadParameter("only .mds files have a block size", param_hint="--block-bytes")
     dataset = _open_to_rewrite(inputs, out)
-    if format == OutputFormat.nd4j:
+    if format == OutputFormat.parquet:
+        from mds.interop.tables import write_parquet
+
+        options = to_storage_options(out.storage_option)
+        with terminal.progress("writing") as progress:
+            write_parquet(
+                dataset,
+                out.output,
+                compression=out.codec,
+                storage_options=options,
+                progress=progress,
+            )
+    elif format == OutputFormat.nd4j:
         from mds.interop.nd4j import write_nd4j
 
         with terminal.progress("writing"), out.location.replacing(sync=True) as sink:
@@ -201,8 +228,8 @@ def reshard(
             seed=seed,
             executor="ray" if executor == Executor.ray else None,
             memory=budget,
-            compression=out.codec,
             progress=progress,
+            **out.options(),
             **merging.options(),
         )
     out.tell_written(len(written), f" in {counted(shards, 'shard')}{_seed_note(seed)}")
@@ -232,7 +259,7 @@ def recover(
     out.require_apart_from([source])
     with out.clearing_up(), terminal.progress("recovering") as progress:
         recovery = api.recover(
-            source, out.output, compression=out.codec, progress=progress, **reading.options()
+            source, out.output, progress=progress, **out.options(), **reading.options()
         )
     out.tell((out.name, "bold"), f": {recovery}")
     if recovery.lost or recovery.tail_unknown:

@@ -1,5 +1,6 @@
 """Comparing and fingerprinting sources, a few megabytes at a time."""
 
+import os
 import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,11 +9,12 @@ import numpy as np
 import xxhash
 
 from mds.core import messagepack
-from mds.core.dtypes import Array, Ints, as_bytes, canonical_bytes, dtype_name, kind
+from mds.core.dtypes import Array, Ints, as_bytes, canonical_bytes, dtype_name, is_string, kind
 from mds.core.field import pad_bytes
 from mds.core.ragged import Ragged, take, unnest
 from mds.core.schema import METADATA, FieldSchema, Key, Schema
 from mds.core.sources.base import Source
+from mds.core.sources.decoding import decoded
 from mds.core.sources.streaming import portions, stream
 
 
@@ -38,10 +40,12 @@ def differences(
             yield f"metadata: only the {'first' if a.schema.has_metadata else 'second'} set has any"
     if a.length != b.length:
         return
-    for key, column in a.schema.columns.items():
-        if column == b.schema.columns.get(key) and (metadata or key != METADATA):
+    for key in a.schema.columns:
+        is_alike = key in b.schema.columns and a.schema.column(key) == b.schema.column(key)
+        if is_alike and (metadata or key != METADATA):
             is_codes = key.kind == "values" and a.schema[key.field].classes is not None
-            yield from _column_differences(a, b, key, None if is_codes else tolerance)
+            is_exact = is_codes or key in a.schema.string_columns
+            yield from _column_differences(a, b, key, None if is_exact else tolerance)
 
 
 def _options(field: FieldSchema) -> dict[str, Any]:
@@ -51,7 +55,9 @@ def _options(field: FieldSchema) -> dict[str, Any]:
         "role": field.role,
         "dtype": dtype_name(field.dtype),
         "shape": [*[None] * field.depth, *field.shape],
-        "mask": None if mask is None else [dtype_name(mask.dtype), *mask.shape],
+        "mask": None
+        if mask is None
+        else [dtype_name(mask.dtype), *[None] * mask.depth, *mask.shape],
         **field.stored_options,
         "pad_value": pad_bytes(pad, field.dtype) if field.classes is None else int(pad),
     }
@@ -94,7 +100,8 @@ def _column_differences(
             if not count and unequal.any():
                 first = int(unequal.argmax())
                 one = range(first, first + 1)
-                contrast = _contrast(take(ours, one), take(theirs, one), key)
+                pair = (decoded(take(side, one), a.schema, key) for side in (ours, theirs))
+                contrast = _contrast(*pair, key=key)
                 example = f"first at row {rows[first]}: {contrast}"
             count += int(unequal.sum())
     if count:
@@ -144,7 +151,7 @@ def _unequal(a: Array, b: Array, tolerance: Tolerance | None, is_mask: bool = Fa
     return unequal
 
 
-def _contrast(a: Any, b: Any, key: Key) -> str:
+def _contrast(a: Any, b: Any, *, key: Key) -> str:
     """The first difference between two columns of one row each."""
     if key == METADATA:
         return " != ".join(f"{messagepack.decode_items(side)[0]!r:.60}" for side in (a, b))
@@ -152,6 +159,10 @@ def _contrast(a: Any, b: Any, key: Key) -> str:
         if (differ := a.lengths != b.lengths).any():
             return f"length {a.lengths[differ][0]} != {b.lengths[differ][0]}"
         a, b = a.values, b.values
+    if is_string(a.dtype):
+        ours, theirs = next((x, y) for x, y in zip(a.flat, b.flat, strict=True) if x != y)
+        start = max(0, len(os.path.commonprefix([ours, theirs])) - 20)  # noqa: RUF071 (no paths)
+        return " != ".join(f"{'…' * bool(start)}{s[start : start + 50]!r}" for s in (ours, theirs))
     differ = _unequal(a, b, None)
     return f"{a[differ].item(0)!r:.60} != {b[differ].item(0)!r:.60}"
 

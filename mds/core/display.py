@@ -3,6 +3,7 @@
 import html
 import re
 
+from mds.core.dtypes import to_python
 from mds.core.schema import FieldSchema, Schema
 
 _FIELDS_SHOWN = 40
@@ -46,7 +47,7 @@ def field_cells(field: FieldSchema) -> list[str]:
     if field.time_axis is not None:
         options.append(f"time_axis={field.time_axis}")
     if field.pad_bytes is not None:
-        options.append(f"pad_value={field.pad_value.item()!r}")
+        options.append(f"pad_value={to_python(field.pad_value)!r}")
     if field.classes is not None:
         options.append(f"{len(field.classes):,} class{'' if len(field.classes) == 1 else 'es'}")
     mask = "no mask" if field.mask is None else f"mask {field.mask}"

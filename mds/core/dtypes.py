@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from mds.core.errors import SchemaError, import_extra
+from mds.core.errors import SchemaError, import_extra, warn
 
 Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -19,31 +19,54 @@ DType: TypeAlias = np.dtype[Any]
 BOOL = np.dtype(np.bool_)
 BYTE = np.dtype(np.uint8)
 INT64 = np.dtype(np.int64)
+# Strings: values of any length. NumPy's "U" and "S" are fixed-width, and are not called strings.
+TEXT: DType = np.dtypes.StringDType()
+BYTES: DType = np.dtype(object)
 
 _NAMES = re.compile(
     r"bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16|complex(64|128)|[US][1-9][0-9]{0,7}"
     r"|(datetime|timedelta)64(\[([1-9][0-9]{0,8})?([YMWDhms]|[munpfa]s)\])?"
 )
 _LARGEST_EXACT_FLOAT = 2**53
+_STRINGS = {"text": TEXT, "bytes": BYTES}
+_STRING_OF_KIND = {"U": TEXT, "T": TEXT, "S": BYTES, "O": BYTES}
+_MUCH_WASTE_BYTES, _MUCH_WASTE_TIMES = 10**6, 4
+
+
+def is_string(dtype: DType) -> bool:
+    return dtype.kind in "TO"
 
 
 @lru_cache(maxsize=1024)
 def dtype_name(dtype: DType) -> str:
     """The name that files and messages use."""
+    if is_string(dtype):
+        return "text" if dtype.kind == "T" else "bytes"
     return dtype.str[1:] if dtype.kind in "US" else dtype.name
 
 
 def parse_dtype(name: str) -> DType:
+    if name in _STRINGS:
+        return _STRINGS[name]
     if not _NAMES.fullmatch(name):
-        raise SchemaError(
-            f"dtype {name!r} cannot be stored",
-            "convert it with .astype() to bool, a number, a time or fixed-width text (str), or "
-            "use mds.Ragged.from_rows for rows of unequal length",
-        )
+        raise _cannot_store(f"dtype {name!r}")
     dtype: DType = np.dtype(
         import_extra("ml_dtypes", "bfloat16").bfloat16 if name == "bfloat16" else name
     )
     return dtype
+
+
+def _cannot_store(what: str) -> SchemaError:
+    return SchemaError(
+        f"{what} cannot be stored",
+        "convert it with .astype() to bool, a number, a time, text or bytes, or use "
+        "mds.Ragged.from_rows for rows of unequal length, or mds.from_table for nulls",
+    )
+
+
+def to_python(value: Any) -> Any:
+    """One element of an array as a plain value. Strings are such already."""
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def kind(dtype: DType) -> str:
@@ -57,6 +80,8 @@ def widest(dtypes: Iterable[DType]) -> DType | None:
     if len(distinct) == 1:
         return distinct.pop()
     kinds = {kind(dtype) for dtype in distinct}
+    if kinds in ({"U", "T"}, {"S", "O"}):
+        return _STRING_OF_KIND[kinds.pop()]
     if len(kinds) > 1 or not kinds <= set("iufcUS"):
         return None
     largest = max(distinct, key=lambda dtype: dtype.itemsize)
@@ -73,8 +98,25 @@ def to_array(data: Any) -> Array:
             "no axes",
             "wrap it in a list",
         )
+    if is_string(array.dtype):
+        return array if array.dtype == TEXT else _to_strings(array.astype(object, copy=False))
     parse_dtype(dtype_name(array.dtype))
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _to_strings(objects: Array) -> Array:
+    types = set(map(type, objects.flat))
+    if all(issubclass(each, bytes) for each in types):
+        return objects
+    if not all(issubclass(each, str) for each in types):
+        names = " and ".join(sorted(each.__name__ for each in types)[:4])
+        raise _cannot_store(f"dtype 'object', with items of type {names},")
+    try:
+        # As a list, since NumPy converts its own fixed-width scalars in another way.
+        return np.array(list(map(str.__str__, objects.flat)), TEXT).reshape(objects.shape)
+    except UnicodeEncodeError as error:
+        problem = f"{error.object!r:.60} holds a lone surrogate, which is not text"
+        raise SchemaError(problem, "remove it, or store bytes") from None
 
 
 def _convert(data: Any) -> Array:
@@ -116,12 +158,31 @@ def _without_loss(data: Any, array: Array) -> Array:
         changed = any(isinstance(a, np.generic) and b.astype(a.dtype) != a for a, b in pairs)
     else:
         changed = bool((items[known] != array[known].astype(object)).any())
+    element = {"U": str, "S": bytes}.get(array.dtype.kind)
+    if element and all(isinstance(item, element) for item in items.flat):
+        if changed:  # A fixed width drops the NULs at a value's end.
+            return items
+        _warn_of_waste(array, items)
     if changed:
         raise SchemaError(
             f"mixed items would change on conversion to {dtype_name(array.dtype)}",
             "convert them to one type yourself, or make them separate fields",
         )
     return array
+
+
+def _warn_of_waste(fixed: Array, items: Array) -> None:
+    if fixed.nbytes <= _MUCH_WASTE_BYTES:
+        return
+    is_text = fixed.dtype.kind == "U"
+    content = sum(len(item.encode(errors="replace") if is_text else item) for item in items.flat)
+    if fixed.nbytes > _MUCH_WASTE_TIMES * content:
+        warn(
+            f"as {dtype_name(fixed.dtype)}, {content:,} bytes of {'text' if is_text else 'values'} "
+            f"take {fixed.nbytes:,}, since each value is as wide as the longest",
+            "to keep each at its own length, pass np.array(values, dtype=object) or use "
+            "mds.from_table",
+        )
 
 
 def cast_exactly(array: Array, dtype: DType) -> Array:
@@ -132,6 +193,8 @@ def cast_exactly(array: Array, dtype: DType) -> Array:
     numbers = source in "biuf" and target in "biufc"
     if not array.size:
         return np.empty(array.shape, dtype)
+    if is_string(dtype) and _STRING_OF_KIND.get(source) is _STRING_OF_KIND[target]:
+        return _to_strings(array.astype(object))
     if numbers or source == target or (source == "i" and target in "mM"):
         with np.errstate(all="ignore"):
             cast = array.astype(dtype)

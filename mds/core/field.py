@@ -11,11 +11,21 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mds.core.dtypes import Array, DType, canonical_bytes, cast_exactly, dtype_name, kind, to_array
+from mds.core.dtypes import (
+    TEXT,
+    Array,
+    DType,
+    canonical_bytes,
+    cast_exactly,
+    dtype_name,
+    is_string,
+    kind,
+    to_array,
+)
 from mds.core.errors import SchemaError, concerning, worded
 from mds.core.messagepack import to_plain
 from mds.core.pickling import picklable
-from mds.core.ragged import to_values, unnest
+from mds.core.ragged import Ragged, Values, to_values, unnest
 from mds.core.schema import OPTIONS, Classes, Column, FieldSchema, Role, Schema, options_of
 
 TimeAxis: TypeAlias = int | Mapping[str, int | None] | None
@@ -27,7 +37,8 @@ class Field:
 
     Args:
         mask: Non-zero where the values are valid. It is per example (`[N]`, `[N, 1]`), per step
-            (`[N, T]`), or has the values' rank with each axis equal or 1.
+            (`[N, T]`), or has the values' rank with each axis equal or 1. For a `Ragged` it is
+            `[N]`, or a `Ragged` with the same lengths and one value a step.
         time_axis: The one axis that may be padded: 1 for `[N, T, C]`, 2 for `[N, C, T]`.
         pad_value: What to pad with. By default zero, `""` for text, and -1 with `classes`.
         classes: The names of an integer field's codes. A negative code means "no class".
@@ -51,7 +62,7 @@ class Field:
         values = to_values(values)
         if mask is not None:
             with concerning("mask"):
-                mask = to_array(mask)
+                mask = mask if isinstance(mask, Ragged) else to_array(mask)
             if len(mask) != len(values):
                 raise SchemaError(
                     f"the mask has {len(mask)} examples, but the values have {len(values)}",
@@ -65,6 +76,8 @@ class Field:
             classes=None if classes is None else _to_classes(classes),
         )
         check_field(describe(self, "", "feature"), time_axis_may_follow=True)
+        if isinstance(mask, Ragged):
+            check_steps(values, mask)
         if self.classes is not None:
             check_codes(unnest(values)[1], self.classes, self.pad_value)
 
@@ -88,11 +101,24 @@ picklable(Field, _unchecked)
 
 
 def describe(field: Field, name: str, role: Role) -> FieldSchema:
-    levels, items = unnest(field.values)
-    mask = None if field.mask is None else Column(field.mask.dtype, field.mask.shape[1:])
-    options = options_of(field) | {"pad_value": pad_bytes(field.pad_value, items.dtype)}
-    spec = FieldSchema(name, role, items.dtype, items.shape[1:], len(levels), mask)
-    return spec.with_stored_options(options)
+    column, mask = column_of(field.values), None if field.mask is None else column_of(field.mask)
+    options = options_of(field) | {"pad_value": pad_bytes(field.pad_value, column.dtype)}
+    return FieldSchema(name, role, *column, mask).with_stored_options(options)
+
+
+def column_of(values: Values) -> Column:
+    levels, items = unnest(values)
+    # Each array of text has a dtype object of its own, which holds its memory.
+    return Column(TEXT if items.dtype == TEXT else items.dtype, items.shape[1:], len(levels))
+
+
+def check_steps(values: Ragged, mask: Ragged) -> None:
+    if (differ := values.lengths != mask.lengths).any():
+        row = differ.argmax()
+        raise SchemaError(
+            f"row {row} has {values.lengths[row]} steps, but its mask has {mask.lengths[row]}",
+            "give the mask one value for each step",
+        )
 
 
 def _to_axis(axis: Any) -> int:
@@ -104,6 +130,8 @@ def _to_axis(axis: Any) -> int:
 def to_pad(value: Any, dtype: DType) -> Any:
     """`value` as a scalar of `dtype`."""
     with suppress(ValueError):
+        if is_string(dtype):
+            return cast_exactly(to_array(np.fromiter([value], object)), dtype)[0]
         if (given := np.asarray(value)).ndim == 0:
             return cast_exactly(given.reshape(1), dtype)[0]
     raise SchemaError(
@@ -113,7 +141,11 @@ def to_pad(value: Any, dtype: DType) -> Any:
 
 
 def pad_bytes(value: Any, dtype: DType) -> bytes | None:
-    return None if value is None else canonical_bytes(np.array([value], dtype)).tobytes()
+    if value is None:
+        return None
+    if is_string(dtype):
+        return str.encode(value) if isinstance(value, str) else bytes(value)
+    return canonical_bytes(np.array([value], dtype)).tobytes()
 
 
 def _to_classes(classes: Iterable[Any]) -> Classes:
@@ -144,10 +176,10 @@ def check_codes(codes: Array, classes: Classes, pad_value: Any) -> None:
 
 def check_field(field: FieldSchema, *, time_axis_may_follow: bool = False) -> None:
     """Refuse options that do not fit the values."""
-    if field.depth and (field.mask is not None or field.time_axis is not None):
+    if field.depth and field.time_axis is not None:
         raise SchemaError(
-            "a Ragged takes no mask or time_axis, as its offsets give each row's length",
-            "leave them out, or use a padded array",
+            "a Ragged takes no time_axis, as its offsets give each row's length",
+            "leave it out, or use a padded array",
         )
     if field.time_axis is not None and field.time_axis not in field.axes:
         raise SchemaError(
@@ -170,6 +202,13 @@ def check_field(field: FieldSchema, *, time_axis_may_follow: bool = False) -> No
 def _check_mask(field: FieldSchema, mask: Column, time_axis_may_follow: bool) -> None:
     if kind(mask.dtype) not in "biuf":
         raise SchemaError(f"a mask holds bools, integers or floats, found {mask}", "convert it")
+    if field.depth or mask.depth:
+        if mask.shape or mask.depth > min(field.depth, 1):
+            raise SchemaError(
+                f"the mask {mask} does not fit {field.column}",
+                "a Ragged takes [N] or a Ragged with one value a step, and an array takes an array",
+            )
+        return
     if mask.shape in ((), (1,)):
         return
     if len(mask.shape) == len(field.shape):

@@ -10,8 +10,10 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
+from mds.core import strings
 from mds.core.arguments import check
 from mds.core.dtypes import (
+    INT64,
     Array,
     DType,
     Ints,
@@ -20,6 +22,7 @@ from mds.core.dtypes import (
     cast_exactly,
     dtype_name,
     from_bytes,
+    is_string,
     to_array,
     widest,
 )
@@ -68,7 +71,10 @@ class Ragged:
         if any(_is_nested(row) for row in filled):
             values = cls.from_rows(chain.from_iterable(filled), dtype)
         elif all(isinstance(row, list | tuple) for row in deciding):
-            values = _join_rows([to_array(list(chain.from_iterable(filled)))], dtype)
+            flat: Any = list(chain.from_iterable(filled))
+            if dtype is not None and is_string(dtype):
+                flat = np.fromiter(flat, object, len(flat))
+            values = _join_rows([to_array(flat)], dtype)
         elif isinstance(deciding[0], Ragged):  # All rows are empty, and still have a depth.
             levels, items = unnest(deciding[0])
             values = nest(levels, _join_rows([items], dtype))
@@ -99,7 +105,10 @@ class Ragged:
 
     @property
     def nbytes(self) -> int:
-        return self._offsets.nbytes + self._values.nbytes
+        if not is_string(self.dtype):
+            return self._offsets.nbytes + self._values.nbytes
+        levels = stored_levels(self)
+        return sum(map(len, levels)) * INT64.itemsize + int(levels[-1][-1])
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -115,7 +124,7 @@ class Ragged:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Ragged):
             return NotImplemented
-        (levels, items), (other_levels, other_items) = unnest(self), unnest(other)
+        (levels, items), (other_levels, other_items) = map(unnest, map(to_stored, (self, other)))
         return (
             (self.dtype, self.shape) == (other.dtype, other.shape)
             and all(map(np.array_equal, levels, other_levels))
@@ -211,6 +220,29 @@ def nest(levels: Sequence[Ints], items: Array) -> Any:
     return values
 
 
+def to_stored(values: Values) -> Any:
+    """The stored form, in which strings are ragged rows of bytes. All else stays as it is."""
+    if not is_string(values.dtype):
+        return values
+    levels, items = unnest(values)
+    return nest_strings(levels, items.shape, *strings.join(items))
+
+
+def nest_strings(levels: list[Ints], shape: tuple[int, ...], offsets: Ints, data: Array) -> Any:
+    """The stored form of an array of strings of this shape, under these ragged levels."""
+    count, *item_shape = shape
+    # An item of several strings is one more level, whose lists all have the same length.
+    items = [np.arange(count + 1, dtype=np.int64) * math.prod(item_shape)] if item_shape else []
+    return nest([*levels, *items, offsets], data)
+
+
+def stored_levels(values: Values) -> list[Ints]:
+    """The offsets of the stored form of strings, without joining their bytes."""
+    levels, items = unnest(values)
+    offsets = offsets_of(strings.byte_lengths(items))
+    return unnest(nest_strings(levels, items.shape, offsets, np.empty(0, np.uint8)))[0]
+
+
 def level_lengths(levels: Sequence[Ints], rows: Rows) -> Ints:
     """`[depth, N]`: how many entries each of the rows has at each level."""
     low = as_array(rows)
@@ -231,13 +263,15 @@ def take(values: Any, rows: Rows) -> Any:
     inner, starts = values.values, values.offsets[rows]
     lengths = values.offsets[rows + 1] - starts
     offsets = offsets_of(lengths)
-    if isinstance(inner, Ragged) or not inner.flags.c_contiguous:
+    if isinstance(inner, Ragged) or not inner.flags.c_contiguous or is_string(inner.dtype):
         return wrap(take(inner, expand(starts, lengths)), offsets)
     packed = _spans(inner, starts, lengths).packed()
     return wrap(from_bytes(packed, inner.dtype, (offsets[-1], *inner.shape[1:])), offsets)
 
 
 def _copy(array: Array, rows: Ints) -> Array:
+    if is_string(array.dtype):
+        return array[rows]
     if not (array.flags.c_contiguous and array.flags.aligned):
         return np.ascontiguousarray(array[rows])  # `take` would first copy the whole array.
     row_bytes = array.nbytes // max(1, len(array))
@@ -275,8 +309,17 @@ def pad(ragged: Ragged, rows: Rows, fill: Array) -> tuple[Array, Array]:
         starts = ragged.offsets[rows]
         lengths = ragged.offsets[rows + 1] - starts
     if not isinstance(inner, Ragged):
-        return pad_spans(_spans(inner, starts, lengths), inner.shape[1:], fill)
+        return _pad_items(inner, starts, lengths, fill)
     items, valid = pad(inner, range(len(inner)), fill)
-    values, _ = pad_spans(_spans(items, starts, lengths), items.shape[1:], fill)
-    mask, _ = pad_spans(_spans(valid, starts, lengths), valid.shape[1:], np.array(False))
+    values, _ = _pad_items(items, starts, lengths, fill)
+    mask, _ = _pad_items(valid, starts, lengths, np.array(False))
     return values, mask.reshape(mask.shape + (1,) * (values.ndim - mask.ndim))
+
+
+def _pad_items(items: Array, starts: Ints, lengths: Ints, fill: Array) -> tuple[Array, Array]:
+    if not is_string(items.dtype):
+        return pad_spans(_spans(items, starts, lengths), items.shape[1:], fill)
+    mask = step_mask(lengths, int(lengths.max(initial=0)))
+    values = np.full((*mask.shape, *items.shape[1:]), fill.astype(object), object)
+    values[mask] = items[expand(starts, lengths)]
+    return values.astype(items.dtype), mask

@@ -11,7 +11,7 @@ import numpy as np
 
 from mds.core import messagepack
 from mds.core.cached import cached
-from mds.core.dtypes import BOOL, BYTE, Array, DType, dtype_name
+from mds.core.dtypes import BOOL, BYTE, Array, DType, dtype_name, is_string
 from mds.core.errors import SchemaError
 from mds.core.pickling import picklable
 
@@ -47,6 +47,13 @@ class Column(NamedTuple):
     @property
     def item_bytes(self) -> int:
         return self.dtype.itemsize * math.prod(self.shape)
+
+    @property
+    def stored(self) -> Column:
+        """The type of its stored form, in which strings are ragged rows of bytes."""
+        if not is_string(self.dtype):
+            return self
+        return Column(BYTE, (), self.depth + bool(self.shape) + 1)
 
     def __str__(self) -> str:
         axes = ["N", *"*" * self.depth, *map(str, self.shape)]
@@ -113,13 +120,19 @@ class FieldSchema(FieldOptions):
 
     @property
     def pad_value(self) -> Any:
-        return None if self.pad_bytes is None else np.frombuffer(self.pad_bytes, self.dtype)[0]
+        if self.pad_bytes is None or self.dtype.kind == "O":
+            return self.pad_bytes
+        if self.dtype.kind == "T":
+            return self.pad_bytes.decode()
+        return np.frombuffer(self.pad_bytes, self.dtype)[0]
 
     @property
     def effective_pad(self) -> Any:
         """The pad value, or the default that stands in for it."""
         if self.pad_bytes is not None:
             return self.pad_value
+        if is_string(self.dtype):
+            return "" if self.dtype.kind == "T" else b""
         return np.zeros((), self.dtype)[()] if self.classes is None else np.int8(-1)
 
     def fill(self) -> Array:
@@ -152,7 +165,7 @@ class FieldSchema(FieldOptions):
 
     def padded(self, values: Array, mask: Array) -> FieldSchema:
         """This ragged field's schema once it has been padded to these arrays."""
-        mask_column = Column(BOOL, mask.shape[1:])
+        mask_column = Column(mask.dtype, mask.shape[1:])
         return replace(self, shape=values.shape[1:], depth=0, mask=mask_column, time_axis=1)
 
 
@@ -183,15 +196,24 @@ class Schema:
 
     @cached
     def columns(self) -> dict[Key, Column]:
-        """Every column, in the order in which files hold them."""
+        """Every column in its stored form, in the order in which files hold them."""
         columns = {}
         for field in self.fields:
-            columns[field.values_key] = field.column
+            columns[field.values_key] = field.column.stored
             if field.mask is not None:
                 columns[field.mask_key] = field.mask
         if self.has_metadata:
             columns[METADATA] = Column(BYTE, (), 1)
         return columns
+
+    @cached
+    def string_columns(self) -> dict[Key, Column]:
+        """The columns of text and bytes, as users see them."""
+        return {field.values_key: field.column for field in self.fields if is_string(field.dtype)}
+
+    def column(self, key: Key) -> Column:
+        """The type of a column, as users see it."""
+        return self.string_columns.get(key) or self.columns[key]
 
     @property
     def attrs(self) -> dict[str, Any]:

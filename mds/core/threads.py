@@ -7,10 +7,10 @@ leave its locks held. A `SimpleQueue` has neither fault.
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, count, islice
 from queue import Empty, SimpleQueue
 from threading import Thread, get_ident
 from typing import Generic, TypeVar
@@ -62,6 +62,12 @@ def ordered_map(
     except BaseException:
         pool.abandon(patience)
         raise
+
+
+def read_ahead(items: Iterator[T]) -> Iterator[T]:
+    """The items, none of which may be None, with the next few taken on a thread meanwhile."""
+    with closing(ordered_map(lambda _: next(items, None), count(), threads=1)) as taken:
+        yield from iter(taken.__next__, None)
 
 
 def run_all(

@@ -14,8 +14,9 @@ from mds.core.sources.base import Source
 from mds.core.sources.merging import NO_SOURCES, merged
 from mds.dataset.sets import DataSet, LazyDataSet, MultiDataSet, source_of
 from mds.storage.formats import FormatName
+from mds.storage.io.locations import Location
 from mds.storage.io.targets import StorageOptions, Target, to_location
-from mds.storage.layout.codecs import Compression
+from mds.storage.layout.codecs import BlockBytes, Compression
 from mds.storage.layout.limits import Limits
 from mds.storage.open import Finder
 from mds.storage.read.session import Session
@@ -90,6 +91,7 @@ class _MergeOptions(TypedDict, total=False):
     promote: bool
     format: FormatName
     compression: Compression
+    block_bytes: BlockBytes
     sync: bool
     storage_options: StorageOptions
     limits: Limits | None
@@ -111,6 +113,7 @@ def merge(
     promote: bool = False,
     format: FormatName = None,
     compression: Compression = None,
+    block_bytes: BlockBytes = None,
     sync: bool = True,
     storage_options: StorageOptions = None,
     limits: Limits | None = None,
@@ -123,18 +126,29 @@ def merge(
     """
     session = Session(limits)
     if out is None:
-        if format or compression:
-            raise SchemaError("format and compression describe a file", "pass out= as well")
+        refuse_file_options(format, compression, block_bytes)
         opened = to_sources(sources, Finder(session), storage_options)
         source = merged(opened, time_axis=time_axis, promote=promote)
         return LazyDataSet(source, session.limits).load(progress=progress)
-    destination = Destination(out, format, compression, sync, storage_options, progress)
+    destination = Destination(
+        out, format, compression, block_bytes, sync, storage_options, progress
+    )
     opened = to_sources(sources, Finder(session, destination.location), storage_options)
     source = merged(opened, time_axis=time_axis, promote=promote)
     destination.save(source, keeps_parts=True)
     if not destination.location.is_stream():  # A stream cannot be read back.
         (source,) = Finder(session).open(destination.location)
     return LazyDataSet(source, session.limits)
+
+
+def refuse_file_options(*options: object) -> None:
+    if any(options):
+        raise SchemaError("format, compression and block_bytes describe a file", "pass out= too")
+
+
+def open_location(location: Location) -> LazyDataSet:
+    session = Session(None)
+    return LazyDataSet(merged(Finder(session).open(location)), session.limits)
 
 
 @checked
@@ -164,6 +178,7 @@ def recover(
     *,
     format: FormatName = None,
     compression: Compression = None,
+    block_bytes: BlockBytes = None,
     sync: bool = True,
     storage_options: StorageOptions = None,
     limits: Limits | None = None,
@@ -173,7 +188,9 @@ def recover(
 
     It never changes `source`. The options are those of `save`.
     """
-    destination = Destination(out, format, compression, sync, storage_options, progress)
+    destination = Destination(
+        out, format, compression, block_bytes, sync, storage_options, progress
+    )
     location = to_location(source, storage_options)
     if destination.location.is_within(location):
         raise SchemaError("recover never changes its input", "give out another path")

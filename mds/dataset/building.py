@@ -13,7 +13,7 @@ from mds.core.field import Field, TimeAxis, assemble, check_field, declare_time_
 from mds.core.ragged import Ragged
 from mds.core.schema import METADATA, Role, Schema
 from mds.core.sources.base import Table
-from mds.core.sources.memory import Memory
+from mds.core.sources.memory import Memory, holding
 from mds.dataset.views import LazyArray, in_memory_form
 
 Groups: TypeAlias = dict[Role, dict[str, Field]]
@@ -60,7 +60,7 @@ def rebuild(
 
 def _replaced_fields(old: Memory, role: Role, arrays: Any, masks: Any) -> dict[str, Field]:
     fields = {
-        name: assemble(spec, old.table[spec.values_key], old.table.get(spec.mask_key))
+        name: assemble(spec, old.arrays[spec.values_key], old.arrays.get(spec.mask_key))
         for name, spec in old.schema.by_role[role].items()
         if arrays is not None
     }
@@ -82,7 +82,7 @@ def _replaced_fields(old: Memory, role: Role, arrays: Any, masks: Any) -> dict[s
         # A bare array takes over the mask and the options of the one it replaces.
         changes = {"values": in_memory_form(given[name])} if name in given else {}
         if name in new_masks:
-            changes["mask"] = new_masks[name]
+            changes["mask"] = in_memory_form(new_masks[name])
         with concerning(f"field {name!r} (it keeps its mask and options, unless given as a Field)"):
             fields[name] = replace(fields[name], **changes)
     return {name: fields[name] for name in names}
@@ -149,10 +149,13 @@ def _named_masks(given: Any, role: Role, names: Sequence[str]) -> dict[str, Any]
 
 def _to_field(name: str, array: Any, mask: Any) -> Field:
     with concerning(f"field {name!r}"):
+        mask = in_memory_form(mask)
         if not isinstance(array, Field):
             return Field(in_memory_form(array), mask=mask)
         if isinstance(array.values, LazyArray):
-            return _to_field(name, replace(array, values=array.values[:]), mask)
+            return _to_field(
+                name, replace(array, values=array.values[:], mask=in_memory_form(array.mask)), mask
+            )
         if mask is None:
             return array
         if array.mask is not None:
@@ -187,4 +190,4 @@ def _assemble(groups: Groups, metadata: Ragged | None, attrs: bytes, time_axis: 
                 f"{key} has {len(column)} examples, but {first} has {length}",
                 "everything needs one entry for each example, on axis 0",
             )
-    return Memory(schema, length, table)
+    return holding(schema, length, table)

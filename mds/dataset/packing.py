@@ -10,6 +10,8 @@ from mds.core.dtypes import INT64, Array, cast_exactly, kind
 from mds.core.errors import SchemaError, concerning
 from mds.core.schema import FieldSchema, Role
 from mds.core.sources.base import Source
+from mds.core.sources.decoding import decoded_table
+from mds.core.sources.memory import read_padded
 from mds.dataset.row_keys import ends
 from mds.dataset.sets import DataSet, source_of
 
@@ -118,11 +120,11 @@ def _dense(source: Source, field: FieldSchema) -> _Dense:
     rows, spec = range(source.length), field
     mask: Array | None
     if field.depth:
-        values, mask = source.take_padded(rows, field.values_key, field.fill())
+        values, mask = read_padded(source, rows, field)
         spec = field.padded(values, mask)
     else:
         keys = source.schema.columns.keys() & {field.values_key, field.mask_key}
-        table = source.take(rows, keys)
+        table = decoded_table(source.take(rows, keys), source.schema)
         values, mask = table[field.values_key], table.get(field.mask_key)
     valid = spec.aligned_mask(mask, len(rows)).astype(bool)
     if spec.time_axis is not None:

@@ -17,7 +17,7 @@ from mds.distributed.executors import ExecutorChoice, Runner, to_runner
 from mds.distributed.shuffling import write_shuffled
 from mds.sampling.orders import to_seed
 from mds.storage.io.targets import PathLike, StorageOptions, to_location
-from mds.storage.layout.codecs import Compression, to_codec
+from mds.storage.layout.codecs import BlockBytes, Compression, to_encoding
 from mds.storage.layout.limits import Limits
 from mds.storage.open import Finder
 from mds.storage.read.session import Session
@@ -39,6 +39,7 @@ def reshard(
     time_axis: TimeAxis = None,
     promote: bool = False,
     compression: Compression = None,
+    block_bytes: BlockBytes = None,
     sync: bool = True,
     storage_options: StorageOptions = None,
     limits: Limits | None = None,
@@ -58,7 +59,7 @@ def reshard(
     """
     if shards > MAX_SHARDS:
         raise LimitError(f"shards={shards:,} is past the limit of {MAX_SHARDS:,}", "ask for fewer")
-    seed, codec, session = to_seed(seed), to_codec(compression), Session(limits)
+    seed, encoding, session = to_seed(seed), to_encoding(compression, block_bytes), Session(limits)
     location = to_location(folder, storage_options)
     opened = to_sources(sources, Finder(session, location, defers=True), storage_options)
     source = merged(opened, time_axis=time_axis, promote=promote)
@@ -66,7 +67,7 @@ def reshard(
     edges = [source.length * number // shards for number in range(shards + 1)]
     meter = Meter(progress, source.length * (2 if shuffle else 1))
     runner = to_runner(executor, memory if shuffle else 0)
-    with new_job(location, codec, sync, session.limits, source.file_names()) as job:
+    with new_job(location, encoding, sync, session.limits, source.file_names()) as job:
         if shuffle and source.length:
             written = write_shuffled(source, edges, seed, memory, job, runner, meter)
         else:

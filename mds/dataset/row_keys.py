@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from mds.core import messagepack
-from mds.core.dtypes import INT64, Array, Ints, cast_exactly, to_array
+from mds.core.dtypes import INT64, Array, Ints, cast_exactly, is_string, to_array
 from mds.core.errors import SchemaError, concerning
 from mds.core.ragged import Ragged
 from mds.core.schema import FieldSchema
 from mds.core.sources.base import Source
+from mds.core.sources.decoding import read_column
 from mds.core.sources.streaming import stream
 from mds.dataset.views import Metadata
 
@@ -27,17 +28,19 @@ def codes(source: Source, criterion: Any, option: str) -> Ints | None:
                     f"field {field.name!r} is a sequence, {field.column}",
                     "name a field or give an array with one value for each example",
                 )
-            values = source.take(range(source.length), [field.values_key])[field.values_key]
+            values = read_column(source, range(source.length), field.values_key)
         else:
             values = _per_example(source, criterion)
-        if isinstance(values, np.ndarray) and values.dtype != object:
-            return _array_codes(values)
+        if isinstance(values, np.ndarray):
+            if not values.dtype.hasobject:
+                return _array_codes(values)
+            values = values.tolist()
         seen: dict[Hashable, int] = {}
         return np.fromiter((seen.setdefault(_key(value), len(seen)) for value in values), np.int64)
 
 
 def lengths(source: Source, criterion: Any) -> Ints:
-    """Each row's length: that of a ragged field, up to a mask's last valid step, or as given."""
+    """Each row's length: its steps, up to a mask's last valid one; its bytes; or as given."""
     if not source.length:
         return np.empty(0, np.int64)
     with concerning("bucket_by"):
@@ -60,7 +63,7 @@ def ends(valid: Array) -> Ints:
 
 
 def _field_lengths(source: Source, field: FieldSchema) -> Ints:
-    if field.depth:
+    if field.depth or (is_string(field.dtype) and not field.shape):
         found: Ints = source.lengths(range(source.length), field.values_key)[0]
         return found
     if field.time_axis is None or field.mask is None:

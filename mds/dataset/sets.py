@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
-from typing import Annotated, Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, overload
 
 from mds.core import compare, display
 from mds.core.arguments import OWN_CHECK, Amount, Count, Positive, Seed, checked
@@ -17,7 +17,7 @@ from mds.core.rows import Rows, to_rows
 from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema
 from mds.core.sources.base import Source
 from mds.core.sources.copying import materialize
-from mds.core.sources.memory import Memory, read, read_batch
+from mds.core.sources.memory import Memory, holding, read, read_batch
 from mds.core.sources.selection import Selection
 from mds.core.sources.streaming import column_bytes, portions, total_bytes
 from mds.dataset import batching, building, row_keys
@@ -28,9 +28,12 @@ from mds.sampling.cursor import Batches
 from mds.sampling.schedule import Last
 from mds.storage.formats import FormatName
 from mds.storage.io.targets import StorageOptions, Target
-from mds.storage.layout.codecs import Compression
+from mds.storage.layout.codecs import BlockBytes, Compression
 from mds.storage.layout.limits import Limits, check_limit
 from mds.storage.save import Destination
+
+if TYPE_CHECKING:
+    from mds.arrow.export import Export
 
 
 class DataSet(ABC):
@@ -221,7 +224,7 @@ class DataSet(ABC):
         return in_memory(materialize(self._source))
 
     def padded(self) -> MultiDataSet:
-        """The set in memory, with each ragged field as a dense array and a bool mask."""
+        """The set in memory, with each ragged field as a dense array and a mask."""
         return in_memory(read_batch(self._source, range(len(self)), pad=True))
 
     @checked
@@ -231,6 +234,7 @@ class DataSet(ABC):
         *,
         format: FormatName = None,
         compression: Compression = None,
+        block_bytes: BlockBytes = None,
         sync: bool = True,
         storage_options: StorageOptions = None,
         progress: Progress | None = None,
@@ -240,11 +244,25 @@ class DataSet(ABC):
         Args:
             format: `"mds"` or `"zarr"`. By default Zarr for a name that ends in `.zarr`.
             compression: `None`, `"zstd"` or `"lz4"`.
+            block_bytes: The size that the blocks of an `.mds` file aim for; by default 64 KiB.
             sync: `False` skips `fsync`. The save stays atomic, but may not outlive a power cut.
             storage_options: Passed to fsspec for a URL.
             progress: Called with the work done and the work in all.
         """
-        Destination(target, format, compression, sync, storage_options, progress).save(self._source)
+        options = format, compression, block_bytes, sync, storage_options, progress
+        Destination(target, *options).save(self._source)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """The rows for pyarrow, polars or DuckDB, read afresh at each call and only as needed."""
+        return _export(self._source).stream(requested_schema)
+
+    def to_arrow(self) -> Any:
+        """All rows as a pyarrow `Table`, from which `from_table` makes the set again."""
+        return _export(self._source).table()
+
+    def to_pandas(self) -> Any:
+        """All rows as a `DataFrame` with nullable dtypes."""
+        return _export(self._source).frame()
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, DataSet):
@@ -318,22 +336,22 @@ class MultiDataSet(DataSet):
         )
 
     def _column(self, key: Key) -> Any:
-        return self._source.table[key]
+        return self._source.arrays[key]
 
     def _selected(self, rows: Rows) -> Self:
         return self._with(read(self._source, rows))
 
     def _with(self, source: Memory) -> Self:
         result = object.__new__(type(self))
-        result._source = source
+        result._source = _for_users(source)
         return result
 
     def __getitem__(self, index: Any) -> MultiDataSet:
         if not isinstance(index, slice):
             return super().__getitem__(index)
         # A slice with a step is still a view of each dense array.
-        table = {key: column[index] for key, column in self._source.table.items()}
-        return in_memory(Memory(self.schema, len(range(len(self))[index]), table))
+        arrays = {key: column[index] for key, column in self._source.arrays.items()}
+        return in_memory(holding(self.schema, len(range(len(self))[index]), arrays))
 
     def replace(
         self,
@@ -393,6 +411,12 @@ class LazyDataSet(DataSet):
         self.close()
 
 
+def _export(source: Source) -> Export:
+    from mds.arrow.export import Export
+
+    return Export(source)
+
+
 def _by_role(features: Any, labels: Any) -> dict[Role, Any]:
     return {"feature": features, "label": labels}
 
@@ -400,8 +424,13 @@ def _by_role(features: Any, labels: Any) -> dict[Role, Any]:
 def in_memory(source: Memory) -> MultiDataSet:
     """A set of columns that are known to fit their schema, without checking them again."""
     result = object.__new__(MultiDataSet)
-    result._source = source
+    result._source = _for_users(source)
     return result
+
+
+def _for_users(source: Memory) -> Memory:
+    schema = source.schema
+    return holding(schema, source.length, source.arrays) if schema.string_columns else source
 
 
 picklable(MultiDataSet, in_memory)

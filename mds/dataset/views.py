@@ -16,6 +16,7 @@ from mds.core.ragged import Ragged
 from mds.core.rows import is_single, to_rows
 from mds.core.schema import METADATA, FieldSchema, Key
 from mds.core.sources.base import Source
+from mds.core.sources.decoding import read_column
 from mds.core.sources.streaming import column_bytes, portions
 
 T = TypeVar("T")
@@ -105,7 +106,7 @@ class LazyArray(NDArrayOperatorsMixin):
 
     def __init__(self, source: Source, key: Key) -> None:
         self._source, self._key = source, key
-        self.dtype, shape, depth = source.schema.columns[key]
+        self.dtype, shape, depth = source.schema.column(key)
         self.shape: tuple[int | None, ...] = (source.length, *[None] * depth, *shape)
         self.ndim = len(self.shape)
 
@@ -128,7 +129,7 @@ class LazyArray(NDArrayOperatorsMixin):
         first, *rest = index if isinstance(index, tuple) and index else (index,)
         if first is Ellipsis:
             return self[:][index] if rest else self[:]
-        values = self._source.take(to_rows(first, len(self)), [self._key])[self._key]
+        values = read_column(self._source, to_rows(first, len(self)), self._key)
         if not rest:
             return values[0] if is_single(first) else values
         if isinstance(values, Ragged) and is_single(first):
@@ -146,7 +147,7 @@ class LazyArray(NDArrayOperatorsMixin):
 
     def __iter__(self) -> Iterator[Any]:
         for rows in portions(self._source, [self._key]):
-            yield from self._source.take(rows, [self._key])[self._key]
+            yield from read_column(self._source, rows, self._key)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)

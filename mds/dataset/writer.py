@@ -15,7 +15,7 @@ from mds.dataset.sets import DataSet, source_of
 from mds.storage.binary.growing import GrowingFile
 from mds.storage.io.local import naming_os_errors
 from mds.storage.io.targets import PathLike
-from mds.storage.layout.codecs import Compression, to_codec
+from mds.storage.layout.codecs import BlockBytes, Compression, to_encoding
 from mds.storage.save import appendable_path
 
 # What a call meets when it goes on after a signal handler has closed the file.
@@ -37,7 +37,7 @@ class Writer:
 
     Args:
         mode: `"w"` replaces the file at the first commit; `"a"` appends, and creates a missing one.
-        compression, sync: As in `save`.
+        compression, block_bytes, sync: As in `save`.
     """
 
     _status = _Status.ABANDONED  # Until the file is open.
@@ -49,10 +49,12 @@ class Writer:
         mode: Literal["w", "a"] = "w",
         *,
         compression: Compression = None,
+        block_bytes: BlockBytes = None,
         sync: bool = True,
     ) -> None:
         self._path = appendable_path(path, keeps_content=mode == "a")
-        self._file = GrowingFile(self._path, to_codec(compression), replace=mode == "w", sync=sync)
+        encoding = to_encoding(compression, block_bytes)
+        self._file = GrowingFile(self._path, encoding, replace=mode == "w", sync=sync)
         self._lock, self._process = Lock(), os.getpid()
         try:
             with naming_os_errors(self._path):

@@ -25,6 +25,12 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 @contextmanager
 def open_lines(path: Path) -> Iterator[Iterator[str]]:
     """Every line, blank ones too. Errors from the block name the file and the line being read."""
+    with open_bytes(path) as file, lines_of(file) as lines:
+        yield lines
+
+
+@contextmanager
+def lines_of(file: io.BufferedReader) -> Iterator[Iterator[str]]:
     number = 0
 
     def lines() -> Iterator[str]:
@@ -33,7 +39,7 @@ def open_lines(path: Path) -> Iterator[Iterator[str]]:
             number += 1
             yield checked_line(line)
 
-    with open_bytes(path) as file, io.TextIOWrapper(file, "utf-8", "surrogateescape") as text:
+    with io.TextIOWrapper(file, "utf-8", "surrogateescape") as text:
         try:
             yield lines()
         except MdsError:

@@ -28,17 +28,22 @@ _BUFFER_BYTES = 8 << 10
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     """The content of a plain, gzip or xz file. Errors from the block name the file."""
     with (
-        open(path, "rb", _BUFFER_BYTES) as opened,
-        concerning(printable(str(path))),
+        open(path, "rb", _BUFFER_BYTES) as file,
+        unpacked(cast(io.BufferedReader, file), str(path)) as plain,
     ):
-        file = cast(io.BufferedReader, opened)
+        yield plain
+
+
+@contextmanager
+def unpacked(file: io.BufferedReader, name: str) -> Iterator[io.BufferedReader]:
+    with concerning(printable(name)):
         start = file.peek(6)
         if not start.startswith((b"\x1f\x8b", b"\xfd7zXZ\0")):
             yield file
             return
-        with gzip.open(file) if start[0] == 0x1F else lzma.open(file) as unpacked:
+        with gzip.open(file) if start[0] == 0x1F else lzma.open(file) as plain:
             try:
-                yield cast(io.BufferedReader, unpacked)
+                yield cast(io.BufferedReader, plain)
             except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
                 problem = "is cut short" if isinstance(error, EOFError) else f"is damaged ({error})"
                 where = f" at byte {file.tell():,}" if file.seekable() else ""

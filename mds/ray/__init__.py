@@ -14,7 +14,7 @@ from mds.dataset.sets import DataSet, LazyDataSet, source_of
 from mds.distributed.executors import connected_ray, to_runner
 from mds.distributed.sizing import measure
 from mds.storage.io.targets import PathLike, StorageOptions, to_location
-from mds.storage.layout.codecs import Compression, to_codec
+from mds.storage.layout.codecs import BlockBytes, Compression, to_encoding
 from mds.storage.layout.limits import Limits
 from mds.storage.read.session import Session
 from mds.storage.shards.job import new_job
@@ -71,6 +71,7 @@ def write(
     labels: Names = (),
     shard_rows: Positive | None = None,
     compression: Compression = None,
+    block_bytes: BlockBytes = None,
     sync: bool = True,
     storage_options: StorageOptions = None,
     limits: Limits | None = None,
@@ -83,7 +84,7 @@ def write(
             the set that `read` made this dataset from.
         labels: Further columns that are labels. Other new columns are features.
         shard_rows: Gather Ray's blocks into shards of at least this many rows.
-        compression, sync, storage_options: As in `save`.
+        compression, block_bytes, sync, storage_options: As in `save`.
     """
     ray = connected_ray()
     from mds.ray.batches import Template, schema_mark
@@ -100,8 +101,8 @@ def write(
         template = Template(schema, names, schema_mark(schema))
     else:
         template = Template(source_of(like).schema, names, None)
-    location, codec = to_location(folder, storage_options), to_codec(compression)
+    location, encoding = to_location(folder, storage_options), to_encoding(compression, block_bytes)
     inputs = dataset.context.get_config(_INPUTS_SETTING, [])
-    with new_job(location, codec, sync, Session(limits).limits, inputs) as job:
+    with new_job(location, encoding, sync, Session(limits).limits, inputs) as job:
         dataset.write_datasink(MdsDatasink(job, template, shard_rows))
     return api.open(folder, storage_options=storage_options, limits=limits)

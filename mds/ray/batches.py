@@ -1,25 +1,29 @@
 """Rows as Arrow blocks, and back from the NumPy batches that Ray makes of any block."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
+from mds.arrow import export, mapping
+from mds.arrow.mapping import MASK_SUFFIX, METADATA_COLUMN
 from mds.core import messagepack, ragged
-from mds.core.dtypes import INT64, Array, DType, to_array
+from mds.core.dtypes import BYTES, INT64, Array, is_string, to_array
 from mds.core.errors import CorruptFileError, SchemaError, concerning
 from mds.core.field import Field
 from mds.core.ragged import Ragged, Values
 from mds.core.rows import offsets_of
 from mds.core.schema import METADATA, Column, Key, Role, Schema, options_of
+from mds.core.sources.base import Source
 from mds.core.sources.memory import Memory
 from mds.dataset import building
 from mds.storage.layout.schema_json import encode_schema
 from mds.storage.read.blocks import checksum
 
-_METADATA, _MARK, _MASK_SUFFIX = "mds.metadata", "mds.schema", ".mask"
+_MARK = "mds.schema"
 
 
 class Template(NamedTuple):
@@ -36,62 +40,40 @@ def schema_mark(schema: Schema) -> int:
 
 
 def column_names(schema: Schema) -> dict[Key, str]:
-    names = {
-        key: {"values": key.field, "mask": key.field + _MASK_SUFFIX, "metadata": _METADATA}[
-            key.kind
-        ]
-        for key in schema.columns
-    }
-    for name in {_METADATA, _MARK, *(names[key] for key in names if key.kind == "mask")}:
-        if name in schema:
-            raise SchemaError(f"in Ray, the name of field {name!r} is taken", "rename the field")
-    return names
+    return mapping.column_names(schema, schema.columns, [_MARK])
 
 
-def _carrier(dtype: DType) -> DType:
-    """The dtype in which values travel: their own, unless Arrow lacks it or would alter it."""
-    if dtype.kind == "c":
-        return np.dtype((np.finfo(dtype).dtype, 2))
-    return np.dtype(np.float32) if dtype.kind == "V" else INT64 if dtype.kind in "Mm" else dtype
+def to_block(rows: Source) -> Any:
+    """As `to_arrow`, but with no nulls, which NumPy lacks: codes and times are plain integers."""
+    schema, columns = rows.schema, {}
+    table = rows.take(range(rows.length), schema.columns)
+    for key, name in column_names(schema).items():
+        columns[name] = _to_arrow(
+            table[key], Column(BYTES, ()) if key == METADATA else schema.column(key)
+        )
+    return pa.table({**columns, _MARK: np.full(rows.length, schema_mark(schema))})
 
 
-def to_block(rows: Memory) -> Any:
-    columns = {}
-    for key, name in column_names(rows.schema).items():
-        levels, items = ragged.unnest(rows.table[key])
-        items = np.ascontiguousarray(items)
-        if key == METADATA:
-            buffers = [None, pa.py_buffer(levels[0]), pa.py_buffer(items)]
-            columns[name] = pa.Array.from_buffers(pa.large_binary(), rows.length, buffers)
-        else:
-            carrier = _carrier(items.dtype)
-            items = items.astype(carrier) if items.dtype.kind == "V" else items.view(carrier)
-            columns[name] = _to_arrow(ragged.nest(levels, items))
-    return pa.table({**columns, _MARK: np.full(rows.length, schema_mark(rows.schema))})
-
-
-def _to_arrow(values: Values) -> Any:
+def _to_arrow(stored: Values, column: Column) -> Any:
     """Tensors where Ray has them, since it hands those to a function as whole arrays."""
-    levels, items = ragged.unnest(values)
-    if items.ndim > 1 and all(items.shape[1:]) and items.dtype.kind not in "US":
-        if not levels:
+    if column.dtype.kind not in "USTO":
+        levels, items = ragged.unnest(stored)
+        items = mapping.carried(items)
+        items = items.view(INT64) if items.dtype.kind in "Mm" else items
+        stored = ragged.nest(levels, items)
+        if items.ndim > 1 and all(items.shape[1:]) and len(levels) < 2:
+            if levels:
+                return ArrowVariableShapedTensorArray.from_numpy(list(stored))
             return ArrowTensorArray.from_numpy(items)
-        if len(levels) == 1:
-            return ArrowVariableShapedTensorArray.from_numpy(list(values))
-    flat = items.reshape(-1)
-    # From an array, Arrow would end a text at its first NUL.
-    text = {"U": pa.large_string(), "S": pa.large_binary()}.get(flat.dtype.kind)
-    array = pa.array(flat) if text is None else pa.array(flat.tolist(), text)
-    counts = np.cumprod(items.shape)
-    levels += [np.arange(n + 1) * size for n, size in zip(counts, items.shape[1:], strict=False)]
-    for offsets in reversed(levels):
-        array = pa.LargeListArray.from_arrays(offsets, array)
-    return array
+    levels, shape, array = export.elements(stored, column)
+    counts = np.cumprod(shape)
+    levels += [np.arange(n + 1) * size for n, size in zip(counts, shape[1:], strict=False)]
+    return export.in_lists(array, levels)
 
 
 def from_batch(batch: Mapping[str, Array], template: Template) -> Memory:
     schema, batch = template.schema, dict(batch)
-    marks, metadata = batch.pop(_MARK, None), batch.pop(_METADATA, None)
+    marks, metadata = batch.pop(_MARK, None), batch.pop(METADATA_COLUMN, None)
     if template.mark is not None and marks is not None and (marks != template.mark).any():
         raise SchemaError(
             "some rows were read with another schema, so their codes may mean other classes",
@@ -100,9 +82,9 @@ def from_batch(batch: Mapping[str, Array], template: Template) -> Memory:
     if missing := sorted(template.labels - batch.keys()):
         raise SchemaError(f"labels names {missing}, but the columns are {list(batch)}")
     masks = {
-        name: batch.pop(name + _MASK_SUFFIX)
+        name: batch.pop(name + MASK_SUFFIX)
         for name in list(batch)
-        if name in batch and name + _MASK_SUFFIX in batch and name + _MASK_SUFFIX not in schema
+        if name in batch and name + MASK_SUFFIX in batch and name + MASK_SUFFIX not in schema
     }
     groups: dict[Role, dict[str, Field]] = {"feature": {}, "label": {}}
     for name in [*(n for n in schema if n in batch), *(n for n in batch if n not in schema)]:
@@ -119,7 +101,7 @@ def _decode_item(encoded: Any) -> Any:
         return None if encoded is None else messagepack.decode(encoded)
     except CorruptFileError:
         raise SchemaError(
-            f"column {_METADATA!r} holds {encoded!r:.60}, which is not MessagePack",
+            f"column {METADATA_COLUMN!r} holds {encoded!r:.60}, which is not MessagePack",
             "encode each item with msgspec.msgpack.encode",
         ) from None
 
@@ -147,30 +129,32 @@ def _to_values(column: Array, known: Column | None) -> Values:
         levels.append(offsets_of([len(row) for row in rows]))
         filled = [row for row in rows if len(row)]
         rows = np.concatenate(filled) if filled else np.empty(0)
-    items = _restored(_to_items(rows), known)
+    items = _restored(_to_items(rows, is_string(known.dtype)), known)
     values: Values = ragged.nest(levels, items)
     return values
 
 
-def _to_items(column: Any) -> Array:
+def _to_items(column: Any, keeps_lengths: bool = False) -> Array:
     """One array, of what Ray holds as arrays of objects."""
 
     def unboxed(value: Any) -> Any:
         is_boxed = isinstance(value, np.ndarray) and value.dtype == object
         return [unboxed(item) for item in value] if is_boxed else value
 
+    if keeps_lengths and (strings := np.array(unboxed(column), object)).size:
+        with suppress(SchemaError):  # A function may have made numbers of them.
+            return to_array(strings)
     return to_array(unboxed(column))
 
 
 def _restored(items: Array, known: Column) -> Array:
     """Undo what travel did to the dtype. What a function did to it stays."""
-    dtype, carrier = known.dtype, _carrier(known.dtype)
+    dtype = known.dtype
+    carrier = INT64 if dtype.kind in "Mm" else mapping.carrier(dtype)
     if not items.size and not (len(items) and all(known.shape)):
         return np.empty((len(items), *known.shape), dtype)  # Ray keeps no type without a value.
     if dtype.kind in "US" and items.dtype.kind == dtype.kind:
         return items.astype(np.result_type(items.dtype, dtype))
     if items.dtype != carrier.base or items.shape[items.ndim - carrier.ndim :] != carrier.shape:
         return items
-    if dtype.kind == "c":
-        return np.ascontiguousarray(items).view(dtype)[..., 0]
-    return items.astype(dtype, copy=False)
+    return mapping.uncarried(items, dtype) if dtype.kind == "c" else items.astype(dtype, copy=False)

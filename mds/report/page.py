@@ -6,13 +6,13 @@ from importlib.resources import files
 import numpy as np
 
 from mds.core.display import counted, field_cells, format_bytes
-from mds.core.dtypes import kind
+from mds.core.dtypes import BYTES, kind
 from mds.core.progress import Progress
 from mds.core.sources.base import Source
 from mds.report import charts, words
 from mds.report.examples import Entry, entries, metadata_text
 from mds.report.markup import Content, Markup, tag
-from mds.report.pictures import Form, form_of, picture
+from mds.report.pictures import Form, Photos, form_of, picture
 from mds.report.survey import FieldFigures, Survey, survey
 from mds.report.tallies import Numbers
 
@@ -22,7 +22,13 @@ _FIELDS_IN_EXAMPLES = 12
 _FINDINGS_SHOWN = 20
 _ATTRS_SHOWN = 100
 _IMAGE_EXAMPLES, _OTHER_EXAMPLES = 12, 6
-_MEASURED = {"c": "Magnitudes", "U": "Text lengths", "S": "Text lengths"}
+_MEASURED = {
+    "c": "Magnitudes",
+    "U": "Text lengths",
+    "S": "Text lengths",
+    "T": "Text lengths",
+    "O": "Sizes in bytes",
+}
 
 
 def render(source: Source, title: str, progress: Progress | None = None) -> str:
@@ -103,8 +109,8 @@ def _oddities(figures: FieldFigures) -> Iterator[str]:
         yield f"never uses {balance.unused:,} of its {len(balance.names):,} classes."
     if figures.lengths and figures.lengths[0].low == 0:
         yield "has examples of length 0."
-    if figures.field.mask and (figures.padding or 0) > 0.5:
-        yield f"is {words.padding(figures)}."
+    if (figures.masked_out or 0) > 0.5:
+        yield f"is {words.percent(figures.masked_out or 0)} masked out."
 
 
 def _nan_name(values: Numbers) -> str:
@@ -191,14 +197,19 @@ def _examples(source: Source, found: Survey) -> Markup | None:
     forms = {
         each.field.name: form_of(each.field, longest.get(each.field.name, 0)) for each in shown
     }
-    is_gallery = Form.IMAGE in forms.values() and {*forms.values()} <= {Form.IMAGE, Form.TEXT}
+    has_images = Form.IMAGE in forms.values() or any(each.field.dtype == BYTES for each in shown)
+    is_gallery = has_images and {*forms.values()} <= {Form.IMAGE, Form.TEXT}
     count = min(found.length, _IMAGE_EXAMPLES if is_gallery else _OTHER_EXAMPLES)
     rows = np.linspace(0, found.length - 1, count).round().astype(np.int64)
     for name in longest:
         longest[name] = int(source.lengths(rows, found.schema[name].values_key)[0].max(initial=0))
 
+    photos = Photos()
+
     def described(entry: Entry) -> Markup:
         name = entry.field.name
+        if photo := photos.of(entry):
+            return tag("div", photo, _line(name, str(entry)))
         if forms[name] is Form.TEXT or not entry.values.size:
             return _line(name, str(entry))
         drawing = picture(entry, forms[name], longest.get(name, 0))

@@ -8,8 +8,10 @@ from enum import Enum, auto
 
 import numpy as np
 
-from mds.core.dtypes import BYTE, Array, kind
+from mds.core.dtypes import BYTE, BYTES, Array, kind
+from mds.core.ragged import unnest
 from mds.core.schema import FieldSchema
+from mds.report import blobs
 from mds.report.charts import stretched_svg
 from mds.report.examples import Entry
 from mds.report.markup import Markup, tag
@@ -17,6 +19,7 @@ from mds.report.tallies import as_floats
 
 _IMAGE_PIXELS = 160, 160
 _SPECTROGRAM_PIXELS = 96, 480
+_PHOTO_PIXELS, _PHOTO_BYTES, _PAGE_PHOTO_BYTES = 25 * 10**6, 10**6, 4 * 10**6
 _CURVE_POINTS = 400
 _LONGEST_LIST = 12
 # Integers are most likely tokens, until there are as many as in a waveform.
@@ -46,6 +49,28 @@ def form_of(field: FieldSchema, longest: int) -> Form:
         return Form.SPECTROGRAM if len(shape) == 2 and is_sequence else Form.IMAGE
     longest_list = _LONGEST_LIST if family in "fc" else _LONGEST_INTEGER_LIST
     return Form.CURVE if math.prod(shape) > longest_list else Form.TEXT
+
+
+class Photos:
+    """PNG and JPEG bytes as they are, for the browser to decode, while the page has room."""
+
+    def __init__(self) -> None:
+        self._room = _PAGE_PHOTO_BYTES
+
+    def of(self, entry: Entry) -> Markup | None:
+        """The first value of an entry, if it can be shown."""
+        items = unnest(entry.values)[1]
+        if entry.field.dtype != BYTES or not items.size:
+            return None
+        if entry.valid is not None and not entry.valid.all():
+            return None
+        blob = items.flat[0]
+        size = blobs.pixel_size(blob)
+        if not size or math.prod(size) > _PHOTO_PIXELS or len(blob) > min(self._room, _PHOTO_BYTES):
+            return None
+        self._room -= len(blob)
+        address = f"data:image/{blobs.kind_of(blob)};base64,".lower()
+        return tag("img", src=address + base64.b64encode(blob).decode(), class_="photo", alt="")
 
 
 def picture(entry: Entry, form: Form, longest: int) -> Markup:

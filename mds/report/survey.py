@@ -11,6 +11,7 @@ from mds.core.ragged import unnest
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema, Key, Schema
 from mds.core.sources.base import Source, Table
+from mds.core.sources.decoding import decoded_table
 from mds.core.sources.streaming import column_bytes, portions
 from mds.report import tallies
 from mds.report.tallies import Balance, ClassCounter, Numbers
@@ -20,17 +21,19 @@ from mds.storage.read.stored import Stored
 _COMPRESSIONS = {Codec.ZSTD: "zstd", Codec.LZ4: "lz4", Codec.BLOSC_LZ4: "lz4"}
 
 
-def validity(field: FieldSchema, table: Table) -> Array | None:
-    """A field's mask as bools that broadcast to its values."""
+def _validity(field: FieldSchema, table: Table) -> Array | None:
+    """A field's mask as bools that broadcast to its items."""
     if field.mask is None:
         return None
-    mask = table[field.mask_key]
-    return field.aligned_mask(mask != 0, len(mask))
+    valid = unnest(table[field.mask_key])[1] != 0
+    for offsets in unnest(table[field.values_key])[0][field.mask.depth :] if field.depth else ():
+        valid = np.repeat(valid, np.diff(offsets))
+    return field.aligned_mask(valid, len(valid))
 
 
 def step_axis(field: FieldSchema) -> int | None:
     """The axis along which the mask gives each example a length, if there is one."""
-    axis = field.time_axis or (1 if len(field.shape) == 1 else None)
+    axis = field.time_axis or (1 if len(field.shape) == 1 and not field.depth else None)
     return axis if axis and field.mask and field.mask_axes()[axis - 1] != 1 else None
 
 
@@ -64,6 +67,10 @@ class FieldFigures:
         if self.field.depth:
             slots = self._source.length * math.prod(each.high or 0 for each in self.lengths)
             return 1 - self._items / slots if slots else None
+        return self.masked_out
+
+    @property
+    def masked_out(self) -> float | None:
         return 1 - self._valid_entries / self._mask_entries if self._mask_entries else None
 
     @property
@@ -73,16 +80,16 @@ class FieldFigures:
     def needed_keys(self) -> list[Key]:
         """The columns that `add` needs. Inner lengths come only with the values."""
         field = self.field
-        needs_values = self.values or self._counts_classes or field.depth > 1
+        needs_values = self.values or self._counts_classes or field.depth + bool(field.mask) > 1
         return [field.values_key] * bool(needs_values) + [field.mask_key] * bool(field.mask)
 
     def add(self, rows: Rows, table: Table) -> None:
-        field, valid = self.field, validity(self.field, table)
+        field, valid = self.field, _validity(self.field, table)
         if valid is not None:
             self._add_mask(valid)
         if field.values_key not in table:
             if field.depth:
-                self._add_lengths(list(self._source.lengths(rows, field.values_key)))
+                self._add_lengths(list(self._source.lengths(rows, field.values_key)[:1]))
             return
         levels, items = unnest(table[field.values_key])
         if levels:
@@ -112,7 +119,7 @@ def _class_counter(field: FieldSchema) -> ClassCounter | None:
         return None
     family = kind(field.dtype)
     if field.shape in ((), (1,)) or (len(field.shape) == 1 and field.time_axis):
-        return tallies.DistinctValues() if family in "biuUS" else None
+        return tallies.DistinctValues() if family in "biuUST" else None
     return tallies.OneHot(field.shape[0]) if len(field.shape) == 1 and family in "biuf" else None
 
 
@@ -164,7 +171,7 @@ def survey(source: Source, *, with_values: bool, progress: Progress | None = Non
 
     meter = Meter(progress, source.length)
     for rows in portions(source, keys()):
-        table = source.take(rows, keys())
+        table = decoded_table(source.take(rows, keys()), source.schema)
         for figures in fields:
             figures.add(rows, table)
         meter.advance(len(rows))

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mds.core.dtypes import Array, DType, Ints, kind
+from mds.core.dtypes import Array, DType, Ints, is_string, kind
 from mds.core.schema import Classes
 
 _BINS = 64
@@ -62,7 +62,7 @@ class Histogram:
 class Numbers:
     """The range and spread of the finite values, and how many others there are.
 
-    Complex numbers count by their magnitude, and text by its length. NaT counts as NaN.
+    Complex numbers count by their magnitude, and text and bytes by length. NaT counts as NaN.
     """
 
     def __init__(self, dtype: DType) -> None:
@@ -93,6 +93,8 @@ class Numbers:
         family = kind(values.dtype)
         if family in "US":
             return np.strings.str_len(values)
+        if family in "TO":
+            return np.fromiter(map(len, values), np.int64)
         if family in "biu":
             return values
         numbers = as_floats(values) if family in "fc" else values.view(np.int64)
@@ -178,12 +180,16 @@ class DistinctValues:
     """Counts labels that are their own names, unless they are too many to be classes."""
 
     def __init__(self) -> None:
-        self.is_counting = True
+        self.is_counting, self._longest = True, 1
         self._counts: Counter[Any] = Counter()
 
     def add(self, values: Array, valid: Array | None) -> None:
-        distinct, counts = np.unique(only_valid(values, valid), return_counts=True)
-        most = min(_MOST_DISTINCT, _MOST_DISTINCT_BYTES // values.itemsize)
+        chosen, size = only_valid(values, valid), values.itemsize
+        if is_string(chosen.dtype):
+            chosen = chosen.astype(object)  # NumPy would stop comparing at a NUL.
+            self._longest = size = max(self._longest, max(map(len, chosen), default=0))
+        distinct, counts = np.unique(chosen, return_counts=True)
+        most = min(_MOST_DISTINCT, _MOST_DISTINCT_BYTES // size)
         if len(distinct) <= most:
             self._counts.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
         if max(len(distinct), len(self._counts)) > most:

@@ -74,7 +74,8 @@ def padding(figures: FieldFigures) -> str:
     if figures.padding is None:
         return ""
     if figures.field.depth:
-        return f"{percent(figures.padding)} if padded to the longest"
+        own = "" if figures.masked_out is None else f"; {percent(figures.masked_out)} masked out"
+        return f"{percent(figures.padding)} if padded to the longest{own}"
     return f"{percent(figures.padding)} masked out"
 
 

@@ -1,17 +1,23 @@
 """Writing a source to a target, in the format that the target asks for."""
 
 import os
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-from mds.core.errors import SchemaError
+from mds.core.errors import SchemaError, worded
 from mds.core.progress import Meter, Progress
+from mds.core.schema import Schema
 from mds.core.sources.base import Source
+from mds.core.sources.concat import Concat
 from mds.core.sources.memory import check_unaltered
 from mds.core.sources.merging import NO_SOURCES
 from mds.core.sources.streaming import total_bytes
 from mds.storage.formats import DEFAULT, SAVED, FormatName, format_by_suffix
+from mds.storage.io.file_objects import FileObject
 from mds.storage.io.locations import Location
+from mds.storage.io.sinks import StreamSink
 from mds.storage.io.targets import (
     PathLike,
     StorageOptions,
@@ -19,9 +25,10 @@ from mds.storage.io.targets import (
     require_file_name,
     to_location,
 )
-from mds.storage.layout.codecs import Compression
+from mds.storage.layout.codecs import Compression, Encoding, to_encoding
 from mds.storage.layout.limits import check_writable
 from mds.storage.read.format import WriteOptions
+from mds.storage.read.session import Session
 
 _OTHER_FORMATS = (
     *(".nd4j", ".npy", ".npz", ".h5", ".hdf5", ".hdf", ".nc", ".mat", ".ark", ".safetensors"),
@@ -40,6 +47,7 @@ class Destination:
         target: Target,
         format: FormatName = None,
         compression: Compression = None,
+        block_bytes: int | None = None,
         sync: bool = True,
         storage_options: StorageOptions = None,
         progress: Progress | None = None,
@@ -47,6 +55,10 @@ class Destination:
         self.location = to_location(target, storage_options)
         self.format = SAVED[format] if format else format_by_suffix(self.location)
         self._compression, self._sync, self._progress = compression, sync, progress
+        self._block_bytes = block_bytes
+        if block_bytes and self.format is not DEFAULT:
+            remedy = worded("leave out {}", "block_bytes=", "--block-bytes")
+            raise SchemaError(f"{self.location.name}: only .mds files have a block size", remedy)
         self.location.require_writable()
         if self.format.marker is None:
             require_file_name(target)
@@ -61,7 +73,7 @@ class Destination:
         """
         check_storable(source, self.location)
         meter = Meter(self._progress, total_bytes(source) if self._progress else 0)
-        options = WriteOptions(self._compression, self._sync, meter, keeps_parts)
+        options = WriteOptions(self._compression, self._block_bytes, self._sync, meter, keeps_parts)
         with self.format.staged(source, self.location, options):
             meter.finish()
             yield
@@ -70,23 +82,52 @@ class Destination:
         with self.staged(source, keeps_parts=keeps_parts):
             pass
 
+    def save_parts(self, parts: Iterable[Source], final: Callable[[Schema], Schema] | None) -> None:
+        """Save the merge of sources that come once, in bounded memory. There must be at least one.
+
+        Args:
+            final: Gives the schema to save under, from that of the merge.
+        """
+        encoding = to_encoding(self._compression, self._block_bytes)
+        if self.format is DEFAULT and final is None:
+            with self.location.replacing(self._sync) as sink:
+                DEFAULT.write_parts(parts, sink, encoding)
+            return
+        with tempfile.TemporaryFile(dir=self.scratch_folder()) as file:
+            DEFAULT.write_parts(
+                parts, StreamSink(file), encoding if self.format is DEFAULT else Encoding()
+            )
+            file.seek(0)
+            (source,) = DEFAULT.open(FileObject(file), Session(None)) or []
+            schema = final(source.schema) if final else source.schema
+            self.save(Concat([source], schema), keeps_parts=True)
+
+    def scratch_folder(self) -> str | None:
+        """The target's own, where there must be room. The system's may be small, or in memory."""
+        path = None if self.location.is_stream() else self.location.local_path
+        return path and str(next(folder for folder in Path(path).parents if folder.is_dir()))
+
 
 def check_storable(source: Source, output: Location) -> None:
+    check_replaceable(source, output)
+    check_writable(source.schema)
+    check_unaltered(source)
+
+
+def check_replaceable(source: Source, output: Location) -> None:
     # A list is most often empty because a pattern had a mistake in it.
     if source.schema is NO_SOURCES and output.holds_data():
         raise SchemaError(
             f"the list of sources is empty, so {output.name} is not replaced",
             "check the pattern that made the list, or remove the output first",
         )
-    check_writable(source.schema)
-    check_unaltered(source)
 
 
 def _require_own_suffix(location: Location) -> None:
     if location.base_name.lower().endswith(_OTHER_FORMATS):
         raise SchemaError(
             f"{location.name} is named as another format, but would be an .mds file",
-            "end the name in .mds or .zarr (`mds convert` and write_nd4j write ND4J's format)",
+            "end the name in .mds or .zarr; for others, see write_parquet and `mds convert`",
         )
 
 

@@ -11,7 +11,7 @@ import s3fs
 import zarr
 
 import mds
-from tests.support import proxy, s3, speech, web
+from tests.support import proxy, run_python, s3, speech, web
 from tests.support.places import Behaviour, Place
 
 WIDE = mds.MultiDataSet(np.random.RandomState(0).rand(200, 8192))  # A row is a block.
@@ -29,7 +29,7 @@ def direct(bucket):
 
 @pytest.fixture
 def files(bucket):
-    return s3fs.S3FileSystem(use_listings_cache=False, **bucket.options)
+    return s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, **bucket.options)
 
 
 @pytest.fixture
@@ -147,6 +147,21 @@ def test_workers(url, direct, method):
     speech().save(url, **direct)
     with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
         assert pool.submit(first_id, mds.open(url, **direct)).result(60) == 5
+
+
+def test_a_forked_child_does_not_close_its_parents_driver(bucket):
+    code = f"""
+        import gc, os, s3fs, weakref
+        mds.MultiDataSet([1]).save("{bucket.url}/a.mds", storage_options={bucket.options})
+        driver = weakref.ref(s3fs.S3FileSystem.current())
+        if not os.fork():
+            mds.load("{bucket.url}/a.mds", storage_options={bucket.options})
+            gc.collect()
+            print(driver() is not None, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_python(code) == "True"
 
 
 def test_a_missing_object_or_bucket(url, direct):

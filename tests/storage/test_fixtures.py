@@ -7,14 +7,14 @@ import re
 import pytest
 
 import mds
-from fixtures import make_v1
+from fixtures import make_v1, make_v1_1
 from tests.support import ROOT, run_python
 from tests.support.contents import contents
 from tests.support.forge import Draft, saved
 
 FOLDER = ROOT / "fixtures" / "v1"
-FILES = sorted(FOLDER.glob("*.mds"))
-BROKEN = sorted(FOLDER.glob("broken/*.mds"))
+FILES = sorted(ROOT.glob("fixtures/v*/*.mds"))
+BROKEN = sorted(ROOT.glob("fixtures/v*/broken/*.mds"))
 
 
 def expected(path):
@@ -29,12 +29,13 @@ def read_everything(dataset):
     return json.dumps(contents(dataset), sort_keys=True)
 
 
-def test_every_recipe_has_its_file(tmp_path):
-    assert {path.stem for path in FILES} >= {name for name, *_ in make_v1.binary_files(tmp_path)}
-    assert {path.stem for path in BROKEN} >= set(make_v1.BROKEN)
+@pytest.mark.parametrize("recipes", [make_v1, make_v1_1])
+def test_every_recipe_has_its_file(tmp_path, recipes):
+    assert {path.stem for path in FILES} >= {name for name, *_ in recipes.binary_files(tmp_path)}
+    assert {path.stem for path in BROKEN} >= set(recipes.BROKEN)
 
 
-@each([*FILES, *sorted(FOLDER.glob("*.zarr"))])
+@each([*FILES, *sorted(ROOT.glob("fixtures/v*/*.zarr"))])
 def test_a_fixture_reads_as_its_json(fixture):
     wanted, lazy = json.dumps(expected(fixture), sort_keys=True), mds.open(fixture)
     assert read_everything(mds.load(fixture)) == wanted
@@ -46,9 +47,10 @@ def test_a_fixture_reads_as_its_json(fixture):
         mds.verify(fixture)
 
 
-@pytest.mark.parametrize("name", make_v1.SAVED)
-def test_the_writer_reproduces_a_raw_fixture(name):
-    assert saved(make_v1.SAVED[name]()) == (FOLDER / f"{name}.mds").read_bytes()
+@pytest.mark.parametrize("recipes", [make_v1, make_v1_1])
+def test_the_writer_reproduces_the_raw_fixtures(recipes):
+    for name, make in recipes.SAVED.items():
+        assert saved(make()) == (recipes.FOLDER / f"{name}.mds").read_bytes(), name
 
 
 def test_fingerprints_never_change():

@@ -37,6 +37,10 @@ def speech(rows=12, steps=5, first=0):
     )
 
 
+def text(*values):
+    return np.array(values, np.dtypes.StringDType())
+
+
 def python_command(code, *arguments):
     prelude = f"import sys; sys.path.insert(0, {str(ROOT)!r})\nimport mds, numpy as np\n"
     return [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]

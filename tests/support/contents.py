@@ -27,7 +27,10 @@ def _elements(array):
 
 
 def _array(array):
+    if isinstance(array, mds.Ragged):
+        return _array(array.values) | {"offsets": array.offsets.tolist()}
     name = array.dtype.str[1:] if array.dtype.kind in "US" else array.dtype.name
+    name = {"T": "text", "O": "bytes"}.get(array.dtype.kind, name)
     return {"dtype": name, "shape": list(array.shape), "elements": _elements(array)}
 
 

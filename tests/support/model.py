@@ -13,7 +13,10 @@ def _row(values, number):
 
 
 def _weights(field, number):
-    """The weight of every element of a row, whatever the mask's shape."""
+    """The weight of every element or ragged step of a row, whatever the mask's shape."""
+    if isinstance(field.values, mds.Ragged):
+        steps = field.values.lengths[number]
+        return np.ones(steps) * (1 if field.mask is None else field.mask[number].astype(float))
     shape = field.values.shape[1:]
     if field.mask is None:
         return np.ones(shape)
@@ -33,8 +36,7 @@ def examples(dataset):
     for number in range(len(dataset)):
         row = {None: None if dataset.metadata is None else dataset.metadata[number]}
         for name, field in dataset.fields.items():
-            is_ragged = isinstance(field.values, mds.Ragged)
-            row[name] = _row(field.values, number), None if is_ragged else _weights(field, number)
+            row[name] = _row(field.values, number), _weights(field, number)
         rows.append(row)
     return rows
 
@@ -50,11 +52,14 @@ def merged(datasets):
     rows = [(dataset, row) for dataset in datasets for row in examples(dataset)]
     for name in datasets[0].fields if datasets else ():
         fields = [dataset.fields[name] for dataset in datasets]
-        dtype = max((field.values.dtype for field in fields), key=lambda each: each.itemsize)
+        dtype = max(
+            (field.values.dtype for field in fields),
+            key=lambda each: (each.hasobject, each.itemsize),
+        )
         classes = list(dict.fromkeys(each for field in fields for each in field.classes or ()))
         pad = fields[0].pad_value
         if pad is None:
-            pad = -1 if classes else np.zeros((), dtype)
+            pad = -1 if classes else b"" if dtype.kind == "O" else np.zeros((), dtype)
         for dataset, row in rows:
             values, weights = row[name]
             values = _map(lambda array, dtype=dtype: array.astype(dtype), values)
@@ -62,9 +67,9 @@ def merged(datasets):
                 table = [classes.index(each) for each in dataset.fields[name].classes]
                 recode = np.vectorize(lambda c, t=table: t[c] if c >= 0 else c, otypes=[dtype])
                 values = _map(recode, values)
-            if weights is not None:
+            if not isinstance(values, list):
                 shape = max(field.values.shape[1:] for field in fields)
-                own = tuple(map(slice, values.shape))
+                own = (*map(slice, values.shape), ...)
                 wide, wide_weights = np.full(shape, pad, dtype), np.zeros(shape)
                 wide[own], wide_weights[own] = values, weights
                 values, weights = wide, wide_weights
@@ -73,7 +78,8 @@ def merged(datasets):
 
 
 def _exact(array):
-    return None if array is None else (str(array.dtype), array.shape, array.tobytes())
+    content = array.tolist() if array.dtype.hasobject else array.tobytes()
+    return str(array.dtype), array.shape, content
 
 
 def comparable(rows):

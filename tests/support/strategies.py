@@ -9,8 +9,18 @@ import mds
 DTYPES = [
     *("?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8", "c16"),
     *("M8[ns]", "m8[s]", "U3", "S2", ml_dtypes.bfloat16),
+    *"TOTOTO",
 ]
-WIDER = {"i1": "i4", "u1": "u2", "f4": "f8", "U3": "U5"}
+WIDER = {"i1": "i4", "u1": "u2", "f4": "f8", "U3": "U5", "T": "U3", "O": "S2"}
+STRINGS = [
+    "",
+    "a\0b",
+    "a\0c",
+    "end\0",
+    "é猫🙂",
+    "a long text, past what NumPy keeps in the array itself",
+]
+PADS = {"i1": -7, "i8": -7, "f4": -7, "T": "é", "O": b"-"}
 MASKS = [None, None, "example", "column", "step", "full", "broadcast"]
 
 plain_values = st.recursive(
@@ -34,6 +44,9 @@ def _array(random, dtype, shape, classes=None):
         return random.randint(-1, len(classes), shape).astype(dtype)
     if dtype.kind == "b":
         return random.randint(0, 2, shape).astype(bool)
+    if dtype.kind in "TO":
+        choices = np.array([s if dtype.kind == "T" else s.encode() for s in STRINGS], object)
+        return choices[random.randint(len(STRINGS), size=shape)].astype(dtype)
     if dtype.kind in "US":
         return random.choice(["", "a", "bc"], shape).astype(dtype)
     if random.rand() < 0.5:
@@ -55,7 +68,7 @@ def _plans(draw):
         "has_classes": has_classes,
         "time_axis": None if depth else draw(st.sampled_from([*range(1, len(shape) + 1), None])),
         "mask_dtype": draw(st.sampled_from(["?", "f4", "u1"])),
-        "pad_value": draw(st.sampled_from([None, -7])) if dtype in ("i1", "i8", "f4") else None,
+        "pad_value": draw(st.sampled_from([None, PADS.get(dtype)])),
     }
 
 
@@ -96,7 +109,13 @@ def _field(draw, random, plan, rows, promote):
         values = _array(random, dtype, (count, *shape), classes)
         for offsets in reversed(levels):
             values = mds.Ragged(values, offsets)
-        return mds.Field(values, **options)
+        form, mask_dtype = (
+            draw(st.sampled_from(MASKS[:5])),
+            draw(st.sampled_from(["?", plan["mask_dtype"]])),
+        )
+        mask = random.randint(0, 3, rows if form == "example" else levels[0][-1]).astype(mask_dtype)
+        mask = form and (mask if form == "example" else mds.Ragged(mask, levels[0]))
+        return mds.Field(values, mask=mask, **options)
     if plan["time_axis"]:
         shape[plan["time_axis"] - 1] = draw(st.sampled_from([3, 1, 2, 4, 0]))
     mask = _mask(draw, random, plan, rows, shape)

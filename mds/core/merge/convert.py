@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from mds.core import ragged
 from mds.core.cached import cached
-from mds.core.dtypes import Array, Ints
+from mds.core.dtypes import Array, Ints, cast_exactly, is_string
 from mds.core.errors import concerning
 from mds.core.field import check_codes
-from mds.core.schema import METADATA, FieldSchema, Schema
+from mds.core.rows import offsets_of
+from mds.core.schema import METADATA, FieldSchema, Key, Schema
 
 
 def needs_recoding(source: FieldSchema, target: FieldSchema) -> bool:
@@ -23,9 +25,8 @@ class Conversion:
     def __init__(self, source: FieldSchema, target: FieldSchema) -> None:
         self._source, self._target = source, target
         self._recodes = needs_recoding(source, target)
-        self.is_identity = not self._recodes and (
-            (source.column, source.mask) == (target.column, target.mask)
-        )
+        self.keeps_values = not self._recodes and source.column == target.column
+        self.keeps_mask = source.mask == target.mask and source.shape == target.shape
         self._own: tuple[slice, ...] = ()
         self._padding: tuple[slice, ...] | None = None
         if source.shape != target.shape and target.time_axis is not None:
@@ -48,13 +49,37 @@ class Conversion:
         codes[named] = self._new_codes[values[named]]
         return codes
 
+    def converted(self, values: ragged.Values) -> ragged.Values:
+        """Ragged rows, or strings."""
+        dtype, shape, depth = self._target.column
+        levels, items = ragged.unnest(values)
+        if depth and not len(items):  # With no items, a ragged field may be of any type.
+            items = np.empty((0, *shape), dtype)
+        elif is_string(dtype):
+            with concerning(f"field {self._source.name!r}"):
+                own, items = cast_exactly(items, dtype), np.empty((len(items), *shape), dtype)
+            self.put_values(own, items, slice(None))
+        else:
+            items = self.recoded(items).astype(dtype, copy=False)
+        result: ragged.Values = ragged.nest(levels, items)
+        return result
+
+    def step_mask(self, mask: ragged.Values | None, lengths: Ints) -> ragged.Ragged:
+        """A ragged field's mask, of whatever form, with a value for each step."""
+        assert self._target.mask is not None
+        if isinstance(mask, ragged.Ragged):
+            steps = ragged.unnest(mask)[1]
+        else:
+            steps = np.repeat(np.ones(len(lengths), np.bool_) if mask is None else mask, lengths)
+        return ragged.wrap(steps.astype(self._target.mask.dtype), offsets_of(lengths))
+
     def put_values(self, values: Array, out: Array, where: slice | Ints) -> None:
         out[(where, *self._own)] = self.recoded(values)
         if self._padding:
             out[(where, *self._padding)] = self._target.fill()
 
     def put_mask(self, mask: Array | None, out: Array, where: slice | Ints) -> None:
-        if mask is not None and self.is_identity:
+        if mask is not None and self.keeps_mask:
             out[where] = mask
             return
         out = self._target.aligned_mask(out, len(out))
@@ -69,9 +94,10 @@ class Conversions(dict[str, Conversion]):
 
     def __init__(self, source: Schema, target: Schema) -> None:
         super().__init__({f.name: Conversion(source[f.name], f) for f in target.fields})
-        self.unchanged = {
-            key
-            for key in target.columns
-            if (source.has_metadata if key == METADATA else self[key.field].is_identity)
-        }
+        self.unchanged = {key for key in target.columns if self._keeps(key, source)}
         self.changes_nothing = self.unchanged == source.columns.keys() == target.columns.keys()
+
+    def _keeps(self, key: Key, source: Schema) -> bool:
+        if key == METADATA:
+            return source.has_metadata
+        return self[key.field].keeps_mask if key.kind == "mask" else self[key.field].keeps_values

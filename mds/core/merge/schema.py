@@ -7,7 +7,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from mds.core.dtypes import BOOL, DType, dtype_name, kind, widest
+from mds.core.dtypes import BOOL, DType, dtype_name, kind, to_python, widest
 from mds.core.errors import SchemaError, concerning, worded
 from mds.core.field import TimeAxis, declare_time_axes, pad_bytes
 from mds.core.schema import Classes, Column, FieldSchema, Schema, Shape
@@ -105,7 +105,12 @@ def _resolve_field(inputs: Sequence[_Input], time_axis: int | None, promote: boo
     mask_dtype = (
         _resolve_dtype(weighted, "the mask's dtype", _mask_dtype, promote) if weighted else BOOL
     )
-    return replace(merged, mask=Column(mask_dtype, _mask_shape(fields, merged, padded)))
+    mask_shape = _mask_shape(fields, merged, padded)
+    return replace(merged, mask=Column(mask_dtype, mask_shape, max(map(_mask_depth, fields))))
+
+
+def _mask_depth(field: FieldSchema) -> int:
+    return 0 if field.mask is None else field.mask.depth
 
 
 def _mask_dtype(field: FieldSchema) -> DType:
@@ -138,7 +143,7 @@ def _resolve_dtype(
     for other in inputs[1:]:
         dtype = dtype_of(other.field)
         common = widest([merged, dtype])
-        if common is None or (dtype != first and not promote and kind(dtype) not in "US"):
+        if common is None or (dtype != first and not promote and kind(dtype) not in "USTO"):
             way_out = "cast one with .astype()"
             if common is not None:
                 way_out = worded(way_out + ", or pass {} to widen", "promote=True", "--promote")
@@ -174,7 +179,7 @@ def _resolve_pad(inputs: Sequence[_Input], dtype: DType, classes: Classes | None
         pad = field.effective_pad
         return int(pad) if classes is not None else pad_bytes(pad, dtype)
 
-    _agree(inputs, "pad_value", lambda f: repr(f.effective_pad.item()), "use one", comparable)
+    _agree(inputs, "pad_value", lambda f: repr(to_python(f.effective_pad)), "use one", comparable)
     pad = next((each.field.pad_value for each in inputs if each.field.pad_bytes is not None), None)
     if pad is not None and classes is not None:
         for name, field in inputs:
@@ -215,6 +220,7 @@ def fits(part: FieldSchema, whole: FieldSchema) -> bool:
         not _holds(whole.dtype, part.dtype)
         or _without(part.shape, whole.time_axis) != _without(whole.shape, whole.time_axis)
         or part.shape > whole.shape
+        or _mask_depth(part) > _mask_depth(whole)
     ):
         return False
     if whole.mask is None:

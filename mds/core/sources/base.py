@@ -17,7 +17,7 @@ from mds.core.rows import Rows, as_index, in_steps
 from mds.core.schema import Key, Schema
 
 Table: TypeAlias = dict[Key, Any]
-"""Columns of equal length: each an array or a `Ragged`."""
+"""Columns of equal length: each an array or a `Ragged`. Sources give them in their stored form."""
 
 # Bounds the memory that the lengths of ragged rows take.
 ROWS_AT_ONCE = 1 << 17
@@ -54,7 +54,7 @@ class Source(ABC):
     name: str | None = None
     """The path or URL, if the source is one file or store."""
     table: Table | None = None
-    """The columns themselves, if they lie in memory."""
+    """If the source lies in memory, those of its columns that do so in their stored form."""
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("mds."):

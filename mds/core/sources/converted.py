@@ -1,6 +1,7 @@
 """A source as it is seen in a merge: some of its fields, cast, recoded, padded and masked."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from mds.core.rows import Rows, as_index
 from mds.core.schema import METADATA, Key, Schema
 from mds.core.sources.base import Source, Table
 from mds.core.sources.copying import copy_dense
+from mds.core.sources.decoding import read_column
 from mds.core.sources.selection import excerpt
+from mds.core.sources.streaming import portions
 
 
 class Converted(Source):
@@ -42,11 +45,11 @@ class Converted(Source):
     def _take_ragged(self, rows: Rows, key: Key) -> ragged.Values:
         if key == METADATA:
             return messagepack.no_items(len(rows))
-        levels, items = ragged.unnest(self._source.take(rows, [key])[key])
-        items = self.conversions[key.field].recoded(items)
-        values: ragged.Values = ragged.nest(
-            levels, items.astype(self.schema[key.field].dtype, copy=False)
-        )
+        conversion, is_stored = self.conversions[key.field], key in self._source.schema.columns
+        own: Any = read_column(self._source, rows, key) if is_stored else None
+        if key.kind == "mask":
+            return conversion.step_mask(own, self.lengths(rows, key)[0])
+        values: ragged.Values = ragged.to_stored(conversion.converted(own))
         return values
 
     def take_into(self, rows: Rows, out: Table, positions: Rows) -> None:
@@ -64,13 +67,27 @@ class Converted(Source):
         return super().take_padded(rows, key, fill)
 
     def lengths(self, rows: Rows, key: Key) -> Ints:
-        if key not in self._source.schema.columns:
+        if self._keeps_lengths(key):
+            return self._source.lengths(rows, key)
+        if key == METADATA:
             return np.ones((1, len(rows)), np.int64)  # Absent metadata is one byte a row.
-        return self._source.lengths(rows, key)
+        if key.kind == "mask":
+            return self._source.lengths(rows, self.schema[key.field].values_key)[:1]
+        # Strings that are cast or padded have no lengths until they are made.
+        counts = [np.empty((self.schema.columns[key].depth, 0), np.int64)]
+        for some in portions(self._source, [key], rows):
+            levels, _ = ragged.unnest(self._take_ragged(some, key))
+            counts.append(ragged.level_lengths(levels, range(len(some))))
+        return np.concatenate(counts, axis=1)
 
     def sizes(self, rows: Rows, key: Key) -> list[int]:
-        is_stored = key in self._source.schema.columns
-        return self._source.sizes(rows, key) if is_stored else super().sizes(rows, key)
+        if self._keeps_lengths(key):
+            return self._source.sizes(rows, key)
+        return super().sizes(rows, key)
+
+    def _keeps_lengths(self, key: Key) -> bool:
+        is_numbers = key.kind == "values" and key not in self.schema.string_columns
+        return is_numbers or key in self.conversions.unchanged
 
     def segments(self) -> Sequence[Source]:
         return self._source.segments()

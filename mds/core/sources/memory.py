@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from mds.core import ragged
-from mds.core.dtypes import Array, Ints
+from mds.core.dtypes import Array, Ints, is_string
 from mds.core.errors import SchemaError, concerning
-from mds.core.field import check_codes
+from mds.core.field import check_codes, check_steps, column_of
 from mds.core.progress import Meter
 from mds.core.rows import Rows
-from mds.core.schema import Column, Key, Schema
+from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.core.sources.base import Access, Source, Table
+from mds.core.sources.decoding import decoded_table, read_column
 
 
 class Memory(Source):
@@ -23,6 +25,11 @@ class Memory(Source):
 
     def __init__(self, schema: Schema, length: int, table: Table) -> None:
         self.schema, self.length, self.table = schema, length, table
+
+    @property
+    def arrays(self) -> Table:
+        """The columns as users see them."""
+        return decoded_table(self.table, self.schema)
 
     def children(self) -> Sequence[Source]:
         return ()
@@ -41,25 +48,59 @@ class Memory(Source):
 
     def verify(self, meter: Meter) -> None:
         """The user shares these arrays, and may have changed them since they were checked."""
-        for key, column in self.schema.columns.items():
+        for key in self.schema.columns:
             with concerning(f"{key} was changed after the set was made"):
-                self._check_column(key, column)
+                self._check_column(key, *self._held(key))
         meter.advance(self.length)
 
-    def _check_column(self, key: Key, column: Column) -> None:
-        values = self.table[key]
-        levels, items = ragged.unnest(values)
-        found = Column(items.dtype, items.shape[1:], len(levels))
+    def _held(self, key: Key) -> tuple[Any, Column]:
+        """A column in the form in which it lies here, and the type that it must have."""
+        return self.table[key], self.schema.columns[key]
+
+    def _check_column(self, key: Key, values: Any, column: Column) -> None:
+        found = column_of(values)
         if (len(values), found) != (self.length, column):
             raise SchemaError(
                 f"it was {column} with N = {self.length}, but is {found} with N = {len(values)}",
                 "make a new set of the new array",
             )
+        if key.kind == "mask" and column.depth:
+            check_steps(self._held(self.schema[key.field].values_key)[0], values)
         while isinstance(values, ragged.Ragged):
             ragged.check_offsets(values.offsets, len(values.values))
             values = values.values
         if key.kind == "values" and (field := self.schema[key.field]).classes is not None:
-            check_codes(items, field.classes, field.pad_value)
+            check_codes(values, field.classes, field.pad_value)
+
+
+class Decoded(Memory):
+    """Columns that a user holds. Strings may change in place, so each read encodes them anew."""
+
+    def __init__(self, schema: Schema, length: int, arrays: Table) -> None:
+        table = {key: arrays[key] for key in arrays if key not in schema.string_columns}
+        super().__init__(schema, length, table)
+        self._arrays = arrays
+
+    @property
+    def arrays(self) -> Table:
+        return self._arrays
+
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        return {key: ragged.to_stored(ragged.take(self._arrays[key], rows)) for key in keys}
+
+    def lengths(self, rows: Rows, key: Key) -> Ints:
+        if key in self.table:
+            return super().lengths(rows, key)
+        levels = ragged.stored_levels(ragged.take(self._arrays[key], rows))
+        return ragged.level_lengths(levels, range(len(rows)))
+
+    def _held(self, key: Key) -> tuple[Any, Column]:
+        return self._arrays[key], self.schema.column(key)
+
+
+def holding(schema: Schema, length: int, arrays: Table) -> Memory:
+    """The source of columns that are as users see them."""
+    return (Decoded if schema.string_columns else Memory)(schema, length, arrays)
 
 
 def check_unaltered(source: Source) -> None:
@@ -87,10 +128,27 @@ def read_batch(source: Source, rows: Rows, pad: bool) -> Memory:
     schema = source.schema
     if not (pad and schema.ragged_fields):
         return read(source, rows)
-    padded = {field.values_key: field for field in schema.ragged_fields}
-    table = source.take(rows, [key for key in schema.columns if key not in padded])
+    padded = {key for field in schema.ragged_fields for key in (field.values_key, field.mask_key)}
+    arrays = decoded_table(
+        source.take(rows, [k for k in schema.columns if k not in padded]), schema
+    )
     fields = {field.name: field for field in schema.fields}
-    for key, field in padded.items():
-        table[key], table[field.mask_key] = source.take_padded(rows, key, field.fill())
-        fields[field.name] = field.padded(table[key], table[field.mask_key])
-    return Memory(replace(schema, fields=tuple(fields.values())), len(rows), table)
+    for field in schema.ragged_fields:
+        arrays[field.values_key], arrays[field.mask_key] = both = read_padded(source, rows, field)
+        fields[field.name] = field.padded(*both)
+    return holding(replace(schema, fields=tuple(fields.values())), len(rows), arrays)
+
+
+def read_padded(source: Source, rows: Rows, field: FieldSchema) -> tuple[Array, Array]:
+    """A ragged field as one array, and a mask that is its own wherever there is no padding."""
+    key, every_row = field.values_key, range(len(rows))
+    if is_string(field.dtype):
+        values, valid = ragged.pad(read_column(source, rows, key), every_row, field.fill())
+    else:
+        values, valid = source.take_padded(rows, key, field.fill())
+    if field.mask is None:
+        return values, valid
+    own, zero = read_column(source, rows, field.mask_key), np.zeros((), field.mask.dtype)
+    if field.mask.depth:
+        own, _ = ragged.pad(own, every_row, zero)
+    return values, np.where(valid, own.reshape(own.shape + (1,) * (valid.ndim - own.ndim)), zero)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from mds.core.errors import concerning
 from mds.core.field import TimeAxis
 from mds.core.merge.attrs import UnitedAttrs
-from mds.core.merge.schema import resolve
+from mds.core.merge.itemless import resolve_leniently
 from mds.core.schema import Schema
 from mds.core.sources.base import Source
 from mds.core.sources.concat import Concat
@@ -28,17 +28,28 @@ def merged(
     filled = [(number, source) for number, source in enumerate(sources) if source.length]
     filled = filled or [(0, sources[0] if sources else no_rows(NO_SOURCES))]
     inputs: dict[Schema, str] = {}
-    seen: set[int] = set()
+    # By identity first: slices of one set share a schema, which is slow to hash with many classes.
+    chosen: dict[int, Schema] = {}
     for number, source in filled:
-        # Slices of one set share a schema, which is slow to hash if it has many classes.
-        if id(source.schema) not in seen:
-            seen.add(id(source.schema))
+        if id(source.schema) not in chosen:
             name = source.name or f"input {number}"
             with concerning(name), concerning("fields"):
                 schema = source.schema if fields is None else source.schema.only(fields)
+            chosen[id(source.schema)] = schema
             inputs.setdefault(schema, name)
-    schema = resolve(inputs, time_axis=time_axis, promote=promote)
+
+    def has_items(schema: Schema, name: str) -> bool:
+        owners = (source for _, source in filled if chosen[id(source.schema)] == schema)
+        return any(item_count(source, name) for source in owners)
+
+    schema = resolve_leniently(inputs, has_items, time_axis=time_axis, promote=promote)
     schema = replace(schema, encoded_attrs=UnitedAttrs(s.encoded_attrs for s in inputs).encoded())
     if len(filled) == 1 and (only := filled[0][1]).schema == schema:
         return only
     return Concat([source for _, source in filled], schema)
+
+
+def item_count(source: Source, name: str) -> int:
+    """How many items a ragged field has in all."""
+    field = source.schema[name]
+    return source.sizes(range(source.length), field.values_key)[field.depth]

@@ -18,7 +18,7 @@ def bytes_of(column: Column, sizes: list[int]) -> int:
 
 
 def column_bytes(source: Source, key: Key) -> int:
-    if source.table is not None:
+    if source.table is not None and key in source.table:
         return int(source.table[key].nbytes)
     return bytes_of(source.schema.columns[key], source.sizes(range(source.length), key))
 

@@ -12,7 +12,7 @@ from mds.core.dtypes import Array, DType
 from mds.core.errors import concerning, warn
 from mds.core.schema import METADATA, FieldSchema, Role, Shape
 from mds.core.sources.base import Source
-from mds.core.sources.memory import check_unaltered
+from mds.core.sources.memory import check_unaltered, read_padded
 from mds.core.sources.streaming import stream
 from mds.core.threads import PORTION_BYTES
 from mds.dataset.sets import DataSet, source_of
@@ -105,7 +105,7 @@ class _Plan:
             masks = stream(source, field.mask_key) if field.mask else ()
             return field, stream(source, field.values_key), masks
         self._note("ragged rows are padded and masked", field.name)
-        values, mask = source.take_padded(range(source.length), field.values_key, field.fill())
+        values, mask = read_padded(source, range(source.length), field)
         return field.padded(values, mask), [values], [mask]
 
     def _note_options(self, field: FieldSchema) -> None:

@@ -12,14 +12,17 @@ from mds.core.errors import LockedError, SourceChangedError, concerning, warn
 from mds.core.schema import Schema
 from mds.storage.binary.encoder import Encoder, begin_file
 from mds.storage.binary.manifest import ManifestReader
+from mds.storage.binary.reader import BinaryFile
 from mds.storage.binary.records import HEADER_SIZE, SLOT_OFFSETS, Header, Slot, Trailer
 from mds.storage.io import atomic, syscalls
+from mds.storage.io.local import LocalLocation
 from mds.storage.io.readers import ByteFile
 from mds.storage.io.sinks import DescriptorSink, Sink
 from mds.storage.io.syscalls import Descriptor, Locking
-from mds.storage.layout.codecs import Codec
+from mds.storage.layout.codecs import Encoding
 from mds.storage.layout.limits import Limits
-from mds.storage.layout.schema_json import VERSION, needs_upgrade
+from mds.storage.layout.schema_json import ITEMLESS_PARTS, VERSIONS, needs_upgrade, requirements
+from mds.storage.read.session import Session
 
 
 class Appender:
@@ -63,7 +66,7 @@ class Appender:
         with concerning(self._path):
             header, self.published = reader.newest()
             schema = reader.schema(self.published)
-            if header.version > VERSION:
+            if header.version > VERSIONS[-1]:
                 # Our schema would replace the file's, and lose what we do not know of it.
                 raise needs_upgrade("format version {}.{}".format(*header.version))
         return schema
@@ -74,15 +77,27 @@ class Appender:
             suppress(FileExistsError),
             atomic.new_file(self._path, self._sync, replace=False) as descriptor,
         ):
-            begin_file(DescriptorSink(descriptor), Codec.RAW).finish(Schema())
+            begin_file(DescriptorSink(descriptor), Encoding(), Schema()).finish(Schema())
+
+    def has_itemless_parts(self) -> bool:
+        if self.published is None:
+            return False
+        return ITEMLESS_PARTS in requirements(self._manifest_reader().schema_bytes(self.published))
+
+    def committed(self) -> BinaryFile:
+        """The rows that readers see. There must be some."""
+        file = _LockedFile(self._descriptor, self._path)
+        return BinaryFile(file, LocalLocation(self._path), Session(None), self.published)
 
     def _manifest_reader(self) -> ManifestReader:
         return ManifestReader(_LockedFile(self._descriptor, self._path), Limits(), look_behind=0)
 
-    def encoder_after(self, previous: Trailer | None, codec: Codec) -> Encoder:
+    def encoder_after(self, previous: Trailer | None, encoding: Encoding) -> Encoder:
         """An encoder for the next commit. Give it a sink from `sink_at` before each use."""
         is_safe = previous is not None and self._manifest_reader().has_distant_schema(previous)
-        return Encoder(DescriptorSink(self._descriptor), codec, previous, may_share_schema=is_safe)
+        return Encoder(
+            DescriptorSink(self._descriptor), encoding, previous, may_share_schema=is_safe
+        )
 
     def sink_at(self, position: int) -> Sink:
         """Drop whatever lies past `position`, and write from there."""

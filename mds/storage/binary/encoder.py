@@ -30,9 +30,9 @@ from mds.storage.binary.records import (
 from mds.storage.io.sinks import AlignedWriter, Sink
 from mds.storage.io.syscalls import Buffer
 from mds.storage.layout import codecs
-from mds.storage.layout.codecs import Codec
+from mds.storage.layout.codecs import Codec, Encoding
 from mds.storage.layout.limits import SPARE_FROM_BYTES
-from mds.storage.layout.schema_json import encode_layout, encode_schema
+from mds.storage.layout.schema_json import encode_layout, encode_schema, version_of
 from mds.storage.layout.serialize import Run, in_multiples, serialize
 from mds.storage.read.blocks import checksum
 
@@ -70,12 +70,12 @@ class Encoder:
     def __init__(
         self,
         sink: Sink,
-        codec: Codec,
+        encoding: Encoding,
         previous: Trailer | None = None,
         *,
         may_share_schema: bool = False,
     ) -> None:
-        self.codec, self._previous = codec, previous
+        self.encoding, self._previous = encoding, previous
         self._may_share_schema = may_share_schema
         self._start = HEADER_SIZE if previous is None else previous.end
         self._out = AlignedWriter(sink, self._start)
@@ -129,8 +129,8 @@ class Encoder:
 
     def add_column(self, source: Source, key: Key, meter: Meter) -> None:
         for run in serialize(source, key):
-            least_bytes = run.size if self.codec == Codec.RAW else 0
-            self.add_run(run.count, least_bytes, _encoded(run, self.codec), meter)
+            least_bytes = run.size if self.encoding.codec == Codec.RAW else 0
+            self.add_run(run.count, least_bytes, _encoded(run, self.encoding), meter)
 
     def add_source(self, source: Source, meter: Meter) -> None:
         """All rows as one part."""
@@ -139,8 +139,9 @@ class Encoder:
                 for key in source.schema.columns:
                     self.add_column(source, key, meter)
 
-    def finish(self, schema: Schema) -> Trailer:
-        layouts, document = b"[" + b",".join(self._layouts) + b"]", encode_schema(schema)
+    def finish(self, schema: Schema, *, has_itemless_parts: bool = False) -> Trailer:
+        layouts = b"[" + b",".join(self._layouts) + b"]"
+        document = encode_schema(schema, has_itemless_parts)
         tables = Tables(layouts, bytes(self._parts), bytes(self._runs), bytes(self._blocks))
         body, trailer = self._manifest(tables, document)
         if tables.parts and self._deserves_spare(trailer):
@@ -189,14 +190,14 @@ class Encoder:
         )
 
 
-def begin_file(sink: Sink, codec: Codec) -> Encoder:
-    sink.write(Header.new().encode())
-    return Encoder(sink, codec)
+def begin_file(sink: Sink, encoding: Encoding, schema: Schema) -> Encoder:
+    sink.write(Header.new(version_of(schema)).encode())
+    return Encoder(sink, encoding)
 
 
-def _encoded(run: Run, codec: Codec) -> Iterator[Encoded]:
-    item_bytes = max(1, run.column.item_bytes)
-    block_bytes = max(1, BLOCK_BYTES // item_bytes) * item_bytes
+def _encoded(run: Run, encoding: Encoding) -> Iterator[Encoded]:
+    codec, item_bytes = encoding.codec, max(1, run.column.item_bytes)
+    block_bytes = max(1, (encoding.block_bytes or BLOCK_BYTES) // item_bytes) * item_bytes
     task_bytes = _RAW_TASK_BYTES if codec == Codec.RAW else _TASK_BYTES
     step = block_bytes * max(1, task_bytes // block_bytes)
     tasks = (

@@ -1,16 +1,23 @@
 """Opening, salvaging and saving an `.mds` file."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import chain
 
 from mds.core.errors import concerning
+from mds.core.merge.attrs import UnitedAttrs
+from mds.core.merge.schema import resolve
+from mds.core.progress import Meter
 from mds.core.sources.base import Source
 from mds.storage.binary.encoder import begin_file
 from mds.storage.binary.merging import add_merged
 from mds.storage.binary.reader import BinaryFile
 from mds.storage.binary.salvage import salvage
 from mds.storage.io.locations import Location
-from mds.storage.layout.codecs import to_codec
+from mds.storage.io.sinks import Sink
+from mds.storage.layout.codecs import Encoding, to_encoding
+from mds.storage.layout.limits import check_writable
 from mds.storage.read.format import Salvage, SavedFormat, WriteOptions
 from mds.storage.read.session import Session
 
@@ -32,10 +39,24 @@ class BinaryFormat(SavedFormat):
     @contextmanager
     def staged(self, source: Source, location: Location, options: WriteOptions) -> Iterator[None]:
         with location.replacing(options.sync) as sink:
-            encoder = begin_file(sink, to_codec(options.compression))
+            encoder = begin_file(
+                sink, to_encoding(options.compression, options.block_bytes), source.schema
+            )
             if options.keeps_parts:
                 add_merged(encoder, [source], source.schema, options.meter)
             else:
                 encoder.add_source(source, options.meter)
             encoder.finish(source.schema)
             yield
+
+    def write_parts(self, parts: Iterable[Source], sink: Sink, encoding: Encoding) -> None:
+        """Write the merge of sources as they come. Each one's classes must extend the last's."""
+        first = next(parts := iter(parts))
+        encoder = begin_file(sink, encoding, schema := first.schema)
+        attrs, name = UnitedAttrs(), first.name or "the first rows"
+        for part in chain([first], parts):
+            schema = resolve({schema: name, part.schema: part.name or "later rows"})
+            check_writable(schema)
+            attrs = attrs.united_with(part.schema.encoded_attrs)
+            encoder.add_source(part, Meter())
+        encoder.finish(replace(schema, encoded_attrs=attrs.encoded()))

@@ -6,19 +6,21 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from mds.core.merge.attrs import UnitedAttrs
-from mds.core.merge.schema import resolve
+from mds.core.merge.itemless import resolve_leniently
+from mds.core.merge.schema import fits
 from mds.core.progress import Meter
 from mds.core.schema import Schema
 from mds.core.sources.base import Source
 from mds.core.sources.copying import materialize
 from mds.core.sources.memory import Memory, check_unaltered
+from mds.core.sources.merging import item_count
 from mds.core.sources.streaming import total_bytes
 from mds.storage.binary.appender import Appender
 from mds.storage.binary.encoder import Encoder, Mark
 from mds.storage.binary.merging import add_merged
 from mds.storage.binary.records import Trailer
 from mds.storage.layout import codecs
-from mds.storage.layout.codecs import Codec
+from mds.storage.layout.codecs import Encoding
 from mds.storage.layout.limits import check_writable
 
 # Small batches wait until they fill this much, so that they share blocks.
@@ -51,6 +53,10 @@ class _State(NamedTuple):
     waiting: _Waiting
     has_changes: bool
     last_batch: Schema | None = None
+    filled: frozenset[str] = frozenset()
+    """The ragged fields to which this writer has added an item."""
+    has_itemless_parts: bool = False
+    """Whether a ragged field has changed its type since a part with no items was written."""
 
 
 class GrowingFile:
@@ -60,19 +66,20 @@ class GrowingFile:
     the next step writes over whatever the broken one left past it.
     """
 
-    def __init__(self, path: str, codec: Codec, *, replace: bool, sync: bool) -> None:
-        self._path, self._codec = path, codec
-        codecs.prepare(codec)
+    def __init__(self, path: str, encoding: Encoding, *, replace: bool, sync: bool) -> None:
+        self._path, self._encoding = path, encoding
+        codecs.prepare(encoding.codec)
         self._file = Appender(path, replace=replace, sync=sync)
 
     def open(self) -> None:
         schema, trailer = self._file.open(), self._file.published
         rows = trailer.rows if trailer else 0
         attrs = UnitedAttrs([schema.encoded_attrs] if rows else [])
-        encoder = self._file.encoder_after(trailer, self._codec)
-        self._state = _State(
+        encoder = self._file.encoder_after(trailer, self._encoding)
+        state = _State(
             schema, rows, attrs, trailer, encoder, encoder.mark(), _Waiting([]), trailer is None
         )
+        self._state = state._replace(has_itemless_parts=self._file.has_itemless_parts())
 
     def close(self) -> None:
         self._file.close()
@@ -98,13 +105,15 @@ class GrowingFile:
             # The waiting batches share one schema object.
             schema, own, attrs = state.schema, state.last_batch, state.attrs
         else:
-            schema, own = self._resolved(source.schema), source.schema
+            schema, own = self._resolved(source), source.schema
             attrs = state.attrs.united_with(own.encoded_attrs)
             size += _schema_bytes(own)
         is_large = size > _BUFFER_BYTES // 8
         if is_large or state.waiting.size + size > _BUFFER_BYTES:
             self._write_waiting()
         state = self._state
+        if state.written.rows and _is_retyped(state.schema, schema):
+            state = state._replace(has_itemless_parts=True)
         if is_large:
             state = state._replace(written=self._write([source], schema))
         else:
@@ -113,18 +122,29 @@ class GrowingFile:
             if source.table is None:
                 check_unaltered(batch)
             state = state._replace(waiting=state.waiting.followed_by(batch, size))
+        unfilled = {field.name for field in own.ragged_fields} - state.filled
         self._state = state._replace(
             schema=schema,
             rows=state.rows + source.length,
             attrs=attrs,
             has_changes=True,
             last_batch=own,
+            filled=state.filled.union(name for name in unfilled if item_count(source, name)),
         )
 
-    def _resolved(self, batch: Schema) -> Schema:
-        inputs = {self._state.schema: self._path} if self._state.rows else {}
-        inputs.setdefault(batch, "the batch")
-        schema = resolve(inputs)
+    def _resolved(self, batch: Source) -> Schema:
+        state = self._state
+
+        def has_items(schema: Schema, name: str) -> bool:
+            if schema != state.schema:
+                return bool(item_count(batch, name))
+            return name in state.filled or bool(
+                self.committed_rows and item_count(self._file.committed(), name)
+            )
+
+        inputs = {state.schema: self._path} if state.rows else {}
+        inputs.setdefault(batch.schema, "the batch")
+        schema = resolve_leniently(inputs, has_items)
         check_writable(schema)
         return schema
 
@@ -133,8 +153,11 @@ class GrowingFile:
             self._write_waiting()
             state = self._state
             attrs = state.attrs.encoded() if state.rows else state.schema.encoded_attrs
-            trailer = self._resumed_encoder().finish(replace(state.schema, encoded_attrs=attrs))
-            encoder = self._file.encoder_after(trailer, self._codec)
+            trailer = self._resumed_encoder().finish(
+                replace(state.schema, encoded_attrs=attrs),
+                has_itemless_parts=state.has_itemless_parts,
+            )
+            encoder = self._file.encoder_after(trailer, self._encoding)
             self._state = state._replace(
                 finished=trailer, encoder=encoder, written=encoder.mark(), has_changes=False
             )
@@ -160,6 +183,10 @@ class GrowingFile:
         if batches := state.waiting.batches[: state.waiting.length]:
             written = self._write(batches, state.schema)
             self._state = state._replace(written=written, waiting=_Waiting([]))
+
+
+def _is_retyped(old: Schema, new: Schema) -> bool:
+    return old is not new and not all(fits(field, new[field.name]) for field in old.ragged_fields)
 
 
 def _schema_bytes(schema: Schema) -> int:

@@ -204,6 +204,7 @@ def build_index(commits: Sequence[Commit], schema: Schema, limits: Limits) -> Fi
         (blocks.codecs != Codec.RAW) | (blocks.stored == blocks.decoded),
         "a raw block has two sizes",
     )
+    require(blocks.decoded > 0, "a block claims a size that its stored bytes cannot have")
     check_index(index, limits)
     block_offsets, padding = _place_blocks(index, _counts(runs["offset"]), commits, commit_runs)
     return FileIndex(index, block_offsets, padding, np.diff(index.part_row_starts[commit_parts]))

@@ -19,7 +19,7 @@ from mds.core.threads import ordered_map
 from mds.storage.binary.encoder import Encoded, Encoder
 from mds.storage.binary.reader import BinaryFile
 from mds.storage.binary.records import BLOCK
-from mds.storage.layout.codecs import Codec
+from mds.storage.layout.codecs import Codec, Encoding
 from mds.storage.layout.index import ArrayId
 from mds.storage.read.blocks import BlockError
 
@@ -27,7 +27,7 @@ from mds.storage.read.blocks import BlockError
 def add_merged(encoder: Encoder, sources: Sequence[Source], schema: Schema, meter: Meter) -> None:
     """Add sources that have been resolved to `schema`."""
     segments = (each.opened() for source in sources for each in source.segments() if each.length)
-    for copies, group in groupby(segments, lambda each: _can_copy(each, schema, encoder.codec)):
+    for copies, group in groupby(segments, lambda each: _can_copy(each, schema, encoder.encoding)):
         if copies:
             for file in group:
                 _copy_parts(encoder, cast(BinaryFile, file), schema, meter)
@@ -36,12 +36,12 @@ def add_merged(encoder: Encoder, sources: Sequence[Source], schema: Schema, mete
             encoder.add_source(Concat(others, _shortened(schema, others)), meter)
 
 
-def _can_copy(source: Source, schema: Schema, codec: Codec) -> bool:
-    if not isinstance(source, BinaryFile):
+def _can_copy(source: Source, schema: Schema, encoding: Encoding) -> bool:
+    if not isinstance(source, BinaryFile) or encoding.block_bytes:
         return False
     # A compressed file also has raw blocks, where compression did not help.
     used = set(np.unique(source.index.blocks.codecs).tolist())
-    return used - {Codec.RAW} == {codec} - {Codec.RAW} and all(
+    return used - {Codec.RAW} == {encoding.codec} - {Codec.RAW} and all(
         fits(replace(layout[field.name], time_axis=field.time_axis), field)
         for layout in source.index.layouts
         for field in schema.fields

@@ -20,7 +20,7 @@ from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile, Map, changed
 from mds.storage.layout.codecs import Codec, decode_frames
 from mds.storage.layout.index import check_attained, require
-from mds.storage.layout.schema_json import damaged
+from mds.storage.layout.schema_json import damaged, version_of
 from mds.storage.read.blocks import BlockReader, checksum
 from mds.storage.read.deferred import Opener
 from mds.storage.read.session import Session
@@ -114,7 +114,7 @@ class BinaryFile(Stored):
             file.check_unchanged()
         with concerning(self.name):
             self.schema = self._manifest_reader.schema(self.trailer)
-        self.version, self.length = header.version, self.trailer.rows
+        self.version, self.length = max(header.version, version_of(self.schema)), self.trailer.rows
         self.digest = f"{self.trailer.digest:016x}"
         # A remote index waits for the first read, to keep opening cheap.
         if self.access != Access.NETWORK and self.index.blocks.codecs.any():

@@ -11,7 +11,7 @@ import numpy as np
 
 from mds.core.errors import CorruptFileError, FormatError, worded
 from mds.core.pickling import picklable
-from mds.storage.layout.schema_json import VERSION, check_version, damaged
+from mds.storage.layout.schema_json import VERSIONS, check_version, damaged
 from mds.storage.read.blocks import checksum
 
 MAGIC = b"\x89MDS\r\n\x1a\n"
@@ -55,8 +55,8 @@ class Header(NamedTuple):
     """`None` for a slot that fails its checksum."""
 
     @classmethod
-    def new(cls) -> Header:
-        return cls(_PREAMBLE.pack(MAGIC, *VERSION), (UNPINNED, UNPINNED))
+    def new(cls, version: tuple[int, int] = VERSIONS[0]) -> Header:
+        return cls(_PREAMBLE.pack(MAGIC, *version), (UNPINNED, UNPINNED))
 
     @property
     def version(self) -> tuple[int, int]:
@@ -84,7 +84,7 @@ class Header(NamedTuple):
         preamble = data[: _PREAMBLE.size]
         header = cls(preamble, _slots(preamble, data))
         # A flipped bit in the version must not pass for a newer format.
-        if not _slots(_PREAMBLE.pack(MAGIC, *VERSION), data)[0]:
+        if not any(_slots(_PREAMBLE.pack(MAGIC, *known), data)[0] for known in VERSIONS):
             check_version(header.version[0])
         if not any(header.slots):
             raise damaged("the header fails its checksums")
@@ -193,6 +193,9 @@ def _foreign(head: bytes) -> tuple[str, str]:
     if head.startswith((b"PK\x03\x04", b"\x89HDF")):
         remedy = worded("read npz and HDF5 with {}", "mds.read_arrays", "`mds import arrays`")
         return "it is a zip or HDF5 file", remedy
+    if head.startswith((b"PAR1", b"ARROW1")):
+        remedy = worded("read it with {}", "mds.read_table", "`mds import table`")
+        return "it is a Parquet or Arrow file", remedy
     if head.startswith(b"\x93NUMPY"):
         return "it is an .npy file", "pass np.load(path) to mds.MultiDataSet"
     if sum(map(operator.eq, head, MAGIC)) == len(MAGIC) - 1:

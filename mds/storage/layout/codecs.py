@@ -2,11 +2,13 @@
 
 from enum import IntEnum
 from functools import cache
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
+from mds.core.arguments import Bounds
 from mds.core.dtypes import Bytes
 
 Compression: TypeAlias = Literal["zstd", "lz4"] | None
+BlockBytes: TypeAlias = Annotated[int, Bounds(1, 1 << 30)] | None
 
 # No codec here expands further: zstd writes 128 KiB of one value in 4 bytes.
 MAX_EXPANSION = 1 << 15
@@ -23,8 +25,17 @@ class Codec(IntEnum):
     BLOSC_LZ4 = 255
 
 
-def to_codec(compression: Compression) -> Codec:
-    return {None: Codec.RAW, "zstd": Codec.ZSTD, "lz4": Codec.LZ4}[compression]
+class Encoding(NamedTuple):
+    """How the blocks of an `.mds` file are made."""
+
+    codec: Codec = Codec.RAW
+    block_bytes: int | None = None
+
+
+def to_encoding(compression: Compression, block_bytes: int | None) -> Encoding:
+    return Encoding(
+        {None: Codec.RAW, "zstd": Codec.ZSTD, "lz4": Codec.LZ4}[compression], block_bytes
+    )
 
 
 @cache

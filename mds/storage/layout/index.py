@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from mds.core.cached import cached
-from mds.core.dtypes import INT64, Array, Ints
+from mds.core.dtypes import INT64, Array, Ints, is_string
+from mds.core.merge.schema import fits
 from mds.core.rows import expand, offsets_of
-from mds.core.schema import Column, Key, Schema
+from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.storage.layout.codecs import MAX_EXPANSION
 from mds.storage.layout.limits import Limits, check_limit
 from mds.storage.layout.schema_json import malformed
@@ -81,7 +82,7 @@ def check_index(index: Index, limits: Limits) -> None:
     blocks = index.blocks
     check_limit(limits, "block_bytes", int(blocks.decoded.max(initial=0)), "the size of a block")
     require(
-        (blocks.decoded > 0) & (blocks.decoded <= blocks.stored * MAX_EXPANSION),
+        blocks.decoded <= blocks.stored * MAX_EXPANSION,
         "a block claims a size that its stored bytes cannot have",
     )
     # For each array of each layout: its item's size, its level, and whether it holds offsets.
@@ -125,6 +126,19 @@ def check_attained(index: Index) -> None:
         wide = field.dtype.kind not in "US" or any(each.dtype == field.dtype for each in stored)
         if not wide or all(each.shape != field.shape for each in stored):
             raise malformed("the manifest", f"no part holds field {field.name!r} as {field.column}")
+        if field.depth:
+            _check_itemless(index, field)
+
+
+def _check_itemless(index: Index, field: FieldSchema) -> None:
+    for number, layout in enumerate(index.layouts):
+        if not fits(part := layout[field.name], field):
+            # The array below the ragged levels: items, or the offsets of strings.
+            runs = index.runs_of(ArrayId(field.values_key, field.depth))
+            require(
+                index.run_counts[runs[index.part_layouts == number]] == is_string(part.dtype),
+                f"field {field.name!r}: {part.column} does not merge to {field.column}",
+            )
 
 
 def require(condition: Array | np.bool_ | bool, problem: str) -> None:

@@ -64,7 +64,8 @@ def check_limit(limits: Limits, name: str, found: int, what: str) -> None:
 
 def check_schema(limits: Limits, schema: Schema) -> None:
     check_limit(limits, "fields", len(schema), "the number of fields")
-    for key, (dtype, shape, depth) in schema.columns.items():
+    for key in schema.columns:
+        dtype, shape, depth = schema.column(key)
         check_limit(limits, "nesting", depth, f"the ragged depth of {key}")
         check_limit(limits, "rank", 1 + depth + len(shape), f"the rank of {key}")
         # Leave out axes of size 0, or they would hide a huge axis beside them.

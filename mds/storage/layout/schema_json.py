@@ -1,6 +1,6 @@
 """Schemas and layouts as JSON, and the errors of a manifest that cannot be used."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar, get_type_hints
 import msgspec
 
 from mds.core import messagepack
-from mds.core.dtypes import dtype_name, parse_dtype
+from mds.core.dtypes import dtype_name, is_string, parse_dtype
 from mds.core.errors import (
     CorruptFileError,
     FormatError,
@@ -19,6 +19,7 @@ from mds.core.errors import (
     problem_of,
 )
 from mds.core.field import check_field, pad_bytes
+from mds.core.merge.itemless import typed_as
 from mds.core.merge.schema import fits
 from mds.core.schema import OPTIONS, Column, FieldOptions, FieldSchema, Role, Schema
 from mds.storage.layout.limits import Limits, check_limit, check_schema
@@ -26,14 +27,22 @@ from mds.storage.layout.limits import Limits, check_limit, check_schema
 T = TypeVar("T")
 StoredCount: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
-VERSION = (1, 0)
+VERSIONS = [(1, 0), (1, 1)]
+# What version 1.1 adds. A schema that uses one names it, so that release 1.0 says "upgrade".
+ITEMLESS_PARTS = "itemless-parts"
+_FEATURES: dict[str, Callable[[FieldSchema], object]] = {
+    "text": lambda field: field.dtype.kind == "T",
+    "bytes": lambda field: field.dtype.kind == "O",
+    "ragged-masks": lambda field: field.depth and field.mask,
+}
 # A flipped bit can make a manifest look foreign or newer, as well as damaged.
 UNREADABLE_MANIFEST = (CorruptFileError, FormatError, UnsupportedVersionError)
 
 
-class _Mask(msgspec.Struct):
+class _Mask(msgspec.Struct, omit_defaults=True):
     dtype: str
     shape: list[StoredCount]
+    depth: StoredCount = 0
 
 
 class _StoredField(msgspec.Struct):
@@ -75,9 +84,9 @@ class _SchemaDocument(Requirements):
 
 
 def check_version(major: int) -> None:
-    if major > VERSION[0]:
+    if major > VERSIONS[-1][0]:
         raise needs_upgrade(f"format version {major}")
-    if major != VERSION[0]:
+    if major < VERSIONS[0][0]:
         raise CorruptFileError(f"there is no format version {major}", "restore it from a copy")
 
 
@@ -113,20 +122,33 @@ def parse(data: bytes, kind: type[T], what: str) -> T:
         return msgspec.json.decode(data, type=kind)
 
 
-def check_requirements(data: bytes, what: str) -> None:
-    if unknown := parse(data, Requirements, what).requires:
+def requirements(data: bytes, what: str = "the schema") -> list[str]:
+    """The features that a document names, which must all be known."""
+    names = parse(data, Requirements, what).requires
+    if unknown := [name for name in names if name not in (*_FEATURES, ITEMLESS_PARTS)]:
         raise needs_upgrade(f"the features {unknown!r:.200}")
+    return names
+
+
+def _features_of(schema: Schema) -> list[str]:
+    return [name for name, uses in _FEATURES.items() if any(map(uses, schema.fields))]
+
+
+def version_of(schema: Schema) -> tuple[int, int]:
+    """The lowest that holds it."""
+    return VERSIONS[bool(_features_of(schema))]
 
 
 def _encode_mask(mask: Column | None) -> _Mask | None:
-    return None if mask is None else _Mask(dtype_name(mask.dtype), list(mask.shape))
+    return None if mask is None else _Mask(dtype_name(mask.dtype), list(mask.shape), mask.depth)
 
 
 def _decode_mask(mask: _Mask | None) -> Column | None:
-    return None if mask is None else Column(parse_dtype(mask.dtype), tuple(mask.shape))
+    return None if mask is None else Column(parse_dtype(mask.dtype), tuple(mask.shape), mask.depth)
 
 
-def encode_schema(schema: Schema) -> bytes:
+def encode_schema(schema: Schema, has_itemless_parts: bool = False) -> bytes:
+    requires = _features_of(schema) + [ITEMLESS_PARTS] * has_itemless_parts
     fields = [
         _Field(
             field.name,
@@ -140,13 +162,13 @@ def encode_schema(schema: Schema) -> bytes:
         for field in schema.fields
     ]
     return msgspec.json.encode(
-        _SchemaDocument([], fields, schema.has_metadata, schema.encoded_attrs)
+        _SchemaDocument(requires, fields, schema.has_metadata, schema.encoded_attrs)
     )
 
 
 @lru_cache(maxsize=32)  # Shards mostly share a few schemas.
 def decode_schema(data: bytes, limits: Limits) -> Schema:
-    check_requirements(data, "the schema")
+    requires = requirements(data)
     document = parse(data, _SchemaDocument, "the schema")
     check_limit(limits, "fields", len(document.fields), "the number of fields")
     with _parsing("the schema"):
@@ -158,6 +180,11 @@ def decode_schema(data: bytes, limits: Limits) -> Schema:
             raise SchemaError("names must be unique, and features must come before labels")
         if not isinstance(messagepack.decode(document.attrs), dict):
             raise SchemaError("attrs are not a map")
+        for name in set(_features_of(schema)) - set(requires):
+            raise SchemaError(
+                f"it uses {name!r}, but does not require it: in version 1.0 there is no text or "
+                "bytes, and a Ragged takes no mask"
+            )
     check_schema(limits, schema)
     return schema
 
@@ -176,6 +203,8 @@ def _decode_field(document: _Field) -> FieldSchema:
         check_field(field)
         if field.pad_bytes is None:
             return field
+        if is_string(field.dtype):
+            return replace(field, pad_bytes=pad_bytes(field.pad_value, field.dtype))
         if len(field.pad_bytes) != field.dtype.itemsize:
             raise SchemaError("pad_value is not one element")
         if field.dtype.kind == "U":
@@ -209,11 +238,12 @@ def _decode_layout(document: _Layout, schema: Schema) -> Schema:
             part = replace(whole, dtype=found[0], shape=found[1], mask=found[2], pad_bytes=None)
             with concerning(f"field {whole.name!r}"):
                 # The classes were checked with the schema, and checking them again is slow.
-                if len(part.shape) == len(whole.shape):
+                if whole.depth or len(part.shape) == len(whole.shape):
                     check_field(replace(part, classes=None))
-                if not fits(part, whole):
+                # `check_attained` sees to it that a ragged part of another type has no items.
+                if not fits(typed_as(part, whole) if whole.depth else part, whole):
                     raise SchemaError(f"{part.column} does not merge to {whole.column}")
-                if part.shape != whole.shape:
+                if part.shape != whole.shape and not whole.depth:
                     whole.fill()
         fields.append(part)
     return Schema(tuple(fields), document.metadata)

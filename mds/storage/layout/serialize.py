@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -30,6 +30,8 @@ class Run:
     data: Iterator[Bytes]
     frozen: Callable[[Bytes], Bytes] = lambda piece: piece
     """Makes a piece of `data` safe from a change between being hashed and being written."""
+    portions: Iterable[Any] = ()
+    """For items, the rows that `data` is made of. They may be used up in its place."""
 
     @property
     def size(self) -> int:
@@ -42,14 +44,16 @@ def serialize(source: Source, key: Key) -> Iterator[Run]:
     sizes = source.sizes(range(source.length), key)
     with ExitStack() as stack:
         offsets, items = _in_place(source, key) or ([], None)
+        portions = stream(source, key)
         if items is None:
             # The offsets of a large set do not fit in memory, and reading it twice would be slow.
             spool = partial(tempfile.SpooledTemporaryFile, PORTION_BYTES)
             spools = [stack.enter_context(spool()) for _ in range(depth)]
-            offsets, items = list(map(_read_back, spools)), _items(source, key, spools)
+            portions = _spooling_offsets(portions, spools)
+            offsets, items = list(map(_read_back, spools)), _items(portions)
         column = Column(dtype, shape)
         items = _of_size(items, sizes[-1] * column.item_bytes, key)
-        run = Run(ArrayId(key, depth), column, sizes[-1], items)
+        run = Run(ArrayId(key, depth), column, sizes[-1], items, portions=portions)
         # Another thread may be changing arrays that are the user's own.
         is_shared = any(leaf.table is not None for leaf in source.leaves())
         yield replace(run, frozen=partial(_checked_copy, source.schema, key)) if is_shared else run
@@ -69,7 +73,7 @@ def _checked_copy(schema: Schema, key: Key, piece: Bytes) -> Bytes:
 
 def _in_place(source: Source, key: Key) -> tuple[list[Iterator[Bytes]], Iterator[Bytes]] | None:
     """The offsets of each level and the items, if they already lie in memory as they are stored."""
-    if source.table is None:
+    if source.table is None or key not in source.table:
         return None
     levels, items = unnest(source.table[key])
     if not all(array.flags.c_contiguous for array in (items, *levels)):
@@ -107,15 +111,19 @@ def _changed(key: Key) -> SchemaError:
     return SchemaError(f"the offsets of {key} changed while it was being saved", "save a copy")
 
 
-def _items(source: Source, key: Key, spools: Sequence[IO[bytes]]) -> Iterator[Bytes]:
+def _spooling_offsets(portions: Iterator[Any], spools: Sequence[IO[bytes]]) -> Iterator[Any]:
     ends = [0] * len(spools)
     for spool in spools:
         spool.write(bytes(INT64.itemsize))
-    for portion in stream(source, key):
-        levels, items = unnest(portion)
-        for level, offsets in enumerate(levels):
+    for portion in portions:
+        for level, offsets in enumerate(unnest(portion)[0]):
             spools[level].write((offsets[1:] + ends[level]).data)
             ends[level] += int(offsets[-1])
+        yield portion
+
+
+def _items(portions: Iterator[Any]) -> Iterator[Bytes]:
+    for _, items in map(unnest, portions):
         # One ragged row may be far larger than a portion, and strided.
         step = max(1, PORTION_BYTES * len(items) // max(1, items.nbytes))
         for start in range(0, len(items) if items.nbytes else 0, step):

@@ -26,7 +26,7 @@ class ColumnReaders:
         self._arrays, self._access = arrays, access
         self._index = index = arrays.block_reader.index
         self._whole = PartRange(arrays, index.schema, 0, len(index.part_layouts) - 1)
-        self._alike = {
+        self.alike = {
             key
             for key in index.schema.columns
             if all(_stores_as_is(layout, index.schema, key) for layout in index.layouts)
@@ -46,14 +46,15 @@ class ColumnReaders:
 
     def plain(self, key: Key) -> Source:
         """A source for any rows of a column. One that all parts store alike needs no conversion."""
-        return self._whole if key in self._alike else self.merged
+        return self._whole if key in self.alike else self.merged
 
     @cached
     def _padded(self) -> dict[Key, PaddedParts]:
         schema, readers = self._index.schema, {}
-        for key in schema.columns.keys() - self._alike - {METADATA}:
+        for key in schema.columns.keys() - self.alike - {METADATA}:
             field, parts = schema[key.field], [each[key.field] for each in self._index.layouts]
-            if PaddedParts.suits(key, field, parts):
+            is_dense = not (field.depth or schema.columns[key].depth)
+            if is_dense and PaddedParts.suits(key, field, parts):
                 readers[key] = PaddedParts(self._arrays, key, field, parts)
         return readers
 
@@ -78,7 +79,7 @@ class ColumnReaders:
             return {}
         readers = self._direct.get(mapped) or self._direct.set(mapped, {})
         if (read := readers.get(keys)) is None:
-            columns = {key: self._index.schema.columns[key] for key in keys if key in self._alike}
+            columns = {key: self._index.schema.columns[key] for key in keys if key in self.alike}
             dense = {key: c for key, c in columns.items() if c.item_bytes and not c.depth}
             if (read := direct_reader(self._arrays, dense) if dense else lambda rows: {}) is None:
                 return {}
@@ -87,6 +88,11 @@ class ColumnReaders:
 
 
 def _stores_as_is(layout: Schema, schema: Schema, key: Key) -> bool:
+    if key not in layout.columns or layout.column(key) != schema.column(key):
+        return False
+    if key.kind != "mask":
+        return True
     # A part's mask of [N, 1] has the schema's shape, yet needs padding if its values are shorter.
-    same_length = key.kind != "mask" or layout[key.field].shape == schema[key.field].shape
-    return same_length and layout.columns.get(key) == schema.columns[key]
+    # A ragged one is checked against the offsets of its values, so it is read as they are.
+    part, whole = layout[key.field], schema[key.field]
+    return part.column == whole.column if whole.depth else part.shape == whole.shape

@@ -51,6 +51,7 @@ class Format(ABC):
 
 class WriteOptions(NamedTuple):
     compression: Compression
+    block_bytes: int | None
     sync: bool
     meter: Meter
     keeps_parts: bool

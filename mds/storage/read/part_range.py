@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from mds.core import ragged
+from mds.core import ragged, strings
 from mds.core.dtypes import INT64, Array, Bytes, Ints, from_bytes
 from mds.core.rows import Rows, offsets_of
 from mds.core.schema import Column, Key, Schema
@@ -15,11 +16,11 @@ from mds.core.sources.base import Source, Table
 from mds.storage.read.stored_array import Arrays, StoredArray
 
 
-class OffsetsError(Exception):
-    """Offsets that pass their checksum, but do not rise from 0 to the length of their values."""
+class MalformedError(Exception):
+    """Offsets or text that pass their checksum, but break a rule."""
 
-    def __init__(self, key: Key) -> None:
-        self.key = key
+    def __init__(self, key: Key, problem: str) -> None:
+        self.key, self.problem = key, problem
 
 
 class _Items(NamedTuple):
@@ -87,11 +88,20 @@ class PartRange(Source):
 
     def _ragged(self, rows: Rows, parts: Ints | int, key: Key, column: Column) -> ragged.Values:
         levels, parts, low, high = self._follow(rows, parts, key)
+        if key.kind == "mask":
+            self._check_steps(rows, parts, key, levels[0])
         array = self._arrays[key, column.depth]
         data = _entries(array, parts, low, high - low, column.item_bytes, isinstance(rows, range))
         items = from_bytes(data, column.dtype, (levels[-1][-1], *column.shape))
+        if key in self.schema.string_columns:
+            _check_strings(key, self.schema.string_columns[key], levels, data)
         values: ragged.Values = ragged.nest(levels, items)
         return values
+
+    def _check_steps(self, rows: Rows, parts: Ints | int, mask: Key, offsets: Ints) -> None:
+        values = self.schema[mask.field].values_key
+        if not np.array_equal(offsets, self._follow(rows, parts, values).levels[0]):
+            raise MalformedError(mask, "its rows have other lengths than the field's")
 
     def _follow(self, rows: Rows, parts: Ints | int, key: Key) -> _Items:
         """Walk down the offsets, with a span of entries for each row, or each part of a range."""
@@ -116,10 +126,19 @@ class PartRange(Source):
                 (last > available) | ((low == 0) & (first != 0)) | (is_end & (last != available))
             )
             if wrong.any() or entries.min() < 0 or (offsets := _rebased(entries, ends)) is None:
-                raise OffsetsError(key)
+                raise MalformedError(
+                    key, "its offsets do not rise from 0 to the length of its values"
+                )
             levels.append(offsets)
             low, high = first, last
         return _Items(levels, parts, low, high)
+
+
+def _check_strings(key: Key, column: Column, levels: list[Ints], data: Bytes) -> None:
+    if column.shape and (np.diff(levels[column.depth]) != math.prod(column.shape)).any():
+        raise MalformedError(key, f"an item does not have the shape of {column}")
+    if column.dtype.kind == "T" and not strings.is_utf8(levels[-1], data):
+        raise MalformedError(key, "a text is not utf-8")
 
 
 def _entries(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn, SupportsIndex
 
@@ -24,11 +25,11 @@ from mds.storage.read import damage
 from mds.storage.read.blocks import BlockError, BlockReader
 from mds.storage.read.columns import ColumnReaders
 from mds.storage.read.deferred import Deferred, Opener
-from mds.storage.read.part_range import OffsetsError
+from mds.storage.read.part_range import MalformedError
 from mds.storage.read.session import Session
 from mds.storage.read.stored_array import Arrays
 
-_READ_ERRORS = (BlockError, OffsetsError, MemoryError)
+_READ_ERRORS = (BlockError, MalformedError, MemoryError)
 
 
 class Stored(Source):
@@ -97,7 +98,8 @@ class Stored(Source):
 
     def sizes(self, rows: Rows, key: Key) -> list[int]:
         depth = self.schema.columns[key].depth
-        if not (depth and len(rows) and isinstance(rows, range) and len(rows) == self.length):
+        is_whole = len(rows) and isinstance(rows, range) and len(rows) == self.length
+        if not (depth and is_whole and (key == METADATA or key in self._readers.alike)):
             return super().sizes(rows, key)
         # From the index alone. Each part stores one more offset than it has rows, and a part
         # without metadata reads as one byte a row.
@@ -113,9 +115,8 @@ class Stored(Source):
     def fail(self, error: Exception) -> NoReturn:
         if isinstance(error, BlockError):
             raise damage.report(self.name, self.arrays, [error]) from None
-        if isinstance(error, OffsetsError):
-            problem = "its offsets do not rise from 0 to the length of its values"
-            raise malformed(f"{self.name}: {error.key}", problem) from None
+        if isinstance(error, MalformedError):
+            raise malformed(f"{self.name}: {error.key}", error.problem) from None
         raise LimitError(
             f"{self.name}: out of memory ({error})", "read fewer rows at a time"
         ) from None
@@ -149,6 +150,8 @@ class Stored(Source):
                 for portion in stream(parts, key):
                     with concerning(self.name):
                         messagepack.decode_items(portion)
+            elif key in parts.schema.string_columns or (key.kind == "mask" and column.depth):
+                deque(stream(parts, key), maxlen=0)
             elif column.depth:
                 for rows in in_steps(range(parts.length), 1 << 17):
                     parts.lengths(rows, key)

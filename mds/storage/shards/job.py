@@ -17,7 +17,7 @@ from mds.core.threads import NETWORK_THREADS, run_all
 from mds.storage.binary.encoder import begin_file
 from mds.storage.io import atomic
 from mds.storage.io.locations import Location
-from mds.storage.layout.codecs import Codec
+from mds.storage.layout.codecs import Encoding
 from mds.storage.layout.limits import SPARE_FROM_BYTES, Limits, check_writable
 from mds.storage.shards import claims
 from mds.storage.shards.manifest import (
@@ -41,7 +41,7 @@ class Job:
 
     folder: Location
     subfolder: Location
-    codec: Codec
+    encoding: Encoding
     sync: bool
     limits: Limits
     replaces: str | None
@@ -53,7 +53,7 @@ class Job:
     def write_shard(self, number: int, schema: Schema, parts: Iterable[Source]) -> Shard:
         check_writable(schema)
         with self.subfolder.child(shard_name(number)).replacing(self.sync) as sink:
-            encoder = begin_file(sink, self.codec)
+            encoder = begin_file(sink, self.encoding, schema)
             for part in parts:
                 encoder.add_source(part, Meter())
             trailer = encoder.finish(schema)
@@ -103,7 +103,7 @@ def _committed(folder: Location, limits: Limits) -> str | None:
 
 @contextmanager
 def new_job(
-    folder: Location, codec: Codec, sync: bool, limits: Limits, inputs: Iterable[str]
+    folder: Location, encoding: Encoding, sync: bool, limits: Limits, inputs: Iterable[str]
 ) -> Iterator[Job]:
     """Clear what killed jobs left, except the files `inputs`. On an error, clear its own."""
     _require_usable(folder)
@@ -117,7 +117,7 @@ def new_job(
         _remove_uncommitted(folder, revoked, limits)
         replaces = _committed(folder, limits)
         claims.begin(subfolder, sync)
-        yield Job(folder, subfolder, codec, sync, limits, replaces)
+        yield Job(folder, subfolder, encoding, sync, limits, replaces)
         lock.release()
     except BaseException:
         with suppress(OSError, MdsError):  # The next job tries again.

@@ -17,14 +17,14 @@ from mds.storage.io.locations import Location
 from mds.storage.layout.index import MAX_COUNT, require
 from mds.storage.layout.limits import Limits, check_limit
 from mds.storage.layout.schema_json import (
-    VERSION,
     Requirements,
     StoredCount,
-    check_requirements,
     check_version,
     decode_schema,
     encode_schema,
     parse,
+    requirements,
+    version_of,
 )
 from mds.storage.read.blocks import checksum
 
@@ -74,7 +74,8 @@ class ShardManifest:
     def encode(self) -> bytes:
         schemas = [msgspec.Raw(encode_schema(schema)) for schema in self.schemas]
         body = msgspec.json.encode(_Set([], self.subfolder, schemas, self.shards))
-        return msgspec.json.encode(_Envelope(VERSION, _digest(body), msgspec.Raw(body))) + b"\n"
+        version = max(map(version_of, self.schemas))
+        return msgspec.json.encode(_Envelope(version, _digest(body), msgspec.Raw(body))) + b"\n"
 
     @classmethod
     def decode(cls, data: bytes, limits: Limits) -> ShardManifest:
@@ -86,7 +87,7 @@ class ShardManifest:
                 "the manifest fails its checksum, so it was damaged, edited or reformatted",
                 "restore it from a copy, or pass a list of the shards' paths to mds.reshard",
             )
-        check_requirements(body, "the manifest")
+        requirements(body, "the manifest")
         found = parse(body, _Set, "the manifest")
         shards, rows = found.shards, sum(shard.rows for shard in found.shards)
         check_limit(limits, "examples", rows, "the number of examples")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,7 +14,6 @@ from mds.core.schema import METADATA, Column, Schema
 from mds.storage.layout.codecs import Codec
 from mds.storage.layout.index import ArrayId
 from mds.storage.layout.schema_json import (
-    VERSION,
     StoredCount,
     check_version,
     damaged,
@@ -34,13 +34,15 @@ CODECS = {None: Codec.RAW, "zstd": Codec.ZSTD, "lz4": Codec.BLOSC_LZ4}
 _SAFE_NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 
 
-class ArrayEntry(msgspec.Struct):
+class ArrayEntry(msgspec.Struct, omit_defaults=True):
     path: str
     count: StoredCount
     chunk_rows: StoredCount
     metadata_checksum: str
     chunks: bytes
     """One `CHUNK` record for each chunk."""
+    text_bytes: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] | None = None
+    """For text, how much of it each chunk holds."""
 
 
 class StoreManifest(msgspec.Struct):
@@ -65,9 +67,9 @@ class Root(_RootVersion, omit_defaults=True):
     """On object storage, the subfolder that holds the arrays until they are copied into place."""
 
     @classmethod
-    def of(cls, manifest: StoreManifest) -> Root:
+    def of(cls, manifest: StoreManifest, version: tuple[int, int]) -> Root:
         document = msgspec.to_builtins(manifest)
-        return cls(VERSION, _manifest_checksum(document), document)
+        return cls(version, _manifest_checksum(document), document)
 
     def encode(self) -> bytes:
         group = {"zarr_format": 3, "node_type": "group", "attributes": {ATTRIBUTE: self}}
@@ -130,7 +132,7 @@ def array_path(schema: Schema, array: ArrayId) -> str:
     else:
         stem = f"_field{schema.positions[key.field]}"
     if key.kind == "mask":
-        return f"{stem}.mask"
+        stem += ".mask"
     return stem if level == schema.columns[key].depth else f"{stem}.offsets.{level}"
 
 
@@ -144,6 +146,11 @@ class Chunking(NamedTuple):
     @property
     def chunk_bytes(self) -> int:
         return self.rows * self.column.item_bytes
+
+    @property
+    def strings(self) -> int:
+        """How many a chunk holds, if the array is text."""
+        return self.rows * math.prod(self.column.shape) if self.column.dtype.kind == "T" else 0
 
     def chunk_path(self, number: int) -> str:
         return f"{self.path}/c.{number}{'.0' * len(self.column.shape)}"

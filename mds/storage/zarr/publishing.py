@@ -14,7 +14,7 @@ from mds.storage.io import atomic
 from mds.storage.io.local import LocalLocation, naming_os_errors
 from mds.storage.io.locations import Location
 from mds.storage.io.remote.location import RemoteLocation
-from mds.storage.layout.schema_json import VERSION
+from mds.storage.layout.schema_json import VERSIONS
 from mds.storage.zarr.manifest import ROOT, Root
 
 _HARMLESS = {ROOT, ".DS_Store"}
@@ -81,7 +81,7 @@ def _occupied(location: Location, reason: str) -> OccupiedError:
 @contextmanager
 def _staged_first(location: RemoteLocation, write: WriteArrays) -> Iterator[None]:
     # The marker lets a second try tell our leftovers from somebody's data.
-    _put_root(location, Root(VERSION))
+    _put_root(location, Root(VERSIONS[0]))
     _clear(location, keep=ROOT)
     root = replace(write(location), save=os.urandom(8).hex())
     yield

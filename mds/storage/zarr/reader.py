@@ -20,7 +20,8 @@ from mds.core.dtypes import Bytes, Ints
 from mds.core.errors import FormatError, MdsError, concerning
 from mds.core.pickling import picklable
 from mds.core.progress import Meter
-from mds.core.rows import offsets_of
+from mds.core.rows import ceil_divide, offsets_of
+from mds.core.schema import Key
 from mds.core.sources.base import Access
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import changed
@@ -32,12 +33,14 @@ from mds.storage.read.blocks import BlockError, BlockReader
 from mds.storage.read.deferred import Opener
 from mds.storage.read.session import Session
 from mds.storage.read.stored import Stored
+from mds.storage.zarr import text
 from mds.storage.zarr.manifest import (
     CHUNK,
     CODECS,
     CRC_SIZE,
     ROOT,
     SPARE,
+    ArrayEntry,
     Chunking,
     Root,
     array_path,
@@ -119,21 +122,10 @@ class ZarrStore(Stored):
         entries = manifest.arrays[: len(arrays)]
         chunkings, tables, sizes = [], [np.empty(0, CHUNK)], [np.empty(0, np.int64)]
         for (array, column), entry in zip(arrays.items(), entries, strict=True):
-            chunking = Chunking(array_path(self.schema, array), column, entry.chunk_rows)
-            size, full = entry.count * column.item_bytes, chunking.chunk_bytes
-            check_limit(self.session.limits, "block_bytes", full, f"a chunk of {array.key}")
-            require(
-                entry.path == chunking.path
-                and entry.chunk_rows > 0
-                and max(entry.count, self.length) < MAX_COUNT
-                and len(entry.chunks) == -(-size // max(1, full)) * CHUNK.itemsize,
-                f"the entry for {array.key} does not fit the schema",
-            )
-            table = np.frombuffer(entry.chunks, CHUNK)
-            require(table["size"] > full // MAX_EXPANSION + CRC_SIZE - 1, "a chunk is too small")
-            chunkings.append(chunking)
-            tables.append(table)
-            sizes.append(np.minimum(full, size - full * np.arange(len(table))))
+            column = text.text_column(self.schema, array) or column
+            chunkings.append(Chunking(array_path(self.schema, array), column, entry.chunk_rows))
+            sizes.append(self._block_sizes(entry, chunkings[-1], array.key))
+            tables.append(np.frombuffer(entry.chunks, CHUNK))
         table = np.concatenate(tables)
         index = Index(
             self.schema,
@@ -152,6 +144,34 @@ class ZarrStore(Stored):
         )
         check_index(index, self.session.limits)
         return _ChunkReader(index, self.session, self._snapshot, chunkings)
+
+    def _block_sizes(self, entry: ArrayEntry, chunking: Chunking, key: Key) -> Ints:
+        """Check an entry, and say how many of the array's bytes each chunk holds."""
+        is_text, text_bytes = chunking.column.dtype.kind == "T", entry.text_bytes or []
+        if is_text:
+            full, chunks = (
+                text.framed_bytes(chunking.strings, max(text_bytes, default=0)),
+                len(text_bytes),
+            )
+        else:
+            full, size = chunking.chunk_bytes, entry.count * chunking.column.item_bytes
+            chunks = ceil_divide(size, max(1, full))
+        check_limit(self.session.limits, "block_bytes", full, f"a chunk of {key}")
+        require(
+            entry.path == chunking.path
+            and entry.chunk_rows > 0
+            and max(entry.count, self.length) < MAX_COUNT
+            and len(entry.chunks) == chunks * CHUNK.itemsize,
+            f"the entry for {key} does not fit the schema",
+        )
+        if is_text:
+            sizes = np.array(text_bytes, np.int64)
+            full = text.framed_bytes(chunking.strings, sizes)
+        else:
+            sizes = np.minimum(full, size - full * np.arange(chunks))
+        stored = np.frombuffer(entry.chunks, CHUNK)["size"]
+        require(stored >= full // MAX_EXPANSION + CRC_SIZE, "a chunk is too small")
+        return sizes
 
     def check_documents(self) -> None:
         """Check each array's own zarr.json. We never read it, but other Zarr readers rely on it."""
@@ -219,10 +239,15 @@ class _ChunkReader(BlockReader):
 
     def decode(self, block: int, stored: Bytes, out: Bytes) -> None:
         # Zarr pads the last chunk to full size. Our checksum has covered the CRC already.
-        full = self._locate(block)[0].chunk_bytes
+        chunking, _ = self._locate(block)
+        strings = chunking.strings
+        full = text.framed_bytes(strings, len(out)) if strings else chunking.chunk_bytes
         whole = out if len(out) == full else np.empty(full, np.uint8)
         super().decode(block, stored[:-CRC_SIZE], whole)
-        if whole is not out:
+        if strings:
+            if not text.unframe(whole, strings, out):
+                raise BlockError(block, "does not hold its text")
+        elif whole is not out:
             out[:] = whole[: len(out)]
 
     def load(self, blocks: Ints, outs: Sequence[Bytes]) -> None:
@@ -236,6 +261,8 @@ class _ChunkReader(BlockReader):
     def _read_straight(self, block: int, out: Bytes) -> bool:
         """Read a whole raw chunk into its final place. On failure, the plain path says why."""
         chunking, path = self._locate(block)
+        if chunking.strings:
+            return False
         try:
             with open(os.path.join(self._snapshot.folder.name, path), "rb", buffering=0) as file:
                 if file.readinto(out.data) != chunking.chunk_bytes:

@@ -8,16 +8,16 @@ import xxhash
 
 from mds.core.dtypes import INT64, Bytes, DType
 from mds.core.progress import Meter
-from mds.core.schema import Schema
 from mds.core.sources.base import Access, Source
 from mds.core.threads import CPU_THREADS, NETWORK_THREADS, ordered_map
 from mds.storage.io.locations import Location
 from mds.storage.layout import codecs
 from mds.storage.layout.codecs import Codec
 from mds.storage.layout.limits import SPARE_FROM_BYTES
-from mds.storage.layout.schema_json import encode_schema
+from mds.storage.layout.schema_json import encode_schema, version_of
 from mds.storage.layout.serialize import Run, in_multiples, serialize
 from mds.storage.read.format import WriteOptions
+from mds.storage.zarr import text
 from mds.storage.zarr.manifest import (
     CHUNK,
     CODECS,
@@ -38,15 +38,15 @@ CHUNK_BYTES = 1 << 20
 
 def write_arrays(source: Source, options: WriteOptions, folder: Location) -> Root:
     """Write everything but the root document, which is returned."""
-    compression, sync, meter, _ = options
+    compression, _, sync, meter, _ = options
     schema, codec = source.schema, CODECS[compression]
     entries = [
-        _write_array(run, schema, folder, codec, sync, meter)
+        _write_array(run, source, folder, codec, sync, meter)
         for key in schema.columns
         for run in serialize(source, key)
     ]
     document = msgspec.json.decode(encode_schema(schema))
-    root = Root.of(StoreManifest(source.length, document, compression, entries))
+    root = Root.of(StoreManifest(source.length, document, compression, entries), version_of(schema))
     encoded = root.encode()
     sizes = (np.frombuffer(entry.chunks, CHUNK)["size"].sum(dtype=int) for entry in entries)
     if entries and len(encoded) + sum(sizes) >= SPARE_FROM_BYTES:
@@ -55,29 +55,42 @@ def write_arrays(source: Source, options: WriteOptions, folder: Location) -> Roo
 
 
 def _write_array(
-    run: Run, schema: Schema, folder: Location, codec: Codec, sync: bool, meter: Meter
+    run: Run, source: Source, folder: Location, codec: Codec, sync: bool, meter: Meter
 ) -> ArrayEntry:
-    rows = max(1, min(run.count, CHUNK_BYTES // max(1, run.column.item_bytes)))
-    chunking = Chunking(array_path(schema, run.array), run.column, rows)
-    document = _array_document(run, schema, chunking, codec)
+    schema, key, path = source.schema, run.array.key, array_path(source.schema, run.array)
+    if as_text := text.text_column(schema, run.array):
+        count, rows = text.measure(source, key, CHUNK_BYTES)
+        chunking = Chunking(path, as_text, rows)
+        chunks = text.chunks(run.portions, max(1, chunking.strings), key)
+    else:
+        count, rows = (
+            run.count,
+            max(1, min(run.count, CHUNK_BYTES // max(1, run.column.item_bytes))),
+        )
+        chunking = Chunking(path, run.column, rows)
+        chunks = _chunks(run, chunking.chunk_bytes)
+    is_by_example = not (schema.column(key) if as_text else schema.columns[key]).depth
+    document = _array_document(chunking, count, is_by_example, codec)
     folder.child(f"{chunking.path}/{ROOT}").put([document], sync)
 
     def write(numbered: tuple[int, Bytes]) -> tuple[bytes, int]:
         number, data = numbered
-        pieces = _encode(run.frozen(data), chunking.chunk_bytes, codec)
+        pieces = _encode(run.frozen(data), len(data) if as_text else chunking.chunk_bytes, codec)
         folder.child(chunking.chunk_path(number)).put(pieces, sync)
         digest = xxhash.xxh3_64()
         for piece in pieces:
             digest.update(piece)
         return np.array((digest.intdigest(), sum(map(len, pieces))), CHUNK).tobytes(), len(data)
 
-    records = bytearray()
+    records, sizes = bytearray(), []
     waits = sync or folder.access == Access.NETWORK
-    chunks = enumerate(_chunks(run, chunking.chunk_bytes))
-    for record, size in ordered_map(write, chunks, NETWORK_THREADS if waits else CPU_THREADS):
+    threads = NETWORK_THREADS if waits else CPU_THREADS
+    for record, size in ordered_map(write, enumerate(chunks), threads):
         records += record
-        meter.advance(size)
-    return ArrayEntry(chunking.path, run.count, rows, hex_checksum(document), bytes(records))
+        sizes.append(size - text.framed_bytes(chunking.strings, 0) if as_text else size)
+        meter.advance(sizes[-1])
+    text_bytes = sizes if as_text else None
+    return ArrayEntry(path, run.count, rows, hex_checksum(document), bytes(records), text_bytes)
 
 
 def _chunks(run: Run, size: int) -> Iterator[Bytes]:
@@ -100,31 +113,36 @@ def _portable(dtype: DType) -> DType:
     return INT64 if dtype.kind in "mM" else np.dtype(np.uint16) if dtype.kind == "V" else dtype
 
 
-def _dimension_names(run: Run, schema: Schema, path: str) -> list[str]:
+def _dimension_names(chunking: Chunking, is_by_example: bool) -> list[str]:
     """xarray wants one length for each name, so only the examples' axis is shared."""
-    names = [f"{path}.{axis}" for axis in range(1 + len(run.column.shape))]
-    return names if schema.columns[run.array.key].depth else ["N", *names[1:]]
+    names = [f"{chunking.path}.{axis}" for axis in range(1 + len(chunking.column.shape))]
+    return ["N", *names[1:]] if is_by_example else names
 
 
-def _array_document(run: Run, schema: Schema, chunking: Chunking, codec: Codec) -> bytes:
+def _data_type(dtype: DType) -> tuple[object, object]:
+    """Zarr's name for the type, and the codec that makes bytes of it."""
+    if dtype.kind == "T":
+        return "string", _named("vlen-utf8")
+    fixed = {"U": "fixed_length_utf32", "S": "null_terminated_bytes"}.get(dtype.kind)
+    return (
+        _named(fixed, length_bytes=dtype.itemsize) if fixed else dtype.name,
+        {"name": "bytes"} if dtype.byteorder == "|" else _named("bytes", endian="little"),
+    )
+
+
+def _array_document(chunking: Chunking, count: int, is_by_example: bool, codec: Codec) -> bytes:
     """Not by zarr-python, which needs threads that Python does not start at shutdown."""
-    dtype, shape, _ = run.column
-    dtype = _portable(dtype)
-    text_type = {"U": "fixed_length_utf32", "S": "null_terminated_bytes"}.get(dtype.kind)
-    has_byte_order = dtype.byteorder != "|"
+    dtype, shape = _portable(chunking.column.dtype), chunking.column.shape
+    data_type, to_bytes = _data_type(dtype)
     document = {
-        "shape": [run.count, *shape],
-        "data_type": _named(text_type, length_bytes=dtype.itemsize) if text_type else dtype.name,
+        "shape": [count, *shape],
+        "data_type": data_type,
         "chunk_grid": _named("regular", chunk_shape=[chunking.rows, *(n or 1 for n in shape)]),
         "chunk_key_encoding": _named("default", separator="."),
         "fill_value": _FILL_VALUES[dtype.kind],
-        "codecs": [
-            _named("bytes", endian="little") if has_byte_order else {"name": "bytes"},
-            *_COMPRESSORS[codec],
-            {"name": "crc32c"},
-        ],
+        "codecs": [to_bytes, *_COMPRESSORS[codec], {"name": "crc32c"}],
         "attributes": {},
-        "dimension_names": _dimension_names(run, schema, chunking.path),
+        "dimension_names": _dimension_names(chunking, is_by_example),
         "zarr_format": 3,
         "node_type": "array",
         "storage_transformers": [],
@@ -136,7 +154,7 @@ def _named(name: str, **configuration: object) -> dict[str, object]:
     return {"name": name, "configuration": configuration}
 
 
-_FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": [0.0, 0.0], "U": "", "S": ""}
+_FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": [0.0, 0.0], "U": "", "S": "", "T": ""}
 _BLOSC = {"typesize": 1, "cname": "lz4", "clevel": codecs.BLOSC_LEVEL, "shuffle": "noshuffle"}
 _COMPRESSORS = {
     Codec.RAW: [],

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
@@ -20,8 +21,28 @@ _SECRET_OPTION = re.compile("key|secret|token|pass|auth|cred|sas|sig|conn|cookie
 _THREAD_SAFE = {"memory", "file", "hf"}
 
 _one_at_a_time = Lock()
+_kept_for_children: list[list[object]] = []
+
+
+def _keep_drivers() -> None:
+    """A forked child shares its parent's sockets and event queue, and must never close a driver.
+
+    fsspec drops its cached ones there, which would close them. This holds on to them.
+    """
+    base = getattr(sys.modules.get("fsspec.asyn"), "AsyncFileSystem", None)
+    classes, drivers = [base] if base else [], []
+    for each in classes:
+        classes += each.__subclasses__()
+        drivers += list(each._cache.values())
+    _kept_for_children.append(drivers)
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_one_at_a_time.renew)
+    os.register_at_fork(
+        before=_keep_drivers,
+        after_in_parent=_kept_for_children.pop,
+        after_in_child=_one_at_a_time.renew,
+    )
 
 
 class PastTheEndError(TransferError):

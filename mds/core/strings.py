@@ -1,0 +1,70 @@
+"""Text and bytes of any length, as their bytes end to end.
+
+NumPy is not asked to compare or measure text: it stops at a NUL, and counts characters.
+"""
+
+import codecs
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from mds.core.dtypes import TEXT, Array, Bytes, DType, Ints
+from mds.core.errors import SchemaError
+from mds.core.rows import in_budgets, offsets_of
+from mds.core.threads import PORTION_BYTES
+
+# What Python spends on a string, besides its content.
+_OBJECT_BYTES = 64
+# Decoded, this much stays in the processor's cache.
+_CHECKED_BYTES = 32 << 10
+
+
+def _each(strings: Array) -> Iterator[bytes]:
+    flat = strings.reshape(-1)
+    return map(str.encode, flat) if strings.dtype.kind == "T" else map(_checked_bytes, flat)
+
+
+def _checked_bytes(item: object) -> bytes:
+    if not isinstance(item, bytes):
+        raise SchemaError(f"{item!r:.40} was put among bytes", "put only bytes there")
+    return item
+
+
+def byte_lengths(strings: Array) -> Ints:
+    """Of each string, in C order."""
+    return np.fromiter(map(len, _each(strings)), np.int64, strings.size)
+
+
+def join(strings: Array) -> tuple[Ints, Bytes]:
+    """Where each string starts, and all their bytes."""
+    pieces = list(_each(strings))
+    return offsets_of(list(map(len, pieces))), np.frombuffer(bytearray().join(pieces), np.uint8)
+
+
+def split(offsets: Ints, data: Bytes, dtype: DType) -> Array:
+    """The inverse of `join`, as a flat array."""
+    strings = np.empty(len(offsets) - 1, TEXT if dtype.kind == "T" else dtype)
+    view = np.ascontiguousarray(data).data
+    for some in in_budgets(np.diff(offsets) + _OBJECT_BYTES, PORTION_BYTES):
+        spans = pairwise(offsets[some.start : some.stop + 1].tolist())
+        if dtype.kind == "T":
+            strings[some.start : some.stop] = [str(view[a:b], "utf-8") for a, b in spans]
+        else:
+            strings[some.start : some.stop] = [bytes(view[a:b]) for a, b in spans]
+    return strings
+
+
+def is_utf8(offsets: Ints, data: Bytes) -> bool:
+    """Whether each string is, on its own."""
+    if data.max(initial=0) < 0x80:
+        return True
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        for start in range(0, len(data), _CHECKED_BYTES):
+            decoder.decode(data[start : start + _CHECKED_BYTES].data)
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError:
+        return False
+    first_bytes = data[offsets[offsets < len(data)]]
+    return not (first_bytes & 0xC0 == 0x80).any()  # Those would continue a character.

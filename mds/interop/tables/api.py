@@ -1,0 +1,199 @@
+"""From any table to a set, in memory or streamed to a file."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+from mds.core.arguments import Names, checked
+from mds.core.errors import ArgumentError, SchemaError
+from mds.core.progress import Meter, Progress
+from mds.core.sources.base import Source
+from mds.core.sources.concat import Concat
+from mds.core.sources.copying import materialize
+from mds.core.sources.merging import merged
+from mds.core.sources.streaming import total_bytes
+from mds.dataset import api
+from mds.dataset.sets import LazyDataSet, MultiDataSet, in_memory
+from mds.interop.tables import by_column, files, json_lines, rows
+from mds.interop.tables.fields import Converter
+from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Choices
+from mds.storage.formats import FormatName
+from mds.storage.io.targets import PathLike, StorageOptions, Target, to_location
+from mds.storage.layout.codecs import BlockBytes, Compression
+from mds.storage.save import Destination
+
+# Of a Hugging Face set whose size is not known.
+_STREAMED_ROWS = 1000
+# What Python spends on a waiting batch, for each of its columns.
+_COLUMN_BYTES = 1000
+
+
+@checked
+def from_table(
+    table: Any,
+    *,
+    labels: Names = (),
+    classes: Names = (),
+    ragged: Names = (),
+    metadata: Names = (),
+    out: PathLike | None = None,
+    format: FormatName = None,
+    compression: Compression = None,
+    block_bytes: BlockBytes = None,
+    sync: bool = True,
+    storage_options: StorageOptions = None,
+) -> MultiDataSet | LazyDataSet:
+    """A set with a field for each column. A null is a mask, and no integer is ever rounded.
+
+    Args:
+        table: From pyarrow, pandas, polars, DuckDB or Hugging Face datasets; a dict of columns; or
+            an iterable of dicts.
+        labels: The columns that are labels. The others are features.
+        classes: Those whose distinct values, sorted, become classes.
+        ragged: Those whose NumPy arrays may differ in length. Lists are always ragged.
+        metadata: Those that go into each example's metadata, a dict by name.
+        out: Stream to this path or URL, with the options of `save`, and return it opened.
+    """
+    choices = _choices(labels, classes, ragged, metadata, None)
+    destination = _destination(out, format, compression, block_bytes, sync, storage_options)
+    batches = _batches(table, choices, _scratch(destination))
+    return _collected(batches, choices, destination)
+
+
+@checked
+def read_table(
+    paths: Target | Iterable[Target],
+    *,
+    fields: Names | None = None,
+    labels: Names = (),
+    classes: Names = (),
+    metadata: Names = (),
+    out: PathLike | None = None,
+    format: FormatName = None,
+    compression: Compression = None,
+    block_bytes: BlockBytes = None,
+    sync: bool = True,
+    storage_options: StorageOptions = None,
+    progress: Progress | None = None,
+) -> MultiDataSet | LazyDataSet:
+    """As `from_table`, from Parquet, Arrow or JSON Lines files. A column that one lacks is null.
+
+    Args:
+        paths: A path, a URL, a glob, a folder or a binary file object; or a list of them.
+        fields: Read only these columns, and those that the other arguments name.
+    """
+    choices = _choices(labels, classes, (), metadata, fields)
+    destination = _destination(out, format, compression, block_bytes, sync, storage_options)
+    names: list[Any] = paths if isinstance(paths, list) else [paths]
+    found = files.find(to_location(name, storage_options) for name in names)
+    meter = Meter(progress, sum(each.file.size() for each in found) if progress else 0)
+    if found[0].format == "json":
+        groups = chain.from_iterable(json_lines.groups(each, meter) for each in found)
+        batches = rows.batches(groups, choices, _scratch(destination))
+    else:
+        from mds.interop.tables import arrow_files
+
+        batches = arrow_files.batches(found, choices, meter)
+    result = _collected(batches, choices, destination)
+    files.warn_of_partitions(found, choices.seen)
+    return result
+
+
+def _choices(
+    labels: Names, classes: Names, ragged: Names, metadata: Names, fields: Names | None
+) -> Choices:
+    def listed(names: Names) -> list[str]:
+        return [names] if isinstance(names, str) else list(names)
+
+    chosen = None if fields is None else listed(fields)
+    choices = Choices(listed(labels), listed(classes), listed(ragged), listed(metadata), chosen)
+    for name in set(choices.metadata) & {*choices.labels, *choices.classes, *choices.ragged}:
+        raise SchemaError(f"column {name!r} is named as metadata and as a field", "choose one")
+    return choices
+
+
+def _destination(
+    out: PathLike | None,
+    format: FormatName,
+    compression: Compression,
+    block_bytes: BlockBytes,
+    sync: bool,
+    storage_options: StorageOptions,
+) -> Destination | None:
+    if out is None:
+        api.refuse_file_options(format, compression, block_bytes)
+        return None
+    destination = Destination(out, format, compression, block_bytes, sync, storage_options)
+    if destination.location.is_stream():
+        raise SchemaError(f"out: {destination.location.name} cannot be read back", "name a file")
+    return destination
+
+
+def _scratch(destination: Destination | None) -> str | None:
+    return destination.scratch_folder() if destination else None
+
+
+def _batches(table: Any, choices: Choices, scratch: str | None) -> Iterator[Batch]:
+    pandas, hub = sys.modules.get("pandas"), sys.modules.get("datasets")
+    if pandas and isinstance(table, pandas.DataFrame):
+        return by_column.batches(by_column.frame_columns(table), choices)
+    if hub and isinstance(table, hub.Dataset | hub.IterableDataset) and table.features:
+        return _hub_batches(table, choices)
+    if hasattr(table, "__arrow_c_stream__"):
+        from mds.interop.tables.arrow import Reader, pa
+
+        stream = pa.RecordBatchReader.from_stream(table)
+        return Reader(stream.schema, choices).batches(stream, stream.schema)
+    if isinstance(table, Mapping):
+        return by_column.batches(table, choices)
+    if isinstance(table, Iterable) and not isinstance(table, str | bytes):
+        return rows.batches(rows.in_groups(table), choices, scratch)
+    raise ArgumentError(
+        "table must be Arrow data, a data frame, a dict of columns or an iterable of dicts, "
+        f"found a {type(table).__name__}",
+        "for files use mds.read_table, and of a polars LazyFrame its collect()",
+    )
+
+
+def _hub_batches(dataset: Any, choices: Choices) -> Iterator[Batch]:
+    """Its own Arrow table would leave out a `select`, `filter` or `shuffle`."""
+    from mds.interop.tables.arrow import Reader
+
+    schema, size = dataset.features.arrow_schema, _STREAMED_ROWS
+    if data := getattr(dataset, "data", None):
+        size = max(1, min(BATCH_ROWS, BATCH_BYTES * len(data) // max(1, data.nbytes)))
+    tables = dataset.with_format("arrow").iter(size)
+    batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
+    return Reader(schema, choices).batches(batches, schema)
+
+
+def _collected(
+    batches: Iterator[Batch], choices: Choices, destination: Destination | None
+) -> MultiDataSet | LazyDataSet:
+    converter = Converter(choices)
+    parts = _gathered(map(converter.convert, batches))
+    if destination is None:
+        source = merged(list(parts))
+        return in_memory(
+            materialize(Concat([source], converter.with_sorted_classes(source.schema)))
+        )
+    destination.save_parts(parts, converter.with_sorted_classes if choices.classes else None)
+    return api.open_location(destination.location)
+
+
+def _gathered(sources: Iterable[Source]) -> Iterator[Source]:
+    """Small sources merged into parts of a good size. There is always one."""
+    waiting, size, is_first = list[Source](), 0, True
+    for source in sources:
+        if source.length or is_first:
+            waiting.append(source)
+            size += total_bytes(source) + _COLUMN_BYTES * len(source.schema.columns)
+        is_first = False
+        if size >= BATCH_BYTES // 2:
+            yield merged(waiting)
+            waiting, size = [], 0
+    if is_first:
+        raise SchemaError("the table has no rows, and so no columns", "check what made it")
+    if waiting:
+        yield merged(waiting)

@@ -1,0 +1,135 @@
+"""Tables that are a dict of columns, or a pandas `DataFrame`."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mds.core import ragged
+from mds.core.dtypes import BYTES, to_array
+from mds.core.errors import SchemaError, concerning
+from mds.core.rows import in_steps
+from mds.dataset.views import in_memory_form
+from mds.interop.tables.leaves import BATCH_ROWS, Batch, Choices, Columns, array_leaf, blaming
+from mds.interop.tables.values import ValueType
+
+_Add: TypeAlias = Callable[[Columns, slice], None]
+"""Converts some rows of one column."""
+
+
+def frame_columns(frame: Any) -> dict[str, Any]:
+    """An index with a name is data. Any other only numbers the rows."""
+    named = [
+        (name, frame.index.get_level_values(name).to_series())
+        for name in frame.index.names
+        if name is not None
+    ]
+    own = [(str(name), column) for name, column in frame.items()]
+    if len(columns := dict(own)) < len(own):
+        repeated = next(name for name, _ in own if sum(name == other for other, _ in own) > 1)
+        raise SchemaError(f"table: two columns have the name {repeated!r}", "rename one")
+    for name, index in named:
+        if str(name) in columns and not index.array.equals(columns[str(name)].array):
+            raise SchemaError(f"table: the index and a column have the name {name!r}", "rename one")
+    return {str(name): index for name, index in named} | columns
+
+
+def batches(table: Mapping[Any, Any], choices: Choices) -> Iterator[Batch]:
+    root, lengths, adders = ValueType((), choices), {}, []
+    for name, column in table.items():
+        if root.reads(name):
+            lengths[name] = _length(name, column)
+            adders.append(_adder(name, column, root.member(name), choices))
+    if len(set(lengths.values())) > 1:
+        raise SchemaError(
+            f"table: the columns have the lengths {lengths!r:.200}", "make them equal"
+        )
+
+    def read(first: int, rows: range) -> Columns:
+        columns = Columns([], {})
+        for add in adders:
+            add(columns, slice(first + rows.start, first + rows.stop))
+        return columns
+
+    for rows in list(in_steps(range(max(lengths.values(), default=0)), BATCH_ROWS)) or [range(0)]:
+        first = int(rows[0]) if len(rows) else 0
+        yield Batch(len(rows), partial(read, first), partial(_place, first))
+
+
+def _place(first: int, row: int) -> str:
+    return f"row {first + row}"
+
+
+def _length(name: str, column: Any) -> int:
+    is_column = (
+        isinstance(column, Sequence)
+        or hasattr(column, "__array__")
+        or hasattr(column, "__arrow_c_stream__")
+    )
+    if is_column and not isinstance(column, str | bytes) and getattr(column, "ndim", None) != 0:
+        return len(column)
+    raise SchemaError(
+        f"table: column {name!r} is a {type(column).__name__}",
+        "give a list or an array with one entry for each row; of a DatasetDict, choose a split",
+    )
+
+
+def _adder(name: str, column: Any, found: ValueType, choices: Choices) -> _Add:
+    pandas, column = sys.modules.get("pandas"), in_memory_form(column)
+    if pandas and isinstance(column, pandas.Series | pandas.Index):
+        column = _of_series(column)
+    if hasattr(column, "__arrow_c_stream__") or hasattr(column, "__arrow_c_array__"):
+        return _arrow_adder(name, column, choices)
+    if (
+        name in choices.metadata
+        or isinstance(column, Sequence)
+        or (isinstance(column, np.ndarray) and column.dtype == BYTES)
+    ):
+        values = column.tolist() if isinstance(column, np.ndarray) else list(column)
+        found = blaming(
+            partial(found.observing, values), len(values), partial(_place, 0), "the table"
+        )
+        return lambda columns, rows: found.add(columns, values[rows])
+    return partial(_add_array, name, column)
+
+
+def _of_series(series: Any) -> Any:
+    """Not by Arrow's own conversion, which takes every NaN for a null and rounds mixed numbers."""
+    if not isinstance(series.dtype, np.dtype):
+        from mds.arrow.export import pa
+
+        return pa.array(series)
+    if series.dtype.kind not in "OMm":
+        return series.to_numpy()
+    if series.dtype.kind != "O":
+        return np.ma.masked_array(series.to_numpy(), np.asarray(series.isna()))
+    return [
+        None if is_null else value for value, is_null in zip(series, series.isna(), strict=True)
+    ]
+
+
+def _arrow_adder(name: str, column: Any, choices: Choices) -> _Add:
+    from mds.interop.tables.arrow import Reader, pa
+
+    chunks = pa.chunked_array(
+        column if hasattr(column, "__arrow_c_stream__") else [pa.array(column)]
+    )
+    reader = Reader(pa.schema([]), choices)
+    return lambda columns, rows: reader.add(columns, (name,), chunks[rows].combine_chunks())
+
+
+def _add_array(name: str, column: Any, columns: Columns, rows: slice) -> None:
+    values, present = column[rows], None
+    with concerning(f"column {name!r}"):
+        if isinstance(values, np.ma.MaskedArray):
+            values, present = (
+                values.filled(np.zeros((), values.dtype)[()]),
+                ~np.ma.getmaskarray(values),
+            )
+        levels, items = ragged.unnest(values)
+        leaf = array_leaf((name,), to_array(items), present)
+    for offsets in reversed(levels):
+        leaf = leaf.under(offsets, None)
+    columns.leaves.append(leaf)

@@ -1,0 +1,78 @@
+"""JSON Lines: an object on each line."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from mds.core.errors import FormatError, warn, worded
+from mds.core.progress import Meter
+from mds.interop.lines import lines_of
+from mds.interop.streams import unpacked
+from mds.interop.tables.files import TableFile
+from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS
+from mds.interop.tables.rows import Rows
+
+_CSV = worded(
+    "read it with {}",
+    "mds.from_table(pandas.read_csv(path)), or polars.read_csv",
+    "Python: mds.from_table(pandas.read_csv(path), out=...)",
+)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        seen: set[str] = set()
+        repeated = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+        raise FormatError(f"the key {repeated!r:.60} appears twice", "remove one")
+    return found
+
+
+_decode = json.JSONDecoder(object_pairs_hook=_object).decode
+
+
+def groups(file: TableFile, meter: Meter) -> Iterator[Rows]:
+    name = file.name
+    dicts, numbers, size, is_first = list[Any](), list[int](), 0, True
+    with unpacked(file.stream(), name) as plain, lines_of(plain) as lines:
+        for number, line in enumerate(lines, 1):
+            if not line or line.isspace():
+                continue
+            dicts.append(_row(line, is_first))
+            numbers.append(number)
+            size, is_first = size + len(line), False
+            # As Python objects, numbers take ten times their text.
+            if size >= BATCH_BYTES // 4 or len(dicts) == BATCH_ROWS:
+                yield Rows(dicts, numbers, "line", name)
+                dicts, numbers, size = [], [], 0
+    if dicts:
+        yield Rows(dicts, numbers, "line", name)
+    meter.advance(file.file.size())
+    if is_first:
+        warn(f"{name} holds no rows; if it should, the job that wrote it failed")
+
+
+def _row(line: str, is_first: bool) -> dict[str, Any]:
+    text = line.strip()
+    if is_first and (text[0] == "[" or text == "{"):
+        raise FormatError(
+            "it is one JSON document, not an object on each line",
+            "read it with mds.from_table(json.load(file))",
+        )
+    if is_first and text[0] != "{" and any(separator in text for separator in ",;\t"):
+        raise FormatError("it looks like CSV, not JSON Lines", _CSV)
+    try:
+        row = _decode(text)
+    except FormatError:
+        raise
+    except (ValueError, RecursionError) as error:
+        cause = (
+            f"{error.msg} at character {error.colno}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
+        raise FormatError(
+            f"{text!r:.40} is not valid JSON ({cause})", "mend or remove the line"
+        ) from None
+    if not isinstance(row, dict):
+        raise FormatError(f"{text!r:.40} is not a JSON object", 'write each row as {"name": value}')
+    return row

@@ -1,0 +1,64 @@
+"""Tables of dicts, which come once: they wait in a temporary file until their types are known."""
+
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from mds.core.errors import SchemaError
+from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Choices, Columns, blaming
+from mds.interop.tables.values import ValueType
+
+
+class Rows(NamedTuple):
+    dicts: list[Any]
+    numbers: Sequence[int]
+    unit: str
+    """What the numbers count: rows or lines."""
+    file: str
+
+    def place(self, row: int) -> str:
+        return f"{self.unit} {self.numbers[row]}"
+
+
+def batches(groups: Iterable[Rows], choices: Choices, scratch: str | None) -> Iterator[Batch]:
+    """`scratch` is the folder for the temporary file."""
+    found, count = ValueType((), choices), 0
+    with tempfile.SpooledTemporaryFile(4 * BATCH_BYTES, dir=scratch) as spool:
+        for rows in groups:
+            found = blaming(
+                partial(found.observing, rows.dicts), len(rows.dicts), rows.place, rows.file
+            )
+            pickle.dump(rows, spool, pickle.HIGHEST_PROTOCOL)
+            count += 1
+        spool.seek(0)
+        for _ in range(count):
+            rows = pickle.load(spool)
+            yield Batch(len(rows.dicts), partial(_read, found, rows), rows.place, rows.file)
+
+
+def _read(found: ValueType, rows: Rows, chosen: range) -> Columns:
+    found.add(columns := Columns([], {}), rows.dicts[chosen.start : chosen.stop])
+    return columns
+
+
+def in_groups(dicts: Iterable[Any]) -> Iterator[Rows]:
+    """Each row is copied as it comes, since a generator may fill the same dict or array again."""
+    copies, size, first = list[Any](), 0, 0
+    for number, row in enumerate(dicts):
+        if not isinstance(row, Mapping):
+            raise SchemaError(f"table: row {number} is {row!r:.40}", "give a dict for each row")
+        try:
+            pickled = pickle.dumps(dict(row), pickle.HIGHEST_PROTOCOL)
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            raise SchemaError(
+                f"table: row {number} cannot be stored ({error})", "give plain values"
+            ) from None
+        copies.append(pickle.loads(pickled))
+        size += len(pickled)
+        if size >= BATCH_BYTES // 4 or len(copies) == BATCH_ROWS:
+            yield Rows(copies, range(first, number + 1), "row", "the table")
+            copies, size, first = [], 0, number + 1
+    if copies:
+        yield Rows(copies, range(first, first + len(copies)), "row", "the table")

@@ -1,0 +1,284 @@
+"""Python values as leaves. A column's type is found from all its rows before any is converted."""
+
+from __future__ import annotations
+
+import copy
+import datetime
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import chain
+from types import NoneType
+from typing import Any
+
+import numpy as np
+
+from mds.core import ragged
+from mds.core.dtypes import (
+    BOOL,
+    BYTES,
+    INT64,
+    TEXT,
+    Array,
+    DType,
+    cast_exactly,
+    kind,
+    to_array,
+    widest,
+)
+from mds.core.errors import LimitError, SchemaError, concerning
+from mds.core.messagepack import checked_text
+from mds.core.rows import offsets_of
+from mds.interop.tables.leaves import Choices, Columns, Leaf, Path, array_leaf, dotted, is_among
+
+# Keys that are data, such as ids, would each become a column as long as the table.
+MOST_COLUMNS = 10_000
+_DEEPEST = 16
+_FLOAT64, _UINT64 = np.dtype(np.float64), np.dtype(np.uint64)
+_DTYPES = {
+    bool: BOOL,
+    int: INT64,
+    float: _FLOAT64,
+    complex: np.dtype(complex),
+    str: TEXT,
+    bytes: BYTES,
+}
+_FAMILIES = {"b": "bools", "T": "text", "O": "bytes", "M": "times", "m": "durations"}
+_FORMS = {list: "lists", dict: "dicts", np.ndarray: "NumPy arrays"}
+_PLAIN = {*_DTYPES, list, dict, NoneType}
+
+
+class ValueType:
+    """All that has been seen at one place in the rows."""
+
+    def __init__(self, path: Path, choices: Choices, depth: int = 0) -> None:
+        if depth > _DEEPEST:
+            raise LimitError(f"values nest deeper than {_DEEPEST} levels", "flatten them")
+        self._path, self._choices, self._depth = path, choices, depth
+        self._form: type | None = None if path else dict
+        """`list`, `dict`, `ndarray`, or `object` for single values."""
+        self._inner: ValueType | None = None
+        self._members: dict[str, ValueType] = {}
+        self._shape: tuple[int, ...] | None = None
+        self._dtypes: set[DType] = set()
+        self._is_ragged = is_among(path, choices.ragged)
+        self._is_metadata = bool(path) and dotted(path) in choices.metadata
+
+    def observing(self, values: list[Any], rows: range) -> ValueType:
+        """A copy that has also seen these rows."""
+        after = copy.deepcopy(self)
+        after._observe(values[rows.start : rows.stop])
+        return after
+
+    def _observe(self, values: list[Any]) -> None:
+        if self._is_metadata:
+            return
+        with concerning(f"column {dotted(self._path)!r}"):
+            values, types = _normalized(values)
+            found = (
+                [value for value in values if value is not None] if NoneType in types else values
+            )
+            self._observe_own(found, types - {NoneType})
+        if self._form is list:
+            self._inner = self._inner or ValueType(self._path, self._choices, self._depth + 1)
+            self._inner._observe(list(chain.from_iterable(found)))
+        elif self._form is dict:
+            self._observe_members(found)
+
+    def _observe_own(self, values: list[Any], types: set[type]) -> None:
+        forms = {each if each in _FORMS else object for each in types} | {self._form} - {None}
+        if len(forms) > 1:
+            raise _mixed(_FORMS.get(form, "single values") for form in forms)  # type: ignore[arg-type]
+        self._form = forms.pop() if forms else None
+        if self._form is np.ndarray:
+            self._observe_shapes({array.shape[self._is_ragged :] for array in values})
+            self._dtypes |= {_of_any_width(array.dtype) for array in values if array.size}
+        elif self._form is object:
+            self._dtypes |= {_DTYPES[each] for each in types & _DTYPES.keys()}
+            if types - _DTYPES.keys():
+                self._dtypes |= {value.dtype for value in values if isinstance(value, np.generic)}
+            if (
+                int in types
+                and max(values if len(types) == 1 else filter(_is_int, values)) >= 2**63
+            ):
+                self._dtypes.add(_UINT64)
+        if len(families := {_FAMILIES.get(each.kind, "numbers") for each in self._dtypes}) > 1:
+            raise _mixed(families)
+
+    def _observe_shapes(self, shapes: set[tuple[int, ...]]) -> None:
+        if len(shapes := shapes if self._shape is None else shapes | {self._shape}) > 1:
+            raise SchemaError(
+                f"its arrays have {'items of ' * self._is_ragged}the shapes {sorted(shapes)[:3]}",
+                "they may differ on their first axis only, if the column is named in ragged=",
+            )
+        self._shape = shapes.pop() if shapes else None
+
+    def _observe_members(self, values: list[dict[Any, Any]]) -> None:
+        by_key = defaultdict(list)
+        for value in values:
+            for key, member in value.items():
+                by_key[key].append(member)
+        for key, members in by_key.items():
+            if self.reads(key):
+                self.member(key)._observe(members)
+
+    def reads(self, key: object) -> bool:
+        if not isinstance(key, str):
+            raise SchemaError(f"the key {key!r:.40} is not text", "convert it with str()")
+        is_read = self._choices.reads((*self._path, checked_text(key)))
+        if len(self._choices.seen) > MOST_COLUMNS:
+            raise LimitError(
+                f"with {dotted((*self._path, key))!r:.60} there are over {MOST_COLUMNS:,} columns",
+                "if a dict's keys are data, put it in the metadata or leave it out",
+            )
+        return is_read
+
+    def member(self, key: str) -> ValueType:
+        if key not in self._members:
+            self._members[key] = ValueType((*self._path, key), self._choices, self._depth + 1)
+        return self._members[key]
+
+    def add(self, columns: Columns, values: list[Any]) -> None:
+        """Convert values that have been observed."""
+        name = dotted(self._path)
+        if self._is_metadata:
+            columns.metadata[name] = values
+            return
+        values, types = _normalized(values)
+        present = (
+            np.array([value is not None for value in values], bool) if NoneType in types else None
+        )
+        if self._form is dict:
+            for key, member in self._members.items():
+                member.add(columns, [value.get(key) if value else None for value in values])
+        elif self._inner:
+            self._inner.add(
+                inner := Columns([], {}), list(chain.from_iterable(filter(None, values)))
+            )
+            for part in inner.metadata:
+                raise SchemaError(
+                    f"{part!r} is in a list, so it cannot be metadata", f"name {name!r}"
+                )
+            offsets = offsets_of([len(value or ()) for value in values])
+            columns.leaves.extend(leaf.under(offsets, present) for leaf in inner.leaves)
+        else:
+            with concerning(f"column {name!r}"):
+                columns.leaves.append(self._leaf(values, present))
+
+    def _leaf(self, values: list[Any], present: Array | None) -> Leaf:
+        dtype = _common(self._dtypes)
+        if self._form is not np.ndarray:
+            return Leaf(self._path, dtype, _elements(values, dtype), (present,))
+        shape = self._shape or ()
+        blank = np.full((0, *shape) if self._is_ragged else shape, _zero(dtype), dtype)
+        arrays = [blank if value is None else cast_exactly(value, dtype) for value in values]
+        if not self._is_ragged:
+            return array_leaf(self._path, np.stack([blank, *arrays])[1:], present)
+        items = array_leaf(self._path, np.concatenate([blank, *arrays]))
+        return items.under(offsets_of(list(map(len, arrays))), present)
+
+
+def _is_int(value: object) -> bool:
+    return type(value) is int
+
+
+def _mixed(kinds: Any) -> SchemaError:
+    return SchemaError(
+        f"it holds both {' and '.join(sorted(kinds))}",
+        "convert them to one type, or put the column in the metadata",
+    )
+
+
+def _normalized(values: list[Any]) -> tuple[list[Any], set[type]]:
+    if not (types := set(map(type, values))) <= _PLAIN:
+        values = [value if type(value) in _PLAIN else _plain(value) for value in values]
+        types = set(map(type, values))
+    return values, types
+
+
+def _plain(value: Any) -> Any:
+    """The value as one of the plain types, a NumPy scalar or a NumPy array."""
+    pandas = sys.modules.get("pandas")
+    if pandas and (value is pandas.NA or value is pandas.NaT):
+        return None
+    if isinstance(value, np.generic) and value.dtype.kind not in "US":
+        return to_array(np.reshape(value, 1))[0]
+    if isinstance(value, datetime.date | datetime.timedelta):
+        return _time(value)
+    for types, convert in _CONVERSIONS:
+        if isinstance(value, types):
+            return convert(value)
+    if isinstance(value, ragged.Ragged) or getattr(value, "dtype", None) == BYTES:
+        return list(value)
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        return to_array(value) if np.ndim(value) else _plain(np.asarray(value)[()])
+    raise SchemaError(
+        f"a {type(value).__name__} cannot be stored", "convert it to a number, text or bytes"
+    )
+
+
+_CONVERSIONS: list[tuple[Any, Any]] = [
+    (str, str.__str__),
+    (bytes | bytearray | memoryview, bytes),
+    (int, int),
+    (float, float),
+    (list | tuple | range, list),
+    (Mapping, dict),
+]
+
+
+def _time(value: Any) -> Any:
+    if hasattr(value, "to_numpy"):  # Of pandas, which has nanoseconds.
+        return value.to_numpy()
+    if isinstance(value, datetime.timedelta):
+        return np.timedelta64(value)
+    if getattr(value, "tzinfo", None):
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    return np.datetime64(value)
+
+
+def _of_any_width(dtype: DType) -> DType:
+    return {"U": TEXT, "T": TEXT, "S": BYTES}.get(dtype.kind, dtype)
+
+
+def _common(dtypes: set[DType]) -> DType:
+    """The dtype for values of all these. An integer that it cannot hold is refused later."""
+    kinds = set(map(kind, dtypes))
+    if dtypes and (same := widest(dtypes)) is not None:
+        return same
+    if kinds and kinds <= set("Mm"):
+        return np.result_type(*dtypes)
+    if kinds == set("iu"):
+        return _UINT64 if _UINT64 in dtypes else np.result_type(*dtypes)
+    return _DTYPES[complex] if "c" in kinds else _FLOAT64
+
+
+def _zero(dtype: DType) -> Any:
+    return np.array(b"", BYTES) if dtype == BYTES else np.zeros((), dtype)
+
+
+def _elements(values: list[Any], dtype: DType) -> Any:
+    zero = _zero(dtype)[()]
+    values = [zero if value is None else value for value in values]
+    if dtype.kind in "TO":
+        return ragged.to_stored(
+            cast_exactly(to_array(np.fromiter(values, BYTES, len(values))), dtype)
+        )
+    if dtype.kind in "Mm":
+        return np.array([cast_exactly(np.reshape(value, 1), dtype)[0] for value in values], dtype)
+    integers = [int(value) for value in values if isinstance(value, int | np.integer)]
+    if kind(dtype) in "iu":
+        values, bounds = integers, np.iinfo(dtype)
+        wrong = (
+            n
+            for n in (min(values, default=0), max(values, default=0))
+            if not bounds.min <= n <= bounds.max
+        )
+    else:
+        wrong = (n for n in integers if abs(n) > 2**53 and (abs(n) >= 2**1023 or float(n) != n))
+    for number in wrong:
+        raise SchemaError(
+            f"its other values make it {dtype}, which cannot hold the integer {number!r:.40}",
+            "convert the column to floats or to text yourself",
+        )
+    return np.array(values, dtype)

@@ -1,0 +1,208 @@
+"""Parquet, Arrow and JSON Lines files."""
+
+import gzip
+import io
+import json
+import os
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.feather as feather
+import pyarrow.parquet as pq
+import pytest
+
+import mds
+from mds import Field, MultiDataSet, Ragged
+from mds.cli import main
+from tests.support import speech, text, web
+
+ROWS = [{"text": "é\u2028猫", "score": 1, "tokens": [1, 2]}, {"text": "", "score": 0.5}]
+EXPECTED = MultiDataSet(
+    {
+        "text": text("é\u2028猫", ""),
+        "score": [1.0, 0.5],
+        "tokens": Field(Ragged([1, 2], [0, 2, 2]), mask=[True, False]),
+    }
+)
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS).encode()
+
+
+def arrow_stream(table, path):
+    with pa.ipc.new_stream(str(path), table.schema) as writer:
+        writer.write_table(table)
+
+
+def json_lines(table, path):
+    path.write_text("".join(json.dumps(row) + "\n" for row in table.to_pylist()))
+
+
+WRITERS = {
+    "parquet": pq.write_table,
+    "feather": feather.write_feather,
+    "arrow": arrow_stream,
+    "jsonl": json_lines,
+}
+
+
+@pytest.fixture(params=WRITERS)
+def write(request, tmp_path):
+    def write(name, table):
+        WRITERS[request.param](pa.table(table), path := tmp_path / f"{name}.{request.param}")
+        return path
+
+    return write
+
+
+def test_paths_patterns_folders_urls_and_file_objects(write, tmp_path):
+    for number in (2, 10):
+        path = write(number, {"n": [number]})
+    (tmp_path / "_SUCCESS").touch()
+    (tmp_path / "state.json").write_text("{}")
+    with web.server(tmp_path) as server:
+        for paths in (
+            tmp_path,
+            tmp_path / "[0-9]*",
+            f"local://{tmp_path}",
+            [path.with_stem("2"), f"{server.url}/{path.name}"],
+        ):
+            assert mds.read_table(paths) == MultiDataSet({"n": [2, 10]})
+    assert mds.read_table(io.BytesIO(path.read_bytes())) == MultiDataSet({"n": [10]})
+    for missing in ("a.parquet", "*.csv"):
+        with pytest.raises(FileNotFoundError, match=re.escape(missing)):
+            mds.read_table(tmp_path / missing)
+
+
+def test_files_agree_on_each_columns_type(write, tmp_path):
+    write("a", {"score": [1], "note": [None], "kind": ["z"]})
+    write("b", {"kind": ["y"], "score": [0.5], "note": ["n"], "new": [[1]]})
+    expected = {
+        "score": [1.0, 0.5],
+        "note": Field(text("", "n"), mask=[False, True]),
+        "kind": Field([1, 0], classes=["y", "z"]),
+        "new": Field(Ragged([1], [0, 0, 1]), mask=[False, True]),
+    }
+    calls = []
+    data = mds.read_table(
+        tmp_path,
+        classes="kind",
+        out=tmp_path / "set.mds",
+        progress=lambda *call: calls.append(call),
+    )
+    assert mds.diff(data, MultiDataSet(expected)) == []
+    assert calls[0][0] < calls[-1][0] == calls[-1][1]
+
+
+@pytest.mark.parametrize(
+    ("score", "words"),
+    [
+        ("high", r"'score'.*(b\.\w+;|text)"),
+        (2**53 + 1, r"b\.\w+: (row 0|line 1): column 'score'.*9007199254740993"),
+    ],
+)
+def test_files_that_cannot_agree_are_named(write, tmp_path, score, words):
+    paths = [write("a", {"score": [0.5], "id": [1]}), write("b", {"score": [score], "id": [2]})]
+    with pytest.raises(mds.SchemaError, match=words):
+        mds.read_table(paths, out=tmp_path / "set.mds")
+    assert sorted(tmp_path.iterdir()) == paths
+    assert mds.read_table(paths, fields="id") == MultiDataSet({"id": [1, 2]})
+
+
+def test_fields_reach_into_structs(write):
+    path = write("a", {"audio": [{"rate": 8, "path": "p"}], "y": [1], "other": [2]})
+    assert mds.read_table(path, fields="audio.rate", labels="y") == MultiDataSet(
+        {"audio.rate": [8]}, {"y": [1]}
+    )
+    with pytest.raises(mds.SchemaError, match=r"a\.\w+: fields: there is no column 'typo'"):
+        mds.read_table(path, fields="typo")
+
+
+def test_a_cut_file_is_named_and_the_old_set_stays(write, tmp_path):
+    path = write("a", {"text": [str(n) for n in range(1000)]})
+    path.write_bytes(path.read_bytes()[:-20])
+    speech().save(out := tmp_path / "set.mds")
+    with pytest.raises((mds.CorruptFileError, mds.FormatError), match=path.name):
+        mds.read_table(path, out=out)
+    assert mds.load(out) == speech()
+
+
+def test_damage_to_our_own_parquet_is_found(tmp_path):
+    mds.write_parquet(MultiDataSet(np.arange(1000.0)), path := tmp_path / "a.parquet")
+    data = bytearray(path.read_bytes())
+    data[2000] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(mds.CorruptFileError, match=r"a\.parquet is damaged"):
+        mds.read_table(path)
+
+
+def test_an_interrupted_export_leaves_nothing(tmp_path):
+    def stop(done, total):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        mds.write_parquet(speech(), tmp_path / "a.parquet", progress=stop)
+    assert not os.listdir(tmp_path)
+
+
+def test_a_column_in_the_names_of_folders_is_not_lost_in_silence(tmp_path):
+    pq.write_to_dataset(pa.table({"year": [1, 2], "x": [3, 4]}), tmp_path, ["year"])
+    with pytest.warns(UserWarning, match="'year', which is not read"):
+        mds.read_table(tmp_path / "**/*.parquet")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        LINES,
+        LINES.rstrip(),
+        b"\xef\xbb\xbf" + LINES,
+        LINES.replace(b"\n", b"\r\n"),
+        b"\n \n" + LINES.replace(b"\n", b" \n\n"),
+        gzip.compress(LINES),
+    ],
+    ids=["clean", "no last newline", "BOM", "CRLF", "blank lines", "gzip"],
+)
+def test_json_lines_as_users_save_it(data):
+    assert mds.diff(mds.read_table(io.BytesIO(data)), EXPECTED) == []
+
+
+def test_json_lines_as_python_writes_it():
+    data = mds.read_table(io.BytesIO(json.dumps({"x": [np.nan, np.inf]}).encode()))
+    assert data == MultiDataSet({"x": Ragged([np.nan, np.inf], [0, 2])})
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (LINES + b'\n{"text": "cut', "line 4: .*not valid JSON"),
+        (LINES + b'\n{"text": 3}', "line 4: column 'text': it holds both numbers and text"),
+        (b'{"a": 1, "a": 2}', "line 1: the key 'a' appears twice"),
+        (b'{"a": 1}\n[1]', "line 2: .*not a JSON object"),
+        (b'{"a": 1}\n{"a": "\xe9"}', "line 2: .*not UTF-8"),
+        (b'{"a": ' + b"[" * 10**5, "line 1: .*not valid JSON"),
+        (b'{"a": ' + b"[" * 30 + b"]" * 30 + b"}", "line 1: .*nest deeper"),
+        (json.dumps(ROWS).encode(), "one JSON document.*json.load"),
+        (json.dumps(ROWS[0], indent=2).encode(), "one JSON document"),
+        (b"text,label\nhello,1\n", "CSV.*read_csv"),
+        (LINES.decode().encode("utf-16"), "UTF-16"),
+        (gzip.compress(LINES)[:-9], "cut short"),
+        (b"\x28\xb5\x2f\xfd", "zstd -d"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_bad_line_is_named(tmp_path, data, words):
+    (path := tmp_path / "a.jsonl").write_bytes(data)
+    with pytest.raises(mds.MdsError, match=rf"a\.jsonl.*{words}"):
+        mds.read_table(path, out=tmp_path / "set.mds")
+    assert os.listdir(tmp_path) == ["a.jsonl"]
+
+
+def test_the_command_both_ways(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.jsonl").write_bytes(LINES)
+    assert not main(
+        ["import", "table", "a.jsonl", "--label", "score", "--metadata", "text", "-o", "a.zarr"]
+    )
+    assert not main(["convert", "a.zarr", "-o", "a.parquet", "--compression", "zstd"])
+    expected = mds.from_table(ROWS, labels="score", metadata="text")
+    assert mds.load("a.zarr") == mds.read_table("a.parquet") == expected

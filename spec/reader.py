@@ -16,6 +16,8 @@ from xxhash import xxh3_64_intdigest as checksum
 
 MAGIC = b"\x89MDS\r\n\x1a\n"
 DTYPE = r"bool|u?int\d+|b?float\d\d|complex(64|128)|(datetime|timedelta)64(\[\w+\])?|[US][1-9]\d*"
+STRINGS = {"text": lambda data: str(data, "utf-8"), "bytes": bytes}
+FEATURES = {"text", "bytes", "ragged-masks", "itemless-parts"}
 
 
 def check(ok, problem):
@@ -26,15 +28,15 @@ def check(ok, problem):
 def read(path):
     """Return the schema, with `examples`, `attrs`, `metadata` and each field's arrays filled in."""
     schema, parts = read_manifest(Path(path).read_bytes())
-    check(schema["requires"] == [], "unknown required feature: upgrade")
+    check(set(schema["requires"]) <= FEATURES, "unknown required feature: upgrade")
     fields, attrs = schema["fields"], msgpack.decode(b64decode(schema["attrs"]))
     check(isinstance(attrs, dict) and is_plain(attrs), "attrs are not a plain map")
     check(len({f["name"] for f in fields}) == len(fields), "repeated name")
     check(re.fullmatch("(feature)*(label)*", "".join(f["role"] for f in fields)), "order of roles")
     check(all(len(layout["fields"]) == len(fields) for _, layout, _ in parts), "layout's fields")
     for i, field in enumerate(fields):  # In array order, as each takes the next runs of a part.
-        stored = [(rows, layout["fields"][i], runs) for rows, layout, runs in parts]
-        field["values"], field["offsets"], field["mask"] = read_field(field, stored)
+        check_field(field, schema["requires"])
+        read_field(field, [(rows, layout["fields"][i], runs) for rows, layout, runs in parts])
     metadata = []
     for rows, layout, runs in parts:
         if layout["metadata"]:
@@ -107,11 +109,15 @@ def read_parts(data, at, cuts):
     check(at == cuts[0] and not [*runs, *blocks], "unclaimed bytes or entries")
 
 
+def numpy_type(dtype):
+    check(dtype in STRINGS or re.fullmatch(DTYPE, dtype), "unknown dtype")
+    return np.dtype(object if dtype in STRINGS else dtype)
+
+
 def read_array(runs, dtype, shape):
     """Decode the next run of a part."""
-    check(re.fullmatch(DTYPE, dtype), "unknown dtype")
     [(count, blocks)] = islice(runs, 1)
-    entry, joined = np.dtype(dtype).itemsize * math.prod(shape), []
+    entry, joined = numpy_type(dtype).itemsize * math.prod(shape), []
     check(sum(block[2] for block in blocks) == count * entry, "blocks do not add up to the array")
     for stored, digest, size, codec in blocks:
         check(checksum(stored) == digest, "checksum of a block")
@@ -124,6 +130,8 @@ def read_array(runs, dtype, shape):
 
 def read_values(runs, rows, dtype, shape, depth):
     """Decode the items and offsets of one field in one part."""
+    if dtype in STRINGS:
+        return read_strings(runs, rows, dtype, shape, depth)
     items = read_array(runs, dtype, shape)
     levels = [read_array(runs, "int64", []) for _ in range(depth)]
     counts = [len(level) - 1 for level in levels] + [len(items)]
@@ -133,50 +141,81 @@ def read_values(runs, rows, dtype, shape, depth):
     return items, levels
 
 
-def read_field(field, parts):
-    """Check a field of the schema, convert each part's arrays to it, and join them."""
+def read_strings(runs, rows, dtype, shape, depth):
+    """Strings are ragged bytes, with one or two levels below the field's own."""
+    data, levels = read_values(runs, rows, "uint8", [], depth + (2 if shape else 1))
+    check(not shape or all(np.diff(levels[depth]) == math.prod(shape)), "strings in an item")
+    strings = [STRINGS[dtype](data[a:b]) for a, b in pairwise(levels[-1])]
+    return np.array(strings, object).reshape(len(levels[depth]) - 1, *shape), levels[:depth]
+
+
+def check_field(field, requires):
     shape, depth, mask, time = field["shape"], field["depth"], field["mask"], field["time_axis"]
-    check(re.fullmatch(DTYPE, field["dtype"]), "unknown dtype")
-    dtype, classes, pad = np.dtype(field["dtype"]), field["classes"], field["pad_value"]
+    dtype, classes = numpy_type(field["dtype"]), field["classes"]
     check(0 <= depth <= 16 and 1 + depth + len(shape) <= 32, "too many levels or axes")
     check(dtype.itemsize * math.prod(n or 1 for n in shape) <= 2**30, "item is too large")
-    check(depth == 0 or (mask, time) == (None, None), "ragged field has a mask or time axis")
-    check(time is None or 1 <= time <= len(shape), "no such time axis")
+    check(time is None or (depth == 0 and 1 <= time <= len(shape)), "no such time axis")
     check(classes is None or (dtype.kind in "iu" and len({*classes}) == len(classes)), "classes")
-    default = bytes(dtype.itemsize) if classes is None else b"\xff" * dtype.itemsize  # 0 or -1
-    [fill] = np.frombuffer(default if pad is None else b64decode(pad), dtype)
+    check(field["dtype"] not in STRINGS or field["dtype"] in requires, "strings are not required")
+    if mask:
+        check(re.match("bool|u?int|b?float", mask["dtype"]), "type of the mask")
+        check(mask.get("depth", 0) in ((0, 1) if depth else (0,)), "depth of the mask")
+        check(depth == 0 or mask["shape"] == [], "ragged field's mask has axes")
+        check(depth == 0 or "ragged-masks" in requires, "ragged masks are not required")
+
+
+def read_field(field, parts):
+    """Convert each part's arrays to a field of the schema, and put them in it, joined."""
+    shape, depth, mask, time = field["shape"], field["depth"], field["mask"], field["time_axis"]
+    dtype, classes, pad = numpy_type(field["dtype"]), field["classes"], field["pad_value"]
+    if field["dtype"] in STRINGS:
+        fill = np.array(STRINGS[field["dtype"]](b64decode(pad or "")), object)
+    else:
+        default = bytes(dtype.itemsize) if classes is None else b"\xff" * dtype.itemsize  # 0 or -1
+        [fill] = np.frombuffer(default if pad is None else b64decode(pad), dtype)
     for key in ["shape", "dtype"] if dtype.kind in "US" else ["shape"]:
         check(not parts or any(p[1][key] == field[key] for p in parts), f"no part has the {key}")
-    check(not mask or re.match("bool|u?int|b?float", mask["dtype"]), "type of the mask")
     aligned = mask and align(mask["shape"], shape, time)
     values, offsets = [np.empty((0, *shape), dtype)], [[0] for _ in range(depth)]
-    masks = mask and [np.empty((0, *mask["shape"]), mask["dtype"])]
+    masks = mask and [np.empty((0, *mask["shape"]), numpy_type(mask["dtype"]))]
     for rows, stored, runs in parts:
         items, levels = read_values(runs, rows, stored["dtype"], stored["shape"], depth)
         for joined, level in zip(offsets, levels, strict=True):
             joined += (level[1:] + joined[-1]).tolist()  # Each part counts from 0.
-        values.append(widen(items, dtype))
-        for axis, (own, size) in enumerate(zip(stored["shape"], shape, strict=True), 1):
-            if own != size:
-                check(own < size and axis == time and mask and aligned[axis - 1] == size, "shape")
-                check(pad or classes is None or dtype.kind == "i", "unsigned pad of -1")
-                values[-1] = extend(values[-1], shape, fill)
+        if len(items):  # An itemless part may have any type and shape.
+            values.append(widen(items, stored["dtype"], field["dtype"]))
+            for axis, (own, size) in enumerate(zip(stored["shape"], shape, strict=True), 1):
+                if own != size:
+                    check(own < size and axis == time, "shape")
+                    check(mask and aligned[axis - 1] == size, "padding that no mask marks")
+                    check(pad or classes is None or dtype.kind == "i", "unsigned pad of -1")
+                    values[-1] = extend(values[-1], shape, fill)
         check(mask or not stored["mask"], "mask that the schema lacks")
         if mask:
-            flags = read_mask(runs, rows, stored, time, np.dtype(mask["dtype"]))
-            unpadded = np.where(np.equal(stored["shape"], shape), aligned, stored["shape"])
-            flags = extend(np.broadcast_to(flags, (rows, *unpadded)), aligned, 0)
-            masks.append(flags.reshape(rows, *mask["shape"]))
-    return np.concatenate(values), offsets, mask and np.concatenate(masks)
+            flags = read_mask(runs, rows, stored, field, levels)
+            if depth == 0:
+                unpadded = np.where(np.equal(stored["shape"], shape), aligned, stored["shape"])
+                flags = extend(np.broadcast_to(flags, (rows, *unpadded)), aligned, 0)
+            masks.append(flags.reshape(len(flags), *mask["shape"]))
+    field["values"], field["mask"] = np.concatenate(values), mask and np.concatenate(masks)
+    field["offsets"] = offsets
+    field["mask_offsets"] = offsets[0] if mask and mask.get("depth") else None
 
 
-def read_mask(runs, rows, stored, time, dtype):
-    """Return a part's mask in its aligned shape, or a one if it has none."""
-    if not stored["mask"]:
-        return np.ones((), dtype)
-    mask, _ = read_values(runs, rows, stored["mask"]["dtype"], stored["mask"]["shape"], depth=0)
-    mask = mask.astype(dtype) if mask.dtype == bool else widen(mask, dtype)
-    return mask.reshape(rows, *align(stored["mask"]["shape"], stored["shape"], time))
+def read_mask(runs, rows, stored, field, levels):
+    """Return a part's mask, or ones: aligned if it is dense, else in the schema's form."""
+    own, dtype = stored["mask"], field["mask"]["dtype"]
+    per_step, shape = field["mask"].get("depth", 0), [] if levels else stored["shape"]
+    flags, steps = np.ones((rows, *align([], shape, None)), dtype), []
+    if own:
+        check(own.get("depth", 0) in (0, per_step), "mask is deeper than the schema's")
+        check(not levels or own["shape"] == [], "ragged field's mask has axes")
+        flags, steps = read_values(runs, rows, own["dtype"], own["shape"], own.get("depth", 0))
+        check(not steps or np.array_equal(steps[0], levels[0]), "mask has other lengths")
+        any_type = own["dtype"] == "bool" or (len(levels) == 1 and len(flags) == 0)  # Itemless.
+        flags = flags.astype(dtype) if any_type else widen(flags, own["dtype"], dtype)
+        flags = flags.reshape(len(flags), *align(own["shape"], shape, field["time_axis"]))
+    return np.repeat(flags, np.diff(levels[0])) if per_step and not steps else flags
 
 
 def align(mask, shape, time):
@@ -187,10 +226,12 @@ def align(mask, shape, time):
     return [mask[0] if mask and axis == time else 1 for axis in range(1, len(shape) + 1)]
 
 
-def widen(array, dtype):
-    kinds = {d.kind.replace("V", "f") for d in (array.dtype, dtype)}  # "V" is bfloat16's kind.
-    check(array.dtype == dtype or (len(kinds) == 1 and array.itemsize < dtype.itemsize), "cast")
-    return array.astype(dtype)
+def widen(array, own, dtype):
+    old, new = array.dtype, numpy_type(dtype)
+    same_family = old.kind.replace("V", "f") == new.kind.replace("V", "f")  # "V" is bfloat16's.
+    to_strings = (old.kind, dtype) in [("U", "text"), ("S", "bytes")]
+    check(own == dtype or to_strings or (same_family and old.itemsize < new.itemsize), "cast")
+    return array.astype(new)
 
 
 def extend(array, shape, fill):

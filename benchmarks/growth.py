@@ -39,6 +39,10 @@ CASES = {
         "tokens({size}).save('{folder}/set.mds', sync=False)",
         "ds = mds.load('{folder}/set.mds'); before += ds.nbytes",
     ),
+    "Parquet of documents to .mds": (
+        "write_documents('{folder}/set.parquet', {size})",
+        "mds.read_table('{folder}/set.parquet', out='{folder}/out.mds', sync=False)",
+    ),
     "merge of 16 files": (
         """
         for number, shard in enumerate(unequal_shards({size}, 16)):

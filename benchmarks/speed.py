@@ -12,7 +12,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import mds
-from benchmarks import workloads
+from benchmarks import tables, workloads
 from benchmarks.measure import compare, drop_from_cache, each_of, remove
 from benchmarks.peers import OTHERS, Npy, Npz, Zarr
 from benchmarks.workloads import arrays_of, epoch
@@ -302,6 +302,8 @@ JOBS = {
     "memory": memory,
     "compression": compression,
     "zarr": zarr,
+    "text": tables.text,
+    "parquet": tables.parquet,
     "opening": opening,
     "imports": imports,
     "peers": peers,

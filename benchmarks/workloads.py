@@ -48,6 +48,34 @@ def tokens(size):
     return _ragged(size, 5, 128, (), np.int32)
 
 
+def documents(size, seed=0):
+    """A pyarrow table of texts of about 2 kB, with an id. One in four is not all ASCII."""
+    import pyarrow as pa
+
+    random = np.random.default_rng(seed)
+    letters = np.array(list("etaoinshrdlcumwfgypbvk"))
+    words = np.array(["".join(random.choice(letters, n)) for n in random.integers(1, 10, 30_000)])
+    # Pieces of one long stream of words, whose frequencies follow Zipf's law.
+    stream = " ".join(words[(random.zipf(1.1, 4_000_000) - 1) % len(words)])
+    lengths = random.lognormal(7.3, 0.8, size // 2040).clip(20, 10**5).astype(int)
+    starts = random.integers(0, len(stream) - 10**5, len(lengths))
+    texts = [
+        stream[start : start + length] + "\N{RIGHT SINGLE QUOTATION MARK}" * (start % 4 == 0)
+        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True)
+    ]
+    return pa.table({"text": texts, "id": np.arange(len(texts))})
+
+
+def write_documents(path, size):
+    """One Parquet file as pyarrow writes it by default, with a row group for each 100 MB."""
+    import pyarrow.parquet as pq
+
+    table = documents(min(size, 100 * MB))
+    with pq.ParquetWriter(path, table.schema) as writer:
+        for _ in range(max(1, size // (100 * MB))):
+            writer.write_table(table)
+
+
 def unequal_shards(size, count):
     """Shards of `wide` whose T runs from 150 to 200."""
     steps = np.linspace(150, 200, count).round().astype(int)

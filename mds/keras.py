@@ -93,7 +93,7 @@ class _KerasBatches(_PyDataset):  # type: ignore[misc]
             raise IndexError(f"batch {index} is out of range for {len(self)} batches")
         self._has_read_last |= index % len(self) == len(self) - 1
         batch = read_batch(self._source, self._epoch.batch(index % len(self)), pad=True)
-        inputs = {name: _time_second(batch, key) for name, key in self._inputs.items()}
+        inputs = {name: _as_input(_time_second(batch, key)) for name, key in self._inputs.items()}
         if not self._outputs:
             return (inputs,)
         targets, weights = {}, {}
@@ -126,7 +126,13 @@ def _input(schema: Schema, name: str) -> Key:
     choices |= {field.name: field.values_key for field in schema.fields}
     if name not in choices:
         raise SchemaError(f"inputs: there is no input {name!r}", f"choose among {list(choices)}")
-    return choices[name]
+    key = choices[name]
+    if key in schema.string_columns and _keras.backend.backend() != "tensorflow":
+        raise SchemaError(
+            f"inputs: {name!r} is {schema.column(key)}, which Keras takes only on TensorFlow",
+            "name the other inputs",
+        )
+    return key
 
 
 def _check_weights(field: FieldSchema) -> None:
@@ -144,11 +150,16 @@ def _check_weights(field: FieldSchema) -> None:
 
 def _time_second(batch: Memory, key: Key) -> Array:
     field, array = batch.schema[key.field], batch.arrays[key]
-    if is_string(array.dtype):
-        array = array.astype(object)  # TensorFlow does not know NumPy's own type for text.
     if field.time_axis is None or array.ndim <= len(field.shape):
         return np.asarray(array)
     return np.ascontiguousarray(np.moveaxis(array, field.time_axis, 1))
+
+
+def _as_input(array: Array) -> Any:
+    """Keras knows neither of NumPy's types for strings, and only TensorFlow has tensors of them."""
+    if not is_string(array.dtype):
+        return array
+    return _keras.ops.convert_to_tensor(array.astype(object), "string")
 
 
 def _weighted(batch: Memory, field: FieldSchema) -> tuple[Array, Array]:

@@ -22,7 +22,7 @@ FRAMEWORKS = {"keras": "mds/keras.py", "ray": "mds/ray/__init__.py", "torch": "m
 # Users get these from a call, so their constructors are private.
 NEVER_BUILT = {"LazyDataSet", "Loader", "Batch"}
 OPERATORS = {
-    *("__contains__", "__enter__", "__eq__", "__exit__"),
+    *("__arrow_c_stream__", "__contains__", "__enter__", "__eq__", "__exit__"),
     *("__getitem__", "__iter__", "__len__", "__next__"),
 }
 

@@ -11,10 +11,9 @@ import xxhash
 from mds.core import messagepack
 from mds.core.dtypes import Array, Ints, as_bytes, canonical_bytes, dtype_name, is_string, kind
 from mds.core.field import pad_bytes
-from mds.core.ragged import Ragged, take, unnest
+from mds.core.ragged import Ragged, from_stored, take, unnest
 from mds.core.schema import METADATA, FieldSchema, Key, Schema
 from mds.core.sources.base import Source
-from mds.core.sources.decoding import decoded
 from mds.core.sources.streaming import portions, stream
 
 
@@ -100,7 +99,9 @@ def _column_differences(
             if not count and unequal.any():
                 first = int(unequal.argmax())
                 one = range(first, first + 1)
-                pair = (decoded(take(side, one), a.schema, key) for side in (ours, theirs))
+                pair = (
+                    from_stored(take(side, one), *a.schema.column(key)) for side in (ours, theirs)
+                )
                 contrast = _contrast(*pair, key=key)
                 example = f"first at row {rows[first]}: {contrast}"
             count += int(unequal.sum())

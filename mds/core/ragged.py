@@ -228,6 +228,15 @@ def to_stored(values: Values) -> Any:
     return nest_strings(levels, items.shape, *strings.join(items))
 
 
+def from_stored(stored: Any, dtype: DType, shape: tuple[int, ...], depth: int) -> Any:
+    """The inverse of `to_stored`."""
+    if not is_string(dtype):
+        return stored
+    levels, data = unnest(stored)
+    items = strings.split(levels[-1], data, dtype).reshape(len(levels[depth]) - 1, *shape)
+    return nest(levels[:depth], items)
+
+
 def nest_strings(levels: list[Ints], shape: tuple[int, ...], offsets: Ints, data: Array) -> Any:
     """The stored form of an array of strings of this shape, under these ragged levels."""
     count, *item_shape = shape

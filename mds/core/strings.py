@@ -5,13 +5,12 @@ NumPy is not asked to compare or measure text: it stops at a NUL, and counts cha
 
 import codecs
 from collections.abc import Iterator
-from itertools import pairwise
 
 import numpy as np
 
-from mds.core.dtypes import TEXT, Array, Bytes, DType, Ints
+from mds.core.dtypes import Array, Bytes, DType, Ints
 from mds.core.errors import SchemaError
-from mds.core.rows import in_budgets, offsets_of
+from mds.core.rows import as_index, in_budgets, offsets_of
 from mds.core.threads import PORTION_BYTES
 
 # What Python spends on a string, besides its content.
@@ -44,15 +43,21 @@ def join(strings: Array) -> tuple[Ints, Bytes]:
 
 def split(offsets: Ints, data: Bytes, dtype: DType) -> Array:
     """The inverse of `join`, as a flat array."""
-    strings = np.empty(len(offsets) - 1, TEXT if dtype.kind == "T" else dtype)
-    view = np.ascontiguousarray(data).data
-    for some in in_budgets(np.diff(offsets) + _OBJECT_BYTES, PORTION_BYTES):
-        spans = pairwise(offsets[some.start : some.stop + 1].tolist())
-        if dtype.kind == "T":
-            strings[some.start : some.stop] = [str(view[a:b], "utf-8") for a, b in spans]
-        else:
-            strings[some.start : some.stop] = [bytes(view[a:b]) for a, b in spans]
-    return strings
+    return of_spans(np.ascontiguousarray(data), offsets[:-1], np.diff(offsets), dtype)
+
+
+def of_spans(buffer: Bytes, starts: Ints, sizes: Ints, dtype: DType) -> Array:
+    """The string at each start. Text that is not UTF-8 is a `UnicodeDecodeError`."""
+    if len(sizes) > 1 and sizes.sum() + len(sizes) * _OBJECT_BYTES > PORTION_BYTES:
+        strings = np.empty(len(sizes), dtype)
+        for rows in in_budgets(sizes + _OBJECT_BYTES, PORTION_BYTES):
+            some = as_index(rows)
+            strings[some] = of_spans(buffer, starts[some], sizes[some], dtype)
+        return strings
+    view, spans = buffer.data, zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+    if dtype.kind == "T":
+        return np.array([str(view[a:b], "utf-8") for a, b in spans], dtype)
+    return np.fromiter((bytes(view[a:b]) for a, b in spans), dtype, len(sizes))
 
 
 def is_utf8(offsets: Ints, data: Bytes) -> bool:

@@ -8,9 +8,9 @@ import os
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
-from itertools import chain, count, islice
+from itertools import chain, islice
 from queue import Empty, SimpleQueue
 from threading import Thread, get_ident
 from typing import Generic, TypeVar
@@ -64,10 +64,30 @@ def ordered_map(
         raise
 
 
-def read_ahead(items: Iterator[T]) -> Iterator[T]:
-    """The items, none of which may be None, with the next few taken on a thread meanwhile."""
-    with closing(ordered_map(lambda _: next(items, None), count(), threads=1)) as taken:
-        yield from iter(taken.__next__, None)
+def chain_ahead(streams: Iterable[Iterator[T]], ahead: int) -> Iterator[T]:
+    """`chain`, with the current stream and the next each some items ahead, on a thread of its own.
+
+    No item may be None.
+    """
+    started: deque[tuple[_Pool[T | None], Callable[[], T | None]]] = deque()
+    try:
+        for stream in chain(streams, [None]):
+            if stream is not None:
+                started.append((_Pool(1, caller_helps=False), partial(next, stream, None)))
+                pool, take = started[-1]
+                for _ in range(ahead):
+                    pool.submit(take)
+            if len(started) > (stream is not None):
+                pool, take = started[0]
+                while (item := pool.next_result()) is not None:
+                    pool.submit(take)
+                    yield item
+                pool.join()
+                started.popleft()
+    except BaseException:
+        for pool, _ in started:
+            pool.abandon(patience=60)
+        raise
 
 
 def run_all(

@@ -9,8 +9,7 @@ from mds.core.arguments import Count, checked
 from mds.core.dtypes import INT64, Array, cast_exactly, kind
 from mds.core.errors import SchemaError, concerning
 from mds.core.schema import FieldSchema, Role
-from mds.core.sources.base import Source
-from mds.core.sources.decoding import decoded_table
+from mds.core.sources.base import Source, take_arrays
 from mds.core.sources.memory import read_padded
 from mds.dataset.row_keys import ends
 from mds.dataset.sets import DataSet, source_of
@@ -124,7 +123,7 @@ def _dense(source: Source, field: FieldSchema) -> _Dense:
         spec = field.padded(values, mask)
     else:
         keys = source.schema.columns.keys() & {field.values_key, field.mask_key}
-        table = decoded_table(source.take(rows, keys), source.schema)
+        table = take_arrays(source, rows, keys)
         values, mask = table[field.values_key], table.get(field.mask_key)
     valid = spec.aligned_mask(mask, len(rows)).astype(bool)
     if spec.time_axis is not None:

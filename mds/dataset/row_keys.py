@@ -11,7 +11,6 @@ from mds.core.errors import SchemaError, concerning
 from mds.core.ragged import Ragged
 from mds.core.schema import FieldSchema
 from mds.core.sources.base import Source
-from mds.core.sources.decoding import read_column
 from mds.core.sources.streaming import stream
 from mds.dataset.views import Metadata
 
@@ -28,7 +27,7 @@ def codes(source: Source, criterion: Any, option: str) -> Ints | None:
                     f"field {field.name!r} is a sequence, {field.column}",
                     "name a field or give an array with one value for each example",
                 )
-            values = read_column(source, range(source.length), field.values_key)
+            values = source.take_decoded(range(source.length), field.values_key)
         else:
             values = _per_example(source, criterion)
         if isinstance(values, np.ndarray):

@@ -17,7 +17,7 @@ from mds.core.rows import Rows, to_rows
 from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema
 from mds.core.sources.base import Source
 from mds.core.sources.copying import materialize
-from mds.core.sources.memory import Memory, holding, read, read_batch
+from mds.core.sources.memory import Memory, holding, read_batch
 from mds.core.sources.selection import Selection
 from mds.core.sources.streaming import column_bytes, portions, total_bytes
 from mds.dataset import batching, building, row_keys
@@ -124,13 +124,13 @@ class DataSet(ABC):
     def __getitem__(self, index: Any) -> MultiDataSet:
         """The rows at an integer, a slice, integers or booleans. Axis 0 is always kept."""
         source = self._source
-        return in_memory(read(source, to_rows(index, source.length)))
+        return in_memory(read_batch(source, to_rows(index, source.length), pad=False))
 
     def __iter__(self) -> Iterator[MultiDataSet]:
         for rows in portions(self._source, self.schema.columns):
-            portion = read(self._source, rows)
+            portion = read_batch(self._source, rows, pad=False)
             for row in range(len(rows)):
-                yield in_memory(read(portion, range(row, row + 1)))
+                yield in_memory(read_batch(portion, range(row, row + 1), pad=False))
 
     def as_list(self) -> list[MultiDataSet]:
         """One set for each example."""
@@ -339,7 +339,7 @@ class MultiDataSet(DataSet):
         return self._source.arrays[key]
 
     def _selected(self, rows: Rows) -> Self:
-        return self._with(read(self._source, rows))
+        return self._with(read_batch(self._source, rows, pad=False))
 
     def _with(self, source: Memory) -> Self:
         result = object.__new__(type(self))

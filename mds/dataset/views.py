@@ -16,7 +16,6 @@ from mds.core.ragged import Ragged
 from mds.core.rows import is_single, to_rows
 from mds.core.schema import METADATA, FieldSchema, Key
 from mds.core.sources.base import Source
-from mds.core.sources.decoding import read_column
 from mds.core.sources.streaming import column_bytes, portions
 
 T = TypeVar("T")
@@ -129,7 +128,7 @@ class LazyArray(NDArrayOperatorsMixin):
         first, *rest = index if isinstance(index, tuple) and index else (index,)
         if first is Ellipsis:
             return self[:][index] if rest else self[:]
-        values = read_column(self._source, to_rows(first, len(self)), self._key)
+        values = self._source.take_decoded(to_rows(first, len(self)), self._key)
         if not rest:
             return values[0] if is_single(first) else values
         if isinstance(values, Ragged) and is_single(first):
@@ -147,7 +146,7 @@ class LazyArray(NDArrayOperatorsMixin):
 
     def __iter__(self) -> Iterator[Any]:
         for rows in portions(self._source, [self._key]):
-            yield from read_column(self._source, rows, self._key)
+            yield from self._source.take_decoded(rows, self._key)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.asarray(self[:], dtype)

@@ -11,8 +11,7 @@ from mds.core.display import counted
 from mds.core.dtypes import Array, is_string, kind, to_python
 from mds.core.ragged import Ragged
 from mds.core.schema import METADATA, FieldSchema
-from mds.core.sources.base import Source
-from mds.core.sources.decoding import decoded_table
+from mds.core.sources.base import Source, take_arrays
 from mds.report import blobs, words
 from mds.report.survey import step_axis
 from mds.report.tallies import Numbers, only_valid
@@ -90,7 +89,7 @@ def entries(source: Source, row: int, fields: tuple[FieldSchema, ...]) -> Iterat
     """They are read one by one, so only one is in memory at a time."""
     for field in fields:
         keys = [field.values_key, *[field.mask_key] * bool(field.mask)]
-        table = decoded_table(source.take(range(row, row + 1), keys), source.schema)
+        table = take_arrays(source, range(row, row + 1), keys)
         column, mask = table[field.values_key], table.get(field.mask_key)
         values, valid = column[0] if field.depth else column[0, ...], None
         if mask is not None and field.depth:

@@ -10,8 +10,7 @@ from mds.core.progress import Meter, Progress
 from mds.core.ragged import unnest
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema, Key, Schema
-from mds.core.sources.base import Source, Table
-from mds.core.sources.decoding import decoded_table
+from mds.core.sources.base import Source, Table, take_arrays
 from mds.core.sources.streaming import column_bytes, portions
 from mds.report import tallies
 from mds.report.tallies import Balance, ClassCounter, Numbers
@@ -171,7 +170,7 @@ def survey(source: Source, *, with_values: bool, progress: Progress | None = Non
 
     meter = Meter(progress, source.length)
     for rows in portions(source, keys()):
-        table = decoded_table(source.take(rows, keys()), source.schema)
+        table = take_arrays(source, rows, keys())
         for figures in fields:
             figures.add(rows, table)
         meter.advance(len(rows))

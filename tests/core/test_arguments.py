@@ -24,6 +24,7 @@ GOOD = {
     "diff": {"a": DATA, "b": DATA},
     "equals": {"other": DATA},
     "from_rows": {"rows": [[1], [2, 3]]},
+    "from_table": {"table": {"x": [1]}, "out": "new.mds"},
     "load_state_dict": {"state": DATA.batches(2).state_dict()},
     "memory_footprint": {},
     "merge": {"sources": "set.mds", "out": "new.mds"},
@@ -34,6 +35,7 @@ GOOD = {
     "read_mnist": {"folder": "."},
     "read_nd4j": {"source": ROOT / "fixtures/nd4j/multi-masks.bin"},
     "read_sequences": {"path": "words.txt"},
+    "read_table": {"paths": "rows.jsonl", "out": "new.mds"},
     "read_vectors": {"paths": "vectors.txt"},
     "recover": {"source": "set.mds", "out": "new.mds"},
     "replace": {},
@@ -45,6 +47,7 @@ GOOD = {
     "split": {"sizes": [6, 6]},
     "verify": {"source": "set.mds"},
     "write_nd4j": {"ds": mds.MultiDataSet(**ARRAYS), "target": "new.nd4j"},
+    "write_parquet": {"ds": DATA, "target": "new.parquet"},
     "mds.load": {"sources": "set.mds"},
     "mds.open": {"sources": "set.mds"},
     "load": {},
@@ -59,6 +62,7 @@ def inputs(tmp_path_factory):
     (folder / "train-images-idx3-ubyte").write_bytes(b"\0\0\x08\x03" + b"\0\0\0\x01" * 3 + b"\x07")
     (folder / "train-labels-idx1-ubyte").write_bytes(b"\0\0\x08\x01\0\0\0\x01\x07")
     (folder / "vectors.txt").write_text("key [ 1.5 2 ]\n")
+    (folder / "rows.jsonl").write_text('{"x": 1}')
     (folder / "words.txt").write_text("1\ttwo words\n")
     return folder
 

@@ -1,9 +1,11 @@
 """The report and the notebook table in a real Chromium."""
 
+import io
 import shutil
 
 import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import mds
@@ -62,6 +64,15 @@ def test_the_browser_decodes_an_image_to_its_pixels(show, page):
     show(mds.MultiDataSet(images))
     drawn = np.reshape(page.locator("img").last.evaluate(PIXELS), (7, 5, 4))
     np.testing.assert_array_equal(drawn[:, :, :3], images[1])
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG"])
+def test_the_browser_shows_a_photo_that_is_stored_as_bytes(show, page, kind):
+    Image.new("RGB", (7, 5), (200, 100, 0)).save(file := io.BytesIO(), kind)
+    show(mds.from_table({"photo": [file.getvalue()]}))
+    drawn = np.reshape(page.locator("img").evaluate(PIXELS), (5, 7, 4))
+    assert drawn[0, 0] == pytest.approx([200, 100, 0, 255], abs=3)
+    assert f"<{kind}, 7 \N{MULTIPLICATION SIGN} 5," in page.locator("#examples").inner_text()
 
 
 def test_bars_are_as_long_as_their_counts(show, page):

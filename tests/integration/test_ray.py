@@ -189,3 +189,10 @@ def test_a_wrong_argument_is_named(tmp_path, name, parameter):
     if name == "mds.ray.write":
         good = {"dataset": mds.ray.read(**good), "folder": tmp_path}
     check_refused(getattr(mds.ray, name.removeprefix("mds.ray.")), good, name, parameter)
+
+
+def test_strings_and_loss_masks_survive_map_batches(tmp_path):
+    data = mds.load(ROOT / "fixtures/v1_1/strings.mds")
+    data = data.replace(labels=dict(mds.load(ROOT / "fixtures/v1_1/ragged-masks.mds").fields))
+    dataset = mds.ray.read(data).map_batches(lambda batch: batch, batch_size=2)
+    assert mds.diff(mds.ray.write(dataset, tmp_path, block_bytes=16), data) == []

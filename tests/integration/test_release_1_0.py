@@ -1,12 +1,14 @@
 """Release 1.0, taken from git, on what this release writes."""
 
+import shutil
 import subprocess
 import sys
 
 import pytest
+from hypothesis import given
 
 import mds
-from tests.support import ROOT, pages
+from tests.support import ROOT, pages, strategies
 
 COMMIT = "2a53dfc"
 
@@ -51,3 +53,52 @@ def test_it_reads_and_replaces_a_store_and_a_shard_set(release, tmp_path, replac
     code = f"mds.verify(path); data = mds.load(path); print(data.fingerprint()); {replace}"
     assert release(code, path) == data.fingerprint()
     mds.verify(path)
+
+
+REFUSED = """
+def append(path):
+    mds.Writer(path, "a")
+for use in (mds.open, mds.verify, *[append] * path.endswith(".mds")):
+    try:
+        use(path)
+    except mds.UnsupportedVersionError as error:
+        assert "upgrade" in str(error)
+    else:
+        print(use.__name__, "took it")
+"""
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("fixtures/v1_1/*.[mz]*[sr]")), ids=lambda path: path.name
+)
+def test_it_says_upgrade_for_what_is_new(release, tmp_path, path):
+    assert (
+        release(
+            REFUSED,
+            (shutil.copy if path.is_file() else shutil.copytree)(path, tmp_path / path.name),
+        )
+        == ""
+    )
+    if path.stem != "itemless-parts":  # Saved anew, that one needs nothing new.
+        mds.reshard(path, tmp_path / "shards", shards=2)
+        assert release(REFUSED, tmp_path / "shards") == ""
+
+
+def test_it_reads_every_other_set(release, tmp_path):
+    expected = {}
+
+    @given(strategies.shards(least=2, promote=True))
+    def write(sets):
+        data = mds.merge(sets, promote=True)
+        if not any(f.dtype.hasobject or (f.depth and f.mask) for f in data.schema.fields):
+            for suffix, size in (("mds", 16), ("zarr", None)):
+                name = f"{len(expected)}.{suffix}"
+                mds.merge(sets, promote=True, out=tmp_path / name, block_bytes=size, sync=False)
+                expected[name] = data.fingerprint()
+
+    write()
+    assert len(expected) > 10
+    data = mds.merge(ROOT / "fixtures/v1_1/itemless-parts.mds", out=tmp_path / "boxes.mds")
+    expected["boxes.mds"] = data.fingerprint()
+    code = f"for name in {list(expected)}: print(mds.load(path + '/' + name).fingerprint())"
+    assert release(code, tmp_path).split() == list(expected.values())

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import mds
-from tests.support import flip, speech
+from tests.support import flip, speech, text
 from tests.support.interrupts import Breaker, in_own_thread, moments
 
 GROUPS = ("features", "labels", "features_masks", "labels_masks")
@@ -171,3 +171,31 @@ def test_an_interrupt_skips_no_batch():
 
     for at in moments(trial):
         assert trial(Breaker(at)) == [0, 2, 4]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_strings_and_loss_masks_reach_both_loaders(tmp_path, workers):
+    loss = mds.Ragged(np.array([0, 0.5, 1], np.float32), [0, 2, 3])
+    features = {
+        "text": text("a\0", "é"),
+        "blob": np.array([b"\0", b"bc"], object),
+        "words": mds.Ragged(text("a", "b\0", "c"), [0, 1, 3]),
+        "tokens": mds.Field(mds.Ragged([5, 6, 7], [0, 2, 3]), mask=loss),
+        "rows": mds.Field(mds.Ragged([5, 6, 7], [0, 2, 3]), mask=[True, False]),
+    }
+    data = mds.merge(mds.MultiDataSet(features), out=tmp_path / "set.mds")
+    examples, expected = mds.torch.Dataset(data), data.padded()
+    stock = DataLoader(examples, 2, num_workers=workers, collate_fn=examples.collate)
+    for (batch,) in (mds.torch.loader(data, 2, num_workers=workers), stock):
+        assert (
+            mds.MultiDataSet(
+                batch.features,
+                features_masks=batch.features_masks,
+                time_axis={"words": 1, "tokens": 1, "rows": 1},
+            )
+            == expected
+        )
+    (unpadded,) = mds.torch.loader(data, 2, pad=False)
+    assert unpadded.features_masks["tokens"].values.tolist() == [0, 0.5, 1]
+    (plain,) = DataLoader(mds.torch.Dataset(mds.open(data, fields=["text", "blob"])), 2)
+    assert [list(each) for each in plain["features"].values()] == [["a\0", "é"], [b"\0", b"bc"]]

@@ -206,7 +206,7 @@ def test_a_bad_table_is_refused(table, options, words):
 
 
 def test_keys_that_are_data_are_refused():
-    with pytest.raises(mds.LimitError, match="over 10,000 columns.*metadata"):
+    with pytest.raises(mds.LimitError, match=r"over 10,000 columns.*metadata"):
         mds.from_table({"counts": {str(number): 1}} for number in range(11_000))
 
 
@@ -278,12 +278,12 @@ def test_a_tensor_of_variable_shape_is_ragged_on_its_first_axis():
     assert mds.from_table(table([(2, 2), (1, 2)])) == field(
         Ragged([[0, 1], [2, 3], [0, 1]], [0, 2, 3])
     )
-    with pytest.raises(mds.SchemaError, match="row 1: column 'x': .*differ in shape"):
+    with pytest.raises(mds.SchemaError, match=r"row 1: column 'x': .*differ in shape"):
         mds.from_table(table([(2, 2), (1, 3)]))
 
 
 def test_text_that_is_not_utf8_is_refused():
-    with pytest.raises(mds.SchemaError, match="row 1: column 'x': .*UTF8"):
+    with pytest.raises(mds.SchemaError, match=r"row 1: column 'x': .*UTF8"):
         mds.from_table(pa.table({"x": pa.array([b"a", b"\xff"]).view(pa.string())}))
 
 

@@ -20,7 +20,7 @@ from mds.report.examples import entries
 from mds.report.page import render
 from mds.report.survey import survey
 from mds.report.tallies import Numbers
-from tests.support import speech
+from tests.support import speech, text
 from tests.support.hostile import MARKUP, TEXT, hostile
 from tests.support.strategies import datasets
 
@@ -186,6 +186,8 @@ EXTREMES = [
     np.array(["NaT"], "M8[s]"),
     np.array([b"\xff\x00a", b""]),
     np.array(["é" * 500, ""]),
+    np.array(["é\0" * 500, ""], object),
+    np.array([b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n", b""], object),
 ]
 
 
@@ -234,6 +236,42 @@ def test_a_page_stays_small_for_many_classes_and_large_examples():
     assert len(html) < 200_000
     assert "never uses 29,999 of its 30,000 classes" in html
     assert "<th>class 29000</th>" in html
+
+
+def png(width, height, size=0):
+    head = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", width, height)
+    return head.ljust(size, b"\0")
+
+
+def test_entries_show_text_as_text_and_bytes_by_kind_and_size():
+    blobs = np.array([[png(3, 2, 1500), b"RIFF\n...WAVE", b"\1" * 99, b"a"]], object)
+    words = mds.Ragged(text("a", "b"), [0, 2])
+    data = mds.MultiDataSet(
+        [text("é\n\x1b"), blobs, words], features_masks=[None, None, mds.Ragged([1, 0], [0, 2])]
+    )
+    assert list(map(str, entries(source_of(data), 0, data.schema.fields))) == [
+        r"'é\n\x1b'",
+        "[<PNG, 3 \N{MULTIPLICATION SIGN} 2, 1.5 kB> <WAV, 12 B> <bytes, 99 B> b'a']",
+        "['a' --]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("blob", "shown"),
+    [(png(3, 2), 12), (png(3, 2, 900_000), 4), (png(3, 2, 1_100_000), 0), (png(10**5, 10**5), 0)],
+    ids=["small", "the page's room", "too many bytes", "too many pixels"],
+)
+def test_photos_are_shown_within_limits(blob, shown):
+    assert page_of(mds.MultiDataSet(np.array([blob] * 20, object))).tags["img"] == shown
+
+
+def test_figures_leave_out_the_masked_steps_of_ragged_rows():
+    offsets = [0, 2, 4]
+    data = mds.MultiDataSet(
+        mds.Ragged([1, 99, 2, 3], offsets), features_masks=mds.Ragged([1, 0, 1, 1], offsets)
+    )
+    (figures,) = survey(source_of(data), with_values=True).fields
+    assert (figures.values.high, figures.masked_out) == (3, 0.25)
 
 
 def test_entries_spell_out_classes_and_masks():

@@ -15,7 +15,7 @@ import mds
 from mds import Field, MultiDataSet, Ragged
 from mds.storage.read import blocks
 from tests.support import WINDOWS, posix_only, python_command, run_python, speech
-from tests.support.forge import saved
+from tests.support.forge import Draft, saved
 
 
 def test_another_process_tells_an_absent_mask_from_a_real_minus_one(path):
@@ -318,7 +318,7 @@ def test_progress_rises_to_its_total(path, tmp_path):
 
 
 def test_importing_loads_nothing_heavy():
-    heavy = {"zarr", "numcodecs", "fsspec", "typer", "rich", "torch", "ray", "ml_dtypes"}
+    heavy = {"zarr", "numcodecs", "fsspec", "typer", "rich", "torch", "ray", "ml_dtypes", "pyarrow"}
     assert not heavy & set(run_python("mds.load, mds.Writer; print(*sys.modules)").split())
 
 
@@ -371,3 +371,30 @@ def test_a_system_that_takes_a_few_bytes_at_a_time(path, monkeypatch):
     data = MultiDataSet([np.arange(30_000) + number for number in range(12)])
     data.save(path)
     assert mds.load(path) == data
+
+
+def largest_block(target):
+    files = [target] if target.is_file() else target.rglob("*.mds")
+    return max(Draft(file.read_bytes()).blocks["decoded"].max() for file in files)
+
+
+def test_block_bytes_reaches_every_writer(tmp_path):
+    def append(out, **options):
+        with mds.Writer(out, **options) as writer:
+            writer.append(mds.open(source))
+
+    (data := MultiDataSet(np.ones((100, 100), np.uint8))).save(source := tmp_path / "in.mds")
+    for number, write in enumerate(
+        [
+            data.save,
+            append,
+            lambda out, **options: mds.merge(source, out=out, **options),
+            lambda out, **options: mds.recover(source, out, **options),
+            lambda out, **options: mds.reshard(source, out, shards=2, **options),
+            lambda out, **options: mds.from_table(dict(data.features), out=out, **options),
+        ]
+    ):
+        write(out := tmp_path / str(number), block_bytes=250)
+        assert (largest_block(out), mds.load(out)) == (200, data)
+    with pytest.raises(mds.SchemaError, match=r"only \.mds files have a block size"):
+        data.save(tmp_path / "set.zarr", block_bytes=250)

@@ -18,6 +18,7 @@ _FLAGS = {
 _COUNTS = {
     *("batch_size", "n", "epochs", "rank", "world_size", "window_bytes", "shards", "memory"),
     *("seed", "steps", "workers", "num_workers", "max_queue_size", "shard_rows"),
+    "block_bytes",
 }
 _WORDS = {"mode", "format", "compression", "last", "order", "split", "executor"}
 # A comparison with anything else is False, as `==` is.

@@ -96,6 +96,10 @@ class Source(ABC):
 
     # Overriding any of these only saves time or memory.
 
+    def take_decoded(self, rows: Rows, key: Key) -> Any:
+        """A column as users see it."""
+        return ragged.from_stored(self.take(rows, [key])[key], *self.schema.column(key))
+
     def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
         """A ragged column, padded, and its mask."""
         return ragged.pad(self.take(rows, [key])[key], range(len(rows)), fill)
@@ -135,3 +139,11 @@ class Source(ABC):
     def is_scattered(self) -> bool:
         """Whether rows that are adjacent here may lie far apart where they are stored."""
         return any(child.is_scattered() for child in self.children())
+
+
+def take_arrays(source: Source, rows: Rows, keys: Collection[Key]) -> Table:
+    """As `source.take`, but as users see the columns."""
+    if not (strings := source.schema.string_columns):
+        return source.take(rows, keys)
+    arrays = source.take(rows, [key for key in keys if key not in strings])
+    return arrays | {key: source.take_decoded(rows, key) for key in keys if key in strings}

@@ -14,7 +14,6 @@ from mds.core.rows import Rows, as_index
 from mds.core.schema import METADATA, Key, Schema
 from mds.core.sources.base import Source, Table
 from mds.core.sources.copying import copy_dense
-from mds.core.sources.decoding import read_column
 from mds.core.sources.selection import excerpt
 from mds.core.sources.streaming import portions
 
@@ -46,7 +45,7 @@ class Converted(Source):
         if key == METADATA:
             return messagepack.no_items(len(rows))
         conversion, is_stored = self.conversions[key.field], key in self._source.schema.columns
-        own: Any = read_column(self._source, rows, key) if is_stored else None
+        own: Any = self._source.take_decoded(rows, key) if is_stored else None
         if key.kind == "mask":
             return conversion.step_mask(own, self.lengths(rows, key)[0])
         values: ragged.Values = ragged.to_stored(conversion.converted(own))
@@ -60,6 +59,11 @@ class Converted(Source):
                 conversion.put_mask(taken.get(key), column, as_index(positions))
             else:
                 conversion.put_values(taken[key], column, as_index(positions))
+
+    def take_decoded(self, rows: Rows, key: Key) -> Any:
+        if key in self.conversions.unchanged:
+            return self._source.take_decoded(rows, key)
+        return super().take_decoded(rows, key)
 
     def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
         if key in self.conversions.unchanged:

@@ -15,8 +15,7 @@ from mds.core.field import check_codes, check_steps, column_of
 from mds.core.progress import Meter
 from mds.core.rows import Rows
 from mds.core.schema import Column, FieldSchema, Key, Schema
-from mds.core.sources.base import Access, Source, Table
-from mds.core.sources.decoding import decoded_table, read_column
+from mds.core.sources.base import Access, Source, Table, take_arrays
 
 
 class Memory(Source):
@@ -29,7 +28,11 @@ class Memory(Source):
     @property
     def arrays(self) -> Table:
         """The columns as users see them."""
-        return decoded_table(self.table, self.schema)
+        return (
+            take_arrays(self, range(self.length), self.table)
+            if self.schema.string_columns
+            else self.table
+        )
 
     def children(self) -> Sequence[Source]:
         return ()
@@ -94,6 +97,9 @@ class Decoded(Memory):
         levels = ragged.stored_levels(ragged.take(self._arrays[key], rows))
         return ragged.level_lengths(levels, range(len(rows)))
 
+    def take_decoded(self, rows: Rows, key: Key) -> Any:
+        return ragged.take(self._arrays[key], rows)
+
     def _held(self, key: Key) -> tuple[Any, Column]:
         return self._arrays[key], self.schema.column(key)
 
@@ -124,14 +130,12 @@ def read(source: Source, rows: Rows) -> Memory:
 
 
 def read_batch(source: Source, rows: Rows, pad: bool) -> Memory:
-    """As `read`; with `pad`, each ragged field is padded to its longest row and given a mask."""
+    """As `read`, for users. `pad` pads each ragged field to its longest row, and masks it."""
     schema = source.schema
     if not (pad and schema.ragged_fields):
-        return read(source, rows)
+        return holding(schema, len(rows), take_arrays(source, rows, schema.columns))
     padded = {key for field in schema.ragged_fields for key in (field.values_key, field.mask_key)}
-    arrays = decoded_table(
-        source.take(rows, [k for k in schema.columns if k not in padded]), schema
-    )
+    arrays = take_arrays(source, rows, [key for key in schema.columns if key not in padded])
     fields = {field.name: field for field in schema.fields}
     for field in schema.ragged_fields:
         arrays[field.values_key], arrays[field.mask_key] = both = read_padded(source, rows, field)
@@ -143,12 +147,12 @@ def read_padded(source: Source, rows: Rows, field: FieldSchema) -> tuple[Array, 
     """A ragged field as one array, and a mask that is its own wherever there is no padding."""
     key, every_row = field.values_key, range(len(rows))
     if is_string(field.dtype):
-        values, valid = ragged.pad(read_column(source, rows, key), every_row, field.fill())
+        values, valid = ragged.pad(source.take_decoded(rows, key), every_row, field.fill())
     else:
         values, valid = source.take_padded(rows, key, field.fill())
     if field.mask is None:
         return values, valid
-    own, zero = read_column(source, rows, field.mask_key), np.zeros((), field.mask.dtype)
+    own, zero = source.take_decoded(rows, field.mask_key), np.zeros((), field.mask.dtype)
     if field.mask.depth:
         own, _ = ragged.pad(own, every_row, zero)
     return values, np.where(valid, own.reshape(own.shape + (1,) * (valid.ndim - own.ndim)), zero)

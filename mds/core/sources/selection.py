@@ -1,6 +1,7 @@
 """Some rows of another source."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from mds.core.dtypes import Array, Ints
 from mds.core.rows import Rows, pick
@@ -25,6 +26,9 @@ class Selection(Source):
 
     def lengths(self, rows: Rows, key: Key) -> Ints:
         return self._source.lengths(pick(self._rows, rows), key)
+
+    def take_decoded(self, rows: Rows, key: Key) -> Any:
+        return self._source.take_decoded(pick(self._rows, rows), key)
 
     def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
         return self._source.take_padded(pick(self._rows, rows), key, fill)

@@ -48,15 +48,17 @@ class Reader:
         is_mask = field in self.known and name not in self.known
         return self._choices.reads((field if is_mask else name,)) or name == mapping.METADATA_COLUMN
 
-    def batches(self, record_batches: Iterable[Any], schema: Any) -> Iterator[Batch]:
-        """With the columns of `schema`. A table with no rows gives one too, for its fields."""
-        first = 0
+    def batches(
+        self, record_batches: Iterable[Any], schema: Any, start: int = 0
+    ) -> Iterator[Batch]:
+        """With the columns of `schema`. There is always one, so that no rows still have fields."""
+        first = start
         for whole in record_batches:
             pieces = max(1, whole.nbytes // BATCH_BYTES)
             for rows in in_steps(range(len(whole)), max(1, ceil_divide(len(whole), pieces))):
                 yield self._batch(whole.slice(rows[0], len(rows)), schema, first)
                 first += len(rows)
-        if not first:
+        if first == start:
             yield self._batch(pa.record_batch({}), schema, 0)
 
     def _batch(self, batch: Any, schema: Any, first: int) -> Batch:

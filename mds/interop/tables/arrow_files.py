@@ -1,32 +1,59 @@
 """Parquet and Arrow files as one table. Importing this module imports pyarrow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from mds.core.errors import CorruptFileError, MdsError, SchemaError
 from mds.core.progress import Meter
-from mds.core.threads import read_ahead
+from mds.core.rows import in_budgets, offsets_of
+from mds.core.threads import chain_ahead
 from mds.interop.streams import FETCH_AGAIN
 from mds.interop.tables.arrow import Reader, pa
 from mds.interop.tables.files import TableFile
 from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Choices
 
 _BUFFER_BYTES = 1 << 20
+# Two stretches are decoded at once, and each this far ahead: about a usual row group.
+_BATCHES_AHEAD = 10
+_STRETCH_BYTES = 4 * BATCH_BYTES
+_PROBED_ROWS = 64
+
+
+class _Stretch(NamedTuple):
+    """Consecutive rows of a file, which can be read on their own."""
+
+    first_row: int
+    size: int
+    """Its share of the file's bytes."""
+    read: Callable[[list[str]], Iterator[Any]]
+    """Record batches with at least these columns."""
 
 
 def batches(files: Sequence[TableFile], choices: Choices, meter: Meter) -> Iterator[Batch]:
-    readers, columns = [], dict[str, tuple[Any, str]]()
+    opened, columns = [], dict[str, tuple[Any, str]]()
     for file in files:
-        with _opened(file) as (schema, _):
-            readers.append(reader := Reader(schema, choices, file.name))
-        for field in schema:
-            if reader.reads(field.name):
-                columns[field.name] = _united(field, file.name, columns.get(field.name))
+        schema, stretches = _parquet(file) if file.format == "parquet" else _ipc(file)
+        reader = Reader(schema, choices, file.name)
+        fields = [field for field in schema if reader.reads(field.name)]
+        for field in fields:
+            columns[field.name] = _united(field, file.name, columns.get(field.name))
+        opened += [(reader, [field.name for field in fields], each) for each in stretches]
     united = pa.schema([field for field, _ in columns.values()])
-    for file, reader in zip(files, readers, strict=True):
-        yield from reader.batches(read_ahead(_record_batches(file, united)), united)
-        meter.advance(file.file.size())
+
+    def stream(reader: Reader, names: list[str], stretch: _Stretch) -> Iterator[Batch | int]:
+        yield from reader.batches(stretch.read(names), united, stretch.first_row)
+        yield stretch.size
+
+    for item in chain_ahead((stream(*each) for each in opened), _BATCHES_AHEAD):
+        if isinstance(item, int):
+            meter.advance(item)
+        else:
+            yield item
+    meter.finish()
 
 
 def _united(field: Any, file: str, earlier: tuple[Any, str] | None) -> tuple[Any, str]:
@@ -43,18 +70,12 @@ def _united(field: Any, file: str, earlier: tuple[Any, str] | None) -> tuple[Any
         ) from None
 
 
-def _record_batches(file: TableFile, united: Any) -> Iterator[Any]:
-    with _opened(file) as (schema, read):
-        yield from read([name for name in schema.names if name in united.names])
-
-
 @contextmanager
-def _opened(file: TableFile) -> Iterator[tuple[Any, Any]]:
-    """A file's schema, and a function that reads record batches with at least some columns."""
+def _opened(file: TableFile) -> Iterator[Any]:
     path = None if file.location.is_stream() else file.location.local_path
     try:
         with pa.OSFile(path) if path else pa.PythonFile(file.stream(), "r") as source:
-            yield _parquet(source) if file.format == "parquet" else _ipc(source, file.format)
+            yield source
     except (MdsError, MemoryError):
         raise
     except (pa.ArrowException, OSError, UnicodeError) as error:
@@ -64,31 +85,54 @@ def _opened(file: TableFile) -> Iterator[tuple[Any, Any]]:
         raise CorruptFileError(problem, FETCH_AGAIN) from None
 
 
-def _parquet(source: Any) -> tuple[Any, Any]:
+def _parquet(file: TableFile) -> tuple[Any, list[_Stretch]]:
     from pyarrow.parquet import ParquetFile
 
-    # With these, memory does not grow with a row group.
-    file = ParquetFile(
-        source, pre_buffer=False, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
+    with _opened(file) as source:
+        parquet = ParquetFile(source)
+        schema, metadata = parquet.schema_arrow, parquet.metadata
+    groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+    sizes = np.array([group.total_byte_size for group in groups], np.int64)
+    starts, scale = (
+        offsets_of([group.num_rows for group in groups]),
+        file.file.size() / max(1, sizes.sum()),
     )
 
+    def read(numbers: range, names: list[str]) -> Iterator[Any]:
+        with _opened(file) as source:
+            # With these options, memory does not grow with a row group.
+            own = ParquetFile(
+                source,
+                metadata=metadata,
+                pre_buffer=False,
+                buffer_size=_BUFFER_BYTES,
+                page_checksum_verification=True,
+            )
+            # A stored size does not show how far repeated values expand.
+            probe = next(own.iter_batches(_PROBED_ROWS, numbers[:1], names), None)
+            decoded_row = probe.nbytes // len(probe) if probe else 1
+            for number in numbers:
+                row = max(1, decoded_row, sizes.item(number) // max(1, groups[number].num_rows))
+                yield from own.iter_batches(
+                    max(1, min(BATCH_BYTES // row, BATCH_ROWS)), [number], names
+                )
+
+    return schema, [
+        _Stretch(starts.item(each.start), int(scale * sizes[each].sum()), partial(read, each))
+        for each in list(in_budgets(sizes, _STRETCH_BYTES)) or [range(0)]
+    ]
+
+
+def _ipc(file: TableFile) -> tuple[Any, list[_Stretch]]:
+    is_stream = file.format == "arrow stream"
+    open_reader = pa.ipc.open_stream if is_stream else pa.ipc.open_file
+
     def read(names: list[str]) -> Iterator[Any]:
-        for number in range(file.num_row_groups):
-            group = file.metadata.row_group(number)
-            fitting = BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
-            yield from file.iter_batches(max(1, min(fitting, BATCH_ROWS)), [number], names)
+        with _opened(file) as source:
+            own = open_reader(source)
+            for batch in own if is_stream else map(own.get_batch, range(own.num_record_batches)):
+                batch.validate(full=True)  # Nothing else checks the offsets in the file.
+                yield batch
 
-    return file.schema_arrow, read
-
-
-def _ipc(source: Any, format: str) -> tuple[Any, Any]:
-    file = pa.ipc.open_file(source) if format == "arrow" else pa.ipc.open_stream(source)
-
-    def read(names: list[str]) -> Iterator[Any]:
-        for batch in (
-            map(file.get_batch, range(file.num_record_batches)) if format == "arrow" else file
-        ):
-            batch.validate(full=True)  # Nothing else checks the offsets in the file.
-            yield batch
-
-    return file.schema, read
+    with _opened(file) as source:
+        return open_reader(source).schema, [_Stretch(0, file.file.size(), read)]

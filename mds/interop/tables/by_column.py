@@ -125,7 +125,7 @@ def _add_array(name: str, column: Any, columns: Columns, rows: slice) -> None:
     with concerning(f"column {name!r}"):
         if isinstance(values, np.ma.MaskedArray):
             values, present = (
-                values.filled(np.zeros((), values.dtype)[()]),
+                np.ma.filled(values, np.zeros(1, values.dtype)[0]),
                 ~np.ma.getmaskarray(values),
             )
         levels, items = ragged.unnest(values)

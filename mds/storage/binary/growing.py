@@ -128,7 +128,10 @@ class GrowingFile:
             rows=state.rows + source.length,
             attrs=attrs,
             has_changes=True,
-            last_batch=own,
+            # A batch that fitted only for having no items says nothing of the next with its schema.
+            last_batch=own
+            if all(f.column == schema[f.name].column for f in own.ragged_fields)
+            else None,
             filled=state.filled.union(name for name in unfilled if item_count(source, name)),
         )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from mds.core.cached import cached
 from mds.core.dtypes import Array, Ints
@@ -53,6 +54,9 @@ class Deferred(Source):
 
     def lengths(self, rows: Rows, key: Key) -> Ints:
         return self._file.lengths(rows, key)
+
+    def take_decoded(self, rows: Rows, key: Key) -> Any:
+        return self._file.take_decoded(rows, key)
 
     def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
         return self._file.take_padded(rows, key, fill)

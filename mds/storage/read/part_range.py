@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mds.core import ragged, strings
-from mds.core.dtypes import INT64, Array, Bytes, Ints, from_bytes
+from mds.core.dtypes import INT64, Array, Bytes, Ints, from_bytes, is_string
 from mds.core.rows import Rows, offsets_of
 from mds.core.schema import Column, Key, Schema
 from mds.core.sources.base import Source, Table
+from mds.core.spans import Spans
 from mds.storage.read.stored_array import Arrays, StoredArray
+
+_NOT_TEXT = "a text is not utf-8"
 
 
 class MalformedError(Exception):
@@ -67,14 +70,26 @@ class PartRange(Source):
             self._follow(*self._in_file(rows), key).levels, range(len(rows))
         )
 
+    def take_decoded(self, rows: Rows, key: Key) -> Any:
+        column = self.schema.column(key)
+        if not is_string(column.dtype) or column.stored.depth > 1 or isinstance(rows, range):
+            return super().take_decoded(rows, key)
+        try:
+            return strings.of_spans(*self._spans(rows, key)[:3], column.dtype)
+        except UnicodeDecodeError:
+            raise MalformedError(key, _NOT_TEXT) from None
+
     def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
         column = self.schema.columns[key]
         if column.depth > 1 or isinstance(rows, range):
             return super().take_padded(rows, key, fill)
+        return ragged.pad_spans(self._spans(rows, key), column.shape, fill)
+
+    def _spans(self, rows: Rows, key: Key) -> Spans:
+        """Where scattered rows of a column with one ragged level lie. It copies none."""
         _, parts, low, high = self._follow(*self._in_file(rows), key)
-        array, size = self._arrays[key, 1], column.item_bytes
-        spans = array.spans(parts, array.part_starts[parts] + low * size, high - low, size)
-        return ragged.pad_spans(spans, column.shape, fill)
+        array, size = self._arrays[key, 1], self.schema.columns[key].item_bytes
+        return array.spans(parts, array.part_starts[parts] + low * size, high - low, size)
 
     def _dense(self, rows: Rows, parts: Ints | int, key: Key, column: Column) -> Array:
         array, origin = self._arrays[key, 0], 0
@@ -138,7 +153,7 @@ def _check_strings(key: Key, column: Column, levels: list[Ints], data: Bytes) ->
     if column.shape and (np.diff(levels[column.depth]) != math.prod(column.shape)).any():
         raise MalformedError(key, f"an item does not have the shape of {column}")
     if column.dtype.kind == "T" and not strings.is_utf8(levels[-1], data):
-        raise MalformedError(key, "a text is not utf-8")
+        raise MalformedError(key, _NOT_TEXT)
 
 
 def _entries(

@@ -88,6 +88,14 @@ class Stored(Source):
         except _READ_ERRORS as error:
             self.fail(error)
 
+    def take_decoded(self, rows: Rows, key: Key) -> Any:
+        if not len(rows) or key not in self.schema.string_columns:
+            return super().take_decoded(rows, key)
+        try:
+            return self._readers.plain(key).take_decoded(rows, key)
+        except _READ_ERRORS as error:
+            self.fail(error)
+
     def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
         if not len(rows):
             return super().take_padded(rows, key, fill)

@@ -35,3 +35,20 @@ def test_a_loop_of_ones_own_has_the_same_epochs():
         seen += [batches[number][0]["x"].mean() for number in range(len(batches))]
         batches.on_epoch_end()
     assert seen == MEANS
+
+
+@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="it has text")
+def test_text_is_refused_by_name():
+    with pytest.raises(mds.SchemaError, match=r"'text' is text.*only on TensorFlow"):
+        mds.keras.dataset(mds.from_table({"text": ["a"]}), 1)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="only TensorFlow has text")
+def test_text_is_an_input():
+    inputs = {"text": keras.Input((), dtype="string", name="text")}
+    counts = keras.layers.TextVectorization(vocabulary=["a", "b"], output_mode="count")
+    batches = mds.keras.dataset(mds.from_table({"text": ["a a", "b"]}), 2)
+    assert keras.Model(inputs, counts(inputs["text"])).predict(batches).tolist() == [
+        [0, 2, 0],
+        [0, 0, 1],
+    ]

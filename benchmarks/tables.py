@@ -1,0 +1,48 @@
+"""Text and Parquet, beside pyarrow and Hugging Face datasets."""
+
+import datasets
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+import mds
+from benchmarks import workloads
+from benchmarks.measure import compare, each_of, remove
+
+
+def text(folder, size):
+    table = workloads.documents(size).select(["text"])
+    ours = mds.from_table(table, out=folder / "set.mds").features["text"]
+    least = pc.sum(pc.binary_length(table["text"])).as_py() + 8 * len(table)
+    print(
+        f"text takes {(folder / 'set.mds').stat().st_size / least:.4f} of UTF-8 and 8 bytes a row"
+    )
+    datasets.disable_progress_bars()
+    datasets.Dataset(table, fingerprint="documents").save_to_disk(folder / "theirs")
+    theirs, batches = datasets.load_from_disk(folder / "theirs"), workloads.epoch(len(table), 100)
+    assert ours[batches[0]].tolist() == theirs[batches[0]]["text"]
+    yield compare(
+        "256 random documents as str",
+        "datasets",
+        each_of(lambda rows: ours[rows].tolist(), batches),
+        each_of(lambda rows: theirs[rows]["text"], batches),
+        per=len(batches),
+    )
+
+
+def parquet(folder, size):
+    path, out = folder / "set.parquet", folder / "set.mds"
+
+    def write_tokens():
+        mds.write_parquet(workloads.tokens(size), path, compression="zstd")
+
+    writers = {"documents": lambda: workloads.write_documents(path, size), "tokens": write_tokens}
+    for name, write in writers.items():
+        write()
+        yield compare(
+            f"Parquet to .mds, sync=False, {name}",
+            "pyarrow's read_table",
+            lambda: mds.read_table(path, out=out, sync=False),
+            lambda: pq.read_table(path),
+            before=lambda: remove(out),
+            rounds=5,
+        )

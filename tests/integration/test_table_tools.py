@@ -1,0 +1,134 @@
+"""Real polars, DuckDB and Hugging Face datasets, both ways and on their defaults."""
+
+import datasets
+import duckdb
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import mds
+from mds import Field, MultiDataSet, Ragged
+from tests.support import run_python, text
+
+DATA = MultiDataSet(
+    {
+        "text": text("a\0b", "é猫"),
+        "blob": np.array([b"\xff\0", b""], object),
+        "id": Field([2**62 + 1, 0], mask=[True, False]),
+        "tokens": Ragged([1, 2, 3], [0, 1, 3]),
+        "image": np.arange(8, dtype=np.uint8).reshape(2, 2, 2),
+    },
+    {"kind": Field([1, 0], classes=["cat", "dog"])},
+)
+COLUMNS = {
+    "text": ["a\0b", "é猫"],
+    "blob": [b"\xff\0", b""],
+    "id": [2**62 + 1, None],
+    "tokens": [[1], [2, 3]],
+    "image": [[[0, 1], [2, 3]], [[4, 5], [6, 7]]],
+    "kind": ["dog", "cat"],
+}
+
+
+@pytest.fixture
+def lazy(tmp_path):
+    return mds.merge(DATA, out=tmp_path / "set.mds")
+
+
+@pytest.fixture
+def parquet(tmp_path):
+    mds.write_parquet(DATA, tmp_path / "ours.parquet")
+    return str(tmp_path / "ours.parquet")
+
+
+def test_polars(lazy, parquet, tmp_path):
+    for frame in (pl.DataFrame(lazy), pl.read_parquet(parquet)):
+        assert frame.to_dict(as_series=False) == COLUMNS
+    frame = pl.DataFrame(lazy).cast({"kind": pl.Enum(["cat", "dog"])})
+    frame.write_parquet(tmp_path / "a.parquet")
+    frame.write_ipc(tmp_path / "a.arrow")
+    for name in ("a.parquet", "a.arrow"):
+        assert mds.diff(mds.read_table(tmp_path / name, labels="kind"), DATA) == []
+    assert (
+        mds.from_table(frame, labels="kind")
+        == mds.from_table(frame.to_dict(), labels="kind")
+        == DATA
+    )
+
+
+def test_pandas(lazy, parquet, tmp_path):
+    for frame in (lazy.to_pandas(), pd.read_parquet(parquet, dtype_backend="numpy_nullable")):
+        assert frame["id"].tolist() == [2**62 + 1, pd.NA]
+        assert frame["text"].tolist() == COLUMNS["text"]
+    lazy.to_pandas().drop(columns="image").to_parquet(tmp_path / "a.parquet")
+    assert mds.read_table(tmp_path / "a.parquet", labels="kind") == DATA.replace(
+        features={"image": None}
+    )
+
+
+def test_duckdb(lazy, parquet, tmp_path):
+    for query in ("select * from lazy", f"select * from '{parquet}'"):
+        assert duckdb.sql(query).to_arrow_table().to_pydict() == COLUMNS
+    assert mds.from_table(duckdb.sql("select * from lazy"), labels="kind", classes="kind") == DATA
+    sums = mds.from_table(duckdb.sql("select sum(id) as total, 0.1 as share from lazy"))
+    assert sums == MultiDataSet({"total": [2**62 + 1], "share": [0.1]})
+    duckdb.sql("select * exclude image from lazy").write_parquet(str(tmp_path / "a.parquet"))
+    back = mds.read_table(tmp_path / "a.parquet", labels="kind", classes="kind")
+    assert back == DATA.replace(features={"image": None})
+
+
+def test_duckdb_scans_a_set_that_memory_could_not_hold(tmp_path):
+    MultiDataSet({"text": text(*["word " * 2000] * 5000)}).save(tmp_path / "set.mds")
+    code = """
+        import duckdb, resource
+        resource.setrlimit(resource.RLIMIT_DATA, (1500 << 20, 1500 << 20))
+        lazy = mds.open([sys.argv[1]] * 80)
+        duckdb.sql("set threads = 2")  # Each has buffers of its own, and machines differ.
+        print(lazy.nbytes // 10**9, *duckdb.sql("select sum(strlen(text)) from lazy").fetchall()[0])
+    """
+    assert run_python(code, tmp_path / "set.mds") == "4 4000000000"
+
+
+def test_hugging_face_reads_ours(parquet, tmp_path):
+    assert datasets.Dataset(DATA.to_arrow()).to_dict() == COLUMNS
+    assert datasets.Dataset.from_parquet(parquet, cache_dir=tmp_path).to_dict() == COLUMNS
+
+
+def test_we_read_hugging_face(tmp_path):
+    features = {
+        "label": datasets.ClassLabel(names=["neg", "pos"]),
+        "tags": datasets.List(datasets.ClassLabel(names=["O", "PER"])),
+        "grid": datasets.Array2D((1, 2), "int32"),
+        "frames": datasets.Array2D((None, 2), "int32"),
+        "image": datasets.Image(decode=False),
+    }
+    rows = [
+        {
+            "label": label,
+            "tags": [1] * n,
+            "grid": [[n, 0]],
+            "frames": [[n, n]] * n,
+            "image": {"bytes": b"\0" * n, "path": None},
+        }
+        for n, label in enumerate([0, -1, 1], 1)
+    ]
+    hub = datasets.Dataset.from_list(rows, datasets.Features(features)).select([2, 1])
+    expected = MultiDataSet(
+        {
+            "tags": Field(Ragged([1] * 5, [0, 3, 5]), classes=["O", "PER"]),
+            "grid": np.array([[[3, 0]], [[2, 0]]], np.int32),
+            "frames": Ragged(np.array([[3, 3]] * 3 + [[2, 2]] * 2, np.int32), [0, 3, 5]),
+            "image.bytes": np.array([b"\0" * 3, b"\0" * 2], object),
+            "image.path": Field(text("", ""), mask=[False, False]),
+        },
+        {"label": Field([1, -1], classes=["neg", "pos"])},
+    )
+    hub.to_parquet(tmp_path / "a.parquet")
+    hub.save_to_disk(tmp_path / "saved")
+    for table in (hub, hub.with_format("numpy"), hub.to_iterable_dataset()):
+        assert mds.diff(mds.from_table(table, labels="label"), expected) == []
+    for path in ("a.parquet", "saved"):
+        assert mds.diff(mds.read_table(tmp_path / path, labels="label"), expected) == []
+    with pytest.raises(mds.SchemaError, match="choose a split"):
+        mds.from_table(datasets.DatasetDict(train=hub))

@@ -61,7 +61,7 @@ def results():
         ("Batches", data.batches(1), "__len__ __next__ epochs_completed"),
         ("Batches", data.batches(1), "load_state_dict state_dict"),
         ("FieldSchema", audio, "classes depth dtype mask name pad_value role shape time_axis"),
-        ("FieldSchema.mask", audio.mask, "dtype shape"),
+        ("FieldSchema.mask", audio.mask, "depth dtype shape"),
         ("LazyArray", tokens, "__getitem__ __iter__ __len__"),
         ("LazyArray", tokens, "dtype lengths nbytes ndim shape"),
         ("Packed", mds.pack(data, "tokens"), "clip data labels mask"),

@@ -231,6 +231,8 @@ def widen(array, own, dtype):
     same_family = old.kind.replace("V", "f") == new.kind.replace("V", "f")  # "V" is bfloat16's.
     to_strings = (old.kind, dtype) in [("U", "text"), ("S", "bytes")]
     check(own == dtype or to_strings or (same_family and old.itemsize < new.itemsize), "cast")
+    if old.kind == "U" and dtype == "text":
+        array.tobytes().decode("utf-32-le")  # `U` may be invalid, but `text` may not.
     return array.astype(new)
 
 

@@ -1,6 +1,6 @@
 """Fuzz the `.mds` parser. It needs atheris, and is not part of CI.
 
-    mkdir corpus && python -m tests.fuzz.fuzz_reader corpus -max_total_time=600 -max_len=4096
+    mkdir corpus && python -m tests.fuzz.fuzz_reader corpus -max_total_time=600 -max_len=8192
 
 Checksums are repaired, so that mutations get past them. A finding is any exception that is not an
 `MdsError`, a hang, a large allocation, or two ways of reading that disagree.
@@ -48,6 +48,25 @@ VALUES = [
     *({"dtype": "bool", "shape": shape} for shape in ([], [1], [3], [1, 1], [2, 3])),
     *NUMBERS,
 ]
+STRINGS = ["text", "bytes", "U5", "S2"]
+# Values that suit their key, and so get past the check of its JSON type.
+BY_KEY = {
+    "dtype": [*STRINGS, "uint8", "int16", "int64", "float32"],
+    "shape": [[], [0], [1], [2], [4], [1, 2], [2, 0], [0, 2**16]],
+    "depth": [0, 1, 2, 3, 16],
+    "mask": [
+        None,
+        *(
+            {"dtype": dtype, "shape": shape, "depth": depth}
+            for dtype in ("bool", "uint8", "float64", "text")
+            for shape in ([], [2])
+            for depth in (0, 1, 2)
+        ),
+    ],
+    "time_axis": [None, 1, 2],
+    "pad_value": [None, "", "AA==", "YQA=", "w6k=", "/w==", "7aCA"],  # The last two are not UTF-8.
+}
+FEATURES = ["text", "bytes", "ragged-masks", "itemless-parts"]
 SCRATCH = tempfile.TemporaryDirectory()
 PATH = Path(SCRATCH.name, "case.mds")
 
@@ -73,6 +92,14 @@ def mutate(data, max_size, seed):
 
 
 def _change(draft, random):
+    if random.random() < 0.1:
+        some = random.choices([*FEATURES, "unknown"], k=random.randrange(5))
+        draft.schema["requires"] = random.choice([FEATURES, some, random.choice(VALUES)])
+        return
+    if random.random() < 0.15:  # Offsets that are only a little off pass the first checks.
+        offsets = draft.run_data(random.randrange(len(draft.runs)), "<i8")
+        offsets[random.randrange(len(offsets))] += random.choice([-2, -1, 1, 2])
+        return
     if random.random() < 0.3:
         table = random.choice([draft.parts, draft.runs, draft.blocks])
         table[random.choice(table.dtype.names)][random.randrange(len(table))] = random.choice(
@@ -85,8 +112,23 @@ def _change(draft, random):
         *(each["fields"][number] for each in draft.layouts),
     ]
     key, value = random.choice(list(random.choice(documents))), random.choice(VALUES)
+    if key in BY_KEY and random.random() < 0.7:
+        value = random.choice(BY_KEY[key])
+        draft.schema["requires"] = FEATURES  # Or most new values would be refused at once.
     for document in random.choice([documents, [random.choice(documents)]]):
         document[key] = value
+
+
+def strings(dataset):
+    """As users see them, since a fingerprint covers only their bytes."""
+    found = []
+    for field in dataset.schema.fields:
+        if field.dtype.kind in "TO":
+            values = dataset.fields[field.name].values
+            for _ in range(field.depth):
+                values = values.values
+            found.append(values.tolist())
+    return found
 
 
 def check(data):
@@ -101,13 +143,15 @@ def check(data):
     except mds.MdsError:
         with suppress(mds.MdsError):
             lazy = mds.open(PATH, limits=LIMITS)
-            lazy[np.arange(min(len(lazy), 3))[::-1]]
+            strings(lazy[np.arange(min(len(lazy), 3))[::-1]])
             mds.verify(PATH, limits=LIMITS)
         return
     # It loaded, so every other way to read it must give the same set.
     rows = np.arange(len(loaded))[::-1]
     for source in (PATH, io.BytesIO(data)):
-        assert mds.open(source, limits=LIMITS)[rows][::-1].fingerprint() == fingerprint
+        gathered = mds.open(source, limits=LIMITS)[rows][::-1]
+        assert gathered.fingerprint() == fingerprint
+        assert strings(gathered) == strings(loaded)
     mds.merge([PATH], out=(copy := io.BytesIO()), limits=LIMITS)
     assert mds.load(io.BytesIO(copy.getvalue())) == loaded
     repr(loaded)
@@ -116,8 +160,8 @@ def check(data):
 def main():
     warnings.simplefilter("ignore", RuntimeWarning)
     corpus = Path(sys.argv[1])
-    for fixture in (ROOT / "fixtures" / "v1").glob("*.mds") if corpus.is_dir() else ():
-        (corpus / fixture.name).write_bytes(fixture.read_bytes())
+    for fixture in (ROOT / "fixtures").glob("v*/*.mds") if corpus.is_dir() else ():
+        (corpus / f"{fixture.parent.name}-{fixture.name}").write_bytes(fixture.read_bytes())
     atheris.Setup(sys.argv, check, custom_mutator=mutate)
     atheris.Fuzz()
 

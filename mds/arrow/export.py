@@ -8,7 +8,7 @@ import numpy as np
 
 from mds.arrow import mapping
 from mds.core import ragged
-from mds.core.dtypes import BYTES, TEXT, Array, Ints, cast_exactly, is_string
+from mds.core.dtypes import BYTES, TEXT, Array, Ints, cast_exactly, is_string, of_any_width
 from mds.core.errors import SchemaError, concerning, import_extra
 from mds.core.progress import Meter
 from mds.core.schema import METADATA, Column, FieldSchema, Key
@@ -99,9 +99,8 @@ class Export:
 
     def _named(self, values: Any, field: FieldSchema) -> Any:
         if (names := self._dictionaries.get(field.name)) is None:
-            listed = mapping.class_names(field)
-            arrow_type = pa.int64() if listed and isinstance(listed[0], int) else pa.string()
-            names = self._dictionaries[field.name] = pa.array(listed, arrow_type)
+            kind = pa.int64() if mapping.has_integer_names(field) else pa.string()
+            names = self._dictionaries[field.name] = pa.array(mapping.class_names(field), kind)
         levels, items = ragged.unnest(values)
         codes, none = items.reshape(-1), mapping.code_of_no_class(field)
         unnamed = (codes < 0) | (codes >= len(names))
@@ -125,7 +124,7 @@ def elements(stored: Any, column: Column) -> tuple[list[Ints], tuple[int, ...], 
     """A column's ragged levels, the shape of its items, and their elements as one flat array."""
     levels, items = ragged.unnest(stored)
     if items.dtype.kind in "US":  # From an array, Arrow would end a text at its first NUL.
-        dtype = TEXT if items.dtype.kind == "U" else BYTES
+        dtype = of_any_width(items.dtype)
         strings = ragged.nest(levels, cast_exactly(items, dtype))
         return elements(ragged.to_stored(strings), column._replace(dtype=dtype))
     if is_string(column.dtype):

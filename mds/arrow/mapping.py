@@ -41,10 +41,15 @@ def code_of_no_class(field: FieldSchema) -> int:
     return -1 if 0 <= pad < len(field.classes or ()) else pad
 
 
-def class_names(field: FieldSchema) -> list[str] | list[int]:
+def has_integer_names(field: FieldSchema) -> bool:
     """A column has one type, so integers become text beside text, or past int64."""
     classes = field.classes or ()
-    if classes and all(isinstance(name, int) and name < 2**63 for name in classes):
+    return bool(classes) and all(isinstance(name, int) and name < 2**63 for name in classes)
+
+
+def class_names(field: FieldSchema) -> list[str] | list[int]:
+    classes = field.classes or ()
+    if has_integer_names(field):
         return list(map(int, classes))
     if len(set(names := list(map(str, classes)))) < len(names):
         raise SchemaError("two of its classes are alike as text", "rename one")

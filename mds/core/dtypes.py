@@ -37,6 +37,11 @@ def is_string(dtype: DType) -> bool:
     return dtype.kind in "TO"
 
 
+def of_any_width(dtype: DType) -> DType:
+    """For text or bytes, the string dtype that holds them. Any other dtype stays."""
+    return _STRING_OF_KIND.get(dtype.kind, dtype)
+
+
 @lru_cache(maxsize=1024)
 def dtype_name(dtype: DType) -> str:
     """The name that files and messages use."""
@@ -185,6 +190,12 @@ def _warn_of_waste(fixed: Array, items: Array) -> None:
         )
 
 
+def is_unicode(fixed: Array) -> bool:
+    """Whether fixed-width text can be UTF-8. NumPy lets it hold any 32 bits."""
+    points = as_bytes(fixed).view(np.uint32)
+    return not ((points > sys.maxunicode) | ((points >= 0xD800) & (points < 0xE000))).any()
+
+
 def cast_exactly(array: Array, dtype: DType) -> Array:
     """Cast, allowing floats to round but nothing to wrap, overflow or be cut."""
     if array.dtype == dtype:
@@ -193,7 +204,9 @@ def cast_exactly(array: Array, dtype: DType) -> Array:
     numbers = source in "biuf" and target in "biufc"
     if not array.size:
         return np.empty(array.shape, dtype)
-    if is_string(dtype) and _STRING_OF_KIND.get(source) is _STRING_OF_KIND[target]:
+    if is_string(dtype) and of_any_width(array.dtype) == dtype:
+        if source == "U" and not is_unicode(array):
+            raise SchemaError("it holds a lone surrogate, which is not text", "remove it")
         return _to_strings(array.astype(object))
     if numbers or source == target or (source == "i" and target in "mM"):
         with np.errstate(all="ignore"):

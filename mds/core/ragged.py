@@ -280,7 +280,7 @@ def take(values: Any, rows: Rows) -> Any:
 
 def _copy(array: Array, rows: Ints) -> Array:
     if is_string(array.dtype):
-        return array[rows]
+        return array.take(rows, 0)  # Indexing text with an array garbles it in NumPy 2.3.0.
     if not (array.flags.c_contiguous and array.flags.aligned):
         return np.ascontiguousarray(array[rows])  # `take` would first copy the whole array.
     row_bytes = array.nbytes // max(1, len(array))
@@ -330,5 +330,5 @@ def _pad_items(items: Array, starts: Ints, lengths: Ints, fill: Array) -> tuple[
         return pad_spans(_spans(items, starts, lengths), items.shape[1:], fill)
     mask = step_mask(lengths, int(lengths.max(initial=0)))
     values = np.full((*mask.shape, *items.shape[1:]), fill.astype(object), object)
-    values[mask] = items[expand(starts, lengths)]
+    values[mask] = _copy(items, expand(starts, lengths))
     return values.astype(items.dtype), mask

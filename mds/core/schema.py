@@ -19,6 +19,9 @@ Role: TypeAlias = Literal["feature", "label"]
 Shape: TypeAlias = tuple[int, ...]
 Classes: TypeAlias = tuple[str | int, ...]
 
+# NumPy's own limit. A file may claim any depth, and a message about it must stay short.
+_MOST_AXES = 64
+
 
 @picklable
 class Key(NamedTuple):
@@ -56,7 +59,7 @@ class Column(NamedTuple):
         return Column(BYTE, (), self.depth + bool(self.shape) + 1)
 
     def __str__(self) -> str:
-        axes = ["N", *"*" * self.depth, *map(str, self.shape)]
+        axes = ["N", *"*" * min(self.depth, _MOST_AXES), *map(str, self.shape)]
         return f"{dtype_name(self.dtype)} [{', '.join(axes)}]"
 
 

@@ -10,11 +10,8 @@ import numpy as np
 
 from mds.core.dtypes import Array, Bytes, DType, Ints
 from mds.core.errors import SchemaError
-from mds.core.rows import as_index, in_budgets, offsets_of
-from mds.core.threads import PORTION_BYTES
+from mds.core.rows import offsets_of
 
-# What Python spends on a string, besides its content.
-_OBJECT_BYTES = 64
 # Decoded, this much stays in the processor's cache.
 _CHECKED_BYTES = 32 << 10
 
@@ -48,16 +45,10 @@ def split(offsets: Ints, data: Bytes, dtype: DType) -> Array:
 
 def of_spans(buffer: Bytes, starts: Ints, sizes: Ints, dtype: DType) -> Array:
     """The string at each start. Text that is not UTF-8 is a `UnicodeDecodeError`."""
-    if len(sizes) > 1 and sizes.sum() + len(sizes) * _OBJECT_BYTES > PORTION_BYTES:
-        strings = np.empty(len(sizes), dtype)
-        for rows in in_budgets(sizes + _OBJECT_BYTES, PORTION_BYTES):
-            some = as_index(rows)
-            strings[some] = of_spans(buffer, starts[some], sizes[some], dtype)
-        return strings
-    view, spans = buffer.data, zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
-    if dtype.kind == "T":
-        return np.array([str(view[a:b], "utf-8") for a, b in spans], dtype)
-    return np.fromiter((bytes(view[a:b]) for a, b in spans), dtype, len(sizes))
+    strings, view, is_text = np.empty(len(sizes), dtype), buffer.data, dtype.kind == "T"
+    for position, (start, stop) in enumerate(zip(starts.data, (starts + sizes).data, strict=True)):
+        strings[position] = str(view[start:stop], "utf-8") if is_text else bytes(view[start:stop])
+    return strings
 
 
 def is_utf8(offsets: Ints, data: Bytes) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mds.core import messagepack
-from mds.core.dtypes import Array, Ints, dtype_name
+from mds.core.dtypes import TEXT, Array, Ints, dtype_name
 from mds.core.errors import concerning
 from mds.core.pickling import picklable
 from mds.core.ragged import Ragged
@@ -142,7 +142,10 @@ class LazyArray(NDArrayOperatorsMixin):
             if isinstance(first, slice)
             else np.arange(len(values))
         )
-        return values[(own, *rest)]
+        if self.dtype != TEXT:
+            return values[(own, *rest)]
+        chosen = values.astype(object)[(own, *rest)]  # NumPy 2.3.0 may garble text here.
+        return chosen.astype(TEXT) if isinstance(chosen, np.ndarray) else chosen
 
     def __iter__(self) -> Iterator[Any]:
         for rows in portions(self._source, [self._key]):

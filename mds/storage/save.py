@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeAlias
 
 from mds.core.errors import SchemaError, worded
 from mds.core.progress import Meter, Progress
@@ -29,6 +30,8 @@ from mds.storage.layout.codecs import Compression, Encoding, to_encoding
 from mds.storage.layout.limits import check_writable
 from mds.storage.read.format import WriteOptions
 from mds.storage.read.session import Session
+
+SchemaChange: TypeAlias = Callable[[Schema], Schema]
 
 _OTHER_FORMATS = (
     *(".nd4j", ".npy", ".npz", ".h5", ".hdf5", ".hdf", ".nc", ".mat", ".ark", ".safetensors"),
@@ -82,24 +85,26 @@ class Destination:
         with self.staged(source, keeps_parts=keeps_parts):
             pass
 
-    def save_parts(self, parts: Iterable[Source], final: Callable[[Schema], Schema] | None) -> None:
+    def save_parts(
+        self, parts: Iterable[Source], completed: SchemaChange, recoded: SchemaChange | None
+    ) -> None:
         """Save the merge of sources that come once, in bounded memory. There must be at least one.
 
         Args:
-            final: Gives the schema to save under, from that of the merge.
+            completed: Adds to the merged schema what is known only at the end.
+            recoded: Then gives the classes another order, which takes a second pass.
         """
         encoding = to_encoding(self._compression, self._block_bytes)
-        if self.format is DEFAULT and final is None:
+        if self.format is DEFAULT and recoded is None:
             with self.location.replacing(self._sync) as sink:
-                DEFAULT.write_parts(parts, sink, encoding)
+                DEFAULT.write_parts(parts, sink, encoding, completed)
             return
         with tempfile.TemporaryFile(dir=self.scratch_folder()) as file:
-            DEFAULT.write_parts(
-                parts, StreamSink(file), encoding if self.format is DEFAULT else Encoding()
-            )
+            encoding = encoding if self.format is DEFAULT else Encoding()
+            DEFAULT.write_parts(parts, StreamSink(file), encoding, completed)
             file.seek(0)
             (source,) = DEFAULT.open(FileObject(file), Session(None)) or []
-            schema = final(source.schema) if final else source.schema
+            schema = recoded(source.schema) if recoded else source.schema
             self.save(Concat([source], schema), keeps_parts=True)
 
     def scratch_folder(self) -> str | None:

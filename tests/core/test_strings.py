@@ -79,6 +79,13 @@ def test_text_is_bucketed_by_its_bytes_and_never_padded():
     assert sorted(sorted(batch.features[0]) for batch in batches) == [["aaaa", "ééé"], ["b", "dd"]]
 
 
+def test_a_lazy_array_of_text_takes_any_index():
+    values = text("one", "a text too long to lie in the array itself").reshape(2, 1)
+    lazy = mds.open(MultiDataSet(values)).features[0]
+    assert lazy[[1, 0]].tolist() == lazy[[1, 0], :].tolist() == values.tolist()[::-1]
+    assert lazy[1, 0] == values[1, 0]
+
+
 def test_rows_of_words_keep_their_lengths_if_asked():
     assert Ragged.from_rows([["a\0"], []], TEXT) == Ragged(text("a\0"), [0, 1, 1])
 
@@ -86,7 +93,7 @@ def test_rows_of_words_keep_their_lengths_if_asked():
 @pytest.mark.parametrize("compression", [None, "zstd", "lz4"])
 def test_other_zarr_readers_see_text(tmp_path, tiny_blocks, compression):
     words = text("a\0b", "", "é猫🙂" * 9, *[""] * 30, "end")
-    pairs = words.reshape(-1, 2).repeat(2, axis=0)
+    pairs = np.concatenate([words.reshape(-1, 2)] * 2)
     data = MultiDataSet({"text": words, "pairs": pairs, "rows": Ragged(words, [0] * 34 + [34])})
     data.save(path := tmp_path / "set.zarr", compression=compression)
     group = zarr.open_group(path, mode="r")
@@ -104,6 +111,22 @@ def test_recover_loses_only_the_damaged_texts(path, tiny_blocks):
     assert 4 in lost
     assert len(lost) <= 2
     assert mds.load(out) == data[[row for row in range(9) if row not in lost]]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("reopens", [False, True])
+def test_a_lone_surrogate_never_lands_under_text(tmp_path, order, reopens):
+    first, second = [MultiDataSet(["\udc80"]), MultiDataSet(text("a"))][::order]
+    writer = mds.Writer(path := tmp_path / "set.mds")
+    writer.append(first)
+    if reopens:
+        writer.close()
+        writer = mds.Writer(path, "a")
+    with writer, pytest.raises(mds.SchemaError, match="lone surrogate"):
+        writer.append(second)
+    with pytest.raises(mds.SchemaError, match="lone surrogate"):
+        mds.merge([path, second], out=path)
+    assert mds.load(path) == first
 
 
 def test_a_loss_mask_is_padded_in_its_own_dtype():

@@ -57,6 +57,17 @@ def test_polars(lazy, parquet, tmp_path):
     )
 
 
+def test_what_polars_cannot_give_as_arrow_comes_as_its_values():
+    frame = pl.DataFrame([pl.Series("a", ["x"], pl.Object), pl.Series("b", [2**62], pl.Int128)])
+    assert mds.from_table(frame) == MultiDataSet({"a": text("x"), "b": [2**62]})
+
+
+def test_a_transform_of_hugging_face_is_applied():
+    hub = datasets.Dataset.from_dict({"a": [1, 2]})
+    tenfold = hub.with_transform(lambda batch: {"a": [10 * each for each in batch["a"]]})
+    assert mds.from_table(tenfold) == MultiDataSet({"a": [10, 20]})
+
+
 def test_pandas(lazy, parquet, tmp_path):
     for frame in (lazy.to_pandas(), pd.read_parquet(parquet, dtype_backend="numpy_nullable")):
         assert frame["id"].tolist() == [2**62 + 1, pd.NA]
@@ -130,5 +141,7 @@ def test_we_read_hugging_face(tmp_path):
         assert mds.diff(mds.from_table(table, labels="label"), expected) == []
     for path in ("a.parquet", "saved"):
         assert mds.diff(mds.read_table(tmp_path / path, labels="label"), expected) == []
+    code = "print(mds.read_table(sys.argv[1], labels='label').fingerprint())"  # Without datasets.
+    assert run_python(code, tmp_path / "a.parquet") == expected.fingerprint()
     with pytest.raises(mds.SchemaError, match="choose a split"):
         mds.from_table(datasets.DatasetDict(train=hub))

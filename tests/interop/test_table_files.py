@@ -1,5 +1,6 @@
 """Parquet, Arrow and JSON Lines files."""
 
+import decimal
 import gzip
 import io
 import json
@@ -7,6 +8,7 @@ import os
 import re
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.feather as feather
 import pyarrow.parquet as pq
@@ -206,3 +208,103 @@ def test_the_command_both_ways(tmp_path, monkeypatch):
     assert not main(["convert", "a.zarr", "-o", "a.parquet", "--compression", "zstd"])
     expected = mds.from_table(ROWS, labels="score", metadata="text")
     assert mds.load("a.zarr") == mds.read_table("a.parquet") == expected
+
+
+def in_files(folder, *tables, **options):
+    for number, table in enumerate(tables):
+        table = table.to_arrow() if isinstance(table, MultiDataSet) else pa.table(table)
+        pq.write_table(table, folder / f"{number}.parquet")
+    return mds.read_table(folder, out=folder / "set.mds", **options)
+
+
+def x(values, **options):
+    return MultiDataSet({"x": Field(values, **options)})
+
+
+NOON = np.array(["2020-01-01T12"], "M8[us]")
+PAIRS = pa.list_(pa.list_(pa.string(), 2))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ([2**60], [0.5], x([2.0**60, 0.5])),
+        ([decimal.Decimal("1234567.89")], np.ones(1, "f4"), x([1234567.89, 1])),
+        (pa.array(["a"], pa.string_view()), ["b"], x(text("a", "b"))),
+        (
+            pa.array(NOON, pa.timestamp("us", "Europe/Paris")),
+            NOON.astype("M8[ms]"),
+            x(NOON.repeat(2)),
+        ),
+        (np.zeros(0), ["b"], x(text("b"))),
+        (
+            pa.array(["b"]).dictionary_encode(),
+            [None],
+            x([0, -1], classes=["b"], mask=[True, False]),
+        ),
+        (
+            [[], [None]],
+            pa.array([[["a", "b"]]], PAIRS),
+            x(
+                Ragged(text("", "", "a", "b").reshape(2, 2), [0, 0, 1, 2]),
+                mask=Ragged([False, True], [0, 0, 1, 2]),
+            ),
+        ),
+        ([[]], [[[1]]], x(Ragged.from_rows([[], [[1]]]))),
+    ],
+    ids=lambda each: "",
+)
+def test_two_files_unite_as_the_rows_of_one_would(tmp_path, first, second, expected):
+    assert mds.diff(in_files(tmp_path, {"x": first}, {"x": second}), expected) == []
+
+
+def test_an_integer_in_a_decimal_is_not_rounded_either(tmp_path):
+    with pytest.raises(mds.SchemaError, match="cannot hold 9007199254740993"):
+        in_files(tmp_path, {"x": pa.array([2**53 + 1], pa.decimal128(20, 0))}, {"x": [0.5]})
+
+
+def test_exports_unite_as_their_sets_merge(tmp_path):
+    sets = [speech(3, steps=2), speech(2, steps=4).replace(features_masks=None)]
+    sets[1] = sets[1].replace(labels={"speaker": Field([0, 1], classes=["dee", "bo"])})
+    assert mds.diff(in_files(tmp_path, *sets), mds.merge(sets)) == []
+
+
+def test_a_field_that_an_export_lacks_is_null(tmp_path):
+    def labels(*mask):
+        count, mask = len(mask), mask if len(mask) > 1 else None
+        return {
+            "kind": Field([0, -100][:count], classes=["a"], pad_value=-100, mask=mask),
+            "name": Field(["n", "-"][:count], pad_value="-", mask=mask),
+        }
+
+    found = in_files(tmp_path, MultiDataSet({"x": [1]}, labels(True)), MultiDataSet({"x": [2]}))
+    assert mds.diff(found, MultiDataSet({"x": [1, 2]}, labels(True, False))) == []
+
+
+def test_an_option_does_not_take_an_exports_mask(tmp_path):
+    assert in_files(tmp_path, x([7, 5], mask=[0.5, 0]), classes="x") == x(
+        [1, 0], mask=[0.5, 0], classes=[5, 7]
+    )
+    with pytest.raises(mds.SchemaError, match="column 'audio': ragged names it"):
+        mds.from_table(speech(), ragged="audio")
+
+
+def test_what_is_not_a_field_need_not_agree(tmp_path):
+    tables = {"a": [{"x": 1, "y": 1}], "note": [1]}, {"a": [{"x": 2, "y": "b"}], "note": ["n"]}
+    found = in_files(tmp_path, *tables, {"a": [{"x": 3}]}, fields="a.x", metadata="note")
+    assert found == MultiDataSet({"a.x": [1, 2, 3]}, metadata=[{"note": n} for n in (1, "n", None)])
+
+
+@pytest.mark.parametrize("ids", [[10, 11, 12], [3, 1, 7]])
+def test_an_index_of_pandas_is_a_field_if_it_has_a_name(tmp_path, ids):
+    frame = pd.DataFrame({"id": ids, "x": [1, 2, 3]}).set_index("id")
+    frame.to_parquet(path := tmp_path / "a.parquet")
+    assert mds.read_table(path, labels="id") == MultiDataSet({"x": [1, 2, 3]}, {"id": ids})
+    frame.rename_axis(None).to_parquet(path)
+    assert mds.read_table(path) == x([1, 2, 3])
+
+
+def test_an_empty_parquet_file_is_called_so(tmp_path):
+    (tmp_path / "9.parquet").touch()
+    with pytest.raises(mds.CorruptFileError, match=r"9\.parquet is empty"):
+        in_files(tmp_path, {"x": [1]})

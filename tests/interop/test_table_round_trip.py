@@ -205,3 +205,11 @@ def test_a_stream_is_lazy_and_starts_afresh(tmp_path):
     stream = pa.RecordBatchReader.from_stream(lazy)
     with pytest.raises(pa.ArrowException, match="replaced or removed"):
         stream.read_next_batch()
+
+
+def test_exports_that_are_joined_in_arrow_are_masked_as_in_a_merge():
+    masks = {"dense": np.array([0, 2], np.uint8), "rows": Ragged([0.5], [0, 0, 1])}
+    plain = MultiDataSet({"dense": [1, 2], "rows": Ragged([3], [0, 0, 1])})
+    sets = [plain.replace(features_masks=masks), plain]
+    table = pa.concat_tables([each.to_arrow() for each in sets], promote_options="default")
+    assert mds.diff(mds.from_table(table), mds.merge(sets)) == []

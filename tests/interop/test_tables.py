@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import os
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -59,6 +60,8 @@ ALIKE = [
     ),
     ([NOON.replace(tzinfo=BERLIN)], field(np.array(["2020-01-01T11"], "M8[us]"))),
     ([NOON.date(), None], field(np.array(["2020-01-01", 0], "M8[D]"), mask=[T, F])),
+    ([decimal.Decimal("0.07")], field([0.07])),
+    ([datetime.time(0, 0, 1)], field(np.array([10**6], "m8[us]"))),
     ([datetime.timedelta(seconds=1)], field(np.array([10**6], "m8[us]"))),
     (
         [{"a": 1, "b": {"c": "u"}}, {"a": None, "b": None}],
@@ -106,6 +109,9 @@ def test_numpy_arrays_are_dense_unless_named(read):
     )
     assert read([np.array(["a", "bc"])]) == field(text("a", "bc")[None])
     assert read([np.int8(1), np.int16(2)]) == field(np.array([1, 2], np.int16))
+    assert read([[], one, np.array([])], ragged="x") == field(Ragged(one, [0, 0, 1, 1]))
+    assert read([[], one[:0]], ragged="x") == field(Ragged(one[:0], [0, 0, 0]))
+    assert read(list(np.ma.masked_array([1, 2], [F, T]))) == field([1, 0], mask=[T, F])
     assert read([1, 2**63]) == field(np.array([1, 2**63], np.uint64))
     with pytest.raises(mds.SchemaError, match=r"row 1: column 'x'.*shapes.*ragged="):
         read([one, two])
@@ -124,6 +130,8 @@ def test_numpy_arrays_are_dense_unless_named(read):
         ([{"a": [1]}, {"a": 1}], "row 1: column 'x.a': it holds both lists and single"),
         ([[[1]], [[None]]], "row 1: column 'x': a null lies within one step"),
         (["a", "\ud800"], "row 1: column 'x': .*surrogate"),
+        ([datetime.timedelta.max], "row 0: column 'x': no dtype holds"),
+        ([decimal.Decimal("0.1234567890123456789")], "row 0: column 'x': no dtype holds"),
         ([1, {2}], "row 1: column 'x': a set cannot be stored"),
         ([np.array([2**53 + 1]), np.array([0.5])], "row 0: column 'x': .*cannot hold"),
     ],
@@ -195,6 +203,10 @@ def test_metadata_takes_whole_columns_and_parts_of_structs(form):
             "column 'x': no dtype holds",
         ),
         ([{"x": 1}, [2]], {}, "row 1 is"),
+        (pd.Series([1]), {}, "found a Series; give a column a name"),
+        (pd.DataFrame({"x": pd.period_range("2020", periods=1)}), {}, "column 'x': .*period"),
+        (pd.DataFrame({"x": pd.Categorical(["a", 1])}), {}, "column 'x': it does not convert"),
+        ({"x": np.array([0], "M8[ns]")}, {"metadata": "x"}, "datetime64 cannot be stored"),
         ([], {}, "no rows"),
         ("a.parquet", {}, "read_table"),
     ],
@@ -203,6 +215,14 @@ def test_metadata_takes_whole_columns_and_parts_of_structs(form):
 def test_a_bad_table_is_refused(table, options, words):
     with pytest.raises(mds.SchemaError, match=words):
         mds.from_table(table, **options)
+
+
+def test_columns_are_converted_a_few_megabytes_at_a_time(tmp_path):
+    tracemalloc.start()
+    mds.from_table({"text": ["x" * 5000] * 40_000}, out=tmp_path / "set.mds", sync=False)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 80 << 20
 
 
 def test_keys_that_are_data_are_refused():

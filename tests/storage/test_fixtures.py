@@ -112,3 +112,17 @@ def test_the_spec_shows_the_smallest_file():
     listing = (ROOT / "spec" / "binary.md").read_text().partition("## The smallest file")[2]
     lines = re.findall(r"^ *\d+  ((?:[0-9A-F]{2} )*[0-9A-F]{2})\b", listing, re.MULTILINE)
     assert bytes.fromhex(" ".join(lines)) == saved(mds.MultiDataSet())
+
+
+def test_recover_takes_no_items_from_a_part_of_another_type():
+    broken = make_v1_1.FOLDER / "broken/part-of-another-type.mds"
+    assert mds.recover(broken, io.BytesIO()).lost == (range(2, 3),)
+
+
+def test_damage_behind_offsets_that_fall_is_reported():
+    draft = Draft((make_v1_1.FOLDER / "strings.mds").read_bytes())
+    draft.run_data(6, "<i8")[:] = [3, 2, 1, 0]  # The rows of `words`.
+    damaged = bytearray(draft.build())
+    damaged[draft.runs["offset"][7]] ^= 1
+    with pytest.raises(mds.CorruptFileError, match="fails its checksum"):
+        mds.verify(io.BytesIO(damaged))

@@ -46,7 +46,9 @@ def _field(field, name, role):
         "offsets": offsets,
         "mask": None if field.mask is None else _array(field.mask),
         "time_axis": field.time_axis,
-        "pad_value": None if field.pad_value is None else _elements(np.array(field.pad_value))[0],
+        "pad_value": None
+        if field.pad_value is None
+        else _elements(np.array(field.pad_value, values.dtype))[0],
         "classes": _plain(field.classes),
     }
 

@@ -19,6 +19,11 @@ def needs_recoding(source: FieldSchema, target: FieldSchema) -> bool:
     )
 
 
+def becomes_text(source: FieldSchema, target: FieldSchema) -> bool:
+    """Unlike any other widening, this one can fail: a fixed width may hold what is not Unicode."""
+    return (source.dtype.kind, target.dtype.kind) == ("U", "T")
+
+
 class Conversion:
     """Casts, recodes and pads the rows of one field."""
 

@@ -1,30 +1,28 @@
 """From any table to a set, in memory or streamed to a file."""
 
-import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
 from mds.core.arguments import Names, checked
-from mds.core.errors import ArgumentError, SchemaError
+from mds.core.errors import SchemaError
 from mds.core.progress import Meter, Progress
 from mds.core.sources.base import Source
-from mds.core.sources.concat import Concat
+from mds.core.sources.converted import Converted
 from mds.core.sources.copying import materialize
+from mds.core.sources.memory import Memory, read
 from mds.core.sources.merging import merged
 from mds.core.sources.streaming import total_bytes
 from mds.dataset import api
 from mds.dataset.sets import LazyDataSet, MultiDataSet, in_memory
-from mds.interop.tables import by_column, files, json_lines, rows
+from mds.interop.tables import files, json_lines, objects, rows
 from mds.interop.tables.fields import Converter
-from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Choices
+from mds.interop.tables.leaves import BATCH_BYTES, Batch, Choices
 from mds.storage.formats import FormatName
 from mds.storage.io.targets import PathLike, StorageOptions, Target, to_location
 from mds.storage.layout.codecs import BlockBytes, Compression
 from mds.storage.save import Destination
 
-# Of a Hugging Face set whose size is not known.
-_STREAMED_ROWS = 1000
 # What Python spends on a waiting batch, for each of its columns.
 _COLUMN_BYTES = 1000
 
@@ -57,7 +55,7 @@ def from_table(
     """
     choices = _choices(labels, classes, ragged, metadata, None)
     destination = _destination(out, format, compression, block_bytes, sync, storage_options)
-    batches = _batches(table, choices, _scratch(destination))
+    batches = objects.batches(table, choices, _scratch(destination))
     return _collected(batches, choices, destination)
 
 
@@ -90,7 +88,7 @@ def read_table(
     meter = Meter(progress, sum(each.file.size() for each in found) if progress else 0)
     if found[0].format == "json":
         groups = chain.from_iterable(json_lines.groups(each, meter) for each in found)
-        batches = rows.batches(groups, choices, _scratch(destination))
+        batches = rows.batches(groups, choices, _scratch(destination), found[0].name)
     else:
         from mds.interop.tables import arrow_files
 
@@ -134,56 +132,23 @@ def _scratch(destination: Destination | None) -> str | None:
     return destination.scratch_folder() if destination else None
 
 
-def _batches(table: Any, choices: Choices, scratch: str | None) -> Iterator[Batch]:
-    pandas, hub = sys.modules.get("pandas"), sys.modules.get("datasets")
-    if pandas and isinstance(table, pandas.DataFrame):
-        return by_column.batches(by_column.frame_columns(table), choices)
-    if hub and isinstance(table, hub.Dataset | hub.IterableDataset) and table.features:
-        return _hub_batches(table, choices)
-    if hasattr(table, "__arrow_c_stream__"):
-        from mds.interop.tables.arrow import Reader, pa
-
-        stream = pa.RecordBatchReader.from_stream(table)
-        return Reader(stream.schema, choices).batches(stream, stream.schema)
-    if isinstance(table, Mapping):
-        return by_column.batches(table, choices)
-    if isinstance(table, Iterable) and not isinstance(table, str | bytes):
-        return rows.batches(rows.in_groups(table), choices, scratch)
-    raise ArgumentError(
-        "table must be Arrow data, a data frame, a dict of columns or an iterable of dicts, "
-        f"found a {type(table).__name__}",
-        "for files use mds.read_table, and of a polars LazyFrame its collect()",
-    )
-
-
-def _hub_batches(dataset: Any, choices: Choices) -> Iterator[Batch]:
-    """Its own Arrow table would leave out a `select`, `filter` or `shuffle`."""
-    from mds.interop.tables.arrow import Reader
-
-    schema, size = dataset.features.arrow_schema, _STREAMED_ROWS
-    if data := getattr(dataset, "data", None):
-        size = max(1, min(BATCH_ROWS, BATCH_BYTES * len(data) // max(1, data.nbytes)))
-    tables = dataset.with_format("arrow").iter(size)
-    batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
-    return Reader(schema, choices).batches(batches, schema)
-
-
 def _collected(
     batches: Iterator[Batch], choices: Choices, destination: Destination | None
 ) -> MultiDataSet | LazyDataSet:
     converter = Converter(choices)
     parts = _gathered(map(converter.convert, batches))
     if destination is None:
-        source = merged(list(parts))
-        return in_memory(
-            materialize(Concat([source], converter.with_sorted_classes(source.schema)))
-        )
-    destination.save_parts(parts, converter.with_sorted_classes if choices.classes else None)
+        whole = materialize(merged(list(parts)))
+        whole = Memory(converter.with_classes(whole.schema), whole.length, whole.table)
+        in_order = Converted(whole, converter.with_sorted_classes(whole.schema))
+        return in_memory(read(in_order, range(whole.length)))
+    recoded = converter.with_sorted_classes if choices.classes else None
+    destination.save_parts(parts, converter.with_classes, recoded)
     return api.open_location(destination.location)
 
 
 def _gathered(sources: Iterable[Source]) -> Iterator[Source]:
-    """Small sources merged into parts of a good size. There is always one."""
+    """Small sources merged into parts of a good size. The first is kept even with no rows."""
     waiting, size, is_first = list[Source](), 0, True
     for source in sources:
         if source.length or is_first:
@@ -193,7 +158,5 @@ def _gathered(sources: Iterable[Source]) -> Iterator[Source]:
         if size >= BATCH_BYTES // 2:
             yield merged(waiting)
             waiting, size = [], 0
-    if is_first:
-        raise SchemaError("the table has no rows, and so no columns", "check what made it")
     if waiting:
         yield merged(waiting)

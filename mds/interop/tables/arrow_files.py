@@ -3,16 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mds.core.errors import CorruptFileError, MdsError, SchemaError
+from mds.arrow.export import pa
+from mds.core.errors import CorruptFileError, MdsError
 from mds.core.progress import Meter
 from mds.core.rows import in_budgets, offsets_of
 from mds.core.threads import chain_ahead
 from mds.interop.streams import FETCH_AGAIN
-from mds.interop.tables.arrow import Reader, pa
+from mds.interop.tables.arrow import Reader
 from mds.interop.tables.files import TableFile
 from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Choices
 
@@ -33,41 +34,32 @@ class _Stretch(NamedTuple):
     """Record batches with at least these columns."""
 
 
+_Opened: TypeAlias = tuple[Any, int | None, list[_Stretch]]
+"""A file's schema, its number of rows if that is known, and its stretches."""
+
+
 def batches(files: Sequence[TableFile], choices: Choices, meter: Meter) -> Iterator[Batch]:
-    opened, columns = [], dict[str, tuple[Any, str]]()
-    for file in files:
-        schema, stretches = _parquet(file) if file.format == "parquet" else _ipc(file)
-        reader = Reader(schema, choices, file.name)
-        fields = [field for field in schema if reader.reads(field.name)]
-        for field in fields:
-            columns[field.name] = _united(field, file.name, columns.get(field.name))
-        opened += [(reader, [field.name for field in fields], each) for each in stretches]
-    united = pa.schema([field for field, _ in columns.values()])
+    opened = [(file, *(_parquet if file.format == "parquet" else _ipc)(file)) for file in files]
+    # A file with no rows has no say in the types.
+    opened = [each for each in opened if each[2] != 0] or opened[:1]
+    readers = [Reader(schema, choices, file.name, length) for file, schema, length, _ in opened]
+    siblings = [reader.no_rows() for reader in readers] if len(readers) > 1 else []
 
     def stream(reader: Reader, names: list[str], stretch: _Stretch) -> Iterator[Batch | int]:
-        yield from reader.batches(stretch.read(names), united, stretch.first_row)
+        yield from reader.batches(stretch.read(names), stretch.first_row)
         yield stretch.size
 
-    for item in chain_ahead((stream(*each) for each in opened), _BATCHES_AHEAD):
+    streams = [
+        stream(reader, list(filter(reader.reads, schema.names)), stretch)
+        for reader, (_, schema, _, stretches) in zip(readers, opened, strict=True)
+        for stretch in stretches
+    ]
+    for item in chain_ahead(streams, _BATCHES_AHEAD):
         if isinstance(item, int):
             meter.advance(item)
         else:
-            yield item
+            yield item._replace(siblings=siblings)
     meter.finish()
-
-
-def _united(field: Any, file: str, earlier: tuple[Any, str] | None) -> tuple[Any, str]:
-    if earlier is None:
-        return field.with_nullable(True), file
-    try:
-        both = [pa.schema([each]) for each in (earlier[0], field)]
-        return pa.unify_schemas(both, promote_options="permissive").field(0), earlier[1]
-    except (pa.ArrowInvalid, pa.ArrowTypeError):
-        raise SchemaError(
-            f"column {field.name!r} is {earlier[0].type} in {earlier[1]}, but {field.type} in "
-            f"{file}",
-            "cast it in one of them, or leave it out",
-        ) from None
 
 
 @contextmanager
@@ -85,7 +77,7 @@ def _opened(file: TableFile) -> Iterator[Any]:
         raise CorruptFileError(problem, FETCH_AGAIN) from None
 
 
-def _parquet(file: TableFile) -> tuple[Any, list[_Stretch]]:
+def _parquet(file: TableFile) -> _Opened:
     from pyarrow.parquet import ParquetFile
 
     with _opened(file) as source:
@@ -117,13 +109,17 @@ def _parquet(file: TableFile) -> tuple[Any, list[_Stretch]]:
                     max(1, min(BATCH_BYTES // row, BATCH_ROWS)), [number], names
                 )
 
-    return schema, [
-        _Stretch(starts.item(each.start), int(scale * sizes[each].sum()), partial(read, each))
-        for each in list(in_budgets(sizes, _STRETCH_BYTES)) or [range(0)]
-    ]
+    return (
+        schema,
+        metadata.num_rows,
+        [
+            _Stretch(starts.item(each.start), int(scale * sizes[each].sum()), partial(read, each))
+            for each in list(in_budgets(sizes, _STRETCH_BYTES)) or [range(0)]
+        ],
+    )
 
 
-def _ipc(file: TableFile) -> tuple[Any, list[_Stretch]]:
+def _ipc(file: TableFile) -> _Opened:
     is_stream = file.format == "arrow stream"
     open_reader = pa.ipc.open_stream if is_stream else pa.ipc.open_file
 
@@ -135,4 +131,6 @@ def _ipc(file: TableFile) -> tuple[Any, list[_Stretch]]:
                 yield batch
 
     with _opened(file) as source:
-        return open_reader(source).schema, [_Stretch(0, file.file.size(), read)]
+        own = open_reader(source)
+        is_empty = next(iter(own), None) is None if is_stream else not own.num_record_batches
+        return own.schema, 0 if is_empty else None, [_Stretch(0, file.file.size(), read)]

@@ -10,30 +10,45 @@ import numpy as np
 from mds.core import ragged
 from mds.core.dtypes import BYTES, to_array
 from mds.core.errors import SchemaError, concerning
-from mds.core.rows import in_steps
 from mds.dataset.views import in_memory_form
-from mds.interop.tables.leaves import BATCH_ROWS, Batch, Choices, Columns, array_leaf, blaming
+from mds.interop.tables.leaves import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    Batch,
+    Choices,
+    Columns,
+    array_leaf,
+    blaming,
+)
 from mds.interop.tables.values import ValueType
 
 _Add: TypeAlias = Callable[[Columns, slice], None]
 """Converts some rows of one column."""
 
+_FIRST_ROWS, _OBSERVED_ROWS = 64, 4096
+
 
 def frame_columns(frame: Any) -> dict[str, Any]:
     """An index with a name is data. Any other only numbers the rows."""
     named = [
-        (name, frame.index.get_level_values(name).to_series())
-        for name in frame.index.names
+        (name, frame.index.get_level_values(level).to_series())
+        for level, name in enumerate(frame.index.names)
         if name is not None
     ]
     own = [(str(name), column) for name, column in frame.items()]
     if len(columns := dict(own)) < len(own):
         repeated = next(name for name, _ in own if sum(name == other for other, _ in own) > 1)
         raise SchemaError(f"table: two columns have the name {repeated!r}", "rename one")
+    indexes = {str(name): index for name, index in named}
     for name, index in named:
-        if str(name) in columns and not index.array.equals(columns[str(name)].array):
-            raise SchemaError(f"table: the index and a column have the name {name!r}", "rename one")
-    return {str(name): index for name, index in named} | columns
+        if not index.array.equals((indexes | columns)[str(name)].array):
+            raise SchemaError(f"table: the index's name {name!r} is used twice", "rename one")
+    return indexes | columns
+
+
+def is_unlike_arrow(column: Any) -> bool:
+    """Whether this is a column of polars that only its Python values can stand for."""
+    return str(getattr(column, "dtype", "")) in ("Object", "Int128", "UInt128")
 
 
 def batches(table: Mapping[Any, Any], choices: Choices) -> Iterator[Batch]:
@@ -47,15 +62,24 @@ def batches(table: Mapping[Any, Any], choices: Choices) -> Iterator[Batch]:
             f"table: the columns have the lengths {lengths!r:.200}", "make them equal"
         )
 
+    length, step = max(lengths.values(), default=0), _FIRST_ROWS
+
     def read(first: int, rows: range) -> Columns:
+        nonlocal step
         columns = Columns([], {})
         for add in adders:
             add(columns, slice(first + rows.start, first + rows.stop))
+        # The size of these rows decides how many come next.
+        size = sum(leaf.elements.nbytes for leaf in columns.leaves)
+        step = max(1, min(BATCH_BYTES * len(rows) // max(1, size), 8 * len(rows), BATCH_ROWS))
         return columns
 
-    for rows in list(in_steps(range(max(lengths.values(), default=0)), BATCH_ROWS)) or [range(0)]:
-        first = int(rows[0]) if len(rows) else 0
-        yield Batch(len(rows), partial(read, first), partial(_place, first))
+    first = 0
+    while True:
+        count = min(step, length - first)
+        yield Batch(count, partial(read, first), partial(_place, first))
+        if (first := first + count) == length:
+            return
 
 
 def _place(first: int, row: int) -> str:
@@ -79,7 +103,9 @@ def _length(name: str, column: Any) -> int:
 def _adder(name: str, column: Any, found: ValueType, choices: Choices) -> _Add:
     pandas, column = sys.modules.get("pandas"), in_memory_form(column)
     if pandas and isinstance(column, pandas.Series | pandas.Index):
-        column = _of_series(column)
+        column = _of_series(name, column)
+    if is_unlike_arrow(column):
+        column = column.to_list()
     if hasattr(column, "__arrow_c_stream__") or hasattr(column, "__arrow_c_array__"):
         return _arrow_adder(name, column, choices)
     if (
@@ -87,20 +113,24 @@ def _adder(name: str, column: Any, found: ValueType, choices: Choices) -> _Add:
         or isinstance(column, Sequence)
         or (isinstance(column, np.ndarray) and column.dtype == BYTES)
     ):
-        values = column.tolist() if isinstance(column, np.ndarray) else list(column)
-        found = blaming(
-            partial(found.observing, values), len(values), partial(_place, 0), "the table"
-        )
+        values = list(column)
+        for first in range(0, len(values), _OBSERVED_ROWS):
+            some = values[first : first + _OBSERVED_ROWS]
+            found = blaming(
+                partial(found.observing, some), len(some), partial(_place, first), "the table"
+            )
         return lambda columns, rows: found.add(columns, values[rows])
     return partial(_add_array, name, column)
 
 
-def _of_series(series: Any) -> Any:
+def _of_series(name: str, series: Any) -> Any:
     """Not by Arrow's own conversion, which takes every NaN for a null and rounds mixed numbers."""
     if not isinstance(series.dtype, np.dtype):
         from mds.arrow.export import pa
+        from mds.interop.tables.arrow import converting
 
-        return pa.array(series)
+        with converting(name):
+            return pa.array(series)
     if series.dtype.kind not in "OMm":
         return series.to_numpy()
     if series.dtype.kind != "O":
@@ -111,7 +141,8 @@ def _of_series(series: Any) -> Any:
 
 
 def _arrow_adder(name: str, column: Any, choices: Choices) -> _Add:
-    from mds.interop.tables.arrow import Reader, pa
+    from mds.arrow.export import pa
+    from mds.interop.tables.arrow import Reader
 
     chunks = pa.chunked_array(
         column if hasattr(column, "__arrow_c_stream__") else [pa.array(column)]

@@ -1,6 +1,6 @@
 """From a batch's leaves to fields: nulls become masks, and distinct values classes."""
 
-from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -9,109 +9,97 @@ import numpy as np
 
 from mds.arrow import mapping
 from mds.core import messagepack, ragged
-from mds.core.dtypes import cast_exactly
 from mds.core.errors import CorruptFileError, SchemaError, concerning
-from mds.core.field import check_steps, column_of
+from mds.core.field import column_of, pad_bytes
 from mds.core.schema import METADATA, FieldSchema, Schema
 from mds.core.sources.base import Table
 from mds.core.sources.memory import Memory
-from mds.interop.tables import known_fields
-from mds.interop.tables.leaves import Batch, Choices, Leaf, blaming, dotted, is_among
+from mds.interop.tables import known_fields, uniting
+from mds.interop.tables.class_codes import ClassCodes
+from mds.interop.tables.known_fields import Typed
+from mds.interop.tables.leaves import Batch, Choices, Leaf, blaming, is_among
 
 
 class Converter:
-    """Gives each class the same code in every batch."""
-
     def __init__(self, choices: Choices) -> None:
         self._choices = choices
-        self._codes: dict[str, dict[Any, int]] = {}
-        self._unordered: set[str] = set()
+        self._classes: dict[str, ClassCodes] = {}
+        self._models: dict[str, Typed] | None = None
 
     def convert(self, batch: Batch) -> Memory:
+        if batch.siblings and self._models is None:
+            self._models = uniting.models(map(_no_rows, batch.siblings))
         part = blaming(lambda rows: self._part(batch, rows), batch.length, batch.place, batch.file)
         part.name = batch.file
         return part
 
+    def with_classes(self, schema: Schema) -> Schema:
+        """The schema of all parts, with the names of their codes."""
+        return self._changed(schema, ClassCodes.named)
+
     def with_sorted_classes(self, schema: Schema) -> Schema:
-        """Classes that had no order of their own get one that does not depend on the rows'."""
-        fields = (
-            replace(field, classes=tuple(sorted(field.classes or ())))
-            if field.name in self._unordered
-            else field
-            for field in schema.fields
-        )
+        return self._changed(schema, ClassCodes.in_order)
+
+    def _changed(
+        self, schema: Schema, change: Callable[[ClassCodes, FieldSchema], FieldSchema]
+    ) -> Schema:
+        codes = self._classes
+        fields = (change(codes[f.name], f) if f.name in codes else f for f in schema.fields)
         return replace(schema, fields=tuple(fields))
 
     def _part(self, batch: Batch, rows: range) -> Memory:
-        found, metadata = batch.read(rows)
+        leaves, metadata = batch.read(rows)
         self._choices.require_seen()
-        for name, count in Counter(dotted(leaf.path) for leaf in found).most_common(1):
-            if count > 1:
-                raise SchemaError(f"two columns have the name {name!r}", "rename one")
-        leaves = {dotted(leaf.path): leaf for leaf in found}
-        matching = known_fields.matching(batch.known, leaves)
-        known = {f.name: f for f in matching if self._keeps_its_type(leaves[f.name], f)}
-        masks = {
-            name: leaves.pop(name + mapping.MASK_SUFFIX)
-            for name, field in known.items()
-            if field.mask and not mapping.masks_by_nulls(field)
+        columns, fields, table = known_fields.typed(leaves, batch.known), [], Table()
+        encoded = columns.pop(mapping.METADATA_COLUMN, None)
+        metadata = {
+            name: metadata.get(name) or [None] * len(rows) for name in self._choices.metadata
         }
-        fields, table = [], Table()
-        encoded = leaves.pop(mapping.METADATA_COLUMN, None)
         if encoded or metadata:
-            table[METADATA] = _metadata(encoded, metadata, len(rows))
-        for name, leaf in leaves.items():
+            table[METADATA] = _metadata(encoded.leaf if encoded else None, metadata, len(rows))
+        if self._models is not None:
+            columns = uniting.conformed(columns, self._models, len(rows))
+        for name, column in columns.items():
             with concerning(f"column {name!r}"):
-                field, values, mask = self._field(leaf, len(rows), known.get(name), masks.get(name))
+                field, values, mask = self._field(name, column, len(rows))
             fields.append(field)
             table |= {field.values_key: values} | ({} if mask is None else {field.mask_key: mask})
         fields.sort(key=lambda field: field.role)
         schema = Schema(tuple(fields), METADATA in table, batch.known.encoded_attrs)
         return Memory(schema, len(rows), table)
 
-    def _field(
-        self, leaf: Leaf, rows: int, known: FieldSchema | None, mask_leaf: Leaf | None
-    ) -> tuple[FieldSchema, Any, Any]:
-        name, choices = dotted(leaf.path), self._choices
-        if known:
-            leaf = known_fields.restored(leaf, known)
+    def _field(self, name: str, column: Typed, rows: int) -> tuple[FieldSchema, Any, Any]:
+        (leaf, known, own_mask), choices = column, self._choices
         if is_among(leaf.path, choices.ragged) and not leaf.levels:
-            leaf = leaf.with_ragged_rows(rows)
-        if is_among(leaf.path, choices.classes) and leaf.classes is None:
-            leaf = leaf.as_classes()
-            self._unordered.add(name)
+            if own_mask:
+                raise SchemaError("ragged names it, but it is dense with a mask", "leave it out")
+            leaf, known = (
+                leaf.with_ragged_rows(rows),
+                known and replace(known, mask=None, time_axis=None),
+            )
         field = known or FieldSchema(name, "feature", *leaf.column)
-        if leaf.classes is not None:
-            leaf = self._recoded(leaf, field)
-        values, mask = ragged.nest(leaf.levels, leaf.items(rows)), leaf.mask(rows)
-        if known:
-            mask = known_fields.mask(known, rows, mask, mask_leaf)
-        if isinstance(mask, ragged.Ragged):
-            check_steps(values, mask)
-        role = "label" if is_among(leaf.path, choices.labels) else field.role
-        field = replace(field, role=role, dtype=leaf.dtype, classes=leaf.classes)
-        return replace(field, mask=None if mask is None else column_of(mask)), values, mask
-
-    def _recoded(self, leaf: Leaf, field: FieldSchema) -> Leaf:
-        codes = self._codes.setdefault(field.name, {})
-        for name in field.classes or ():
-            codes.setdefault(name, len(codes))
-        new = [codes.setdefault(name, len(codes)) for name in leaf.classes or ()]
-        none = -1 if field.classes is None else known_fields.code_under_a_null(field)
-        old = leaf.elements
-        # Another negative code, such as -100 among Hugging Face's labels, stays as it is.
-        elements = np.where(old < -1, old, np.array([*new, none])[old.clip(-1)])
-        return replace(
-            leaf,
-            dtype=field.dtype,
-            elements=cast_exactly(elements, field.dtype),
-            classes=tuple(codes),
+        gains_classes = leaf.classes is None and is_among(leaf.path, choices.classes)
+        if gains_classes:
+            leaf, field = leaf.as_classes(), replace(field, pad_bytes=None)
+        field = replace(
+            field,
+            role="label" if is_among(leaf.path, choices.labels) else field.role,
+            pad_bytes=pad_bytes(field.pad_value, leaf.dtype),
+            **leaf.column._asdict(),
         )
+        if leaf.classes is not None:
+            codes = self._classes.setdefault(name, ClassCodes(has_order=not gains_classes))
+            leaf, field = codes.recoded(leaf, field)
+        mask = known_fields.mask(Typed(leaf, known, own_mask), rows)
+        field = replace(field, mask=None if mask is None else column_of(mask))
+        return field, ragged.nest(leaf.levels, leaf.items(rows)), mask
 
-    def _keeps_its_type(self, leaf: Leaf, known: FieldSchema) -> bool:
-        becomes_ragged = is_among(leaf.path, self._choices.ragged) and not known.depth
-        gains_classes = is_among(leaf.path, self._choices.classes) and known.classes is None
-        return not (becomes_ragged or gains_classes)
+
+def _no_rows(batch: Batch) -> tuple[str, dict[str, Typed]]:
+    with concerning(batch.file):
+        columns = known_fields.typed(batch.read(range(0)).leaves, batch.known)
+    columns.pop(mapping.METADATA_COLUMN, None)
+    return batch.file, columns
 
 
 def _metadata(encoded: Leaf | None, columns: dict[str, list[Any]], rows: int) -> ragged.Ragged:
@@ -125,9 +113,18 @@ def _metadata(encoded: Leaf | None, columns: dict[str, list[Any]], rows: int) ->
                 isinstance(item, dict | None) and name not in (item or ()) for item in items
             ):
                 raise SchemaError("the table's own metadata has no place for it", "leave it out")
-            values = list(map(messagepack.to_plain, values))
+            values = [messagepack.to_plain(_without_arrays(value)) for value in values]
         items = [(item or {}) | {name: value} for item, value in zip(items, values, strict=True)]
     return messagepack.encode_items(items)
+
+
+def _without_arrays(value: Any) -> Any:
+    """pandas holds a list as an array. Times stay what they are, and are refused."""
+    if value is np.ma.masked:
+        return None
+    if isinstance(value, np.ndarray) and value.ndim:
+        return list(map(_without_arrays, value))
+    return {k: _without_arrays(v) for k, v in value.items()} if isinstance(value, dict) else value
 
 
 def _decoded(item: object) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from mds.core.display import natural_order
-from mds.core.errors import FormatError, SchemaError, warn
+from mds.core.errors import CorruptFileError, FormatError, SchemaError, warn
 from mds.storage.io import atomic, globs
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile
@@ -91,6 +91,8 @@ def _is_folder(location: Location) -> bool:
 def _table_file(location: Location) -> TableFile:
     file = location.pinned().file()
     start = file.read(0, 8)
+    if not start and re.search(r"\.(parquet|pq|arrows?|feather|ipc)$", location.name, re.I):
+        raise CorruptFileError(f"{location.name} is empty", "write it again, or leave it out")
     for magic, (seems_to_be, remedy) in _OTHERS.items():
         if start.startswith(magic):
             raise FormatError(f"{location.name} is {seems_to_be}", remedy)

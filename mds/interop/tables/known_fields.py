@@ -4,35 +4,52 @@ The set's schema rides with the table, and outlives edits. So it applies only to
 whose type is still the one that the export gave them.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mds.arrow import mapping
 from mds.core import ragged
-from mds.core.dtypes import BYTES, INT64, TEXT, Array, is_string
-from mds.core.errors import SchemaError
+from mds.core.dtypes import INT64, TEXT, Array, is_string, of_any_width
+from mds.core.errors import SchemaError, concerning
 from mds.core.schema import Column, FieldSchema, Schema
-from mds.interop.tables.leaves import Leaf
+from mds.interop.tables.leaves import Leaf, dotted
 
 
-def matching(schema: Schema, leaves: Mapping[str, Leaf]) -> Iterator[FieldSchema]:
-    for field in schema.fields:
-        leaf, mask = leaves.get(field.name), leaves.get(field.name + mapping.MASK_SUFFIX)
-        if leaf and (
-            _matches(leaf, field.column) if field.classes is None else _names(leaf, field)
-        ):
-            has_mask = mapping.masks_by_nulls(field) or (
-                field.mask and mask and _matches(mask, field.mask)
-            )
-            yield field if has_mask else replace(field, mask=None)
+class Typed(NamedTuple):
+    """A column in the dtype of its field, and what is known of that."""
+
+    leaf: Leaf
+    known: FieldSchema | None = None
+    mask: Leaf | None = None
+
+
+def typed(found: Iterable[Leaf], schema: Schema) -> dict[str, Typed]:
+    """By name, without the columns that are masks."""
+    columns: dict[str, Typed] = {}
+    for leaf in found:
+        if (name := dotted(leaf.path)) in columns:
+            raise SchemaError(f"two columns have the name {name!r}", "rename one")
+        columns[name] = Typed(leaf)
+    for field in (field for field in schema.fields if field.name in columns):
+        leaf, mask = columns[field.name].leaf, None
+        if _matches(leaf, field.column) if field.classes is None else _names(leaf, field):
+            if field.mask and not mapping.masks_by_nulls(field):
+                beside = columns.get(name := field.name + mapping.MASK_SUFFIX)
+                if beside and _matches(beside.leaf, field.mask):
+                    mask = columns.pop(name).leaf
+                else:
+                    field = replace(field, mask=None)
+            with concerning(f"column {field.name!r}"):
+                columns[field.name] = Typed(_restored(leaf, field), field, mask)
+    return columns
 
 
 def _matches(leaf: Leaf, column: Column) -> bool:
     dtype, shape, depth = column
-    carriers = [{"U": TEXT, "S": BYTES}.get(dtype.kind, mapping.carrier(dtype))]
+    carriers = [mapping.carrier(of_any_width(dtype))]
     if dtype.kind in "Mm":
         carriers = [mapping.time_carrier(dtype)]
         if carriers == [np.dtype("M8[s]")]:  # Parquet has no seconds.
@@ -44,19 +61,16 @@ def _matches(leaf: Leaf, column: Column) -> bool:
 
 def _names(leaf: Leaf, field: FieldSchema) -> bool:
     """Whether the leaf holds class names. Parquet gives those that are integers as plain ones."""
-    are_integers = any(isinstance(name, int) for name in mapping.class_names(field)[:1])
-    is_plain = are_integers and leaf.dtype == INT64
-    return leaf.column[1:] == field.column[1:] and (leaf.classes is not None or is_plain)
+    if leaf.column[1:] != field.column[1:]:
+        return False
+    is_named = leaf.classes is not None
+    return is_named or (leaf.dtype == INT64 and mapping.has_integer_names(field))
 
 
-def restored(leaf: Leaf, field: FieldSchema) -> Leaf:
+def _restored(leaf: Leaf, field: FieldSchema) -> Leaf:
     """The leaf in the field's dtype, with its pad value under each null."""
     if field.classes is not None:
-        leaf, own = (
-            leaf.as_classes(),
-            dict(zip(mapping.class_names(field), field.classes, strict=True)),
-        )
-        leaf = replace(leaf, classes=tuple(own.get(name, name) for name in leaf.classes or ()))
+        leaf = replace(leaf.as_classes(), dtype=field.dtype)
         return _without_gaps(leaf) if _has_gaps(leaf, field) and _can_name_none(field) else leaf
     if is_string(field.dtype) and not field.pad_bytes:
         return leaf
@@ -101,17 +115,28 @@ def code_under_a_null(field: FieldSchema) -> int:
     return mapping.code_of_no_class(field) if _can_name_none(field) else 0
 
 
-def mask(field: FieldSchema, rows: int, of_nulls: Any, leaf: Leaf | None) -> Any:
-    """The field's mask, from its own column or its nulls. An edit may have added nulls."""
-    if field.mask is None:
+def mask(column: Typed, rows: int) -> Any:
+    """A field's mask, from its own column and its nulls. An edit may have added nulls to both."""
+    leaf, field, own = column
+    of_nulls = leaf.mask(rows)
+    if field is None or field.mask is None:
         return of_nulls
     of_rows = np.ones(rows, np.bool_) if of_nulls is None else of_nulls
     is_per_example = of_rows.shape == (rows,)
-    if leaf is None:
+    if own is None:
         return of_rows.reshape(rows, *field.mask.shape) if is_per_example else of_nulls
-    if not is_per_example:
-        raise SchemaError("it has both a column for its mask and nulls in a list", "drop one")
-    own = mapping.uncarried(leaf.items(rows), field.mask.dtype)
-    if leaf.levels:
-        return ragged.nest(leaf.levels, own)
-    return np.where(of_rows.reshape(rows, *[1] * (own.ndim - 1)), own, np.zeros((), own.dtype))
+    is_given = own.mask(rows)
+    is_given = np.ones(rows, np.bool_) if is_given is None else is_given
+    if not is_per_example or is_given.shape != (rows,):
+        raise SchemaError("it has a column for its mask, and nulls in a list", "drop one")
+    # A row with no mask is valid, as it is when a set without one is merged in.
+    weights = mapping.uncarried(own.items(rows), field.mask.dtype).copy()
+    if not own.levels:
+        weights[~is_given], weights[~of_rows] = 1, 0
+        return weights
+    lengths = np.diff(leaf.levels[0])
+    if (np.diff(own.levels[0]) != lengths * is_given).any():
+        raise SchemaError("its mask has another length", "edit both alike, or drop the mask")
+    steps = np.ones(lengths.sum(), weights.dtype)
+    steps[np.repeat(is_given, lengths)] = weights
+    return ragged.wrap(steps, leaf.levels[0])

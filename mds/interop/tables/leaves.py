@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -12,7 +12,18 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from mds.core import ragged, strings
-from mds.core.dtypes import BYTES, INT64, TEXT, Array, DType, Ints, cast_exactly, is_string
+from mds.core.dtypes import (
+    BYTES,
+    INT64,
+    Array,
+    DType,
+    Ints,
+    cast_exactly,
+    is_string,
+    kind,
+    of_any_width,
+    widest,
+)
 from mds.core.errors import MdsError, SchemaError, concerning
 from mds.core.rows import offsets_of
 from mds.core.schema import Classes, Column, Schema
@@ -23,6 +34,8 @@ Path: TypeAlias = tuple[str, ...]
 
 # A batch is cut to about this size, and a part gathers as much.
 BATCH_BYTES, BATCH_ROWS = 8 << 20, 1 << 16
+UINT64 = np.dtype(np.uint64)
+_FAMILIES = {"b": "bools", "T": "text", "O": "bytes", "M": "times", "m": "durations"}
 
 
 def dotted(path: Path) -> str:
@@ -87,6 +100,8 @@ class Leaf:
     axes: tuple[Ints | int, ...] = ()
     """The offsets of each ragged axis, then the size of each fixed one."""
     classes: Classes | None = None
+    is_untyped: bool = False
+    """Whether nothing but nulls was seen, so that its dtype is only a default."""
 
     @property
     def levels(self) -> list[Ints]:
@@ -175,15 +190,34 @@ class Leaf:
 
 def array_leaf(path: Path, array: Array, present: Array | None = None) -> Leaf:
     """Rows of an array. `present` has one entry for each row, or else for each element."""
-    if array.dtype.kind in "US":
-        array = cast_exactly(array, TEXT if array.dtype.kind == "U" else BYTES)
+    array = cast_exactly(array, dtype := of_any_width(array.dtype))
     shape, levels = array.shape, [present] + [None] * (array.ndim - 1)
     if present is not None and present.ndim > 1:
         levels = [*[None] * (array.ndim - 1), present.reshape(-1)]
     elif present is not None:
         levels = [np.repeat(present, math.prod(shape[1:stop])) for stop in range(1, len(shape) + 1)]
-    dtype = TEXT if array.dtype == TEXT else array.dtype
     return Leaf(path, dtype, ragged.to_stored(array.reshape(-1)), tuple(levels), shape[1:])
+
+
+def common_dtype(dtypes: set[DType]) -> DType:
+    """For values of one family. An integer that it cannot hold is refused when it is cast."""
+    kinds = set(map(kind, dtypes))
+    if dtypes and (same := widest(dtypes)) is not None:
+        return same
+    if kinds and kinds <= set("Mm"):
+        return np.result_type(*dtypes)
+    if kinds == set("iu"):
+        return UINT64 if UINT64 in dtypes else np.result_type(*dtypes)
+    return np.dtype(complex if "c" in kinds else float)
+
+
+def family(dtype: DType) -> str:
+    """Values of different families never share a column."""
+    return _FAMILIES.get(of_any_width(dtype).kind, "numbers")
+
+
+def zero(dtype: DType) -> Array:
+    return np.array(b"", BYTES) if dtype == BYTES else np.zeros((), dtype)
 
 
 class Columns(NamedTuple):
@@ -202,6 +236,8 @@ class Batch(NamedTuple):
     file: str = "the table"
     known: Schema = Schema()
     """The schema of the set that the table was made from."""
+    siblings: Sequence[Batch] = ()
+    """If the table has several files, a batch of no rows for each."""
 
 
 def blaming(work: Callable[[range], T], length: int, place: Callable[[int], str], file: str) -> T:

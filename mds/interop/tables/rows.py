@@ -22,7 +22,9 @@ class Rows(NamedTuple):
         return f"{self.unit} {self.numbers[row]}"
 
 
-def batches(groups: Iterable[Rows], choices: Choices, scratch: str | None) -> Iterator[Batch]:
+def batches(
+    groups: Iterable[Rows], choices: Choices, scratch: str | None, name: str
+) -> Iterator[Batch]:
     """`scratch` is the folder for the temporary file."""
     found, count = ValueType((), choices), 0
     with tempfile.SpooledTemporaryFile(4 * BATCH_BYTES, dir=scratch) as spool:
@@ -32,6 +34,8 @@ def batches(groups: Iterable[Rows], choices: Choices, scratch: str | None) -> It
             )
             pickle.dump(rows, spool, pickle.HIGHEST_PROTOCOL)
             count += 1
+        if not count:
+            raise SchemaError(f"{name} has no rows, and so no columns", "check what made it")
         spool.seek(0)
         for _ in range(count):
             rows = pickle.load(spool)

@@ -45,11 +45,15 @@ def variable(array: Any) -> Any:
     )
 
 
-def of_lists(storage: Any, shape: list[int | None]) -> Any:
-    """Nested lists with their sizes fixed, but for those of None."""
-    kind = storage.type
-    for _ in shape:
-        kind = kind.value_type
+def with_shape(kind: Any, shape: list[int | None] | None) -> Any:
+    """The type with its sizes fixed, but for those of None, if it is lists as deep as the shape."""
+    inner = kind
+    for _ in shape or ():
+        if not (pa.types.is_list(inner) or pa.types.is_large_list(inner)):
+            return kind
+        inner = inner.value_type
+    if not shape or pa.types.is_nested(getattr(inner, "storage_type", inner)):
+        return kind
     for size in reversed(shape):
-        kind = pa.list_(kind, -1 if size is None else size)
-    return storage.cast(kind)
+        inner = pa.list_(inner, -1 if size is None else size)
+    return inner

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import datetime
+import decimal
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
@@ -23,27 +24,39 @@ from mds.core.dtypes import (
     DType,
     cast_exactly,
     kind,
+    of_any_width,
     to_array,
-    widest,
 )
 from mds.core.errors import LimitError, SchemaError, concerning
 from mds.core.messagepack import checked_text
 from mds.core.rows import offsets_of
-from mds.interop.tables.leaves import Choices, Columns, Leaf, Path, array_leaf, dotted, is_among
+from mds.core.schema import Column
+from mds.interop.tables.leaves import (
+    UINT64,
+    Choices,
+    Columns,
+    Leaf,
+    Path,
+    array_leaf,
+    common_dtype,
+    dotted,
+    family,
+    is_among,
+    zero,
+)
 
 # Keys that are data, such as ids, would each become a column as long as the table.
 MOST_COLUMNS = 10_000
 _DEEPEST = 16
-_FLOAT64, _UINT64 = np.dtype(np.float64), np.dtype(np.uint64)
+_MICROSECOND = datetime.timedelta(microseconds=1)
 _DTYPES = {
     bool: BOOL,
     int: INT64,
-    float: _FLOAT64,
+    float: np.dtype(float),
     complex: np.dtype(complex),
     str: TEXT,
     bytes: BYTES,
 }
-_FAMILIES = {"b": "bools", "T": "text", "O": "bytes", "M": "times", "m": "durations"}
 _FORMS = {list: "lists", dict: "dicts", np.ndarray: "NumPy arrays"}
 _PLAIN = {*_DTYPES, list, dict, NoneType}
 
@@ -61,6 +74,7 @@ class ValueType:
         self._members: dict[str, ValueType] = {}
         self._shape: tuple[int, ...] | None = None
         self._dtypes: set[DType] = set()
+        self._empties: set[Column] = set()
         self._is_ragged = is_among(path, choices.ragged)
         self._is_metadata = bool(path) and dotted(path) in choices.metadata
 
@@ -75,15 +89,24 @@ class ValueType:
             return
         with concerning(f"column {dotted(self._path)!r}"):
             values, types = _normalized(values)
-            found = (
-                [value for value in values if value is not None] if NoneType in types else values
-            )
-            self._observe_own(found, types - {NoneType})
+            found = values
+            if NoneType in types or self._is_ragged:
+                found = [value for value in values if value is not None and self._counts(value)]
+            self._observe_own(found, set(map(type, found)) if found is not values else types)
         if self._form is list:
             self._inner = self._inner or ValueType(self._path, self._choices, self._depth + 1)
             self._inner._observe(list(chain.from_iterable(found)))
         elif self._form is dict:
             self._observe_members(found)
+
+    def _counts(self, value: Any) -> bool:
+        """An empty row of a ragged column fits any other. Its type is used only for want of one."""
+        if not (self._is_ragged and type(value) in (list, np.ndarray)) or len(value):
+            return True
+        if isinstance(value, np.ndarray):
+            self._empties.add(Column(of_any_width(value.dtype), value.shape[1:]))
+        self._empties = self._empties or {Column(np.dtype(float), ())}
+        return False
 
     def _observe_own(self, values: list[Any], types: set[type]) -> None:
         forms = {each if each in _FORMS else object for each in types} | {self._form} - {None}
@@ -92,7 +115,7 @@ class ValueType:
         self._form = forms.pop() if forms else None
         if self._form is np.ndarray:
             self._observe_shapes({array.shape[self._is_ragged :] for array in values})
-            self._dtypes |= {_of_any_width(array.dtype) for array in values if array.size}
+            self._dtypes |= {of_any_width(array.dtype) for array in values}
         elif self._form is object:
             self._dtypes |= {_DTYPES[each] for each in types & _DTYPES.keys()}
             if types - _DTYPES.keys():
@@ -101,8 +124,10 @@ class ValueType:
                 int in types
                 and max(values if len(types) == 1 else filter(_is_int, values)) >= 2**63
             ):
-                self._dtypes.add(_UINT64)
-        if len(families := {_FAMILIES.get(each.kind, "numbers") for each in self._dtypes}) > 1:
+                self._dtypes.add(UINT64)
+        if self._empties and self._form in (dict, object):
+            raise _mixed([_FORMS[list], _FORMS.get(self._form, "single values")])
+        if len(families := set(map(family, self._dtypes))) > 1:
             raise _mixed(families)
 
     def _observe_shapes(self, shapes: set[tuple[int, ...]]) -> None:
@@ -121,17 +146,16 @@ class ValueType:
         for key, members in by_key.items():
             if self.reads(key):
                 self.member(key)._observe(members)
+            if len(self._choices.seen) > MOST_COLUMNS:
+                raise LimitError(
+                    f"{dotted((*self._path, key))!r:.60} makes over {MOST_COLUMNS:,} columns",
+                    "if a dict's keys are data, put it in the metadata or leave it out",
+                )
 
     def reads(self, key: object) -> bool:
         if not isinstance(key, str):
             raise SchemaError(f"the key {key!r:.40} is not text", "convert it with str()")
-        is_read = self._choices.reads((*self._path, checked_text(key)))
-        if len(self._choices.seen) > MOST_COLUMNS:
-            raise LimitError(
-                f"with {dotted((*self._path, key))!r:.60} there are over {MOST_COLUMNS:,} columns",
-                "if a dict's keys are data, put it in the metadata or leave it out",
-            )
-        return is_read
+        return self._choices.reads((*self._path, checked_text(key)))
 
     def member(self, key: str) -> ValueType:
         if key not in self._members:
@@ -152,26 +176,28 @@ class ValueType:
             for key, member in self._members.items():
                 member.add(columns, [value.get(key) if value else None for value in values])
         elif self._inner:
-            self._inner.add(
-                inner := Columns([], {}), list(chain.from_iterable(filter(None, values)))
-            )
+            lists = [() if value is None else value for value in values]
+            self._inner.add(inner := Columns([], {}), list(chain.from_iterable(lists)))
             for part in inner.metadata:
                 raise SchemaError(
                     f"{part!r} is in a list, so it cannot be metadata", f"name {name!r}"
                 )
-            offsets = offsets_of([len(value or ()) for value in values])
+            offsets = offsets_of(list(map(len, lists)))
             columns.leaves.extend(leaf.under(offsets, present) for leaf in inner.leaves)
         else:
             with concerning(f"column {name!r}"):
                 columns.leaves.append(self._leaf(values, present))
 
     def _leaf(self, values: list[Any], present: Array | None) -> Leaf:
-        dtype = _common(self._dtypes)
-        if self._form is not np.ndarray:
+        dtype, shape = common_dtype(self._dtypes), self._shape or ()
+        if self._form is None and self._empties:
+            dtype, shape, _ = max(
+                self._empties, key=lambda each: (len(each.shape), each.dtype != float, str(each))
+            )
+        elif self._form is not np.ndarray:
             return Leaf(self._path, dtype, _elements(values, dtype), (present,))
-        shape = self._shape or ()
-        blank = np.full((0, *shape) if self._is_ragged else shape, _zero(dtype), dtype)
-        arrays = [blank if value is None else cast_exactly(value, dtype) for value in values]
+        blank = np.full((0, *shape) if self._is_ragged else shape, zero(dtype), dtype)
+        arrays = [cast_exactly(v, dtype) if v is not None and len(v) else blank for v in values]
         if not self._is_ragged:
             return array_leaf(self._path, np.stack([blank, *arrays])[1:], present)
         items = array_leaf(self._path, np.concatenate([blank, *arrays]))
@@ -199,11 +225,16 @@ def _normalized(values: list[Any]) -> tuple[list[Any], set[type]]:
 def _plain(value: Any) -> Any:
     """The value as one of the plain types, a NumPy scalar or a NumPy array."""
     pandas = sys.modules.get("pandas")
-    if pandas and (value is pandas.NA or value is pandas.NaT):
+    masked = sys.modules.get("numpy.ma")
+    if (pandas and (value is pandas.NA or value is pandas.NaT)) or (
+        masked and value is masked.masked
+    ):
         return None
+    if isinstance(value, decimal.Decimal):
+        return _decimal(value)
     if isinstance(value, np.generic) and value.dtype.kind not in "US":
         return to_array(np.reshape(value, 1))[0]
-    if isinstance(value, datetime.date | datetime.timedelta):
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return _time(value)
     for types, convert in _CONVERSIONS:
         if isinstance(value, types):
@@ -227,39 +258,31 @@ _CONVERSIONS: list[tuple[Any, Any]] = [
 ]
 
 
+def _decimal(value: decimal.Decimal) -> int | float:
+    if value.is_finite() and int(value.as_tuple().exponent) in range(20):
+        return int(value)
+    if value.is_finite() and decimal.Decimal(repr(float(value))) != value:
+        raise SchemaError(f"no dtype holds {value!r:.60} exactly", "convert it to a float or text")
+    return float(value)
+
+
 def _time(value: Any) -> Any:
     if hasattr(value, "to_numpy"):  # Of pandas, which has nanoseconds.
         return value.to_numpy()
-    if isinstance(value, datetime.timedelta):
-        return np.timedelta64(value)
-    if getattr(value, "tzinfo", None):
+    if isinstance(value, datetime.time) and not value.tzinfo:
+        value = datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
+    if isinstance(value, datetime.timedelta) and abs(value // _MICROSECOND) < 2**63:
+        return np.timedelta64(value // _MICROSECOND, "us")
+    if not isinstance(value, datetime.date):
+        raise SchemaError(f"no dtype holds {value!r:.60}", "convert it to a number")
+    if isinstance(value, datetime.datetime) and value.tzinfo:
         value = value.astimezone(datetime.UTC).replace(tzinfo=None)
     return np.datetime64(value)
 
 
-def _of_any_width(dtype: DType) -> DType:
-    return {"U": TEXT, "T": TEXT, "S": BYTES}.get(dtype.kind, dtype)
-
-
-def _common(dtypes: set[DType]) -> DType:
-    """The dtype for values of all these. An integer that it cannot hold is refused later."""
-    kinds = set(map(kind, dtypes))
-    if dtypes and (same := widest(dtypes)) is not None:
-        return same
-    if kinds and kinds <= set("Mm"):
-        return np.result_type(*dtypes)
-    if kinds == set("iu"):
-        return _UINT64 if _UINT64 in dtypes else np.result_type(*dtypes)
-    return _DTYPES[complex] if "c" in kinds else _FLOAT64
-
-
-def _zero(dtype: DType) -> Any:
-    return np.array(b"", BYTES) if dtype == BYTES else np.zeros((), dtype)
-
-
 def _elements(values: list[Any], dtype: DType) -> Any:
-    zero = _zero(dtype)[()]
-    values = [zero if value is None else value for value in values]
+    blank = zero(dtype)[()]
+    values = [blank if value is None else value for value in values]
     if dtype.kind in "TO":
         return ragged.to_stored(
             cast_exactly(to_array(np.fromiter(values, BYTES, len(values))), dtype)

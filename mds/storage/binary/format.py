@@ -1,6 +1,6 @@
 """Opening, salvaging and saving an `.mds` file."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
@@ -9,6 +9,7 @@ from mds.core.errors import concerning
 from mds.core.merge.attrs import UnitedAttrs
 from mds.core.merge.schema import resolve
 from mds.core.progress import Meter
+from mds.core.schema import Schema
 from mds.core.sources.base import Source
 from mds.storage.binary.encoder import begin_file
 from mds.storage.binary.merging import add_merged
@@ -49,8 +50,14 @@ class BinaryFormat(SavedFormat):
             encoder.finish(source.schema)
             yield
 
-    def write_parts(self, parts: Iterable[Source], sink: Sink, encoding: Encoding) -> None:
-        """Write the merge of sources as they come. Each one's classes must extend the last's."""
+    def write_parts(
+        self,
+        parts: Iterable[Source],
+        sink: Sink,
+        encoding: Encoding,
+        completed: Callable[[Schema], Schema],
+    ) -> None:
+        """Write the merge of sources as they come. They must have no classes yet."""
         first = next(parts := iter(parts))
         encoder = begin_file(sink, encoding, schema := first.schema)
         attrs, name = UnitedAttrs(), first.name or "the first rows"
@@ -59,4 +66,4 @@ class BinaryFormat(SavedFormat):
             check_writable(schema)
             attrs = attrs.united_with(part.schema.encoded_attrs)
             encoder.add_source(part, Meter())
-        encoder.finish(replace(schema, encoded_attrs=attrs.encoded()))
+        encoder.finish(completed(replace(schema, encoded_attrs=attrs.encoded())))

@@ -5,16 +5,20 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
+from mds.core.dtypes import is_unicode
+from mds.core.errors import SchemaError
 from mds.core.merge.attrs import UnitedAttrs
+from mds.core.merge.convert import becomes_text
 from mds.core.merge.itemless import resolve_leniently
 from mds.core.merge.schema import fits
 from mds.core.progress import Meter
+from mds.core.ragged import unnest
 from mds.core.schema import Schema
 from mds.core.sources.base import Source
 from mds.core.sources.copying import materialize
 from mds.core.sources.memory import Memory, check_unaltered
 from mds.core.sources.merging import item_count
-from mds.core.sources.streaming import total_bytes
+from mds.core.sources.streaming import stream, total_bytes
 from mds.storage.binary.appender import Appender
 from mds.storage.binary.encoder import Encoder, Mark
 from mds.storage.binary.merging import add_merged
@@ -55,6 +59,8 @@ class _State(NamedTuple):
     last_batch: Schema | None = None
     filled: frozenset[str] = frozenset()
     """The ragged fields to which this writer has added an item."""
+    never_text: frozenset[str] = frozenset()
+    """The fixed-width fields to which it has added what is not Unicode."""
     has_itemless_parts: bool = False
     """Whether a ragged field has changed its type since a part with no items was written."""
 
@@ -108,6 +114,10 @@ class GrowingFile:
             schema, own = self._resolved(source), source.schema
             attrs = state.attrs.united_with(own.encoded_attrs)
             size += _schema_bytes(own)
+        never_text = _never_text(source)
+        for name in never_text:
+            if becomes_text(own[name], schema[name]):
+                raise _not_text(name)
         is_large = size > _BUFFER_BYTES // 8
         if is_large or state.waiting.size + size > _BUFFER_BYTES:
             self._write_waiting()
@@ -132,6 +142,7 @@ class GrowingFile:
             last_batch=own
             if all(f.column == schema[f.name].column for f in own.ragged_fields)
             else None,
+            never_text=state.never_text | never_text,
             filled=state.filled.union(name for name in unfilled if item_count(source, name)),
         )
 
@@ -149,7 +160,14 @@ class GrowingFile:
         inputs.setdefault(batch.schema, "the batch")
         schema = resolve_leniently(inputs, has_items)
         check_writable(schema)
+        for field in state.schema.fields if state.rows else ():
+            if becomes_text(field, schema[field.name]) and field.name in self._held_never_text():
+                raise _not_text(field.name)
         return schema
+
+    def _held_never_text(self) -> set[str]:
+        committed = _never_text(self._file.committed()) if self.committed_rows else set()
+        return committed | self._state.never_text
 
     def commit(self) -> None:
         if self._state.has_changes:
@@ -186,6 +204,22 @@ class GrowingFile:
         if batches := state.waiting.batches[: state.waiting.length]:
             written = self._write(batches, state.schema)
             self._state = state._replace(written=written, waiting=_Waiting([]))
+
+
+def _never_text(source: Source) -> set[str]:
+    fixed = (field for field in source.schema.fields if field.dtype.kind == "U")
+    return {
+        field.name
+        for field in fixed
+        if not all(is_unicode(unnest(rows)[1]) for rows in stream(source, field.values_key))
+    }
+
+
+def _not_text(name: str) -> SchemaError:
+    return SchemaError(
+        f"field {name!r} holds a lone surrogate, which only fixed-width text can",
+        "remove it, or keep all of the field fixed-width",
+    )
 
 
 def _is_retyped(old: Schema, new: Schema) -> bool:

@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from mds.core.merge.convert import needs_recoding
+from mds.core.merge.convert import becomes_text, needs_recoding
 from mds.core.merge.schema import fits
 from mds.core.progress import Meter
 from mds.core.schema import METADATA, Column, FieldSchema, Schema
@@ -43,6 +43,7 @@ def _can_copy(source: Source, schema: Schema, encoding: Encoding) -> bool:
     used = set(np.unique(source.index.blocks.codecs).tolist())
     return used - {Codec.RAW} == {encoding.codec} - {Codec.RAW} and all(
         fits(replace(layout[field.name], time_axis=field.time_axis), field)
+        and not becomes_text(layout[field.name], field)
         for layout in source.index.layouts
         for field in schema.fields
     )

@@ -116,6 +116,8 @@ def check_index(index: Index, limits: Limits) -> None:
         blocks.decoded % np.repeat(units, np.diff(index.run_block_starts)) == 0,
         "a block does not hold whole rows",
     )
+    for field in index.schema.ragged_fields:
+        _check_itemless(index, field)
 
 
 def check_attained(index: Index) -> None:
@@ -126,8 +128,6 @@ def check_attained(index: Index) -> None:
         wide = field.dtype.kind not in "US" or any(each.dtype == field.dtype for each in stored)
         if not wide or all(each.shape != field.shape for each in stored):
             raise malformed("the manifest", f"no part holds field {field.name!r} as {field.column}")
-        if field.depth:
-            _check_itemless(index, field)
 
 
 def _check_itemless(index: Index, field: FieldSchema) -> None:

@@ -240,7 +240,7 @@ def _decode_layout(document: _Layout, schema: Schema) -> Schema:
                 # The classes were checked with the schema, and checking them again is slow.
                 if whole.depth or len(part.shape) == len(whole.shape):
                     check_field(replace(part, classes=None))
-                # `check_attained` sees to it that a ragged part of another type has no items.
+                # `check_index` sees to it that a ragged part of another type has no items.
                 if not fits(typed_as(part, whole) if whole.depth else part, whole):
                     raise SchemaError(f"{part.column} does not merge to {whole.column}")
                 if part.shape != whole.shape and not whole.depth:

@@ -71,7 +71,8 @@ def _lost_in_part(arrays: Arrays, part: int, key: Key, damaged: Ints) -> Iterato
                 )
                 # Offsets may be nonsense too; that is reported when they are read for their rows.
                 most = levels[level + 1].counts[part] - (level + 1 < column.depth)
-                low, high = low.clip(0, most), high.clip(0, most)
+                low = low.clip(0, most)
+                high = high.clip(low, most)
 
 
 def _ranges(rows: Ints) -> Iterator[range]:

@@ -12,7 +12,7 @@ import numpy as np
 from mds.core import messagepack
 from mds.core.cached import cached
 from mds.core.dtypes import Array, Ints
-from mds.core.errors import LimitError, concerning
+from mds.core.errors import LimitError, SchemaError, concerning, problem_of
 from mds.core.progress import Meter
 from mds.core.rows import Rows, in_steps
 from mds.core.schema import METADATA, Key
@@ -29,7 +29,7 @@ from mds.storage.read.part_range import MalformedError
 from mds.storage.read.session import Session
 from mds.storage.read.stored_array import Arrays
 
-_READ_ERRORS = (BlockError, MalformedError, MemoryError)
+_READ_ERRORS = (BlockError, MalformedError, SchemaError, MemoryError)
 
 
 class Stored(Source):
@@ -125,6 +125,8 @@ class Stored(Source):
             raise damage.report(self.name, self.arrays, [error]) from None
         if isinstance(error, MalformedError):
             raise malformed(f"{self.name}: {error.key}", error.problem) from None
+        if isinstance(error, SchemaError):  # A part does not convert to the schema.
+            raise malformed(self.name, problem_of(error)) from None
         raise LimitError(
             f"{self.name}: out of memory ({error})", "read fewer rows at a time"
         ) from None
@@ -151,6 +153,9 @@ class Stored(Source):
                 self._verify_ragged(parts)
             except _READ_ERRORS as error:
                 self.fail(error)
+
+        for key in self.schema.string_columns.keys() - self._readers.alike if self.length else ():
+            deque(stream(self, key), maxlen=0)
 
     def _verify_ragged(self, parts: Source) -> None:
         for key, column in parts.schema.columns.items():

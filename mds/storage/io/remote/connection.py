@@ -15,6 +15,9 @@ from mds.storage.io.remote.urls import Url, without_secrets
 
 R = TypeVar("R")
 
+# The driver for zip files in fsspec 2025.3 answers with a KeyError.
+MISSING = (FileNotFoundError, NotADirectoryError, KeyError)
+
 _OPTIONS = "storage_options", "--storage-option"
 _SECRET_OPTION = re.compile("key|secret|token|pass|auth|cred|sas|sig|conn|cookie", re.IGNORECASE)
 # Other drivers that are not asynchronous may share one socket or file between their calls.
@@ -83,7 +86,7 @@ class Connection:
         return driver
 
     def _translated(self, error: Exception, name: str) -> OSError:
-        if isinstance(error, FileNotFoundError | NotADirectoryError):
+        if isinstance(error, MISSING):
             return FileNotFoundError(errno.ENOENT, "No such object or bucket", name)
         if isinstance(error, IsADirectoryError):
             return IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)

@@ -20,7 +20,7 @@ from mds.storage.io.globs import is_pattern
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile, LocalFile
 from mds.storage.io.remote import web
-from mds.storage.io.remote.connection import Connection, is_asynchronous, protocols_of
+from mds.storage.io.remote.connection import MISSING, Connection, is_asynchronous, protocols_of
 from mds.storage.io.remote.disk_cache import DiskCache, split_off_cache
 from mds.storage.io.remote.readers import DriverFile, RemoteFile, WebFile
 from mds.storage.io.remote.uploads import HeldUpload, RenamedUpload
@@ -239,7 +239,7 @@ class WebLocation(RemoteLocation):
         )
 
 
-_NO_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_NO_FILE = (*MISSING, IsADirectoryError)
 
 
 def _holds_back(driver: Any) -> bool:

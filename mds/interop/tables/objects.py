@@ -1,0 +1,71 @@
+"""Telling what kind of table an object is."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from mds.core.errors import ArgumentError
+from mds.dataset.sets import DataSet, source_of
+from mds.interop.tables import by_column, rows
+from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Choices
+
+# Of a Hugging Face set whose size is not known.
+_STREAMED_ROWS = 1000
+
+
+def batches(table: Any, choices: Choices, scratch: str | None) -> Iterator[Batch]:
+    pandas, polars, hub = map(sys.modules.get, ("pandas", "polars", "datasets"))
+    if pandas and isinstance(table, pandas.DataFrame):
+        return by_column.batches(by_column.frame_columns(table), choices)
+    if (
+        polars
+        and isinstance(table, polars.DataFrame)
+        and any(map(by_column.is_unlike_arrow, table))
+    ):
+        return by_column.batches(table.to_dict(), choices)
+    if hub and isinstance(table, hub.Dataset | hub.IterableDataset) and table.features:
+        # With a transform, its rows are whatever that returns.
+        if getattr(table, "format", {}).get("type") != "custom":
+            return _hub_batches(table, choices)
+    elif hasattr(table, "__arrow_c_stream__"):
+        return _arrow_batches(table, choices)
+    if isinstance(table, Mapping):
+        return by_column.batches(table, choices)
+    if isinstance(table, Iterable) and not isinstance(table, str | bytes):
+        return rows.batches(rows.in_groups(table), choices, scratch, "the table")
+    raise _no_table(table, "for files use mds.read_table, and of a polars LazyFrame its collect()")
+
+
+def _no_table(table: object, remedy: str) -> ArgumentError:
+    return ArgumentError(
+        "table must be Arrow data, a data frame, a dict of columns or an iterable of dicts, "
+        f"found a {type(table).__name__}",
+        remedy,
+    )
+
+
+def _arrow_batches(table: Any, choices: Choices) -> Iterator[Batch]:
+    from mds.arrow.export import Export, pa
+    from mds.interop.tables.arrow import Reader
+
+    if isinstance(table, DataSet):  # Through a stream, its errors would lose their class.
+        export = Export(source_of(table))
+        return Reader(export.schema, choices).batches(export.batches())
+    try:
+        stream = pa.RecordBatchReader.from_stream(table)
+    except pa.ArrowInvalid as error:
+        raise _no_table(table, f"give a column a name, as in {{'x': column}} ({error})") from None
+    length = table.num_rows if isinstance(table, pa.Table | pa.RecordBatch) else None
+    return Reader(stream.schema, choices, length=length).batches(stream)
+
+
+def _hub_batches(dataset: Any, choices: Choices) -> Iterator[Batch]:
+    """Its own Arrow table would leave out a `select`, `filter` or `shuffle`."""
+    from mds.interop.tables.arrow import Reader
+
+    size = _STREAMED_ROWS
+    if data := getattr(dataset, "data", None):
+        size = max(1, min(BATCH_ROWS, BATCH_BYTES * len(data) // max(1, data.nbytes)))
+    tables = dataset.with_format("arrow").iter(size)
+    record_batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
+    return Reader(dataset.features.arrow_schema, choices).batches(record_batches)

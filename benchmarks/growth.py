@@ -39,8 +39,12 @@ CASES = {
         "tokens({size}).save('{folder}/set.mds', sync=False)",
         "ds = mds.load('{folder}/set.mds'); before += ds.nbytes",
     ),
-    "Parquet of documents to .mds": (
-        "write_documents('{folder}/set.parquet', {size})",
+    "Parquet of documents to .mds, with importing pyarrow": (
+        # In another process, or the measured one would reuse the memory that this frees.
+        """
+        from benchmarks.measure import in_new_process
+        in_new_process("", "write_documents('{folder}/set.parquet', {size})")
+        """,
         "mds.read_table('{folder}/set.parquet', out='{folder}/out.mds', sync=False)",
     ),
     "merge of 16 files": (

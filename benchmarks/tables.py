@@ -18,7 +18,7 @@ def text(folder, size):
     )
     datasets.disable_progress_bars()
     datasets.Dataset(table, fingerprint="documents").save_to_disk(folder / "theirs")
-    theirs, batches = datasets.load_from_disk(folder / "theirs"), workloads.epoch(len(table), 100)
+    theirs, batches = datasets.load_from_disk(folder / "theirs"), workloads.epoch(len(table))
     assert ours[batches[0]].tolist() == theirs[batches[0]]["text"]
     yield compare(
         "256 random documents as str",

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mds.core.dtypes import Array, Bytes, DType, Ints
+from mds.core.dtypes import TEXT, Array, Bytes, DType, Ints
 from mds.core.errors import SchemaError
 from mds.core.rows import offsets_of
 
@@ -45,10 +45,12 @@ def split(offsets: Ints, data: Bytes, dtype: DType) -> Array:
 
 def of_spans(buffer: Bytes, starts: Ints, sizes: Ints, dtype: DType) -> Array:
     """The string at each start. Text that is not UTF-8 is a `UnicodeDecodeError`."""
-    strings, view, is_text = np.empty(len(sizes), dtype), buffer.data, dtype.kind == "T"
-    for position, (start, stop) in enumerate(zip(starts.data, (starts + sizes).data, strict=True)):
-        strings[position] = str(view[start:stop], "utf-8") if is_text else bytes(view[start:stop])
-    return strings
+    spans = map(slice, starts.data, (starts + sizes).data)
+    pieces = map(memoryview.tobytes, map(buffer.data.__getitem__, spans))
+    if dtype != TEXT:
+        return np.fromiter(pieces, dtype, len(sizes))
+    # A dtype object of its own: older NumPy would put the text in the memory of the one given.
+    return np.fromiter(map(bytes.decode, pieces), np.dtypes.StringDType(), len(sizes))
 
 
 def is_utf8(offsets: Ints, data: Bytes) -> bool:

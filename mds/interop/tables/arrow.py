@@ -11,6 +11,7 @@ import numpy as np
 
 from mds.arrow import mapping
 from mds.arrow.export import pa
+from mds.core.dtypes import Ints
 from mds.core.errors import SchemaError, concerning
 from mds.core.rows import ceil_divide, in_steps, offsets_of
 from mds.core.schema import Schema
@@ -128,8 +129,8 @@ class Reader:
             leaves = self._leaves(path, _fixed_entries(array))
             yield from (leaf.under(kind.list_size, present_in(array)) for leaf in leaves)
         elif hasattr(array, "value_lengths"):
-            offsets = offsets_of(array.value_lengths().fill_null(0).to_numpy())
             leaves = self._leaves(path, array.flatten())
+            offsets = _offsets(array)
             yield from (leaf.under(offsets, present_in(array)) for leaf in leaves)
         else:
             yield self.features.with_classes(leaf_of(path, array))
@@ -170,6 +171,12 @@ def _holds_lists(kind: Any) -> bool:
     is_fixed = types.is_fixed_size_list(kind) or types.is_struct(kind)
     inner = (kind.field(number).type for number in range(kind.num_fields))
     return any(map(_holds_lists, inner)) if is_fixed else bool(types.is_nested(kind))
+
+
+def _offsets(lists: Any) -> Ints:
+    """Of `lists.flatten()`, which leaves out whatever lies under a null."""
+    lengths = lists.value_lengths()
+    return offsets_of((lengths.fill_null(0) if lengths.null_count else lengths).to_numpy())
 
 
 def _fixed_entries(array: Any) -> Any:

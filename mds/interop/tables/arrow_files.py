@@ -18,9 +18,9 @@ from mds.interop.tables.files import TableFile
 from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Choices
 
 _BUFFER_BYTES = 1 << 20
-# Two stretches are decoded at once, and each this far ahead: about a usual row group.
-_BATCHES_AHEAD = 10
-_STRETCH_BYTES = 4 * BATCH_BYTES
+# Two stretches are decoded at once, and each this far ahead. Memory grows with both.
+_BATCHES_AHEAD = 12
+_STRETCH_BYTES = 8 * BATCH_BYTES
 _PROBED_ROWS = 64
 
 

@@ -33,7 +33,7 @@ Path: TypeAlias = tuple[str, ...]
 """The names of the structs around a column, and its own."""
 
 # A batch is cut to about this size, and a part gathers as much.
-BATCH_BYTES, BATCH_ROWS = 8 << 20, 1 << 16
+BATCH_BYTES, BATCH_ROWS = 4 << 20, 1 << 16
 UINT64 = np.dtype(np.uint64)
 _FAMILIES = {"b": "bools", "T": "text", "O": "bytes", "M": "times", "m": "durations"}
 

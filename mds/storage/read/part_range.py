@@ -13,9 +13,10 @@ from mds.core.dtypes import INT64, Array, Bytes, Ints, from_bytes, is_string
 from mds.core.rows import Rows, offsets_of
 from mds.core.schema import Column, Key, Schema
 from mds.core.sources.base import Source, Table
-from mds.core.spans import Spans
+from mds.core.spans import Spans, gather
 from mds.storage.read.stored_array import Arrays, StoredArray
 
+_PAIR_BYTES = 2 * INT64.itemsize
 _NOT_TEXT = "a text is not utf-8"
 
 
@@ -130,21 +131,25 @@ class PartRange(Source):
         levels = []
         for level in range(self.schema.columns[key].depth):
             array, inner = self._arrays[key, level], self._arrays[key, level + 1]
-            sizes = high - low + 1
-            adjacent = isinstance(rows, range)
-            entries = _entries(array, parts, low, sizes, INT64.itemsize, adjacent).view(INT64)
-            ends = np.cumsum(sizes)
-            first, last = entries[ends - sizes], entries[ends - 1]
+            if level or isinstance(rows, range):
+                first, last, lengths = _offset_spans(
+                    array, parts, low, high, isinstance(rows, range)
+                )
+            else:  # The usual batch: two offsets for each row.
+                pairs = array.part_starts[parts] + low * INT64.itemsize
+                entries = gather(*array.locate(parts, pairs, _PAIR_BYTES), _PAIR_BYTES).view(INT64)
+                first, last = entries[::2], entries[1::2]
+                lengths = last - first
             available = inner.counts[parts] - (level + 1 < self.schema.columns[key].depth)
             is_end = high == array.counts[parts] - 1
             wrong = (
                 (last > available) | ((low == 0) & (first != 0)) | (is_end & (last != available))
             )
-            if wrong.any() or entries.min() < 0 or (offsets := _rebased(entries, ends)) is None:
+            if (wrong | (first < 0) | (last < 0)).any() or lengths.min(initial=0) < 0:
                 raise MalformedError(
                     key, "its offsets do not rise from 0 to the length of its values"
                 )
-            levels.append(offsets)
+            levels.append(offsets_of(lengths))
             low, high = first, last
         return _Items(levels, parts, low, high)
 
@@ -165,10 +170,13 @@ def _entries(
     return array.spans(parts, starts, counts, size).packed()
 
 
-def _rebased(entries: Ints, ends: Ints) -> Ints | None:
-    """Several spans of offsets as one that starts at 0. None if any of them falls."""
-    if len(ends) == 1:
-        entries -= entries[0]
-        return None if (entries[1:] < entries[:-1]).any() else entries
-    lengths = np.delete(entries[1:] - entries[:-1], ends[:-1] - 1)
-    return None if lengths.min(initial=0) < 0 else offsets_of(lengths)
+def _offset_spans(
+    array: StoredArray, parts: Ints | int, low: Ints, high: Ints, adjacent: bool
+) -> tuple[Ints, Ints, Ints]:
+    """The first and last offset of each span, and the lengths within all of them."""
+    sizes = high - low + 1
+    entries = _entries(array, parts, low, sizes, INT64.itemsize, adjacent).view(INT64)
+    ends, lengths = np.cumsum(sizes), entries[1:] - entries[:-1]
+    lengths[entries[1:] < entries[:-1]] = -1  # The difference may have overflowed.
+    lengths = np.delete(lengths, ends[:-1] - 1) if len(ends) > 1 else lengths
+    return entries[ends - sizes], entries[ends - 1], lengths

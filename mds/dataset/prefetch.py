@@ -32,8 +32,9 @@ def prefetched(source: Source, epochs: Iterable[Iterator[Ints]], pad: bool) -> I
         return batches, None
 
     prefetches = (each for epoch in epochs for each in _prefetches(source, epoch))
-    # Two threads that decode would often decode the same block.
-    threads, process = 2 if source.access == Access.MAP else 1, os.getpid()
+    # Two threads that decode would often decode the same block, and padding holds Python's lock.
+    only_copies = source.access == Access.MAP and not (pad and source.schema.ragged_fields)
+    threads, process = 2 if only_copies else 1, os.getpid()
     for batches, fetched in ordered_map(fetch, prefetches, threads, patience=0):
         if fetched is None:
             # Reread each batch alone, so that the error is raised at the batch that causes it.

@@ -155,10 +155,8 @@ def _add_array(name: str, column: Any, columns: Columns, rows: slice) -> None:
     values, present = column[rows], None
     with concerning(f"column {name!r}"):
         if isinstance(values, np.ma.MaskedArray):
-            values, present = (
-                np.ma.filled(values, np.zeros(1, values.dtype)[0]),
-                ~np.ma.getmaskarray(values),
-            )
+            present = ~np.ma.getmaskarray(values)
+            values = np.ma.filled(values, np.zeros(1, values.dtype)[0])
         levels, items = ragged.unnest(values)
         leaf = array_leaf((name,), to_array(items), present)
     for offsets in reversed(levels):

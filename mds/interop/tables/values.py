@@ -3,29 +3,18 @@
 from __future__ import annotations
 
 import copy
-import datetime
-import decimal
-import sys
 from collections import defaultdict
-from collections.abc import Mapping
 from itertools import chain
 from types import NoneType
 from typing import Any
 
 import numpy as np
 
-from mds.core import ragged
 from mds.core.dtypes import (
-    BOOL,
-    BYTES,
-    INT64,
-    TEXT,
     Array,
     DType,
     cast_exactly,
-    kind,
     of_any_width,
-    to_array,
 )
 from mds.core.errors import LimitError, SchemaError, concerning
 from mds.core.messagepack import checked_text
@@ -44,21 +33,12 @@ from mds.interop.tables.leaves import (
     is_among,
     zero,
 )
+from mds.interop.tables.plain_values import DTYPES, elements, normalized
 
 # Keys that are data, such as ids, would each become a column as long as the table.
 MOST_COLUMNS = 10_000
 _DEEPEST = 16
-_MICROSECOND = datetime.timedelta(microseconds=1)
-_DTYPES = {
-    bool: BOOL,
-    int: INT64,
-    float: np.dtype(float),
-    complex: np.dtype(complex),
-    str: TEXT,
-    bytes: BYTES,
-}
 _FORMS = {list: "lists", dict: "dicts", np.ndarray: "NumPy arrays"}
-_PLAIN = {*_DTYPES, list, dict, NoneType}
 
 
 class ValueType:
@@ -71,10 +51,12 @@ class ValueType:
         self._form: type | None = None if path else dict
         """`list`, `dict`, `ndarray`, or `object` for single values."""
         self._inner: ValueType | None = None
+        """That of the entries of lists."""
         self._members: dict[str, ValueType] = {}
         self._shape: tuple[int, ...] | None = None
         self._dtypes: set[DType] = set()
         self._empties: set[Column] = set()
+        """The types of a ragged column's empty rows."""
         self._is_ragged = is_among(path, choices.ragged)
         self._is_metadata = bool(path) and dotted(path) in choices.metadata
 
@@ -88,7 +70,7 @@ class ValueType:
         if self._is_metadata:
             return
         with concerning(f"column {dotted(self._path)!r}"):
-            values, types = _normalized(values)
+            values, types = normalized(values)
             found = values
             if NoneType in types or self._is_ragged:
                 found = [value for value in values if value is not None and self._counts(value)]
@@ -117,13 +99,11 @@ class ValueType:
             self._observe_shapes({array.shape[self._is_ragged :] for array in values})
             self._dtypes |= {of_any_width(array.dtype) for array in values}
         elif self._form is object:
-            self._dtypes |= {_DTYPES[each] for each in types & _DTYPES.keys()}
-            if types - _DTYPES.keys():
+            self._dtypes |= {DTYPES[each] for each in types & DTYPES.keys()}
+            if types - DTYPES.keys():
                 self._dtypes |= {value.dtype for value in values if isinstance(value, np.generic)}
-            if (
-                int in types
-                and max(values if len(types) == 1 else filter(_is_int, values)) >= 2**63
-            ):
+            integers = values if len(types) == 1 else filter(_is_int, values)
+            if int in types and max(integers) >= 2**63:
                 self._dtypes.add(UINT64)
         if self._empties and self._form in (dict, object):
             raise _mixed([_FORMS[list], _FORMS.get(self._form, "single values")])
@@ -168,7 +148,7 @@ class ValueType:
         if self._is_metadata:
             columns.metadata[name] = values
             return
-        values, types = _normalized(values)
+        values, types = normalized(values)
         present = (
             np.array([value is not None for value in values], bool) if NoneType in types else None
         )
@@ -195,7 +175,7 @@ class ValueType:
                 self._empties, key=lambda each: (len(each.shape), each.dtype != float, str(each))
             )
         elif self._form is not np.ndarray:
-            return Leaf(self._path, dtype, _elements(values, dtype), (present,))
+            return Leaf(self._path, dtype, elements(values, dtype), (present,))
         blank = np.full((0, *shape) if self._is_ragged else shape, zero(dtype), dtype)
         arrays = [cast_exactly(v, dtype) if v is not None and len(v) else blank for v in values]
         if not self._is_ragged:
@@ -213,95 +193,3 @@ def _mixed(kinds: Any) -> SchemaError:
         f"it holds both {' and '.join(sorted(kinds))}",
         "convert them to one type, or put the column in the metadata",
     )
-
-
-def _normalized(values: list[Any]) -> tuple[list[Any], set[type]]:
-    if not (types := set(map(type, values))) <= _PLAIN:
-        values = [value if type(value) in _PLAIN else _plain(value) for value in values]
-        types = set(map(type, values))
-    return values, types
-
-
-def _plain(value: Any) -> Any:
-    """The value as one of the plain types, a NumPy scalar or a NumPy array."""
-    pandas = sys.modules.get("pandas")
-    masked = sys.modules.get("numpy.ma")
-    if (pandas and (value is pandas.NA or value is pandas.NaT)) or (
-        masked and value is masked.masked
-    ):
-        return None
-    if isinstance(value, decimal.Decimal):
-        return _decimal(value)
-    if isinstance(value, np.generic) and value.dtype.kind not in "US":
-        return to_array(np.reshape(value, 1))[0]
-    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
-        return _time(value)
-    for types, convert in _CONVERSIONS:
-        if isinstance(value, types):
-            return convert(value)
-    if isinstance(value, ragged.Ragged) or getattr(value, "dtype", None) == BYTES:
-        return list(value)
-    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
-        return to_array(value) if np.ndim(value) else _plain(np.asarray(value)[()])
-    raise SchemaError(
-        f"a {type(value).__name__} cannot be stored", "convert it to a number, text or bytes"
-    )
-
-
-_CONVERSIONS: list[tuple[Any, Any]] = [
-    (str, str.__str__),
-    (bytes | bytearray | memoryview, bytes),
-    (int, int),
-    (float, float),
-    (list | tuple | range, list),
-    (Mapping, dict),
-]
-
-
-def _decimal(value: decimal.Decimal) -> int | float:
-    if value.is_finite() and int(value.as_tuple().exponent) in range(20):
-        return int(value)
-    if value.is_finite() and decimal.Decimal(repr(float(value))) != value:
-        raise SchemaError(f"no dtype holds {value!r:.60} exactly", "convert it to a float or text")
-    return float(value)
-
-
-def _time(value: Any) -> Any:
-    if hasattr(value, "to_numpy"):  # Of pandas, which has nanoseconds.
-        return value.to_numpy()
-    if isinstance(value, datetime.time) and not value.tzinfo:
-        value = datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
-    if isinstance(value, datetime.timedelta) and abs(value // _MICROSECOND) < 2**63:
-        return np.timedelta64(value // _MICROSECOND, "us")
-    if not isinstance(value, datetime.date):
-        raise SchemaError(f"no dtype holds {value!r:.60}", "convert it to a number")
-    if isinstance(value, datetime.datetime) and value.tzinfo:
-        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
-    return np.datetime64(value)
-
-
-def _elements(values: list[Any], dtype: DType) -> Any:
-    blank = zero(dtype)[()]
-    values = [blank if value is None else value for value in values]
-    if dtype.kind in "TO":
-        return ragged.to_stored(
-            cast_exactly(to_array(np.fromiter(values, BYTES, len(values))), dtype)
-        )
-    if dtype.kind in "Mm":
-        return np.array([cast_exactly(np.reshape(value, 1), dtype)[0] for value in values], dtype)
-    integers = [int(value) for value in values if isinstance(value, int | np.integer)]
-    if kind(dtype) in "iu":
-        values, bounds = integers, np.iinfo(dtype)
-        wrong = (
-            n
-            for n in (min(values, default=0), max(values, default=0))
-            if not bounds.min <= n <= bounds.max
-        )
-    else:
-        wrong = (n for n in integers if abs(n) > 2**53 and (abs(n) >= 2**1023 or float(n) != n))
-    for number in wrong:
-        raise SchemaError(
-            f"its other values make it {dtype}, which cannot hold the integer {number!r:.40}",
-            "convert the column to floats or to text yourself",
-        )
-    return np.array(values, dtype)

@@ -132,16 +132,15 @@ class GrowingFile:
             if source.table is None:
                 check_unaltered(batch)
             state = state._replace(waiting=state.waiting.followed_by(batch, size))
+        # A batch that fitted only for having no items says nothing of the next with its schema.
+        is_typical = all(field.column == schema[field.name].column for field in own.ragged_fields)
         unfilled = {field.name for field in own.ragged_fields} - state.filled
         self._state = state._replace(
             schema=schema,
             rows=state.rows + source.length,
             attrs=attrs,
             has_changes=True,
-            # A batch that fitted only for having no items says nothing of the next with its schema.
-            last_batch=own
-            if all(f.column == schema[f.name].column for f in own.ragged_fields)
-            else None,
+            last_batch=own if is_typical else None,
             never_text=state.never_text | never_text,
             filled=state.filled.union(name for name in unfilled if item_count(source, name)),
         )

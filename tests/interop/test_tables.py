@@ -203,7 +203,7 @@ def test_metadata_takes_whole_columns_and_parts_of_structs(form):
             "column 'x': no dtype holds",
         ),
         ([{"x": 1}, [2]], {}, "row 1 is"),
-        (pd.Series([1]), {}, "found a Series; give a column a name"),
+        (pa.chunked_array([[1]]), {}, "found a ChunkedArray; give a column a name"),
         (pd.DataFrame({"x": pd.period_range("2020", periods=1)}), {}, "column 'x': .*period"),
         (pd.DataFrame({"x": pd.Categorical(["a", 1])}), {}, "column 'x': it does not convert"),
         ({"x": np.array([0], "M8[ns]")}, {"metadata": "x"}, "datetime64 cannot be stored"),

@@ -8,10 +8,10 @@ import numpy as np
 
 from mds.arrow import mapping
 from mds.core import ragged
-from mds.core.dtypes import BYTES, TEXT, Array, Ints, cast_exactly, is_string, of_any_width
+from mds.core.dtypes import TEXT, Array, Ints, cast_exactly, is_string, of_any_width
 from mds.core.errors import SchemaError, concerning, import_extra
 from mds.core.progress import Meter
-from mds.core.schema import METADATA, Column, FieldSchema, Key
+from mds.core.schema import Column, FieldSchema, Key
 from mds.core.sources.base import Source, Table
 from mds.core.sources.memory import check_unaltered, no_rows
 from mds.core.sources.streaming import portions
@@ -78,9 +78,7 @@ class Export:
     def _array(self, table: Table, key: Key) -> Any:
         schema = self._source.schema
         if key.kind != "values":
-            return to_arrow(
-                table[key], Column(BYTES, ()) if key == METADATA else schema.column(key)
-            )
+            return to_arrow(table[key], mapping.column_type(schema, key))
         field, values = schema[key.field], table[key]
         valid = table[field.mask_key].reshape(-1) if mapping.masks_by_nulls(field) else None
         if valid is not None and not valid.all():

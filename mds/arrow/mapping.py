@@ -1,12 +1,14 @@
 """How a set's columns travel in a table, to Ray as to anyone else. It needs no pyarrow."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
-from mds.core.dtypes import Array, DType, cast_exactly, dtype_name
-from mds.core.errors import SchemaError
-from mds.core.schema import FieldSchema, Key, Schema
+from mds.core import messagepack
+from mds.core.dtypes import BYTES, Array, DType, cast_exactly, dtype_name
+from mds.core.errors import CorruptFileError, SchemaError
+from mds.core.schema import METADATA, Column, FieldSchema, Key, Schema
 
 METADATA_COLUMN, MASK_SUFFIX = "mds.metadata", ".mask"
 SCHEMA_KEY = b"mds"
@@ -27,6 +29,21 @@ def column_names(
                 "rename the field",
             )
     return names
+
+
+def column_type(schema: Schema, key: Key) -> Column:
+    return Column(BYTES, ()) if key == METADATA else schema.column(key)
+
+
+def decode_metadata(item: Any) -> Any:
+    """One value of the metadata's column, which a user may have edited."""
+    try:
+        return messagepack.decode(item)
+    except CorruptFileError:
+        raise SchemaError(
+            f"column {METADATA_COLUMN!r} holds {item!r:.60}, which is not MessagePack",
+            "rename the column, or encode each item with msgspec.msgpack.encode",
+        ) from None
 
 
 def masks_by_nulls(field: FieldSchema) -> bool:

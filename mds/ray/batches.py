@@ -10,13 +10,13 @@ from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
 from mds.arrow import export, mapping
 from mds.arrow.mapping import MASK_SUFFIX, METADATA_COLUMN
-from mds.core import messagepack, ragged
-from mds.core.dtypes import BYTES, INT64, Array, is_string, to_array
-from mds.core.errors import CorruptFileError, SchemaError, concerning
+from mds.core import ragged
+from mds.core.dtypes import INT64, Array, is_string, to_array
+from mds.core.errors import SchemaError, concerning
 from mds.core.field import Field
 from mds.core.ragged import Ragged, Values
 from mds.core.rows import offsets_of
-from mds.core.schema import METADATA, Column, Key, Role, Schema, options_of
+from mds.core.schema import Column, Key, Role, Schema, options_of
 from mds.core.sources.base import Source
 from mds.core.sources.memory import Memory
 from mds.dataset import building
@@ -48,9 +48,7 @@ def to_block(rows: Source) -> Any:
     schema, columns = rows.schema, {}
     table = rows.take(range(rows.length), schema.columns)
     for key, name in column_names(schema).items():
-        columns[name] = _to_arrow(
-            table[key], Column(BYTES, ()) if key == METADATA else schema.column(key)
-        )
+        columns[name] = _to_arrow(table[key], mapping.column_type(schema, key))
     return pa.table({**columns, _MARK: np.full(rows.length, schema_mark(schema))})
 
 
@@ -92,18 +90,10 @@ def from_batch(batch: Mapping[str, Array], template: Template) -> Memory:
         with concerning(f"column {name!r}"):
             field = _to_field(schema, name, batch[name], masks.get(name))
         groups["label" if is_label else "feature"][name] = field
-    items = None if metadata is None else [_decode_item(item) for item in metadata]
+    items = None
+    if metadata is not None:
+        items = [None if item is None else mapping.decode_metadata(item) for item in metadata]
     return building.build(groups, dict.fromkeys(groups), items, schema.attrs, None)
-
-
-def _decode_item(encoded: Any) -> Any:
-    try:
-        return None if encoded is None else messagepack.decode(encoded)
-    except CorruptFileError:
-        raise SchemaError(
-            f"column {METADATA_COLUMN!r} holds {encoded!r:.60}, which is not MessagePack",
-            "encode each item with msgspec.msgpack.encode",
-        ) from None
 
 
 def _to_field(schema: Schema, name: str, values: Array, mask: Any) -> Field:

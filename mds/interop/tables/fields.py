@@ -1,7 +1,6 @@
 """From a batch's leaves to fields: nulls become masks, and distinct values classes."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from mds.arrow import mapping
 from mds.core import messagepack, ragged
-from mds.core.errors import CorruptFileError, SchemaError, concerning
+from mds.core.errors import SchemaError, concerning
 from mds.core.field import column_of, pad_bytes
 from mds.core.schema import METADATA, FieldSchema, Schema
 from mds.core.sources.base import Table
@@ -106,7 +105,8 @@ def _metadata(encoded: Leaf | None, columns: dict[str, list[Any]], rows: int) ->
     """`encoded` is the column in which a set's own metadata travels."""
     items: list[Any] = [None] * rows
     if encoded:
-        items = [_decoded(item) for item in encoded.decoded().tolist()]
+        stored = encoded.decoded().tolist()  # A null has become empty bytes.
+        items = [None if item == b"" else mapping.decode_metadata(item) for item in stored]
     for name, values in columns.items():
         with concerning(f"column {name!r}"):
             if not all(
@@ -125,13 +125,3 @@ def _without_arrays(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.ndim:
         return list(map(_without_arrays, value))
     return {k: _without_arrays(v) for k, v in value.items()} if isinstance(value, dict) else value
-
-
-def _decoded(item: object) -> Any:
-    with suppress(CorruptFileError):
-        if isinstance(item, bytes):
-            return messagepack.decode(item) if item else None
-    raise SchemaError(
-        f"column {mapping.METADATA_COLUMN!r} holds {item!r:.60}, which is not MessagePack",
-        "rename the column, or encode each item with msgspec.msgpack.encode",
-    )

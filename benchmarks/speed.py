@@ -304,6 +304,7 @@ JOBS = {
     "zarr": zarr,
     "text": tables.text,
     "parquet": tables.parquet,
+    "classes": tables.classes,
     "opening": opening,
     "imports": imports,
     "peers": peers,

@@ -1,6 +1,8 @@
 """Text and Parquet, beside pyarrow and Hugging Face datasets."""
 
 import datasets
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
@@ -46,3 +48,16 @@ def parquet(folder, size):
             before=lambda: remove(out),
             rounds=5,
         )
+
+
+def classes(folder, size):
+    """A class for every tenth row, so that work for each class in each batch would show."""
+    names = np.random.default_rng(0).integers(0, size // 2500, size // 250).astype(str)
+    table = pa.table({"name": names.tolist()})
+    yield compare(
+        "text to classes",
+        "np.unique",
+        lambda: mds.from_table(table, classes="name"),
+        lambda: np.unique(names, return_inverse=True),
+        rounds=3,
+    )

@@ -188,6 +188,7 @@ def table(
     classes: Annotated[
         list[str] | None, _columns("One whose distinct values become classes.")
     ] = None,
+    ragged: Annotated[list[str] | None, _columns("One of fixed size that is to be ragged.")] = None,
     metadata: Annotated[list[str] | None, _columns("One that goes into the metadata.")] = None,
 ) -> None:
     """Read Parquet, Arrow or JSON Lines files, of any size.
@@ -204,6 +205,7 @@ def table(
             fields=field or None,
             labels=label or (),
             classes=classes or (),
+            ragged=ragged or (),
             metadata=metadata or (),
             out=out.output,
             storage_options=to_storage_options(out.storage_option),

@@ -146,8 +146,8 @@ def refuse_file_options(*options: object) -> None:
         raise SchemaError("format, compression and block_bytes describe a file", "pass out= too")
 
 
-def open_location(location: Location) -> LazyDataSet:
-    session = Session(None)
+def open_location(location: Location, limits: Limits | None) -> LazyDataSet:
+    session = Session(limits)
     return LazyDataSet(merged(Finder(session).open(location)), session.limits)
 
 

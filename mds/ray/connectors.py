@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from ray.data import Datasink, Datasource, ReadTask
 from ray.data.block import BlockAccessor, BlockMetadata
 
-from mds.core.merge.schema import resolve
+from mds.core.merge.itemless import resolve_leniently
 from mds.core.schema import Schema
 from mds.core.sources.base import Source
 from mds.core.sources.memory import read
-from mds.core.sources.merging import merged
+from mds.core.sources.merging import item_count, merged
 from mds.core.sources.selection import excerpt
 from mds.core.sources.streaming import portions
 from mds.distributed.sizing import SizedRange, combined
@@ -50,6 +50,12 @@ def _read_blocks(source: Source) -> Iterator[Any]:
         yield to_block(read(source, rows))
 
 
+class _Written(NamedTuple):
+    shard: Shard
+    schema: Schema
+    fields_with_items: set[str]
+
+
 class MdsDatasink(Datasink):  # type: ignore[misc]
     """Each write task makes one shard, named by the task, so that a retry replaces it."""
 
@@ -60,23 +66,31 @@ class MdsDatasink(Datasink):  # type: ignore[misc]
     def min_rows_per_write(self) -> int | None:
         return self._shard_rows
 
-    def write(self, blocks: Iterable[Any], ctx: Any) -> tuple[Shard, Schema] | None:
+    def write(self, blocks: Iterable[Any], ctx: Any) -> _Written | None:
         accessors = map(BlockAccessor.for_block, blocks)
         parts = [from_batch(a.to_numpy(), self._template) for a in accessors if a.num_rows()]
         if not parts:
             return None
         rows = merged(parts)
-        return self._job.write_shard(ctx.task_idx, rows.schema, [rows]), rows.schema
+        filled = {field.name for field in rows.schema.ragged_fields if item_count(rows, field.name)}
+        return _Written(
+            self._job.write_shard(ctx.task_idx, rows.schema, [rows]), rows.schema, filled
+        )
 
     def on_write_complete(self, write_result: Any) -> None:
         empty = self._template.schema
         written = [*filter(None, write_result.write_returns)]
-        written = written or [(self._job.write_shard(0, empty, []), empty)]
+        written = written or [_Written(self._job.write_shard(0, empty, []), empty, set())]
         numbers: dict[Schema, int] = {}
         shards = [
             msgspec.structs.replace(shard, schema=numbers.setdefault(schema, len(numbers)))
-            for shard, schema in sorted(written, key=lambda each: each[0].number)
+            for shard, schema, _ in sorted(written, key=lambda each: each.shard.number)
         ]
         # Tasks infer their schemas apart. A set that would not open must not replace one that does.
-        resolve({schema: f"shard {shard.number}" for shard, schema in written})
+        resolve_leniently(
+            {each.schema: f"shard {each.shard.number}" for each in written},
+            lambda schema, name: any(
+                e.schema == schema for e in written if name in e.fields_with_items
+            ),
+        )
         self._job.commit(list(numbers), shards)

@@ -196,3 +196,16 @@ def test_strings_and_loss_masks_survive_map_batches(tmp_path):
     data = data.replace(labels=dict(mds.load(ROOT / "fixtures/v1_1/ragged-masks.mds").fields))
     dataset = mds.ray.read(data).map_batches(lambda batch: batch, batch_size=2)
     assert mds.diff(mds.ray.write(dataset, tmp_path, block_bytes=16), data) == []
+
+
+def test_a_task_with_no_items_takes_the_others_type(ray, tmp_path):
+    def boxes(batch):
+        column = np.empty(len(batch["id"]), object)
+        column[:] = [np.arange(i // 2, dtype=np.int32).tolist() for i in batch["id"]]
+        return {"id": batch["id"], "boxes": column}
+
+    dataset = ray.data.range(4, override_num_blocks=2).map_batches(boxes, batch_size=None)
+    written = mds.ray.write(dataset, tmp_path).load()
+    written = written[written.features["id"].argsort()]
+    assert written.features["boxes"] == mds.Ragged.from_rows([[], [], [0], [0]])
+    assert b'"itemless-parts"' in (tmp_path / "mds-shards.json").read_bytes()

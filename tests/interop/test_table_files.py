@@ -308,3 +308,22 @@ def test_an_empty_parquet_file_is_called_so(tmp_path):
     (tmp_path / "9.parquet").touch()
     with pytest.raises(mds.CorruptFileError, match=r"9\.parquet is empty"):
         in_files(tmp_path, {"x": [1]})
+
+
+def test_fixed_size_lists_that_differ_between_files_can_be_ragged(tmp_path):
+    for size in (1, 2):
+        column = pa.array([[size] * size], pa.list_(pa.int64(), size))
+        pq.write_table(pa.table({"x": column}), tmp_path / f"{size}.parquet")
+    assert mds.read_table(tmp_path, ragged="x").features["x"] == Ragged.from_rows([[1], [2, 2]])
+
+
+def test_classes_unite_a_dictionary_with_plain_text(tmp_path):
+    pq.write_table(
+        pa.table({"x": pa.array(["b", "a"]).dictionary_encode()}), tmp_path / "1.parquet"
+    )
+    pq.write_table(pa.table({"x": ["c", "a"]}), tmp_path / "2.parquet")
+    with pytest.raises(mds.SchemaError, match=r"with classes in .*1\.parquet"):
+        mds.read_table(tmp_path)
+    assert mds.read_table(tmp_path, classes="x") == MultiDataSet(
+        {"x": Field([1, 0, 2, 0], classes=["a", "b", "c"])}
+    )

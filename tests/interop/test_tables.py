@@ -360,3 +360,33 @@ def test_dicts_and_json_lines_need_no_pyarrow(tmp_path):
     assert run_python(code, tmp_path).startswith(
         "True\nthis needs pyarrow, from the extra multidataset[arrow]"
     )
+
+
+def test_progress_counts_rows():
+    for table, totals in (({"x": np.arange(100)}, [100, 100]), (iter([{"x": 1}] * 100), [100])):
+        calls = []
+        mds.from_table(table, progress=lambda *call, calls=calls: calls.append(call))
+        assert [total for _, total in calls] == totals
+        assert calls[-1] == (100, 100)
+
+
+def test_a_table_too_large_for_memory_goes_to_a_file(tmp_path):
+    table, limits = {"x": np.arange(100)}, mds.Limits(load_bytes=799)
+    with pytest.raises(mds.LimitError, match="pass out="):
+        mds.from_table(table, limits=limits)
+    assert len(mds.from_table(table, limits=limits, out=tmp_path / "set.mds")) == 100
+
+
+def test_a_frame_may_have_more_columns_than_rows_of_dicts():
+    assert len(mds.from_table(pd.DataFrame(np.zeros((1, 10_001)))).fields) == 10_001
+
+
+def test_arrays_become_lists_in_the_metadata():
+    frame = pd.DataFrame({"x": [1], "tags": [np.array([1, 2])]})
+    assert mds.from_table(frame, metadata="tags").metadata == [{"tags": [1, 2]}]
+
+
+def test_two_levels_of_an_index_with_one_name_are_refused():
+    index = pd.MultiIndex.from_arrays([[1], [2]], names=["id", "id"])
+    with pytest.raises(mds.SchemaError, match="'id' is used twice"):
+        mds.from_table(pd.DataFrame({"x": [3]}, index))

@@ -21,6 +21,7 @@ from mds.interop.tables.leaves import BATCH_BYTES, Batch, Choices
 from mds.storage.formats import FormatName
 from mds.storage.io.targets import PathLike, StorageOptions, Target, to_location
 from mds.storage.layout.codecs import BlockBytes, Compression
+from mds.storage.layout.limits import Limits, within_load_limit
 from mds.storage.save import Destination
 
 # What Python spends on a waiting batch, for each of its columns.
@@ -41,6 +42,8 @@ def from_table(
     block_bytes: BlockBytes = None,
     sync: bool = True,
     storage_options: StorageOptions = None,
+    limits: Limits | None = None,
+    progress: Progress | None = None,
 ) -> MultiDataSet | LazyDataSet:
     """A set with a field for each column. A null is a mask, and no integer is ever rounded.
 
@@ -52,11 +55,14 @@ def from_table(
         ragged: Those whose NumPy arrays may differ in length. Lists are always ragged.
         metadata: Those that go into each example's metadata, a dict by name.
         out: Stream to this path or URL, with the options of `save`, and return it opened.
+        progress: Called with the rows done and the rows in all, or so far if that is not known.
     """
     choices = _choices(labels, classes, ragged, metadata, None)
     destination = _destination(out, format, compression, block_bytes, sync, storage_options)
     batches = objects.batches(table, choices, _scratch(destination))
-    return _collected(batches, choices, destination)
+    if progress:
+        batches = _counted(batches, Meter(progress, objects.length(table)))
+    return _collected(batches, choices, destination, limits)
 
 
 @checked
@@ -66,6 +72,7 @@ def read_table(
     fields: Names | None = None,
     labels: Names = (),
     classes: Names = (),
+    ragged: Names = (),
     metadata: Names = (),
     out: PathLike | None = None,
     format: FormatName = None,
@@ -73,6 +80,7 @@ def read_table(
     block_bytes: BlockBytes = None,
     sync: bool = True,
     storage_options: StorageOptions = None,
+    limits: Limits | None = None,
     progress: Progress | None = None,
 ) -> MultiDataSet | LazyDataSet:
     """As `from_table`, from Parquet, Arrow or JSON Lines files. A column that one lacks is null.
@@ -81,7 +89,7 @@ def read_table(
         paths: A path, a URL, a glob, a folder or a binary file object; or a list of them.
         fields: Read only these columns, and those that the other arguments name.
     """
-    choices = _choices(labels, classes, (), metadata, fields)
+    choices = _choices(labels, classes, ragged, metadata, fields)
     destination = _destination(out, format, compression, block_bytes, sync, storage_options)
     names: list[Any] = paths if isinstance(paths, list) else [paths]
     found = files.find(to_location(name, storage_options) for name in names)
@@ -93,7 +101,7 @@ def read_table(
         from mds.interop.tables import arrow_files
 
         batches = arrow_files.batches(found, choices, meter)
-    result = _collected(batches, choices, destination)
+    result = _collected(batches, choices, destination, limits)
     files.warn_of_partitions(found, choices.seen)
     return result
 
@@ -132,19 +140,29 @@ def _scratch(destination: Destination | None) -> str | None:
     return destination.scratch_folder() if destination else None
 
 
+def _counted(batches: Iterator[Batch], meter: Meter) -> Iterator[Batch]:
+    for batch in batches:
+        yield batch
+        meter.total = max(meter.total, meter.done + batch.length)
+        meter.advance(batch.length)
+
+
 def _collected(
-    batches: Iterator[Batch], choices: Choices, destination: Destination | None
+    batches: Iterator[Batch],
+    choices: Choices,
+    destination: Destination | None,
+    limits: Limits | None,
 ) -> MultiDataSet | LazyDataSet:
     converter = Converter(choices)
     parts = _gathered(map(converter.convert, batches))
     if destination is None:
-        whole = materialize(merged(list(parts)))
+        whole = materialize(merged(list(within_load_limit(parts, limits or Limits()))))
         whole = Memory(converter.with_classes(whole.schema), whole.length, whole.table)
         in_order = Converted(whole, converter.with_sorted_classes(whole.schema))
         return in_memory(read(in_order, range(whole.length)))
     recoded = converter.with_sorted_classes if choices.classes else None
     destination.save_parts(parts, converter.with_classes, recoded)
-    return api.open_location(destination.location)
+    return api.open_location(destination.location, limits)
 
 
 def _gathered(sources: Iterable[Source]) -> Iterator[Source]:

@@ -19,8 +19,8 @@ from mds.interop.tables.leaves import Leaf
 class ClassCodes:
     """Gives each class of one column the same code in every batch."""
 
-    def __init__(self, has_order: bool) -> None:
-        self._has_order, self._codes = has_order, dict[Any, int]()
+    def __init__(self) -> None:
+        self.has_order, self._codes = True, dict[Any, int]()
         self._pad_bytes: bytes | None = None
         # Batches mostly share their names, and those of a file the set's.
         self._known: object = None
@@ -58,4 +58,4 @@ class ClassCodes:
 
     def in_order(self, field: FieldSchema) -> FieldSchema:
         """Classes with no order of their own get one that does not depend on the rows'."""
-        return field if self._has_order else replace(field, classes=tuple(sorted(self._codes)))
+        return field if self.has_order else replace(field, classes=tuple(sorted(self._codes)))

@@ -1,5 +1,6 @@
 """From a batch's leaves to fields: nulls become masks, and distinct values classes."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -22,12 +23,12 @@ from mds.interop.tables.leaves import Batch, Choices, Leaf, blaming, is_among
 class Converter:
     def __init__(self, choices: Choices) -> None:
         self._choices = choices
-        self._classes: dict[str, ClassCodes] = {}
+        self._classes = defaultdict[str, ClassCodes](ClassCodes)
         self._models: dict[str, Typed] | None = None
 
     def convert(self, batch: Batch) -> Memory:
         if batch.siblings and self._models is None:
-            self._models = uniting.models(map(_no_rows, batch.siblings))
+            self._models = uniting.models(map(self._no_rows, batch.siblings))
         part = blaming(lambda rows: self._part(batch, rows), batch.length, batch.place, batch.file)
         part.name = batch.file
         return part
@@ -56,6 +57,7 @@ class Converter:
         }
         if encoded or metadata:
             table[METADATA] = _metadata(encoded.leaf if encoded else None, metadata, len(rows))
+        columns = self._as_chosen(columns, len(rows))
         if self._models is not None:
             columns = uniting.conformed(columns, self._models, len(rows))
         for name, column in columns.items():
@@ -67,19 +69,33 @@ class Converter:
         schema = Schema(tuple(fields), METADATA in table, batch.known.encoded_attrs)
         return Memory(schema, len(rows), table)
 
+    def _no_rows(self, batch: Batch) -> tuple[str, dict[str, Typed]]:
+        with concerning(batch.file):
+            columns = known_fields.typed(batch.read(range(0)).leaves, batch.known)
+            columns.pop(mapping.METADATA_COLUMN, None)
+            return batch.file, self._as_chosen(columns, 0)
+
+    def _as_chosen(self, columns: dict[str, Typed], rows: int) -> dict[str, Typed]:
+        """The columns that the call names as ragged or as classes, made so."""
+        changed = {}
+        for name, (leaf, known, own_mask) in columns.items():
+            with concerning(f"column {name!r}"):
+                if is_among(leaf.path, self._choices.ragged) and not leaf.levels:
+                    if own_mask:
+                        raise SchemaError(
+                            "ragged names it, but it is dense with a mask", "leave it out"
+                        )
+                    leaf = leaf.with_ragged_rows(rows)
+                    known = known and replace(known, mask=None, time_axis=None)
+                if is_among(leaf.path, self._choices.classes) and leaf.classes is None:
+                    self._classes[name].has_order = False
+                    leaf, known = leaf.as_classes(), known and replace(known, pad_bytes=None)
+            changed[name] = Typed(leaf, known, own_mask)
+        return changed
+
     def _field(self, name: str, column: Typed, rows: int) -> tuple[FieldSchema, Any, Any]:
         (leaf, known, own_mask), choices = column, self._choices
-        if is_among(leaf.path, choices.ragged) and not leaf.levels:
-            if own_mask:
-                raise SchemaError("ragged names it, but it is dense with a mask", "leave it out")
-            leaf, known = (
-                leaf.with_ragged_rows(rows),
-                known and replace(known, mask=None, time_axis=None),
-            )
         field = known or FieldSchema(name, "feature", *leaf.column)
-        gains_classes = leaf.classes is None and is_among(leaf.path, choices.classes)
-        if gains_classes:
-            leaf, field = leaf.as_classes(), replace(field, pad_bytes=None)
         field = replace(
             field,
             role="label" if is_among(leaf.path, choices.labels) else field.role,
@@ -87,18 +103,10 @@ class Converter:
             **leaf.column._asdict(),
         )
         if leaf.classes is not None:
-            codes = self._classes.setdefault(name, ClassCodes(has_order=not gains_classes))
-            leaf, field = codes.recoded(leaf, field)
+            leaf, field = self._classes[name].recoded(leaf, field)
         mask = known_fields.mask(Typed(leaf, known, own_mask), rows)
         field = replace(field, mask=None if mask is None else column_of(mask))
         return field, ragged.nest(leaf.levels, leaf.items(rows)), mask
-
-
-def _no_rows(batch: Batch) -> tuple[str, dict[str, Typed]]:
-    with concerning(batch.file):
-        columns = known_fields.typed(batch.read(range(0)).leaves, batch.known)
-    columns.pop(mapping.METADATA_COLUMN, None)
-    return batch.file, columns
 
 
 def _metadata(encoded: Leaf | None, columns: dict[str, list[Any]], rows: int) -> ragged.Ragged:

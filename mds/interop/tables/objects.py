@@ -1,7 +1,7 @@
 """Telling what kind of table an object is."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from mds.core.errors import ArgumentError
@@ -34,6 +34,12 @@ def batches(table: Any, choices: Choices, scratch: str | None) -> Iterator[Batch
     if isinstance(table, Iterable) and not isinstance(table, str | bytes):
         return rows.batches(rows.in_groups(table), choices, scratch, "the table")
     raise _no_table(table, "for files use mds.read_table, and of a polars LazyFrame its collect()")
+
+
+def length(table: Any) -> int:
+    """Its rows, or 0 if it does not tell."""
+    rows = next(iter(table.values()), ()) if isinstance(table, Mapping) else table
+    return len(rows) if isinstance(rows, Sized) else 0
 
 
 def _no_table(table: object, remedy: str) -> ArgumentError:

@@ -10,13 +10,16 @@ from typing import Annotated
 
 import msgspec
 
-from mds.core.errors import CorruptFileError, concerning, problem_of
+from mds.core.errors import CorruptFileError, SchemaError, concerning, problem_of
+from mds.core.merge.schema import resolve
 from mds.core.pickling import picklable
 from mds.core.schema import Schema
 from mds.storage.io.locations import Location
 from mds.storage.layout.index import MAX_COUNT, require
 from mds.storage.layout.limits import Limits, check_limit
 from mds.storage.layout.schema_json import (
+    ITEMLESS_PARTS,
+    VERSIONS,
     Requirements,
     StoredCount,
     check_version,
@@ -73,8 +76,9 @@ class ShardManifest:
 
     def encode(self) -> bytes:
         schemas = [msgspec.Raw(encode_schema(schema)) for schema in self.schemas]
-        body = msgspec.json.encode(_Set([], self.subfolder, schemas, self.shards))
-        version = max(map(version_of, self.schemas))
+        requires = [] if _merge_strictly(self.schemas) else [ITEMLESS_PARTS]
+        body = msgspec.json.encode(_Set(requires, self.subfolder, schemas, self.shards))
+        version = max(VERSIONS[bool(requires)], *map(version_of, self.schemas))
         return msgspec.json.encode(_Envelope(version, _digest(body), msgspec.Raw(body))) + b"\n"
 
     @classmethod
@@ -97,6 +101,15 @@ class ShardManifest:
         require(max(shard.schema for shard in shards) < len(found.schemas), "a schema is missing")
         schemas = [decode_schema(bytes(schema), limits) for schema in found.schemas]
         return cls(found.subfolder, schemas, shards)
+
+
+def _merge_strictly(schemas: list[Schema]) -> bool:
+    """Whether they merge as in format 1.0, where a field with no items does not give way."""
+    try:
+        resolve(dict.fromkeys(schemas, "a shard"))
+    except SchemaError:
+        return False
+    return True
 
 
 def _digest(body: bytes) -> str:

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mds.core.errors import SchemaError, import_extra, warn
+from mds.core.foreign import is_foreign, unpack
 
 Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -28,6 +29,7 @@ _NAMES = re.compile(
     r"|(datetime|timedelta)64(\[([1-9][0-9]{0,8})?([YMWDhms]|[munpfa]s)\])?"
 )
 _LARGEST_EXACT_FLOAT = 2**53
+_DEEPEST_LIST = 64  # NumPy allows no more axes, and a list may hold itself.
 _STRINGS = {"text": TEXT, "bytes": BYTES}
 _STRING_OF_KIND = {"U": TEXT, "T": TEXT, "S": BYTES, "O": BYTES}
 _MUCH_WASTE_BYTES, _MUCH_WASTE_TIMES = 10**6, 4
@@ -61,12 +63,20 @@ def parse_dtype(name: str) -> DType:
     return dtype
 
 
-def _cannot_store(what: str) -> SchemaError:
+def _cannot_store(what: str, remedy: str | None = None) -> SchemaError:
     return SchemaError(
         f"{what} cannot be stored",
-        "convert it with .astype() to bool, a number, a time, text or bytes, or use "
-        "mds.Ragged.from_rows for rows of unequal length, or mds.from_table for nulls",
+        remedy or "convert it with .astype() to bool, a number, a time, text or bytes",
     )
+
+
+def require_storable(dtype: DType) -> None:
+    if dtype.names:
+        raise _cannot_store(
+            f"records, with the columns {list(dtype.names)!r:.300},",
+            "given them as an array `a`, use mds.from_table({n: a[n] for n in a.dtype.names})",
+        )
+    parse_dtype(dtype_name(dtype))
 
 
 def to_python(value: Any) -> Any:
@@ -96,17 +106,44 @@ def widest(dtypes: Iterable[DType]) -> DType | None:
 
 def to_array(data: Any) -> Array:
     """`data` as an array of a supported dtype, sharing its memory where possible."""
-    array = data if type(data) is np.ndarray else _convert(data)
+    if type(data) is np.ndarray:
+        array = data
+    else:
+        array = _without_nulls(data) if is_foreign(type(data)) else by_numpy(data)
     if array.ndim == 0:
         raise SchemaError(
             f"expected an array with the examples on axis 0, found a {type(data).__name__} with "
             "no axes",
-            "wrap it in a list",
+            _way_to_axes(array[()]),
         )
     if is_string(array.dtype):
         return array if array.dtype == TEXT else _to_strings(array.astype(object, copy=False))
-    parse_dtype(dtype_name(array.dtype))
+    require_storable(array.dtype)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _way_to_axes(value: object) -> str:
+    if hasattr(value, "toarray"):
+        return "make a sparse matrix dense with .toarray()"
+    if hasattr(value, "collect"):
+        return "pass its .collect()"
+    if isinstance(value, Mapping):
+        return "for a dict of columns, use mds.from_table"
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return "pass list() of it"
+    return "give a value for each example, or put one about the whole set in attrs"
+
+
+def _without_nulls(column: Any) -> Array:
+    values, present, _ = unpack(column, keeps_classes=False)
+    if present is not None:
+        raise SchemaError(
+            f"the {type(column).__name__} holds nulls, and no mask can mark them here",
+            "fill them first",
+        )
+    if not isinstance(values, np.ndarray):
+        raise SchemaError(f"the {type(column).__name__} holds lists", "flatten it")
+    return values
 
 
 def _to_strings(objects: Array) -> Array:
@@ -115,7 +152,11 @@ def _to_strings(objects: Array) -> Array:
         return objects
     if not all(issubclass(each, str) for each in types):
         names = " and ".join(sorted(each.__name__ for each in types)[:4])
-        raise _cannot_store(f"dtype 'object', with items of type {names},")
+        raise _cannot_store(
+            f"dtype 'object', with items of type {names},",
+            "mds.from_table({name: values}) takes numbers, lists and None among objects; "
+            "convert any others to one of those, or to text",
+        )
     try:
         # As a list, since NumPy converts its own fixed-width scalars in another way.
         return np.array(list(map(str.__str__, objects.flat)), TEXT).reshape(objects.shape)
@@ -124,27 +165,54 @@ def _to_strings(objects: Array) -> Array:
         raise SchemaError(problem, "remove it, or store bytes") from None
 
 
-def _convert(data: Any) -> Array:
-    masked = sys.modules.get("numpy.ma")
-    items = data if isinstance(data, list | tuple) else [data]
-    if masked and any(issubclass(each, masked.MaskedArray) for each in set(map(type, items))):
-        raise SchemaError(
-            "a numpy.ma array would lose its mask",
-            "pass mds.Field(a.data, mask=~np.ma.getmaskarray(a))",
-        )
+def by_numpy(data: Any) -> Array:
+    """What NumPy makes of `data`, unless that can be seen to lose something."""
+    if isinstance(data, list | tuple):
+        data = _with_plain_rows(data)
     try:
         if str(getattr(data, "dtype", "")) == "torch.bfloat16":
             return np.asarray(data.view(sys.modules["torch"].int16)).view(parse_dtype("bfloat16"))
-        array = np.asarray(data)
+        array = np.asanyarray(data)
     except (ValueError, TypeError, RuntimeError) as error:
         raise SchemaError(
             f"a {type(data).__name__} does not convert to an array ({error})",
-            "for rows of unequal length, use mds.Ragged.from_rows",
+            "for rows of unequal length, use mds.Ragged.from_rows"
+            if isinstance(error, ValueError)
+            else None,
         ) from None
+    _refuse_masked(type(array))
+    array = np.asarray(array)
     # If the data had this dtype already, NumPy converted nothing and so lost nothing.
     if str(array.dtype) in str(getattr(data, "dtype", "")).lower():
         return array
     return _without_loss(data, array)
+
+
+def _with_plain_rows(rows: Any) -> Any:
+    """Nested lists, with arrays in place of the foreign columns in them."""
+    level, depth = rows, 0
+    while level and depth < _DEEPEST_LIST:
+        for each in (types := set(map(type, level))):
+            _refuse_masked(each)
+        if any(map(is_foreign, types)):
+            return [to_array(row) if is_foreign(type(row)) or depth else row for row in rows]
+        # Lists of numbers are not searched, as that would double the time that they take.
+        lists = (row for row in level if isinstance(row, list | tuple) and row)
+        level = (
+            [item for row in lists if not np.isscalar(row[0]) for item in row]
+            if types & {list, tuple}
+            else ()
+        )
+        depth += 1
+    return rows
+
+
+def _refuse_masked(kind: type) -> None:
+    if (masked := sys.modules.get("numpy.ma")) and issubclass(kind, masked.MaskedArray):
+        raise SchemaError(
+            "a numpy.ma array would lose its mask",
+            "pass mds.Field(a.data, mask=~np.ma.getmaskarray(a)), or use mds.from_table",
+        )
 
 
 def _without_loss(data: Any, array: Array) -> Array:
@@ -152,8 +220,6 @@ def _without_loss(data: Any, array: Array) -> Array:
     large = array.dtype.kind in "fc" and (np.abs(array) >= np.float64(_LARGEST_EXACT_FLOAT)).any()
     if not (large or array.dtype.kind in "USmM") or not array.ndim:
         return array
-    if hasattr(data, "to_pylist"):  # Arrow
-        data = data.to_pylist()
     items = np.asarray(data.astype(object) if hasattr(data, "astype") else data, dtype=object)
     if large and all(type(item) is int and 0 <= item < 2**64 for item in items.flat):
         return items.astype(np.uint64)

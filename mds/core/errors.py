@@ -93,12 +93,15 @@ class RefusedError(TransferError, PermissionError):
 
 
 @contextmanager
-def concerning(subject: str) -> Iterator[None]:
-    """Start the message of any `MdsError` with the file or field that it is about."""
+def concerning(subject: str, remedy: str | None = None) -> Iterator[None]:
+    """Start the message of any `MdsError` with the file or field that it is about.
+
+    `remedy` takes the place of its way out.
+    """
     try:
         yield
     except MdsError as error:
-        reword(error, f"{subject}: {problem_of(error).removeprefix(f'{subject}: ')}")
+        reword(error, f"{subject}: {problem_of(error).removeprefix(f'{subject}: ')}", remedy)
         raise
 
 

@@ -23,6 +23,8 @@ from mds.core.dtypes import (
     to_array,
 )
 from mds.core.errors import SchemaError, concerning, worded
+from mds.core.foreign import is_foreign, unpack
+from mds.core.masks import restricted
 from mds.core.messagepack import to_plain
 from mds.core.pickling import picklable
 from mds.core.ragged import Ragged, Values, to_values, unnest
@@ -59,10 +61,13 @@ class Field:
         pad_value: Any = None,
         classes: Iterable[str | int] | None = None,
     ) -> None:
+        present = None
+        if is_foreign(type(values)):
+            values, present, own_classes = unpack(values, keeps_classes=classes is None)
+            classes = own_classes if classes is None else classes
         values = to_values(values)
         if mask is not None:
-            with concerning("mask"):
-                mask = mask if isinstance(mask, Ragged) else to_array(mask)
+            mask = to_values(mask, "mask")
             if len(mask) != len(values):
                 raise SchemaError(
                     f"the mask has {len(mask)} examples, but the values have {len(values)}",
@@ -80,10 +85,33 @@ class Field:
             check_steps(values, mask)
         if self.classes is not None:
             check_codes(unnest(values)[1], self.classes, self.pad_value)
+        if present is not None:
+            _pad_nulls(self, present)
+            vars(self)["mask"] = mask_with_nulls(self, present)
 
     @property
     def _options(self) -> dict[str, Any]:
         return options_of(self)
+
+
+def _pad_nulls(field: Field, present: Values) -> None:
+    """In place, as values with nulls are always a copy."""
+    if field.pad_value is None and (field.classes is None or field.values.dtype.kind == "u"):
+        return
+    values = field.values
+    if isinstance(present, Ragged):
+        values, present = values.values, present.values
+    if not isinstance(values, Ragged):  # A null list is empty.
+        values[np.logical_not(present)] = describe(field, "", "feature").fill()
+
+
+def mask_with_nulls(field: Field, present: Values) -> Any:
+    """The field's mask, with zeros at the nulls. `present` is for rows, steps or all elements."""
+    mask, spec = field.mask, describe(field, "", "feature")
+    if mask is None or spec.depth or len(present.shape) == 1:
+        return restricted(mask, present)
+    check_field(spec)
+    return restricted(spec.aligned_mask(mask, len(mask)), present)
 
 
 def assemble(spec: FieldSchema, values: Any, mask: Any) -> Field:

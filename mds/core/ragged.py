@@ -27,6 +27,7 @@ from mds.core.dtypes import (
     widest,
 )
 from mds.core.errors import ArgumentError, SchemaError, concerning
+from mds.core.foreign import is_foreign, unpack
 from mds.core.pickling import picklable
 from mds.core.rows import Rows, as_array, expand, in_steps, is_single, offsets_of, to_rows
 from mds.core.spans import Spans, step_mask
@@ -141,11 +142,14 @@ class Ragged:
 Values: TypeAlias = Array | Ragged
 
 
-def to_values(data: Any) -> Values:
+def to_values(data: Any, argument: str = "values") -> Values:
     if isinstance(data, Ragged):
         return data
-    with concerning("values"):
-        return to_array(data)
+    with concerning(argument):
+        if is_foreign(type(data)):
+            values, present, _ = unpack(data, keeps_classes=False)
+            data = values if present is None else data  # `to_array` refuses nulls.
+        return data if isinstance(data, Ragged) else to_array(data)
 
 
 def check_offsets(array: Array, items: int) -> None:
@@ -164,7 +168,9 @@ def check_offsets(array: Array, items: int) -> None:
 
 
 def _is_sequence(item: Any) -> bool:
-    return isinstance(item, list | tuple | range) or bool(getattr(item, "shape", ()))
+    if isinstance(item, list | tuple | range) or bool(getattr(item, "shape", ())):
+        return True
+    return hasattr(item, "__arrow_c_array__") or hasattr(item, "__arrow_c_stream__")
 
 
 def _is_nested(row: Any) -> bool:
@@ -176,7 +182,7 @@ def _join_rows(arrays: Sequence[Array], dtype: DTypeLike | None) -> Array:
     if len(shapes) > 1:
         raise SchemaError(
             f"rows may differ on their first axis only, found items of shapes {list(shapes)[:4]}",
-            "transpose them so that the axis of unequal length comes first",
+            _way_to_one_axis([array.shape for array in arrays]),
         )
     dtypes = {array.dtype for array in arrays}
     if dtype is not None:
@@ -191,6 +197,14 @@ def _join_rows(arrays: Sequence[Array], dtype: DTypeLike | None) -> Array:
         names = sorted(map(dtype_name, dtypes))
         raise SchemaError(f"rows have the dtypes {names}", "convert them to one")
     return np.concatenate([cast_exactly(array, target) for array in arrays])
+
+
+def _way_to_one_axis(shapes: list[tuple[int, ...]]) -> str:
+    if len(set(map(len, shapes))) > 1:
+        return "give them all the same number of axes"
+    if sum(len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True)) == 1:
+        return "transpose them so that the axis of unequal length comes first"
+    return "bring them to one size, or pass row.tolist() for each, which makes every axis ragged"
 
 
 def wrap(values: Values, offsets: Ints) -> Ragged:

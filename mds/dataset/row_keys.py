@@ -8,6 +8,7 @@ import numpy as np
 from mds.core import messagepack
 from mds.core.dtypes import INT64, Array, Ints, cast_exactly, is_string, to_array
 from mds.core.errors import SchemaError, concerning
+from mds.core.foreign import is_foreign, unpack
 from mds.core.ragged import Ragged
 from mds.core.schema import FieldSchema
 from mds.core.sources.base import Source
@@ -93,6 +94,11 @@ def _per_example(source: Source, criterion: Any) -> Any:
         raise SchemaError(
             f"found {len(criterion)} values for {source.length} examples", "give one for each"
         )
+    if is_foreign(type(criterion)):
+        values, present, _ = unpack(criterion, keeps_classes=False)
+        if present is None:
+            return to_array(values)
+        return np.where(present, to_array(values).astype(object), np.array(None)).tolist()
     return np.asarray(criterion) if hasattr(criterion, "__array__") else criterion
 
 

@@ -3,17 +3,19 @@
 import io
 from array import array
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
-from mds.core.display import natural_order
-from mds.core.errors import FormatError, SchemaError
+from mds.core.display import counted, natural_order, printable
+from mds.core.errors import FormatError, SchemaError, warn
 from mds.core.field import Field
 from mds.core.ragged import Values
 from mds.dataset.sets import MultiDataSet
-from mds.interop.lines import open_lines
+from mds.interop.layouts import is_column_name, warn_of_header
+from mds.interop.lines import open_lines, split_at_ascii_spaces
 from mds.interop.paths import local_path
 from mds.storage.io.targets import PathLike
 
@@ -32,20 +34,28 @@ class KeyedExamples:
     def __init__(self, labels: Labels, paths: list[Path]) -> None:
         self._by_file: dict[Path, Name] = {}
         self._by_key: Mapping[str, Name] = {}
-        self._source = "the labels"
+        self._source, self._paths = "the labels", paths
         if isinstance(labels, Mapping):
             self._by_key = labels
         elif labels == "filename":
             self._by_file = {path: _bare_name(path) for path in paths}
         elif labels is not None:
             self._by_key, self._source = _read_classes(local_path(labels)), str(labels)
+            self._warn_of_header()
         self._labelled = labels is not None
         self._codes = class_codes((self._by_file or self._by_key).values())
         self._keys = io.BytesIO()  # A list of keys would take more memory than short vectors do.
-        self._labels = array("q")
+        self._labels, self._hashes = array("q"), array("q")
+
+    def _warn_of_header(self) -> None:
+        for key, name in islice(self._by_key.items(), 1):
+            if is_column_name(key) and is_column_name(str(name)):
+                warn_of_header(printable(self._source), f"{key} {name}", "a class")
 
     def add(self, key: str, path: Path) -> None:
         self._keys.write(f"{key}\n".encode())
+        # With a file for each class, each may number its examples on its own.
+        self._hashes.append(hash((key, self._by_file.get(path))))
         if not self._labelled:
             return
         name = self._by_file[path] if self._by_file else self._by_key.get(key)
@@ -54,6 +64,7 @@ class KeyedExamples:
         self._labels.append(self._codes[name])
 
     def with_feature(self, name: str, values: Values) -> MultiDataSet:
+        self._warn_of_repeats()
         self._keys.seek(0)
         codes = np.frombuffer(self._labels, np.int64)
         return MultiDataSet(
@@ -61,6 +72,22 @@ class KeyedExamples:
             {"label": Field(codes, classes=list(self._codes))} if self._labelled else None,
             metadata=({"key": line[:-1].decode()} for line in self._keys),
         )
+
+    def _warn_of_repeats(self) -> None:
+        hashes = np.frombuffer(self._hashes, np.int64)
+        in_order = np.sort(hashes)
+        if len(repeats := in_order[1:][in_order[1:] == in_order[:-1]]):
+            first, second = np.flatnonzero(hashes == hashes[np.isin(hashes, repeats).argmax()])[
+                :2
+            ].tolist()
+            self._keys.seek(0)
+            key = next(islice(self._keys, first, None))[:-1].decode()
+            files = printable(str(self._paths[0])) + " and the rest" * (len(self._paths) > 1)
+            warn(
+                f"{files}: {counted(len(repeats), 'example')} with an earlier one's key, such as "
+                f"{key!r:.80} in rows {first} and {second}",
+                'all are kept; .unique("key") keeps the first of each',
+            )
 
 
 def _bare_name(path: Path) -> str:
@@ -70,14 +97,16 @@ def _bare_name(path: Path) -> str:
 def _read_classes(path: Path) -> dict[str, str]:
     classes: dict[str, str] = {}
     with open_lines(path) as lines:
-        for words in filter(None, map(str.split, lines)):
+        for line in filter(str.strip, lines):
+            if len(words := split_at_ascii_spaces(line)) != 2:
+                words = line.split()
             if len(words) != 2:
                 raise FormatError(
                     f"expected `key class`, found {' '.join(words)!r:.80}",
                     "give two words a line with a space between them, as in utt2spk, or pass a "
                     "mapping",
                 )
-            key, name = words
+            key, name = words[0], words[1].strip() or words[1]
             if classes.setdefault(key, name) != name:
                 raise SchemaError(
                     f"the key {key!r:.80} has the classes {classes[key]!r:.40} and {name!r:.40}",

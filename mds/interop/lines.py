@@ -16,6 +16,8 @@ from mds.interop.streams import open_bytes
 
 LONGEST_LINE = 1 << 26
 BOM = "\ufeff"
+# Only these end a key. Any other, such as a no-break space, may be part of it.
+ASCII_SPACES = " \t\n\r\v\f"
 FLOAT32 = np.dtype(np.float32)
 
 # Bytes that are not UTF-8 are decoded as these surrogates, so that we can name their line.
@@ -23,21 +25,22 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
-def open_lines(path: Path) -> Iterator[Iterator[str]]:
+def open_lines(path: Path, *, keeps_bom: bool = False) -> Iterator[Iterator[str]]:
     """Every line, blank ones too. Errors from the block name the file and the line being read."""
-    with open_bytes(path) as file, lines_of(file) as lines:
+    with open_bytes(path) as file, lines_of(file, keeps_bom) as lines:
         yield lines
 
 
 @contextmanager
-def lines_of(file: io.BufferedReader) -> Iterator[Iterator[str]]:
+def lines_of(file: io.BufferedReader, keeps_bom: bool = False) -> Iterator[Iterator[str]]:
     number = 0
 
     def lines() -> Iterator[str]:
         nonlocal number
         while line := text.readline(LONGEST_LINE + 1):
             number += 1
-            yield checked_line(line)
+            plain = checked_line(line)
+            yield line if keeps_bom else plain
 
     with io.TextIOWrapper(file, "utf-8", "surrogateescape") as text:
         try:
@@ -50,12 +53,16 @@ def lines_of(file: io.BufferedReader) -> Iterator[Iterator[str]]:
 def checked_line(line: str) -> str:
     if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
         raise FormatError(
-            "it is not UTF-8 text, but binary or in another encoding such as UTF-16",
+            "it is not UTF-8 text, but binary or in another encoding such as UTF-16 or Latin-1",
             "if it is text, save it as UTF-8",
         )
     if len(line) > LONGEST_LINE:
         raise LimitError(f"it is longer than {LONGEST_LINE:,} characters", "split it")
     return line.lstrip(BOM)  # Files joined by `cat` have a BOM where each began.
+
+
+def split_at_ascii_spaces(text: str, most: int = 0) -> list[str]:
+    return re.split(r"\s+", text.strip(ASCII_SPACES), maxsplit=most, flags=re.ASCII)
 
 
 def is_number(word: str) -> bool:

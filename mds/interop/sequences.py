@@ -1,5 +1,6 @@
 """Labelled sequences of words, as lines of `label<TAB>words`."""
 
+import re
 from array import array
 from typing import Annotated
 
@@ -13,12 +14,15 @@ from mds.core.field import Field
 from mds.core.ragged import nest
 from mds.dataset.sets import MultiDataSet
 from mds.interop.labels import Name, class_codes
+from mds.interop.layouts import SWAP_COLUMNS, LabelledLines
 from mds.interop.lines import is_number, open_lines
 from mds.interop.paths import local_path, warn_of_empty
 from mds.interop.vocabulary import Vocabulary, Words
 from mds.storage.io.targets import PathLike
 
 _MOST_DIGITS = 15  # A float holds these exactly.
+# A sign or a fraction of zeros, with which a label is still the same label.
+_ORNAMENTS = re.compile(r"^\+|^-(?=0(\.0*)?$)|(\.0*)?([eE][-+]0+)?$")
 
 
 @checked
@@ -42,7 +46,7 @@ def read_sequences(
             file; raise an `"error"`; or use this word of the vocabulary in its place.
     """
     path = local_path(path)
-    known, labels = Vocabulary(vocabulary, unknown), _Labels()
+    known, labels, layout = Vocabulary(vocabulary, unknown), _Labels(), LabelledLines()
     tokens, line_offsets, example_starts = array("i"), array("q", [0]), array("q")
     after_blank = True
     with open_lines(path) as lines:
@@ -54,11 +58,18 @@ def read_sequences(
                 example_starts.append(len(line_offsets) - 1)
                 after_blank = False
             label, words = _parse(line)
-            labels.add(label)
+            layout.add(label, words)
+            try:
+                labels.add(label)
+            except FormatError:
+                if not layout.seem_reversed():
+                    raise
+                raise FormatError("the words seem to come before the label", SWAP_COLUMNS) from None
             tokens.extend(known.encode(words))
             line_offsets.append(len(tokens))
     if not example_starts:
         warn_of_empty(path)
+    layout.warn(printable(str(path)))
     known.warn_of_dropped(printable(str(path)))
     example_starts.append(len(line_offsets) - 1)
     outer = [np.frombuffer(example_starts, np.int64)] if nested else []
@@ -100,6 +111,7 @@ class _Labels:
     def __init__(self) -> None:
         self._distinct: list[Name] = []
         self._position_of: dict[str, int] = {}
+        self._spelling_of: dict[Name, str] = {}
         self._positions = array("i")
 
     def add(self, text: str) -> None:
@@ -110,6 +122,12 @@ class _Labels:
                 raise FormatError(
                     f"the label is {label!r:.40}, but the first is {first!r:.40}",
                     "make the labels all integers or all names, and remove any header",
+                )
+            earlier = self._spelling_of.setdefault(label, text)
+            if _ORNAMENTS.sub("", earlier) != _ORNAMENTS.sub("", text):
+                raise FormatError(
+                    f"the labels {earlier:.40} and {text:.40} would both be the integer {label}",
+                    "write them alike, or if they differ, put a letter before every label",
                 )
         self._positions.append(self._position_of[text])
 

@@ -1,30 +1,40 @@
-"""Vectors of one length, such as i-vectors, as lines of `key v1 v2 ...`."""
+"""Vectors of one length, such as i-vectors or word embeddings, as lines of `key v1 v2 ...`."""
 
 import re
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from mds.core.arguments import checked
 from mds.core.display import counted, printable
-from mds.core.errors import FormatError, SchemaError, worded
+from mds.core.errors import CorruptFileError, FormatError, MdsError, SchemaError, warn, worded
 from mds.dataset.sets import MultiDataSet
 from mds.interop.labels import KeyedExamples, Labels
-from mds.interop.lines import FLOAT32, open_lines, parse_floats
+from mds.interop.layouts import is_column_name, warn_of_header
+from mds.interop.lines import BOM, FLOAT32, open_lines, parse_floats, split_at_ascii_spaces
 from mds.interop.paths import expand, warn_of_empty
+from mds.interop.streams import FETCH_AGAIN
 from mds.storage.io.targets import PathLike
 
 _DECIMAL = re.compile(r"[-+]?[0-9]*\.[0-9]+([eE][-+]?[0-9]+)?")
+_FLOAT = re.compile(rf"{_DECIMAL.pattern}|[-+]?[0-9]+[eE][-+][0-9]+")
+_COUNT_LINE = re.compile(r"\s*([0-9]{1,18})\s+([1-9][0-9]{0,8})\s*")
 
 _KALDI = "mds.read_kaldi", "`mds import kaldi`"
+_ADD_KEYS = "start each line with a key, or if this is one, put the values in [ brackets ]"
 
 
 @checked
 def read_vectors(paths: PathLike | Iterable[PathLike], *, labels: Labels = None) -> MultiDataSet:
     """Read lines of `key v1 v2 ...` or `key [ v1 v2 ... ]` as the float32 feature `vector`.
 
-    Each example's metadata is `{"key": key}`.
+    Each example's metadata is `{"key": key}`. A file may start with the line `count width`, as
+    those of word2vec and fastText do.
 
     Args:
         paths: A file, a glob, a folder, or a list of them.
@@ -32,37 +42,111 @@ def read_vectors(paths: PathLike | Iterable[PathLike], *, labels: Labels = None)
             to class, or `"filename"` when there is one file for each class.
     """
     files = expand(paths, in_folder="*")
-    examples, values = KeyedExamples(labels, files), array("f")
-    width, first = 0, ""
+    vectors = _Vectors(KeyedExamples(labels, files))
     for path in files:
-        before = len(values)
-        with open_lines(path) as lines:
-            for line in filter(None, map(str.strip, lines)):
-                key, vector = _parse(line)
-                if not width:
-                    _require_key(key, line)
-                    width, first = len(vector), f"{key!r:.80} in {printable(path.name)}"
-                elif len(vector) != width:
-                    raise SchemaError(
-                        f"{key!r:.80} has {counted(len(vector), 'value')}, but {first} has {width}",
-                        worded(
-                            "mend the line that is cut short, remove any header, or read vectors "
-                            "of unequal length with {}",
-                            *_KALDI,
-                        ),
-                    )
-                examples.add(key, path)
-                values += vector
-        if len(values) == before:
+        vectors.read(path)
+    width = vectors.width
+    values = np.frombuffer(vectors.values, FLOAT32).reshape(-1 if width else 0, width)
+    return vectors.examples.with_feature("vector", values)
+
+
+class _Entry(NamedTuple):
+    key: str
+    vector: "array[float]"
+
+
+class _Vectors:
+    def __init__(self, examples: KeyedExamples) -> None:
+        self.examples, self.values, self.width = examples, array("f"), 0
+        self._width_from = ""
+
+    def read(self, path: Path) -> None:
+        name, count, float_keys = printable(str(path)), 0, 0
+        with open_lines(path, keeps_bom=True) as every_line:
+            lines = (line for line in every_line if line.lstrip(BOM).strip())
+            first = next(lines, "").lstrip(BOM)
+            promised, entries = self._entries(first, lines, path)
+            for key, vector in entries:
+                self.examples.add(key, path)
+                self.values += vector
+                count += 1
+                float_keys += bool(_FLOAT.fullmatch(key))
+            if promised not in (None, count):
+                raise CorruptFileError(
+                    f"its first line promises {promised:,} vectors, but it holds {count:,}",
+                    f"{FETCH_AGAIN}, or if you changed it, remove that line",
+                )
+        if not count:
             warn_of_empty(path)
-    vectors = np.frombuffer(values, FLOAT32).reshape(-1 if width else 0, width)
-    return examples.with_feature("vector", vectors)
+        elif promised is None:
+            _warn_of_layout(name, first, count, float_keys)
+
+    def _entries(
+        self, first: str, lines: Iterator[str], path: Path
+    ) -> tuple[int | None, Iterator[_Entry]]:
+        """How many vectors a count line promises, and the vectors."""
+        readings = _readings(first) if first else []
+        if readings and not self.width:
+            _require_key(readings[0].key, first)
+        counts = _COUNT_LINE.fullmatch(first)
+        # The first line alone may not tell what it is, nor where its key ends.
+        is_unclear = len(readings) > 1 or counts
+        second = [line for line in [next(lines, "") if is_unclear else ""] if line]
+        widths = [len(entry.vector) for line in second for entry in _readings(line)]
+        rest = chain(second, lines)
+        if counts and _is_count_line(counts, second, widths):
+            self._expect(int(counts[2]), f"the first line of {printable(path.name)}")
+            return int(counts[1]), map(self._entry, rest)
+        for key, vector in sorted(
+            readings, key=lambda each: (len(each.vector) not in widths, -len(each.vector))
+        )[:1]:
+            self._expect(len(vector), f"{key!r:.80} in {printable(path.name)}")
+        return None, (
+            self._entry(line.lstrip(BOM)) for line in chain([first] if first else [], rest)
+        )
+
+    def _expect(self, width: int, source: str) -> None:
+        if not self.width:
+            self.width, self._width_from = width, source
+
+    def _entry(self, line: str) -> _Entry:
+        readings = _readings(line)
+        for entry in readings:
+            if len(entry.vector) == self.width:
+                return entry
+        key, vector = readings[0]
+        raise SchemaError(
+            f"{key!r:.80} has {counted(len(vector), 'value')}, but {self._width_from} "
+            f"has {self.width}",
+            worded(
+                "mend the line that is cut short, remove any header, or read vectors of "
+                "unequal length with {}",
+                *_KALDI,
+            ),
+        )
 
 
-def _parse(line: str) -> tuple[str, "array[float]"]:
-    key = line.split(maxsplit=1)[0]
-    numbers = line[len(key) :].lstrip()
-    if numbers.startswith("["):
+def _is_count_line(counts: re.Match[str], second: list[str], widths: list[int]) -> bool:
+    """Two integers are also a key and a vector of one value."""
+    if not second:
+        return False
+    return 1 not in widths or (counts[2] == "1" and not second[0].split()[0].isdecimal())
+
+
+def _readings(line: str) -> list[_Entry]:
+    """With any space that is not ASCII's as a part of the key, and then as its end."""
+    splits = [split_at_ascii_spaces(line, 1)]
+    if splits[0][0].split() != splits[0][:1]:
+        splits.append(line.split(maxsplit=1))
+    readings = []
+    for words in splits:
+        with suppress(MdsError):
+            readings.append(_parse(*words))
+    return readings or [_parse(*splits[0])]
+
+
+def _parse(key: str, numbers: str = "") -> _Entry:
+    if (numbers := numbers.strip()).startswith("["):
         if not numbers.endswith("]"):
             raise FormatError(
                 f"the vector {key!r:.80} has no closing bracket",
@@ -71,16 +155,24 @@ def _parse(line: str) -> tuple[str, "array[float]"]:
         numbers = numbers[1:-1]
     if not (vector := parse_floats(numbers)):
         raise FormatError(
-            f"expected `key v1 v2 ...`, found {line!r:.60}",
+            f"expected `key v1 v2 ...`, found {key!r:.60}",
             "separate the key and its values with spaces",
         )
-    return key, vector
+    return _Entry(key, vector)
 
 
 def _require_key(key: str, line: str) -> None:
     """Refuse a file with no keys, in which each vector's first value would pass for its key."""
-    if _DECIMAL.fullmatch(key) and not line.endswith("]"):
-        raise FormatError(
-            f"it starts with the number {key:.40}, where a key belongs",
-            "start each line with a key, or if this is one, put the values in [ brackets ]",
-        )
+    if _DECIMAL.fullmatch(key) and "[" not in line:
+        raise FormatError(f"it starts with the number {key:.40}, where a key belongs", _ADD_KEYS)
+
+
+def _warn_of_layout(file: str, first: str, count: int, float_keys: int) -> None:
+    key, *values = first.split()
+    counts = _COUNT_LINE.fullmatch(first)
+    are_numbered = any(values == [str(n + start) for n in range(len(values))] for start in (0, 1))
+    may_count = counts and int(counts[1]) == count - 1 and (counts[2] == "1" or count == 1)
+    if may_count or (are_numbered and len(values) > 1 and is_column_name(key)):
+        warn_of_header(file, first.strip(), "a vector")
+    elif 2 * float_keys >= count and "[" not in first:
+        warn(f"{file}: its keys look like the first values of vectors that have none", _ADD_KEYS)

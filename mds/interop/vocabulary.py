@@ -8,10 +8,10 @@ from typing import TypeAlias
 import numpy as np
 
 from mds.core.arguments import check
-from mds.core.display import counted
+from mds.core.display import counted, printable
 from mds.core.errors import FormatError, LimitError, SchemaError, warn, worded
 from mds.interop.labels import Name
-from mds.interop.lines import open_lines
+from mds.interop.lines import ASCII_SPACES, open_lines, split_at_ascii_spaces
 from mds.interop.paths import local_path
 from mds.storage.io.targets import PathLike
 
@@ -55,17 +55,35 @@ class Vocabulary:
         self._codes[word] = len(self._codes)
 
     def _read(self, path: Path) -> None:
+        first_blank, shifted = 0, ""
         with open_lines(path) as lines:
-            for line in lines:
+            for number, line in enumerate(lines, 1):
                 # A line of only U+2028, say, is a word in some vocabularies, and holds its id.
-                word = line.strip() or line.strip(" \t\n")
-                if len(word.split()) > 1:
+                word = line.strip(ASCII_SPACES) or line.strip(" \t\n")
+                if len(split_at_ascii_spaces(word)) > 1:
                     raise FormatError(
                         f"expected one word, found {word!r:.60}",
                         "keep a word a line, or pass a mapping from word to id",
                     )
                 if word:
                     self._add(word)
+                    shifted = shifted or (word if first_blank else "")
+                else:
+                    first_blank = first_blank or number
+        self._trim_words()
+        if shifted:
+            warn(
+                f"{printable(str(path))}: line {first_blank} is blank and takes no id, so from "
+                f"{shifted!r:.40} on, the ids are lower than in tools that count it",
+                "remove the line, or to count it, put a word there that the data does not use",
+            )
+
+    def _trim_words(self) -> None:
+        """Drop Unicode's other spaces around each word, unless only they tell two words apart."""
+        words, self._codes = self._codes, {}
+        for word in map(str, words):
+            bare = word.strip()
+            self._add(bare if bare and bare not in words and bare not in self._codes else word)
 
     def encode(self, words: list[str]) -> list[int]:
         codes = self._codes

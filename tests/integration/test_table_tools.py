@@ -1,5 +1,7 @@
 """Real polars, DuckDB and Hugging Face datasets, both ways and on their defaults."""
 
+import datetime
+
 import datasets
 import duckdb
 import numpy as np
@@ -145,3 +147,24 @@ def test_we_read_hugging_face(tmp_path):
     assert run_python(code, tmp_path / "a.parquet") == expected.fingerprint()
     with pytest.raises(mds.SchemaError, match="choose a split"):
         mds.from_table(datasets.DatasetDict(train=hub))
+
+
+@pytest.mark.parametrize("has_pyarrow", [True, False])
+def test_polars_in_the_constructor(monkeypatch, has_pyarrow):
+    monkeypatch.setattr("mds.interop.tables.as_field.find_spec", lambda name: has_pyarrow)
+    big = 2**53 + 1
+    for dtype in (pl.Int64, pl.Int128):
+        assert mds.MultiDataSet(pl.Series([big, None], dtype=dtype)) == mds.MultiDataSet(
+            [big, 0], None, [True, False]
+        )
+    for exact in (
+        pl.Series(["a", "bc"]),
+        pl.Series([[1.5, 2]], dtype=pl.Array(pl.Float32, 2)),
+        pl.Series([{"a": 1, "b": 0.5}]),
+        pl.DataFrame({"a": [True], "b": [0.5], "c": [3]}),
+    ):
+        assert mds.MultiDataSet(exact) == mds.MultiDataSet(np.asarray(exact))
+    assert mds.Field(pl.Series(["a\0"])).values[0] == "a\0"
+    for lossy in ({"id": [big], "score": [0.5]}, {"id": [1], "day": [datetime.date(2020, 1, 1)]}):
+        with pytest.raises(mds.SchemaError, match="from_table"):
+            mds.MultiDataSet(pl.DataFrame(lossy))

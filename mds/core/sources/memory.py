@@ -12,6 +12,7 @@ from mds.core import ragged
 from mds.core.dtypes import Array, Ints, is_string
 from mds.core.errors import SchemaError, concerning
 from mds.core.field import check_codes, check_steps, column_of
+from mds.core.masks import restricted
 from mds.core.progress import Meter
 from mds.core.rows import Rows
 from mds.core.schema import Column, FieldSchema, Key, Schema
@@ -155,4 +156,4 @@ def read_padded(source: Source, rows: Rows, field: FieldSchema) -> tuple[Array, 
     own, zero = source.take_decoded(rows, field.mask_key), np.zeros((), field.mask.dtype)
     if field.mask.depth:
         own, _ = ragged.pad(own, every_row, zero)
-    return values, np.where(valid, own.reshape(own.shape + (1,) * (valid.ndim - own.ndim)), zero)
+    return values, restricted(own, valid)

@@ -1,46 +1,90 @@
 """HDF5. A file can name other files in three ways, and we follow none of them."""
 
+import importlib
 import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from mds.core.dtypes import Array, dtype_name, parse_dtype
+from mds.core.dtypes import Array, DType, require_storable, to_array
 from mds.core.errors import FormatError, SchemaError, import_extra
-from mds.interop.arrays.container import fixed_width
+from mds.core.ragged import Values, nest
+from mds.core.rows import offsets_of
+from mds.interop.arrays import matlab
+from mds.interop.arrays.container import Found, fixed_width, unsupported
 from mds.interop.streams import claimed_bytes
 
 _MOST_SOFT_LINKS = 16  # As in the HDF5 library.
+_NETCDF_FILL = 9.969209968386869e36  # What it fills gaps with, unless `_FillValue` says otherwise.
+_MATLAB_INTERNALS = ("#refs#", "#subsystem#")
 
 
 class Hdf5:
     def __init__(self, path: Path) -> None:
         self._h5py = import_extra("h5py", "hdf5")
+        with suppress(ImportError):
+            importlib.import_module("hdf5plugin")  # It gives HDF5 more filters.
         self._file = self._h5py.File(path, "r")
 
     def names(self) -> list[str]:
         names: list[str] = []
         self._file.visit(names.append)
+        names = [name for name in names if not str(name).startswith(_MATLAB_INTERNALS)]
         return [name for name in names if isinstance(self._file[name], self._h5py.Dataset)]
 
-    def read(self, name: str) -> tuple[Array, str | None] | None:
-        dataset = self._find(name)
+    def read(self, name: str) -> Found | None:
+        if (dataset := self._find(name)) is None:
+            return None
+        attributes = _attributes(dataset)
+        matlab.require_plain(attributes)
         if not isinstance(dataset, self._h5py.Dataset):
             return None
         if dataset.external or dataset.is_virtual:
             raise _outside("is virtual" if dataset.is_virtual else "has external storage")
         if not dataset.shape:
             raise SchemaError("it has no axes", "choose arrays that have the examples on axis 0")
+        if matlab.OCTAVE in dataset.parent.attrs:
+            attributes[matlab.OCTAVE] = True
+        try:
+            values = self._values(dataset, attributes)
+        except OSError:
+            self._require_filters(dataset)
+            raise
+        if dataset.dtype.kind == "f" and float(dataset.fillvalue) == _NETCDF_FILL:
+            attributes.setdefault("_FillValue", _NETCDF_FILL)
+        return Found(values, _absent(dataset), attributes)
+
+    def _values(self, dataset: Any, attributes: dict[str, Any]) -> Values:
+        try:
+            dtype = dataset.dtype.base  # h5py gives the axes of an array dtype after the dataset's.
+        except (TypeError, ValueError) as error:
+            raise unsupported(error) from error
         claimed_bytes(dataset.dtype, dataset.shape)
         claimed_bytes(dataset.dtype, dataset.chunks or ())
-        text = self._h5py.check_string_dtype(dataset.dtype)
-        if text and text.length is None:
-            return fixed_width(dataset.asstr("utf-8")[...]), _absent(dataset)
-        dtype = dataset.dtype.base  # h5py gives the axes of an array dtype after the dataset's.
-        parse_dtype(dtype_name(dtype))
+        if self._h5py.check_ref_dtype(dtype):
+            raise FormatError("it holds references to other arrays", "name those instead")
+        if (text := self._h5py.check_string_dtype(dtype)) and text.length is None:
+            return fixed_width(_decoded(dataset[...]))
+        if (item := self._h5py.check_vlen_dtype(dtype)) is not None:
+            if attributes.get("PSEUDOATOM"):
+                raise FormatError("it holds PyTables' pickles or text", "read it with PyTables")
+            return _ragged(dataset[...], item)
+        if matlab.CLASS in attributes and dtype.names == ("real", "imag"):
+            return np.asarray(dataset[...])
+        require_storable(dtype)
         # By its name, the dtype comes without the notes that h5py attaches to it.
-        return dataset[...].view(np.dtype(dtype.str)), _absent(dataset)
+        return np.asarray(dataset[...].view(np.dtype(dtype.str)))
+
+    def _require_filters(self, dataset: Any) -> None:
+        options = dataset.id.get_create_plist()
+        for number, _, _, name in map(options.get_filter, range(options.get_nfilters())):
+            if not self._h5py.h5z.filter_avail(number):
+                raise FormatError(
+                    f"it needs the HDF5 filter {number} {name[:20]!r}, which is not installed",
+                    "run `pip install hdf5plugin`, which has the common ones, or write with gzip",
+                )
 
     def _find(self, name: str) -> Any:
         """Take a step at a time, since any of them may be a link that leaves the file."""
@@ -64,6 +108,43 @@ class Hdf5:
 
     def close(self) -> None:
         self._file.close()
+
+
+def _attributes(node: Any) -> dict[str, Any]:
+    """Those that are numbers or text."""
+    attributes = {}
+    for name in node.attrs:
+        with suppress(OSError, TypeError):  # h5py cannot read every type.
+            value = node.attrs[name]
+            attributes[name] = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return attributes
+
+
+def _decoded(texts: Array) -> Array:
+    try:
+        return np.array([text.decode() for text in texts.flat], object).reshape(texts.shape)
+    except UnicodeDecodeError as error:
+        raise FormatError(
+            f"the text {error.object!r:.60} is not UTF-8, but may be Latin-1",
+            'read it with h5py, as in file[name].asstr("latin-1")[:], and pass that to '
+            "mds.MultiDataSet",
+        ) from None
+
+
+def _ragged(rows: Array, item: DType) -> Values:
+    """Each axis outside the rows of variable length is a ragged level too."""
+    if item.hasobject:
+        raise FormatError("its rows of variable length hold further ones", "flatten them")
+    require_storable(item)
+    dtype = np.dtype(item.str)
+    # h5py gives the bytes of the file, but may label them as being in this machine's order.
+    items = np.concatenate(
+        [np.empty(0, dtype), *(row.view(dtype) for row in rows.flat if len(row))]
+    )
+    sizes = zip(np.cumprod(rows.shape), rows.shape[1:], strict=False)
+    levels = [np.arange(count + 1, dtype=np.int64) * size for count, size in sizes]
+    values: Values = nest([*levels, offsets_of(list(map(len, rows.flat)))], to_array(items))
+    return values
 
 
 def _absent(dataset: Any) -> str | None:

@@ -7,9 +7,12 @@ from typing import cast
 
 from numpy.lib import format as npy
 
-from mds.core.dtypes import Array, dtype_name, parse_dtype
+from mds.core.dtypes import require_storable
 from mds.core.errors import FormatError
+from mds.interop.arrays.container import Found
 from mds.interop.streams import read_array, require_end
+
+_ENCRYPTED = 1
 
 
 class Npz:
@@ -19,11 +22,13 @@ class Npz:
     def names(self) -> list[str]:
         return [name.removesuffix(".npy") for name in self._zip.namelist() if name.endswith(".npy")]
 
-    def read(self, name: str) -> tuple[Array, None] | None:
+    def read(self, name: str) -> Found | None:
         try:
             member = self._zip.getinfo(f"{name}.npy")
         except KeyError:
             return None
+        if member.flag_bits & _ENCRYPTED:
+            raise FormatError("it is encrypted", "unpack it, and zip it without a password")
         with cast(io.BufferedIOBase, self._zip.open(member)) as file:
             is_first_version = npy.read_magic(file) == (1, 0)
             header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
@@ -34,10 +39,10 @@ class Npz:
                     "save it as numbers or text, or if you trust it, use "
                     "np.load(allow_pickle=True)",
                 )
-            parse_dtype(dtype_name(dtype))
+            require_storable(dtype)
             array = read_array(file, dtype, shape[::-1] if is_fortran else shape)
             require_end(file, array)
-        return (array.T if is_fortran else array), None
+        return Found(array.T if is_fortran else array)
 
     def close(self) -> None:
         self._zip.close()

@@ -1,17 +1,20 @@
 """Zarr v2 and v3 folders that other programs wrote."""
 
+import base64
 import json
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from mds.core.dtypes import Array, dtype_name, parse_dtype
+from mds.core.dtypes import require_storable
 from mds.core.errors import CorruptFileError, FormatError, LimitError, SchemaError
-from mds.interop.arrays.container import fixed_width
+from mds.interop.arrays.container import Found, fixed_width, unsupported
+from mds.interop.arrays.packed import AMBIGUOUS_FILL
 from mds.interop.streams import FETCH_AGAIN, claimed_bytes
 from mds.storage.zarr.manifest import ATTRIBUTE, ROOT
 
@@ -19,7 +22,7 @@ _DOCUMENTS: dict[Literal[2, 3], str] = {3: ROOT, 2: ".zarray"}
 _MOST_CHUNKS = 10_000_000
 # A store names its own codecs, and some, such as "pickle", run code.
 _SAFE_CODECS = {
-    *("bytes", "transpose", "sharding_indexed", "vlen-utf8"),
+    *("bytes", "transpose", "sharding_indexed", "vlen-utf8", "vlen-bytes"),
     *("blosc", "bz2", "gzip", "lz4", "lzma", "pcodec", "zfpy", "zlib", "zstd"),
     *("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"),
     *("astype", "bitround", "cast_value", "delta", "fixedscaleoffset", "packbits"),
@@ -45,7 +48,7 @@ class PlainZarr:
                 children.clear()
                 yield Path(folder).relative_to(self._path).as_posix()
 
-    def read(self, name: str) -> tuple[Array, str | None] | None:
+    def read(self, name: str) -> Found | None:
         import zarr
 
         folder = self._path / name.lstrip("/")
@@ -64,10 +67,12 @@ class PlainZarr:
                 f"its chunk grid is {grid!r:.40}, and only regular grids are read",
                 "copy it into an array with chunks of one shape",
             )
-        array = zarr.open_array(folder, mode="r", zarr_format=version)
+        try:
+            array = zarr.open_array(folder, mode="r", zarr_format=version)
+        except (ValueError, KeyError, TypeError) as error:  # Such as a type that zarr lacks.
+            raise unsupported(error) from error
         is_text = "vlen-utf8" in codecs
-        if not is_text:
-            parse_dtype(dtype_name(array.dtype))
+        require_storable(array.dtype)
         if not array.shape:
             raise SchemaError("it has no axes", "choose arrays that have the examples on axis 0")
         claimed_bytes(array.dtype, array.shape)
@@ -76,10 +81,30 @@ class PlainZarr:
             array, folder, is_blosc=not array.shards and codecs[-1:] == ["blosc"]
         )
         values = np.asarray(array[...])
-        return (fixed_width(values) if is_text else values), absent
+        return Found(
+            fixed_width(values) if is_text else values, absent, _attributes(array, document)
+        )
 
     def close(self) -> None:
         """Nothing stays open between reads."""
+
+
+def _attributes(array: Any, document: Any) -> dict[str, Any]:
+    """With `_FillValue` as netCDF has it. xarray keeps it in one way for each version of Zarr."""
+    attributes = dict(array.attrs)
+    if "_ARRAY_DIMENSIONS" in attributes and document.get("fill_value") is not None:
+        # Zero is also what Zarr gives an array that names no fill value.
+        if array.fill_value != 0 or "scale_factor" in attributes:
+            attributes.setdefault("_FillValue", array.fill_value)
+        else:
+            attributes[AMBIGUOUS_FILL] = True
+    elif array.dtype.kind in "fc" and (fill := attributes.get("_FillValue")):
+        with suppress(ValueError, TypeError):  # If it is not base64, it stays as it is.
+            parts = [base64.b64decode(part, validate=True) for part in np.ravel(fill).tolist()]
+            attributes["_FillValue"] = np.frombuffer(
+                b"".join(parts), "<c16" if array.dtype.kind == "c" else "<f8"
+            )
+    return attributes
 
 
 def _parse(path: Path) -> Any:

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from mds.core.arguments import checked
 from mds.core.display import printable
-from mds.core.dtypes import Array
 from mds.core.errors import FormatError, SchemaError, concerning, warn
-from mds.core.field import Field, TimeAxis
+from mds.core.field import Field, TimeAxis, mask_with_nulls
+from mds.core.foreign import Unpacked
+from mds.core.ragged import Ragged
 from mds.dataset.sets import MultiDataSet
-from mds.interop.arrays.container import Container, decoding
+from mds.interop.arrays import matlab, packed
+from mds.interop.arrays.container import Container, Found, decoding
 from mds.interop.arrays.hdf5 import Hdf5
 from mds.interop.arrays.npz import Npz
 from mds.interop.arrays.plain_zarr import PlainZarr
@@ -23,6 +26,12 @@ Choice: TypeAlias = str | Mapping[str, str] | Iterable[str]
 
 _NAMES_SHOWN = 40
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_OTHER_READERS = {
+    b"\x93NUMPY": "np.load",
+    b"MATLAB 5": "scipy.io.loadmat",
+    b"CDF": "xarray",
+    b"\x89MDS": "mds.load",
+}
 
 
 @checked
@@ -54,19 +63,25 @@ def read_arrays(
     with concerning(shown), closing(_open(path)) as container:
         if not fields:
             raise SchemaError("no array was chosen", f"{_choices(container)}")
+        names = [*features.values(), *labels.values(), *filter(None, masks.values())]
+        arrays = _read_all(container, names, shown)
 
         def field(name: str, array: str) -> Field:
-            values = _read(container, array, shown)
-            mask_array = masks.get(name)
-            mask = None if mask_array is None else _read(container, mask_array, shown)
+            mask = masks.get(name)
             with concerning(f"field {name!r}"):
-                return Field(values, mask=mask)
+                return Field(arrays[array].values, mask=arrays[mask].values if mask else None)
 
-        return MultiDataSet(
+        data = MultiDataSet(
             {name: field(name, array) for name, array in features.items()},
             {name: field(name, array) for name, array in labels.items()},
             time_axis=time_axis,
         )
+
+        def with_gaps(chosen: dict[str, str]) -> dict[str, Any]:
+            gaps = {name: arrays[array].present for name, array in chosen.items()}
+            return {n: mask_with_nulls(data.fields[n], g) for n, g in gaps.items() if g is not None}
+
+        return data.replace(features_masks=with_gaps(features), labels_masks=with_gaps(labels))
 
 
 def _by_field(names: Choice | None) -> dict[str, str]:
@@ -91,22 +106,53 @@ def _kind_of_file(path: Path) -> type[Npz | Hdf5]:
             file.seek(offset)
             if file.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC:
                 return Hdf5
-    way_out = "use np.load" if start.startswith(b"\x93NUMPY") else "pass one, or a Zarr folder"
+    readers = (reader for magic, reader in _OTHER_READERS.items() if start.startswith(magic))
+    way_out = next((f"read it with {each}" for each in readers), "pass one, or a Zarr folder")
     raise FormatError(f"it is not an npz or HDF5 file: byte 0 starts {start!r}", way_out)
 
 
-def _read(container: Container, name: str, shown: str) -> Array:
+def _read_all(container: Container, names: list[str], shown: str) -> dict[str, Unpacked]:
+    """Each array, as the conventions of its file mean it."""
+    found = {name: _read(container, name, shown) for name in dict.fromkeys(names)}
+    arrays = {}
+    for name, (stored, _, attributes) in found.items():
+        tell = partial(_warn_of, shown, name)
+        with concerning(f"array {name!r}"), decoding():
+            if matlab.CLASS in attributes:
+                arrays[name] = Unpacked(matlab.restored(stored, attributes))
+            elif isinstance(stored, Ragged):
+                arrays[name] = packed.unpack_ragged(stored, attributes, tell)
+            else:
+                arrays[name] = packed.unpack(stored, attributes, tell)
+        if matlab.OCTAVE in attributes:
+            tell("is read with its axes in reverse, as Octave stores it", "its .T is Octave's")
+    is_matlab = all(matlab.CLASS in each.attributes for each in found.values())
+    if is_matlab and matlab.agree_on_last_axis_only([each.values for each in arrays.values()]):
+        warn(
+            f"{shown}: in MATLAB's order, these arrays agree only on their last axis, so that is "
+            "taken for the examples, and all axes are in reverse",
+        )
+        return {name: Unpacked(each.values.T) for name, each in arrays.items()}
+    return arrays
+
+
+def _warn_of(shown: str, name: str, problem: str, remedy: str) -> None:
+    warn(f"{shown}: array {name!r} {problem}", remedy)
+
+
+def _read(container: Container, name: str, shown: str) -> Found:
     with concerning(f"array {name!r}"), decoding():
         found = container.read(name)
     if found is None:
         raise SchemaError(f"there is no array {name!r}", f"{_choices(container)}")
-    values, absent = found
-    if absent:
-        warn(
-            f"{shown}: array {name!r} lacks {absent}, which read as its fill value; that is right "
-            "if its writer left them out, but if they were lost, copy it again"
+    if found.absent:
+        _warn_of(
+            shown,
+            name,
+            f"lacks {found.absent}, which read as its fill value",
+            "that is right if its writer left them out, but if they were lost, copy it again",
         )
-    return values
+    return found
 
 
 def _choices(container: Container) -> str:

@@ -17,6 +17,10 @@ from mds.interop.streams import FETCH_AGAIN, open_bytes
 
 _LONGEST_KEY = 4096
 _CONTROL = re.compile("[\0-\x1f\udc80-\udcff]")
+_KEYLESS = re.compile(rb"\0B|(\xef\xbb\xbf)?\s*\[\s+[-+.0-9]")
+_VALUE = re.compile(
+    rb"(?i)\0B|(\xef\xbb\xbf)?\s*(\[|([-+.0-9e]+|[-+]?(nan|inf))(?![ \t]+(\0B|\[))(\s|$)|$)"
+)
 _INTEGERS = re.compile(r"(?:[-+]?[0-9]++(?:\s++|$))*+")
 
 
@@ -28,6 +32,11 @@ def open_archive(path: Path) -> Iterator["Archive"]:
         try:
             yield archive
         except MdsError:
+            if archive.is_keyless:
+                raise FormatError(
+                    "it holds one vector or matrix, with no key",
+                    "read an scp file with the line `key path`, which gives it one",
+                ) from None
             with concerning(archive.where()):
                 raise
 
@@ -36,6 +45,7 @@ class Archive:
     def __init__(self, file: io.BufferedReader) -> None:
         self._file, self._seekable = file, file.seekable()
         self._key, self._start = "", 0
+        self.is_keyless = bool(_KEYLESS.match(file.peek(16)))
         self._line, self._newlines, self._all_text = 1, 0, True
 
     def where(self) -> str:
@@ -46,11 +56,16 @@ class Archive:
         return f"key {self._key!r:.80}" + f" at {place}" * (self._all_text or self._seekable)
 
     def seek(self, offset: int) -> None:
-        self._start, self._all_text = offset, False
+        self._start, self._all_text, self.is_keyless = offset, False, False
         self._file.seek(offset)
+
+    def is_at_value(self) -> bool:
+        """Whether what comes next can start a value."""
+        return bool(_VALUE.match(self._file.peek(16)))
 
     def next_key(self) -> str | None:
         """Read a key and the space after it. At the end of the file, there is none."""
+        self.is_keyless = self.is_keyless and not self._key  # Then "[" was a key after all.
         self._key, raw = "", bytearray()
         self._start = self._file.tell() if self._seekable else 0
         while (byte := self._file.read(1)) and len(raw) <= _LONGEST_KEY:
@@ -66,7 +81,9 @@ class Archive:
         if _CONTROL.search(key) or byte not in b" \t":
             raise FormatError(
                 f"expected a key and a space, found {bytes(raw[:40])!r}",
-                "pass a Kaldi ark or scp file, with any text in UTF-8",
+                "if it is text, save it as UTF-8"
+                if _is_foreign_text(raw)
+                else "pass a Kaldi ark or scp file",
             )
         self._key = key
         return key
@@ -115,6 +132,12 @@ class Archive:
         if "\r" in line:
             raise FormatError("its lines end in a bare CR", "save it with LF or CRLF line ends")
         return line
+
+
+def _is_foreign_text(key: bytearray) -> bool:
+    """Whether it may be in UTF-16, or in an encoding such as Latin-1."""
+    is_wide = key.startswith((b"\xff\xfe", b"\xfe\xff")) or key[1:4:2] == b"\0\0"
+    return is_wide or (not key.isascii() and min(key) >= ord(" "))
 
 
 def _parse_bare(line: str) -> Array:

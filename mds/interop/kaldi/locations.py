@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from mds.core.dtypes import Array
-from mds.core.errors import FormatError, SchemaError
+from mds.core.errors import FormatError, MdsError, SchemaError
 from mds.interop.kaldi.archive import open_archive
 from mds.interop.lines import is_number
 
@@ -35,8 +35,18 @@ def fetch(location: str, table: Path, entry: str) -> Array:
         )
     with open_archive(_find(name, table, entry)) as archive:
         archive.seek(int(offset or 0))
-        value = archive.next_value()
-        values = archive.parse(value) if isinstance(value, str) else value
+        is_at_value = archive.is_at_value()
+        try:
+            value = archive.next_value()
+            values = archive.parse(value) if isinstance(value, str) else value
+        except MdsError:
+            if is_at_value:
+                raise
+            raise FormatError(
+                "no vector or matrix starts here",
+                "in an ark file each starts after its key, so write the entry as `path:offset` "
+                "with that byte, or read the ark file itself; audio is not read",
+            ) from None
     return values if ranges is None else _cut(values, ranges)
 
 

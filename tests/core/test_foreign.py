@@ -1,0 +1,196 @@
+"""Columns of pandas and Arrow in the constructor: exact values, nulls as masks, or a refusal."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import mds
+from mds import Field, MultiDataSet, Ragged, SchemaError
+from tests.support import text
+
+BIG = 2**53 + 1
+
+
+def field(values, **options):
+    return MultiDataSet({"x": Field(values, **options)})
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([BIG, None]),
+        pa.chunked_array([[BIG], [None]], pa.int64()),
+        pa.chunked_array([pa.array([BIG, None]).dictionary_encode()]),
+        pa.DictionaryArray.from_arrays([0, 1], [BIG, None]),
+        pa.RunEndEncodedArray.from_arrays([1, 2], [BIG, None]),
+        pd.Series([BIG, None], dtype="Int64"),
+        pd.Series([BIG, None], dtype="int64[pyarrow]"),
+        pd.Series([BIG, None], dtype=object),
+        pd.array([BIG, None], "Int64"),
+        pd.Index([BIG, None], "Int64"),
+        pd.Categorical.from_codes([0, -1], [BIG]),
+    ],
+    ids=lambda column: type(column).__name__,
+)
+def test_a_null_is_a_mask_and_rounds_no_neighbour(column):
+    assert MultiDataSet({"x": column}) == field([BIG, 0], mask=[True, False])
+    with pytest.raises(SchemaError, match="holds nulls"):
+        Ragged.from_rows([column])
+    with pytest.raises(SchemaError, match="holds nulls"):
+        MultiDataSet({"x": [[column], [column]]})
+    with pytest.raises(SchemaError, match=r"mask: .* holds nulls"):
+        Field([1, 2], mask=column)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([1, 2], pa.int8()),
+        pa.array([1, 2], pa.int8()).dictionary_encode(),
+        pa.array([86_400_000], pa.date64()),
+        pa.array([1], pa.timestamp("ms", "Asia/Tokyo")),
+        pa.table({"a": [np.inf, 2.0], "b": [1, 2]}),
+        pa.record_batch({"a": pa.array([1], pa.uint8()), "b": pa.array([-1], pa.int8())}),
+        pd.Series([1.5, np.nan], dtype=np.float32),
+        pd.Series(pd.to_datetime(["2020-01-01", None])),
+        pd.Series([3, 4], dtype=np.int16).astype("category"),
+        pd.Series(pd.arrays.SparseArray([0, 3])),
+        pd.DataFrame({"a": [1, 2], "b": [0.5, np.nan]}),
+        pd.DataFrame([[1, 2.5]], columns=["a", "a"]),
+        pd.DataFrame({"a": np.uint64([1]), "b": [-1]}),
+    ],
+    ids=lambda column: type(column).__name__,
+)
+def test_what_numpy_converts_exactly_keeps_its_dtype(column):
+    assert MultiDataSet({"x": column}) == field(np.asarray(column))
+
+
+def test_plain_columns_are_not_copied():
+    values = np.arange(6.0)
+    for column in (
+        pa.array(values),
+        pd.Series(values, copy=False),
+        pd.DataFrame(values.reshape(3, 2), copy=False),
+    ):
+        assert np.shares_memory(Field(column).values, values)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array(["a\0", None]),
+        pa.array([[1, None], None]),
+        pa.array([[1.5, None], [2, 3]], pa.list_(pa.float32(), 2)),
+        pa.array([1, None], pa.timestamp("s")),
+        pa.array([True, None]),
+        pd.Series(["b", None, "a"], dtype="category"),
+        pd.Series(["a", np.nan]),
+        pd.Series([[1], [2, 3]]),
+    ],
+    ids=lambda column: type(column).__name__,
+)
+def test_a_column_is_what_from_table_makes_of_it(column):
+    assert MultiDataSet({"x": column}) == mds.from_table({"x": column})
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        pa.table,
+        lambda columns: pa.table(columns).to_pandas(types_mapper=pd.ArrowDtype),
+        lambda columns: pa.table(columns).to_struct_array(),
+    ],
+)
+def test_a_table_is_one_array_if_that_is_exact(table):
+    assert MultiDataSet(
+        {"x": table({"a": [BIG, None], "b": pa.array([1, 2], pa.uint64())})}
+    ) == field([[BIG, 1], [0, 2]], mask=[[True, True], [False, True]])
+    assert MultiDataSet({"x": table({"a": ["u"], "b": ["v"]})}) == field(text(["u", "v"]))
+    for other, problem in (
+        ([0.5], "column .*a.*cannot hold 9007199254740993"),
+        (["u"], "int64 and text"),
+        ([[1]], "one fixed shape"),
+    ):
+        with pytest.raises(SchemaError, match=f"field 'x'.*{problem}.*mds.from_table"):
+            MultiDataSet({"x": table({"a": [BIG], "b": other})})
+
+
+def test_an_index_of_several_levels_is_a_table():
+    assert field(pd.MultiIndex.from_arrays([[1], [2]])) == field([[1, 2]])
+
+
+def test_nulls_combine_with_a_mask_and_take_the_pad_value():
+    column = pa.array([1, None, 0])
+    assert field(column, mask=[0.5, 2, 0], pad_value=9) == field(
+        [1, 9, 0], mask=[0.5, 0, 0], pad_value=9
+    )
+    assert field(column, classes=["a", "b"]).features["x"].tolist() == [1, -1, 0]
+    steps = field(pa.array([[1, None], [2]]), mask=[True, False]).features_masks["x"]
+    assert steps == Ragged.from_rows([[True, False], [False]])
+    frame = pa.table({"a": [1, None], "b": [1, 2]})
+    assert field(frame, mask=[0, 3]).features_masks["x"].tolist() == [[0, 0], [0, 3]]
+    replaced = field([1, 2, 3], mask=[False, True, True]).replace(features={"x": column})
+    assert replaced.features_masks["x"].tolist() == [False, False, True]
+
+
+def test_groups_of_large_ids_stay_apart_beside_a_null():
+    ids = pa.array([BIG, BIG - 1, None])
+    assert list(map(len, field([0, 1, 2]).split([1, 1, 1], group=ids, seed=0))) == [1, 1, 1]
+
+
+def test_pandas_needs_no_pyarrow(monkeypatch):
+    monkeypatch.setattr("mds.interop.tables.as_field.find_spec", lambda name: None)
+    monkeypatch.setattr("mds.interop.tables.by_column._arrow_adder", None)
+    assert field(pd.array([BIG, None], "Int64")) == field([BIG, 0], mask=[True, False])
+    assert field(pd.Categorical(np.int8([4, 5]))) == field(np.int8([4, 5]))
+
+
+def test_a_mask_is_not_dropped_by_an_object_that_holds_one():
+    class Variable:
+        def __array__(self, dtype=None, copy=None):
+            return np.ma.masked_equal([1, 2], 2)
+
+    for values in (Variable(), [[np.ma.masked_equal([1, 2], 2)]]):
+        with pytest.raises(SchemaError, match="would lose its mask"):
+            Field(values)
+
+
+class Sparse:
+    def toarray(self):
+        return np.eye(2)
+
+
+IMAGES = [np.ones((2, 3, 1)), np.ones((4, 5, 1))]
+RECORDS = np.zeros(2, [("height", "f8"), ("weight", "i4")])
+OBJECTS = np.array([1, None], object)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "advice", "mended"),
+    [
+        (lambda: Field(Sparse()), r"\.toarray\(\)", lambda: Field(Sparse().toarray())),
+        (lambda: Field(5), "a value for each example", lambda: Field([5, 5])),
+        (lambda: Field({1: 2}.keys()), r"list\(\)", lambda: Field(list({1: 2}.keys()))),
+        (lambda: Field(OBJECTS), "from_table", lambda: mds.from_table({"x": OBJECTS})),
+        (
+            lambda: Field(RECORDS),
+            r"'height', 'weight'.*a\[n\] for n in a.dtype.names",
+            lambda: mds.from_table({n: RECORDS[n] for n in RECORDS.dtype.names}),
+        ),
+        (
+            lambda: Ragged.from_rows(IMAGES),
+            r"row\.tolist\(\)",
+            lambda: Ragged.from_rows([row.tolist() for row in IMAGES]),
+        ),
+        (
+            lambda: Ragged.from_rows([np.ones((2, 3)), np.ones((2, 4))]),
+            "transpose",
+            lambda: Ragged.from_rows([np.ones((2, 3)).T, np.ones((2, 4)).T]),
+        ),
+    ],
+)
+def test_the_way_out_works(wrong, advice, mended):
+    with pytest.raises(SchemaError, match=advice):
+        wrong()
+    assert mended()

@@ -1,0 +1,190 @@
+"""HDF5 and Zarr files whose own conventions say what their numbers mean."""
+
+import struct
+import zipfile
+
+import h5py
+import numpy as np
+import pytest
+import xarray
+
+import mds
+from mds import Field, MultiDataSet, Ragged
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.fixture
+def hdf5(tmp_path):
+    """Write each (values, attributes) under its name, and read them all."""
+
+    def read(**arrays):
+        with h5py.File(path := tmp_path / "data.h5", "w") as file:
+            for name, (values, attributes) in arrays.items():
+                file[name] = values
+                file[name].attrs.update(attributes)
+        return mds.read_arrays(path, features=list(arrays))
+
+    return read
+
+
+def of_matlab(values, name="double", **attributes):
+    return np.asarray(values).T, {"MATLAB_class": np.bytes_(name), **attributes}
+
+
+def x(values, **options):
+    return MultiDataSet({"x": Field(values, **options)})
+
+
+CUBE = np.arange(24.0).reshape(2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        (of_matlab(CUBE), CUBE),
+        (of_matlab(np.uint8([[1], [0]]), "logical"), [[True], [False]]),
+        (of_matlab(np.uint16([[97, 233], [99, 32]]), "char"), ["aé", "c "]),
+        (
+            of_matlab(np.array([[(1, 2)]], [("real", "f4"), ("imag", "f4")]), "single"),
+            np.complex64([[1 + 2j]]),
+        ),
+        (of_matlab(np.uint64([0, 7]), "int8", MATLAB_empty=1), np.zeros((0, 7), np.int8)),
+    ],
+)
+def test_matlab_arrays_are_as_matlab_shows_them(hdf5, stored, expected):
+    assert hdf5(x=stored) == x(expected)
+
+
+def test_matlab_examples_on_the_last_axis(hdf5):
+    with pytest.warns(UserWarning, match="agree only on their last axis"):
+        data = hdf5(x=of_matlab(CUBE), y=of_matlab(np.ones((1, 4))))
+    assert data.features["x"].tolist() == CUBE.T.tolist()
+
+
+@pytest.mark.parametrize("name", ["datetime", "string", "cell"])
+def test_matlab_objects_are_not_read_as_numbers(hdf5, name):
+    with pytest.raises(mds.FormatError, match=f"array 'x': it is MATLAB's '{name}'"):
+        hdf5(x=of_matlab(np.uint32([[3707764736, 2, 1, 1, 1, 1]]), name))
+
+
+@pytest.mark.parametrize(
+    ("stored", "attributes", "expected"),
+    [
+        (
+            np.int16([2, -9]),
+            {"scale_factor": np.float32([0.5]), "add_offset": np.float32(1), "_FillValue": -9},
+            x(np.float32([2, 0]), mask=[True, False]),
+        ),
+        (np.int32([2**24 + 1]), {"add_offset": np.float32(2)}, x([2.0**24 + 3])),
+        (
+            np.int8([[1, 7, 8]]),
+            {"missing_value": [7, 8]},
+            x(np.int8([[1, 0, 0]]), mask=[[True, False, False]]),
+        ),
+        (np.float32([1e20, 1]), {"missing_value": 1e20}, x(np.float32([0, 1]), mask=[False, True])),
+        (
+            np.int8([-2, -1]),
+            {"_Unsigned": np.bytes_("true"), "_FillValue": np.int8(-1)},
+            x(np.uint8([254, 0]), mask=[True, False]),
+        ),
+        (np.float32([np.nan]), {"_FillValue": np.nan}, x(np.float32([np.nan]))),
+        (
+            np.int8([3]),
+            {"_FillValue": -1, "scale_factor": 1.0, "valid_range": [0, 3], "units": "days"},
+            x(np.int8([3])),
+        ),
+    ],
+)
+def test_packed_values(hdf5, stored, attributes, expected):
+    assert mds.diff(hdf5(x=(stored, attributes)), expected) == []
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"scale_factor": "0.5"},
+        {"scale_factor": [1, 2]},
+        {"valid_max": 2},
+        {"units": "days since 2000-01-01"},
+    ],
+)
+def test_a_convention_that_is_not_applied_is_named(hdf5, attributes):
+    with pytest.warns(
+        UserWarning,
+        match=f"data.h5: array 'x' .*{next(iter(attributes)).replace('units', 'days since')}",
+    ):
+        assert hdf5(x=([1, 3], attributes)) == x([1, 3])
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        {"dtype": "int16", "scale_factor": 0.25, "add_offset": 20, "_FillValue": -999},
+        {"_FillValue": -999.0},
+    ],
+)
+def test_zarr_as_xarray_packs_it(tmp_path, version, encoding):
+    arrays = {
+        "x": (("n", "t", "c"), [[[20.5], [np.nan], [21.25]]]),
+        "valid": (("n", "t"), [[0.5, 1, 0]]),
+    }
+    xarray.Dataset(arrays).to_zarr(
+        tmp_path, zarr_format=version, consolidated=False, encoding={"x": encoding}
+    )
+    data = mds.read_arrays(tmp_path, features="x", masks={"x": "valid"}, time_axis=1)
+    assert data == x([[[20.5], [0], [21.25]]], mask=[[[0.5], [0], [0]]], time_axis=1)
+
+
+@pytest.mark.parametrize("dtype", ["<i4", ">i4", ">f8"])
+def test_rows_of_variable_length(tmp_path, dtype):
+    with h5py.File(path := tmp_path / "rows.h5", "w") as file:
+        flat = file.create_dataset("x", (3,), h5py.vlen_dtype(np.dtype(dtype)))
+        flat[0], flat[2] = np.array([1, 2, 3], dtype), np.array([4], dtype)
+        file.create_dataset("grid", (1, 2), h5py.vlen_dtype(np.dtype(dtype)))[0, 1] = np.array(
+            [5, 6], dtype
+        )
+    assert mds.read_arrays(path, features="x") == x(
+        Ragged.from_rows([[1, 2, 3], [], [4]], dtype[1:])
+    )
+    assert mds.read_arrays(path, features={"x": "grid"}) == x(
+        Ragged.from_rows([[[], [5, 6]]], dtype[1:])
+    )
+
+
+def test_what_is_whole_is_not_called_damaged(tmp_path):
+    with h5py.File(path := tmp_path / "odd.h5", "w") as file:
+        packed = file.create_dataset(
+            "packed", (1,), "u1", chunks=(1,), compression=50_000, allow_unknown_filter=True
+        )
+        packed.id.write_direct_chunk((0,), b"?")
+        file["latin"] = np.array([b"caf\xe9"], h5py.string_dtype("ascii"))
+        file["records"] = np.zeros(2, [("height", "f8")])
+        file["references"] = np.array([file["records"].ref], h5py.ref_dtype)
+    for name, cause in {
+        "packed": "filter 50000",
+        "latin": "Latin-1",
+        "records": "'height'",
+        "references": "references to",
+    }.items():
+        with pytest.raises((mds.FormatError, mds.SchemaError), match=cause):
+            mds.read_arrays(path, features=name)
+    with h5py.File(path) as file:
+        assert Field(file["latin"].asstr("latin-1")[:]).values[0] == "café"
+
+
+def test_a_zip_method_that_python_lacks_is_not_damage(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "a.npz", "w") as file:
+        file.writestr("x.npy", b"")
+    data = bytearray(path.read_bytes())
+    struct.pack_into("<H", data, data.index(b"PK\1\2") + 10, 9)  # Deflate64, as Windows writes.
+    path.write_bytes(data)
+    with pytest.raises(mds.FormatError, match="compression method"):
+        mds.read_arrays(path, features="x")
+
+
+def test_the_gaps_of_netcdf_need_no_attribute(tmp_path):
+    with h5py.File(path := tmp_path / "data.nc", "w") as file:
+        file.create_dataset("x", (2,), "f4", fillvalue=9.969209968386869e36)[0] = 3
+    assert mds.read_arrays(path, features="x") == x(np.float32([3, 0]), mask=[True, False])

@@ -25,7 +25,8 @@ def is_column_name(text: str) -> bool:
 
 def warn_of_header(file: str, line: str, becomes: str) -> None:
     warn(
-        f"{file}: its first line, {line!r:.60}, looks like a header or a title, but became {becomes}",
+        f"{file}: its first line, {line!r:.60}, looks like a header or a title, but "
+        f"became {becomes}",
         "if it is one, remove it",
     )
 

@@ -12,7 +12,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import mds
-from benchmarks import tables, workloads
+from benchmarks import operations, tables, workloads
 from benchmarks.measure import compare, drop_from_cache, each_of, remove
 from benchmarks.peers import OTHERS, Npy, Npz, Zarr
 from benchmarks.workloads import arrays_of, epoch
@@ -305,6 +305,10 @@ JOBS = {
     "text": tables.text,
     "parquet": tables.parquet,
     "classes": tables.classes,
+    "choosing": operations.choosing,
+    "mapping": operations.mapping,
+    "packing": operations.packing,
+    "cropping": operations.cropping,
     "opening": opening,
     "imports": imports,
     "peers": peers,

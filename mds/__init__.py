@@ -27,6 +27,7 @@ __all__ = [
     "Limits",
     "MdsError",
     "MultiDataSet",
+    "Normalizer",
     "Ragged",
     "SchemaError",
     "SourceChangedError",
@@ -58,6 +59,7 @@ _ON_DEMAND = {
     "LazyDataSet": "mds.dataset.sets",
     "Limits": "mds.storage.layout.limits",
     "MultiDataSet": "mds.dataset.sets",
+    "Normalizer": "mds.dataset.normalizer",
     "Writer": "mds.dataset.writer",
     "diff": "mds.dataset.api",
     "from_table": "mds.interop.tables",
@@ -85,6 +87,7 @@ if _TYPE_CHECKING:
     from mds import ray as ray
     from mds import torch as torch
     from mds.dataset.api import diff, load, merge, open, recover, verify
+    from mds.dataset.normalizer import Normalizer
     from mds.dataset.packing import pack
     from mds.dataset.resharding import reshard
     from mds.dataset.sets import LazyDataSet, MultiDataSet

@@ -20,10 +20,10 @@ from tests.support import ROOT, speech
 PINNED = Path(__file__).with_name("api.txt")
 FRAMEWORKS = {"keras": "mds/keras.py", "ray": "mds/ray/__init__.py", "torch": "mds/torch.py"}
 # Users get these from a call, so their constructors are private.
-NEVER_BUILT = {"LazyDataSet", "Loader", "Batch"}
+NEVER_BUILT = {"LazyDataSet", "Loader", "Batch", "Normalizer"}
 OPERATORS = {
     *("__arrow_c_stream__", "__contains__", "__enter__", "__eq__", "__exit__"),
-    *("__getitem__", "__iter__", "__len__", "__next__"),
+    *("__call__", "__getitem__", "__iter__", "__len__", "__next__"),
 }
 
 
@@ -68,6 +68,7 @@ def results():
         ("Recovery", mds.recover(file, io.BytesIO()), "lost saved tail_unknown"),
         ("Schema", data.schema, "__contains__ __getitem__ __iter__ __len__"),
         ("Schema", data.schema, "attrs fields has_metadata"),
+        ("Stats", data.stats("audio"), "count max mean min std"),
     ]:
         yield from (member_line(name, result, m) for m in public.split() if hasattr(result, m))
 

@@ -1,21 +1,27 @@
 """The commands that look at sets."""
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import islice
 from typing import Annotated, Any
 
+import numpy as np
 from typer import Argument, Exit, Option
 
 from mds.cli import terminal
 from mds.cli.failures import FAILURE, UsageError, explain
-from mds.cli.options import AsJson, Inputs, Merging, Reading, Sources
+from mds.cli.options import AsJson, Inputs, Merging, Reading, Sources, pairs
 from mds.cli.outputs import Output
 from mds.core import compare
 from mds.core.display import counted, printable
-from mds.core.errors import MdsError
+from mds.core.errors import MdsError, SchemaError
 from mds.core.progress import Meter
 from mds.core.sources.base import Source
 from mds.dataset import api
+from mds.dataset.operations.columns import of_array, row_values
+from mds.dataset.operations.finding import keys_of
 from mds.dataset.sets import DataSet, source_of
 from mds.storage.io.remote.urls import shown
 from mds.storage.open import Finder
@@ -63,11 +69,23 @@ def info(inputs: Inputs, as_json: AsJson = False) -> None:
 def head(
     inputs: Inputs,
     rows: Annotated[int, Option("--rows", "-n", metavar="N", min=0, help="How many.")] = 5,
+    row: Annotated[
+        list[int] | None,
+        Option(metavar="NUMBER", help="Show this row; -1 is the last. Repeatable."),
+    ] = None,
+    key: Annotated[
+        list[str] | None,
+        Option(
+            metavar="COLUMN=VALUE",
+            help="Show rows with this value in a field or the metadata. Repeatable.",
+        ),
+    ] = None,
 ) -> None:
-    """Show the first examples.
+    """Show the first examples, or chosen ones.
 
     Example:
       mds head train.mds -n 3 --field tokens
+      mds head train.mds --row 1200 --key utt=u17
     """
     from mds.report import examples, words
 
@@ -75,15 +93,48 @@ def head(
     names = [printable(words.clipped(name, 30)) for name in source.schema]
     names += ["metadata"] * source.schema.has_metadata
     width = max(map(len, names), default=0)
+    chosen = [_row(source, number) for number in row or ()]
+    if key:  # Its column need not be among the fields that are shown.
+        whole = source_of(replace(inputs, field=None).open())
+        chosen += [number for each in key for number in _rows_with(whole, each, rows)]
     if not source.length:
         terminal.show("no examples")
-    for row in range(min(rows, source.length)):
-        texts = list(map(str, examples.entries(source, row, source.schema.fields)))
+    for number in chosen if row or key else range(min(rows, source.length)):
+        texts = list(map(str, examples.entries(source, number, source.schema.fields)))
         if source.schema.has_metadata:
-            texts.append(examples.metadata_text(source, row))
-        terminal.show((f"row {row}", "bold"))
+            texts.append(examples.metadata_text(source, number))
+        terminal.show((f"row {number}", "bold"))
         for name, text in zip(names, texts, strict=True):
             terminal.show((f"  {name:{width}}  ", "cyan"), text, cropped=True)
+
+
+def _row(source: Source, number: int) -> int:
+    if not -source.length <= number < source.length:
+        raise SchemaError(
+            f"--row {number}: the set has {counted(source.length, 'example')}", "count from 0"
+        )
+    return number % source.length
+
+
+def _rows_with(source: Source, key: str, most: int) -> list[int]:
+    ((name, text),) = pairs([key], "--key").items()
+    column = row_values(source, name)
+    spellings: list[Any] = [text, text.encode(errors="surrogateescape")]
+    for parse in (np.datetime64,) if column.field.dtype.kind == "M" else (int, float, json.loads):
+        with suppress(ValueError):
+            value = parse(text)
+            # The text of a float32 is not that of the float64 with its value.
+            spellings.append(
+                column.field.dtype.type(value) if column.field.dtype.kind == "f" else value
+            )
+            break
+    wanted = {each for value in spellings for each in keys_of(of_array([value]))} - {None}
+    rows = (number for number, each in enumerate(keys_of(column)) if each in wanted)
+    if not (found := list(islice(rows, max(1, most)))):
+        raise SchemaError(
+            f"--key: no row has {text!r:.80} in {name!r}", "see its values with `mds head`"
+        )
+    return found[:most]
 
 
 def verify(sources: Sources, reading: Reading, as_json: AsJson = False) -> None:

@@ -6,7 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Set
 from numbers import Real
-from types import NoneType, UnionType
+from types import NoneType, SimpleNamespace, UnionType
 from typing import (
     IO,
     Annotated,
@@ -54,7 +54,11 @@ def checked(function: F) -> F:
 
     @functools.cache  # At the first call, as annotations may name classes that come later.
     def rules() -> dict[str, _Rule]:
-        hints = get_type_hints(function, include_extras=True)
+        # Not the result's, which may name a class that only type checkers import.
+        own = {name: hint for name, hint in function.__annotations__.items() if name != "return"}
+        hints = get_type_hints(
+            SimpleNamespace(__annotations__=own), function.__globals__, include_extras=True
+        )
         return {name: _rule(hints.get(name, Any)) for name in _named_parameters(function)}
 
     @functools.wraps(function)
@@ -71,6 +75,10 @@ def checked(function: F) -> F:
 def check(name: str, value: Any, annotation: Any) -> Any:
     """As `checked`, for one value."""
     return _apply(name, _rule(annotation), value)
+
+
+def listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _named_parameters(function: Callable[..., Any]) -> list[str]:
@@ -117,6 +125,8 @@ def _either(words: list[str]) -> str:
 
 
 def _rule(annotation: Any) -> _Rule:
+    if isinstance(annotation, TypeVar):
+        return _rule(annotation.__bound__)
     origin, inner = get_origin(annotation) or annotation, get_args(annotation)
     if origin in (Union, UnionType):
         return _any_of(list(map(_rule, inner)))

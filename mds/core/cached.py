@@ -1,7 +1,7 @@
-"""An attribute that is computed at first use."""
+"""Attributes that are computed."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Never, TypeVar
 
 T = TypeVar("T")
 
@@ -18,3 +18,13 @@ class cached(Generic[T]):
             return self  # type: ignore[return-value]
         value: T = vars(instance).setdefault(self._compute.__name__, self._compute(instance))
         return value
+
+
+class computed(cached[T]):
+    """A read-only `property` that IPython, which evaluates no property, completes the keys of."""
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        return self if instance is None else self._compute(instance)  # type: ignore[return-value]
+
+    def __set__(self, instance: Any, value: Never) -> None:
+        raise AttributeError(f"{self._compute.__name__} is read-only; use replace")

@@ -52,6 +52,16 @@ class ArgumentError(SchemaError, TypeError):
     """An argument has the wrong type or value."""
 
 
+class MissingKeyError(SchemaError, KeyError):
+    """No row has a key that was asked for."""
+
+    __str__ = SchemaError.__str__  # `KeyError` would put the message in quotes.
+
+
+class WorkerDiedError(MdsError, RuntimeError):
+    """A process ended in the middle of its work."""
+
+
 class MisuseError(MdsError, RuntimeError):
     """An object was used from a process or at a moment in which that is not safe."""
 

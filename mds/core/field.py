@@ -135,9 +135,10 @@ def describe(field: Field, name: str, role: Role) -> FieldSchema:
 
 
 def column_of(values: Values) -> Column:
-    levels, items = unnest(values)
+    shape: tuple[Any, ...] = values.shape
+    dtype, depth = values.dtype, shape.count(None)
     # Each array of text has a dtype object of its own, which holds its memory.
-    return Column(TEXT if items.dtype == TEXT else items.dtype, items.shape[1:], len(levels))
+    return Column(TEXT if dtype == TEXT else dtype, shape[1 + depth :], depth)
 
 
 def check_steps(values: Ragged, mask: Ragged) -> None:

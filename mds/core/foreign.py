@@ -22,3 +22,8 @@ def unpack(data: Any, *, keeps_classes: bool) -> Unpacked:
     module = importlib.import_module("mds.interop.tables.as_field")
     unpacked: Unpacked = module.unpack(data, keeps_classes)
     return unpacked
+
+
+def from_table(table: Any) -> Any:
+    """`mds.from_table`, found by name for the same reason."""
+    return importlib.import_module("mds.interop.tables").from_table(table)

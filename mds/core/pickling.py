@@ -46,7 +46,8 @@ def _attribute(instance: object, name: str) -> Any:
 
 def _restore(name: str, arguments: dict[str, Any]) -> Any:
     if name not in _BUILDERS:
-        importlib.import_module("mds.dataset.api")  # It imports every class that a set can hold.
+        for module in ("api", "normalizer"):  # They import every class that pickles.
+            importlib.import_module(f"mds.dataset.{module}")
     return _BUILDERS[name](**arguments)
 
 

@@ -29,7 +29,7 @@ from mds.core.dtypes import (
 from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.foreign import is_foreign, unpack
 from mds.core.pickling import picklable
-from mds.core.rows import Rows, as_array, expand, in_steps, is_single, offsets_of, to_rows
+from mds.core.rows import Rows, Steps, as_array, expand, in_steps, is_single, offsets_of, to_rows
 from mds.core.spans import Spans, step_mask
 from mds.core.threads import PORTION_BYTES, run_all
 
@@ -283,8 +283,15 @@ def take(values: Any, rows: Rows) -> Any:
     if isinstance(rows, range):
         offsets = values.offsets[rows.start : rows.stop + 1]
         return wrap(take(values.values, range(offsets[0], offsets[-1])), offsets - offsets[0])
-    inner, starts = values.values, values.offsets[rows]
-    lengths = values.offsets[rows + 1] - starts
+    starts = values.offsets[rows]
+    return _take_spans(values.values, starts, values.offsets[rows + 1] - starts)
+
+
+def take_steps(values: Ragged, steps: Steps) -> Ragged:
+    return _take_spans(values.values, values.offsets[steps.rows] + steps.starts, steps.counts)
+
+
+def _take_spans(inner: Values, starts: Ints, lengths: Ints) -> Ragged:
     offsets = offsets_of(lengths)
     if isinstance(inner, Ragged) or not inner.flags.c_contiguous or is_string(inner.dtype):
         return wrap(take(inner, expand(starts, lengths)), offsets)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,6 +10,18 @@ from mds.core.dtypes import INT64, Ints
 
 Rows: TypeAlias = range | Ints
 """Row numbers that are in bounds: a range with step 1, or an array in any order."""
+
+
+class Steps(NamedTuple):
+    """Of each of these ragged rows, `counts[i]` steps from `starts[i]` on. All are in bounds."""
+
+    rows: Ints
+    starts: Ints
+    counts: Ints
+
+    def at(self, positions: Rows) -> "Steps":
+        return Steps(*(each[as_index(positions)] for each in self))
+
 
 _UNSIGNED = np.dtype(np.uint64)
 
@@ -32,6 +44,10 @@ def to_rows(index: Any, length: int) -> Rows:
             raise _out_of_range(row, length)
         return range(row % length, row % length + 1)
     rows = np.asarray(index)
+    if hasattr(index, "filled") and np.ma.is_masked(index):  # As from comparing a `column`.
+        if rows.dtype.kind != "b":
+            raise IndexError("a masked entry chooses no row; leave those out with .compressed()")
+        rows = index.filled(False)
     if isinstance(index, tuple) or rows.ndim != 1 or (rows.size and rows.dtype.kind not in "biu"):
         raise IndexError(
             "choose rows by an integer, a slice, or a flat list of integers or booleans, not "

@@ -156,6 +156,16 @@ class FieldSchema(FieldOptions):
         steps = shape[0] if shape else 1
         return tuple(steps if axis == self.time_axis else 1 for axis in self.axes)
 
+    @property
+    def masks_steps(self) -> bool:
+        """Whether it has a mask that may differ from step to step."""
+        if self.mask is None or self.time_axis is None:
+            return bool(self.mask and self.mask.depth)
+        return (
+            bool(self.mask.shape)
+            and self.mask_axes()[self.time_axis - 1] == self.shape[self.time_axis - 1]
+        )
+
     def aligned_mask(self, mask: Array | None, length: int) -> Array:
         """The mask of `length` rows, as a view that broadcasts to the values. None is all valid."""
         mask = np.ones(length, BOOL) if mask is None else mask
@@ -234,6 +244,9 @@ class Schema:
 
     def __len__(self) -> int:
         return len(self.fields)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
 
     def require(self, names: Iterable[str]) -> None:
         for name in names:

@@ -21,7 +21,7 @@ from mds.storage.layout.limits import Limits
 from mds.storage.open import Finder
 from mds.storage.read.session import Session
 from mds.storage.recover import Recovery, find_intact
-from mds.storage.save import Destination
+from mds.storage.save import Destination, refuse_file_options
 
 Sources: TypeAlias = DataSet | Target | Iterable[DataSet | Target]
 
@@ -139,11 +139,6 @@ def merge(
     if not destination.location.is_stream():  # A stream cannot be read back.
         (source,) = Finder(session).open(destination.location)
     return LazyDataSet(source, session.limits)
-
-
-def refuse_file_options(*options: object) -> None:
-    if any(options):
-        raise SchemaError("format, compression and block_bytes describe a file", "pass out= too")
 
 
 def open_location(location: Location, limits: Limits | None) -> LazyDataSet:

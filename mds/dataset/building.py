@@ -1,4 +1,4 @@
-"""From the arguments of the constructor and of `replace` to a source in memory."""
+"""From the arguments of the constructor and of `replace` to a source."""
 
 from collections.abc import Mapping, Sequence, Set, Sized
 from dataclasses import replace
@@ -9,12 +9,25 @@ import numpy as np
 
 from mds.core import messagepack
 from mds.core.errors import ArgumentError, SchemaError, concerning
-from mds.core.field import Field, TimeAxis, assemble, check_field, declare_time_axes, describe
-from mds.core.ragged import Ragged
-from mds.core.schema import METADATA, Role, Schema
-from mds.core.sources.base import Table
+from mds.core.field import (
+    Field,
+    TimeAxis,
+    assemble,
+    check_codes,
+    check_field,
+    check_steps,
+    declare_time_axes,
+    describe,
+)
+from mds.core.foreign import is_foreign
+from mds.core.merge.attrs import changed_attrs
+from mds.core.ragged import to_values, unnest
+from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema, options_of
+from mds.core.sources.base import Source, Table
 from mds.core.sources.memory import Memory, holding
-from mds.dataset.views import LazyArray, in_memory_form
+from mds.core.sources.side_by_side import SideBySide
+from mds.core.sources.streaming import stream
+from mds.dataset.views import LazyArray, in_memory_form, origin_of
 
 Groups: TypeAlias = dict[Role, dict[str, Field]]
 
@@ -22,6 +35,10 @@ KEEP: Any = type("Keep", (), {"__repr__": lambda _: "<unchanged>"})()
 """An argument of `replace` that was left out."""
 
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__")
+
+
+def by_role(features: Any, labels: Any) -> dict[Role, Any]:
+    return {"feature": features, "label": labels}
 
 
 def build(
@@ -37,30 +54,54 @@ def build(
         role_masks = _named_masks(masks[role], role, list(named))
         groups[role] = {name: _to_field(name, named[name], role_masks.get(name)) for name in named}
     encoded = None if metadata is None else messagepack.encode_items(metadata)
-    return _assemble(groups, encoded, messagepack.encode_attrs(attrs), time_axis)
+    schema, length, table = _assemble(groups, encoded, messagepack.encode_attrs(attrs), time_axis)
+    return holding(schema, length, {key: in_memory_form(each) for key, each in table.items()})
 
 
 def rebuild(
-    old: Memory, arrays: Mapping[Role, Any], masks: Mapping[Role, Any], metadata: Any, attrs: Any
-) -> Memory:
+    old: Source, arrays: Mapping[Role, Any], masks: Mapping[Role, Any], metadata: Any, attrs: Any
+) -> Source:
+    """Lazy arrays are not read, so the result is in memory only if all its columns are."""
     groups: Groups = {
         role: _replaced_fields(old, role, given, masks[role]) for role, given in arrays.items()
     }
     if metadata is KEEP:
-        encoded = old.table.get(METADATA)
+        encoded = _held(old, METADATA)
     else:
         encoded = None if metadata is None else messagepack.encode_items(metadata)
-    if attrs is KEEP:
-        attrs = old.schema.attrs
-    elif isinstance(attrs, Mapping):
-        removed = {key for key, value in attrs.items() if value is None}
-        attrs = {k: v for k, v in {**old.schema.attrs, **attrs}.items() if k not in removed}
-    return _assemble(groups, encoded, messagepack.encode_attrs(attrs), None)
+    own_attrs = changed_attrs(old.schema.attrs, {} if attrs is KEEP else attrs)
+    return _to_source(*_assemble(groups, encoded, own_attrs, None))
 
 
-def _replaced_fields(old: Memory, role: Role, arrays: Any, masks: Any) -> dict[str, Field]:
+def _held(source: Source, key: Key) -> Any:
+    if key not in source.schema.columns:
+        return None
+    return source.arrays[key] if isinstance(source, Memory) else LazyArray(source, key)
+
+
+def _to_source(schema: Schema, length: int, arrays: Table) -> Source:
+    if not any(isinstance(each, LazyArray) for each in arrays.values()):
+        return holding(schema, length, arrays)
+    origins = {
+        key: origin_of(array) if isinstance(array, LazyArray) else _alone(schema, key, array)
+        for key, array in arrays.items()
+    }
+    return SideBySide(schema, length, origins)
+
+
+def _alone(schema: Schema, key: Key, array: Any) -> tuple[Source, Key]:
+    """A source of one column, and its key there."""
+    if key == METADATA:
+        return Memory(Schema((), True), len(array), {key: array}), key
+    field = replace(schema[key.field], mask=None)
+    if key.kind == "mask":
+        field = FieldSchema(field.name, field.role, *schema.column(key))
+    return holding(Schema((field,)), len(array), {field.values_key: array}), field.values_key
+
+
+def _replaced_fields(old: Source, role: Role, arrays: Any, masks: Any) -> dict[str, Field]:
     fields = {
-        name: assemble(spec, old.arrays[spec.values_key], old.arrays.get(spec.mask_key))
+        name: assemble(spec, _held(old, spec.values_key), _held(old, spec.mask_key))
         for name, spec in old.schema.by_role[role].items()
         if arrays is not None
     }
@@ -80,11 +121,13 @@ def _replaced_fields(old: Memory, role: Role, arrays: Any, masks: Any) -> dict[s
             fields[name] = _to_field(name, given[name], new_masks.get(name))
             continue
         # A bare array takes over the mask and the options of the one it replaces.
-        changes = {"values": in_memory_form(given[name])} if name in given else {}
-        if name in new_masks:
-            changes["mask"] = in_memory_form(new_masks[name])
+        field = fields[name]
+        values, mask = given.get(name, field.values), new_masks.get(name, field.mask)
         with concerning(f"field {name!r} (it keeps its mask and options, unless given as a Field)"):
-            fields[name] = replace(fields[name], **changes)
+            fields[name] = _checked_field(values, mask, options_of(field))
+            if name in given and isinstance(values, LazyArray) and field.classes is not None:
+                for codes in stream(*origin_of(values)):
+                    check_codes(unnest(codes)[1], field.classes, field.pad_value)
     return {name: fields[name] for name in names}
 
 
@@ -149,23 +192,36 @@ def _named_masks(given: Any, role: Role, names: Sequence[str]) -> dict[str, Any]
 
 def _to_field(name: str, array: Any, mask: Any) -> Field:
     with concerning(f"field {name!r}"):
-        mask = in_memory_form(mask)
         if not isinstance(array, Field):
-            return Field(in_memory_form(array), mask=mask)
-        if isinstance(array.values, LazyArray):
-            return _to_field(
-                name, replace(array, values=array.values[:], mask=in_memory_form(array.mask)), mask
-            )
+            return _checked_field(array, mask, {})
         if mask is None:
             return array
         if array.mask is not None:
             raise SchemaError(
                 "it has a mask both in its Field and in the masks argument", "give one"
             )
-        return replace(array, mask=mask)
+        return _checked_field(array.values, mask, options_of(array))
 
 
-def _assemble(groups: Groups, metadata: Ragged | None, attrs: bytes, time_axis: TimeAxis) -> Memory:
+def _checked_field(values: Any, mask: Any, options: dict[str, Any]) -> Field:
+    """As `Field`, but a lazy array stays one. None of its rows stand in for it in the checks."""
+    if is_foreign(type(values)):  # Its nulls are combined with the mask.
+        mask = in_memory_form(mask)
+    if not (isinstance(values, LazyArray) or isinstance(mask, LazyArray)):
+        return Field(values, mask=mask, **options)
+    if not isinstance(values, LazyArray):
+        values = Field(values, **options).values
+    if not (mask is None or isinstance(mask, LazyArray)):
+        mask = to_values(mask, "mask")
+    model = Field(values[:0], mask=None if mask is None else mask[:0], **options)
+    if mask is not None and len(mask) == len(values) and None in mask.shape:
+        check_steps(values, mask)
+    return assemble(describe(model, "", "feature"), values, mask)
+
+
+def _assemble(
+    groups: Groups, metadata: Any, attrs: bytes, time_axis: TimeAxis
+) -> tuple[Schema, int, Table]:
     for name in groups["feature"].keys() & groups["label"].keys():
         raise SchemaError(f"{name!r} names both a feature and a label", "rename one")
     specs, table = [], Table()
@@ -190,4 +246,12 @@ def _assemble(groups: Groups, metadata: Ragged | None, attrs: bytes, time_axis: 
                 f"{key} has {len(column)} examples, but {first} has {length}",
                 "everything needs one entry for each example, on axis 0",
             )
-    return holding(schema, length, table)
+    return schema, length, table
+
+
+def with_fields(source: Source, arrays: Mapping[str, Any]) -> Source:
+    """As `replace`, with each field in its own role, and a new one among the features."""
+    groups = by_role({}, {})
+    for name, array in arrays.items():
+        groups[source.schema[name].role if name in source.schema else "feature"][name] = array
+    return rebuild(source, groups, by_role(KEEP, KEEP), KEEP, KEEP)

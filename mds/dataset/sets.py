@@ -2,124 +2,45 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from mds.core import compare, display
-from mds.core.arguments import OWN_CHECK, Amount, Count, Positive, Seed, checked
-from mds.core.field import Field, TimeAxis, assemble
+from mds.core.arguments import OWN_CHECK, Amount, Count, Names, Positive, Seed, checked, listed
+from mds.core.errors import concerning
+from mds.core.field import TimeAxis
 from mds.core.pickling import picklable
 from mds.core.progress import Meter, Progress
 from mds.core.rows import Rows, to_rows
-from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema
+from mds.core.schema import Key
 from mds.core.sources.base import Source
 from mds.core.sources.copying import materialize
 from mds.core.sources.memory import Memory, holding, read_batch
 from mds.core.sources.selection import Selection
-from mds.core.sources.streaming import column_bytes, portions, total_bytes
-from mds.dataset import batching, building, row_keys
-from mds.dataset.building import KEEP
-from mds.dataset.views import ByField, LazyArray, Metadata
-from mds.sampling import orders, splits
+from mds.core.sources.side_by_side import under
+from mds.core.sources.streaming import portions, total_bytes
+from mds.dataset import batching, building
+from mds.dataset.operations import filtering, sequences
+from mds.dataset.operations.methods import Operations
+from mds.dataset.views import LazyArray
+from mds.distributed.executors import ExecutorChoice
 from mds.sampling.cursor import Batches
 from mds.sampling.schedule import Last
 from mds.storage.formats import FormatName
-from mds.storage.io.targets import StorageOptions, Target
+from mds.storage.io.targets import PathLike, StorageOptions, Target
 from mds.storage.layout.codecs import BlockBytes, Compression
 from mds.storage.layout.limits import Limits, check_limit
-from mds.storage.save import Destination
+from mds.storage.save import Destination, optional_destination
 
 if TYPE_CHECKING:
     from mds.arrow.export import Export
 
 
-class DataSet(ABC):
+class DataSet(Operations):
     """What a set can do, wherever its rows are."""
 
-    _source: Source
-    _described_as = "a MultiDataSet or a LazyDataSet"
-
-    @abstractmethod
-    def _column(self, key: Key) -> Any: ...
-
-    @abstractmethod
-    def _selected(self, rows: Rows) -> Self: ...
-
-    @property
-    def schema(self) -> Schema:
-        """Names, roles, dtypes, shapes and mask slots, without data."""
-        return self._source.schema
-
-    def _values(self, field: FieldSchema) -> Any:
-        return self._column(field.values_key)
-
-    def _mask(self, field: FieldSchema) -> Any:
-        return None if field.mask is None else self._column(field.mask_key)
-
-    def _fields_of(self, role: Role | None) -> dict[str, FieldSchema]:
-        return self._source.schema.by_role[role]
-
-    @property
-    def features(self) -> ByField[Any]:
-        """The features' values, by name or by position."""
-        return ByField(self._fields_of("feature"), self._values)
-
-    @property
-    def labels(self) -> ByField[Any]:
-        """The labels' values, by name or by position."""
-        return ByField(self._fields_of("label"), self._values)
-
-    @property
-    def features_masks(self) -> ByField[Any]:
-        """For each feature, its mask or `None`."""
-        return ByField(self._fields_of("feature"), self._mask)
-
-    @property
-    def labels_masks(self) -> ByField[Any]:
-        """For each label, its mask or `None`."""
-        return ByField(self._fields_of("label"), self._mask)
-
-    @property
-    def fields(self) -> ByField[Field]:
-        """Every feature and label, with its mask and options."""
-        return ByField(self._fields_of(None), lambda f: assemble(f, self._values(f), self._mask(f)))
-
-    @property
-    def metadata(self) -> Sequence[Any] | None:
-        """One item for each example, or `None`. Items are copies: change them with `replace`."""
-        return Metadata(self._source) if self.schema.has_metadata else None
-
-    @property
-    def attrs(self) -> Mapping[str, Any]:
-        """Facts about the whole set."""
-        return MappingProxyType(self.schema.attrs)
-
-    @property
-    def has_masks(self) -> bool:
-        return any(field.mask is not None for field in self.schema.fields)
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes that values, offsets and masks take in memory."""
-        return self.memory_footprint()
-
-    @overload
-    def memory_footprint(self, by_field: Literal[False] = False) -> int: ...
-    @overload
-    def memory_footprint(self, by_field: Literal[True]) -> dict[str, int]: ...
-    @checked
-    def memory_footprint(self, by_field: bool = False) -> int | dict[str, int]:
-        """As `nbytes`; with `by_field`, a dict by name."""
-        sizes = dict.fromkeys(self.schema, 0)
-        for key in self.schema.columns.keys() - {METADATA}:
-            sizes[key.field] += column_bytes(self._source, key)
-        return sizes if by_field else sum(sizes.values())
-
-    def __len__(self) -> int:
-        return self._source.length
+    _limits = Limits()
 
     def __getitem__(self, index: Any) -> MultiDataSet:
         """The rows at an integer, a slice, integers or booleans. Axis 0 is always kept."""
@@ -135,48 +56,6 @@ class DataSet(ABC):
     def as_list(self) -> list[MultiDataSet]:
         """One set for each example."""
         return list(self)
-
-    def select(self, rows: Any) -> Self:
-        """As `self[rows]`, but a lazy set stays lazy."""
-        chosen = to_rows(rows, len(self))
-        return self._selected(chosen if isinstance(chosen, range) else chosen.copy())
-
-    @checked
-    def shuffle(self, seed: Seed | None = None) -> Self:
-        """The examples in a random order. `None` draws a seed."""
-        return self._selected(orders.permutation(len(self), orders.to_seed(seed)))
-
-    @checked
-    def sample(self, n: Count, *, seed: Seed | None = None, replace: bool = False) -> Self:
-        """`n` random examples."""
-        return self._selected(orders.sample(len(self), n, orders.to_seed(seed), replace))
-
-    @checked
-    def split(
-        self,
-        sizes: Annotated[Sequence[float], OWN_CHECK],
-        *,
-        shuffle: bool = True,
-        seed: Seed | None = None,
-        stratify: Any = None,
-        group: Any = None,
-    ) -> tuple[Self, ...]:
-        """Disjoint sets that cover this one. Each keeps its rows in their present order.
-
-        Args:
-            sizes: Counts, or fractions that add up to 1.
-            shuffle: Whether rows go to their parts at random.
-            stratify: A field's name, a metadata key or an array, whose values every part gets in
-                the same proportions.
-            group: Likewise; rows with one value stay together, which makes sizes approximate.
-        """
-        parts = splits.split(
-            splits.to_counts(sizes, len(self)),
-            orders.to_seed(seed) if shuffle else None,
-            row_keys.codes(self._source, stratify, "stratify"),
-            row_keys.codes(self._source, group, "group"),
-        )
-        return tuple(map(self._selected, parts))
 
     @checked
     def batches(
@@ -218,6 +97,68 @@ class DataSet(ABC):
             window_bytes=window_bytes,
         )
         return Batches(cursor, partial(batching.batches, self._source, pad, in_memory))
+
+    @checked
+    def filter(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        fields: Names | None = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """The rows for which `fn(batch)`, a bool for each row, is true. It sees only `fields`."""
+        seen, meter = _seen(self._source, fields), Meter(progress, self._source.length)
+        return self._selected(filtering.kept_rows(seen, lambda rows: fn(in_memory(rows)), meter))
+
+    @checked
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        fields: Names | None = None,
+        batch_size: Positive = 1000,
+        out: PathLike | None = None,
+        workers: Count = 0,
+        executor: ExecutorChoice = None,
+        resume: bool = False,
+        format: FormatName = None,
+        compression: Compression = None,
+        block_bytes: BlockBytes = None,
+        sync: bool = True,
+        storage_options: StorageOptions = None,
+        progress: Progress | None = None,
+    ) -> MultiDataSet | LazyDataSet:
+        """The merge of what `fn(batch)` returns for each batch: a set, or a dict of columns.
+
+        Args:
+            fields: Those that `fn` sees. Only what it returns is kept; `join` adds that to a set.
+            out: Stream to this path or URL, with the options of `save`, and return it opened.
+            workers: Run `fn` in so many new processes.
+            executor: Or on a `concurrent.futures.Executor`, or on `"ray"`.
+            resume: Go on from the batches that an earlier call for this `out` finished.
+        """
+        from mds.dataset.mapping.job import Job
+
+        job = Job(
+            _seen(self._source, fields), fn, in_memory, batch_size, workers, executor, progress
+        )
+        destination = optional_destination(
+            out, format, compression, block_bytes, sync, storage_options
+        )
+        if destination is None:
+            return in_memory(job.in_memory(self._limits, resume))
+        return LazyDataSet(job.to_file(destination, self._limits, resume), self._limits)
+
+    @checked
+    def windows(
+        self, fields: Names, size: Positive, *, stride: Positive | None = None
+    ) -> LazyDataSet:
+        """An example for each whole window of these fields' steps. The other fields repeat.
+
+        The result is always lazy, as windows that overlap would take many times the memory.
+        """
+        source = sequences.windows(self._source, listed(fields), size, stride or size)
+        return LazyDataSet(source, self._limits)
 
     def copy(self) -> MultiDataSet:
         """The set in memory of its own."""
@@ -328,8 +269,8 @@ class MultiDataSet(DataSet):
         time_axis: TimeAxis = None,
     ) -> None:
         self._source = building.build(
-            _by_role(features, labels),
-            _by_role(features_masks, labels_masks),
+            building.by_role(features, labels),
+            building.by_role(features_masks, labels_masks),
             metadata,
             attrs,
             time_axis,
@@ -339,9 +280,11 @@ class MultiDataSet(DataSet):
         return self._source.arrays[key]
 
     def _selected(self, rows: Rows) -> Self:
-        return self._with(read_batch(self._source, rows, pad=False))
+        return self._derived(read_batch(self._source, rows, pad=False))
 
-    def _with(self, source: Memory) -> Self:
+    def _derived(self, source: Source) -> Self:
+        if not isinstance(source, Memory):
+            source = read_batch(source, range(source.length), pad=False)
         result = object.__new__(type(self))
         result._source = _for_users(source)
         return result
@@ -352,23 +295,6 @@ class MultiDataSet(DataSet):
         # A slice with a step is still a view of each dense array.
         arrays = {key: column[index] for key, column in self._source.arrays.items()}
         return in_memory(holding(self.schema, len(range(len(self))[index]), arrays))
-
-    def replace(
-        self,
-        *,
-        features: Any = KEEP,
-        labels: Any = KEEP,
-        features_masks: Any = KEEP,
-        labels_masks: Any = KEEP,
-        metadata: Any = KEEP,
-        attrs: Any = KEEP,
-    ) -> Self:
-        """A set with the named entries replaced or added. `None` removes; what is left out stays.
-
-        A bare array keeps the mask and options of the field it replaces; a `Field` brings its own.
-        """
-        arrays, masks = _by_role(features, labels), _by_role(features_masks, labels_masks)
-        return self._with(building.rebuild(self._source, arrays, masks, metadata, attrs))
 
 
 @picklable
@@ -385,7 +311,10 @@ class LazyDataSet(DataSet):
         return LazyArray(self._source, key)
 
     def _selected(self, rows: Rows) -> Self:
-        return type(self)(Selection(self._source, rows), self._limits)
+        return self._derived(Selection(self._source, rows))
+
+    def _derived(self, source: Source) -> Self:
+        return type(self)(source, self._limits)
 
     @checked
     def load(self, *, progress: Progress | None = None) -> MultiDataSet:
@@ -411,14 +340,15 @@ class LazyDataSet(DataSet):
         self.close()
 
 
+def _seen(source: Source, fields: Names | None) -> Source:
+    with concerning("fields"):
+        return source if fields is None else under(source, source.schema.only(listed(fields)))
+
+
 def _export(source: Source) -> Export:
     from mds.arrow.export import Export
 
     return Export(source)
-
-
-def _by_role(features: Any, labels: Any) -> dict[Role, Any]:
-    return {"feature": features, "label": labels}
 
 
 def in_memory(source: Memory) -> MultiDataSet:

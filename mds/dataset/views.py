@@ -10,12 +10,12 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mds.core import messagepack
 from mds.core.dtypes import TEXT, Array, Ints, dtype_name
-from mds.core.errors import concerning
+from mds.core.errors import ArgumentError, concerning
 from mds.core.pickling import picklable
 from mds.core.ragged import Ragged
-from mds.core.rows import is_single, to_rows
+from mds.core.rows import Steps, is_single, to_rows
 from mds.core.schema import METADATA, FieldSchema, Key
-from mds.core.sources.base import Source
+from mds.core.sources.base import Source, crop
 from mds.core.sources.streaming import column_bytes, portions
 
 T = TypeVar("T")
@@ -128,7 +128,11 @@ class LazyArray(NDArrayOperatorsMixin):
         first, *rest = index if isinstance(index, tuple) and index else (index,)
         if first is Ellipsis:
             return self[:][index] if rest else self[:]
-        values = self._source.take_decoded(to_rows(first, len(self)), self._key)
+        rows = to_rows(first, len(self))
+        is_crop = rest and None in self.shape and (isinstance(rest[0], slice) or is_single(rest[0]))
+        if is_crop and is_single(first):
+            return self._steps_of(rows[0], *rest)
+        values = self._source.take_decoded(rows, self._key)
         if not rest:
             return values[0] if is_single(first) else values
         if isinstance(values, Ragged) and is_single(first):
@@ -147,6 +151,15 @@ class LazyArray(NDArrayOperatorsMixin):
         chosen = values.astype(object)[(own, *rest)]  # NumPy 2.3.0 may garble text here.
         return chosen.astype(TEXT) if isinstance(chosen, np.ndarray) else chosen
 
+    def _steps_of(self, row: int, index: Any, *rest: Any) -> Any:
+        """Only the steps from the first to the last that `index` chooses are read."""
+        length = int(self._source.lengths(range(row, row + 1), self._key)[0, 0])
+        chosen = range(length)[index] if isinstance(index, slice) else to_rows(index, length)
+        low, high = sorted([chosen[0], chosen[-1]]) if len(chosen) else (0, -1)
+        steps = Steps(np.array([row]), np.array([low]), np.array([high + 1 - low]))
+        own = slice(None, None, index.step) if isinstance(index, slice) else 0
+        return crop(self._source, steps, self._key).values[(own, *rest) if rest else own]
+
     def __iter__(self) -> Iterator[Any]:
         for rows in portions(self._source, [self._key]):
             yield from self._source.take_decoded(rows, self._key)
@@ -157,6 +170,11 @@ class LazyArray(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if any(isinstance(each, LazyArray) for each in options.get("out", ())):
             return NotImplemented
+        if self.dtype.kind in "iu" and any(isinstance(each, str) for each in inputs):
+            raise ArgumentError(
+                f"{self._key} holds integers, not names",
+                f"for the names of classes, use ds.column({self._key.field!r})",
+            )
         return getattr(ufunc, method)(*map(in_memory_form, inputs), **options)
 
     def __repr__(self) -> str:
@@ -165,3 +183,7 @@ class LazyArray(NDArrayOperatorsMixin):
 
 def in_memory_form(values: Any) -> Any:
     return values[:] if isinstance(values, LazyArray) else values
+
+
+def origin_of(array: LazyArray) -> tuple[Source, Key]:
+    return array._source, array._key

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from enum import StrEnum
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from mds.core.arguments import checked
+from mds.core.arguments import OWN_CHECK, checked
 from mds.core.errors import MisuseError, warn
 from mds.core.locks import Lock
 from mds.core.sources.base import Source
@@ -70,6 +70,14 @@ class Writer:
         source = source_of(batch)
         self._in_turn(lambda: self._append(source))
 
+    @checked
+    def set_attrs(self, attrs: Annotated[Mapping[str, Any] | None, OWN_CHECK]) -> None:
+        """Change the file's attrs at the next commit, by key. `None` removes one, or all.
+
+        What is set here holds whatever this writer's batches say.
+        """
+        self._in_turn(lambda: self._set_attrs(attrs))
+
     def commit(self) -> None:
         """Make every row so far durable, and visible to readers that open the file from now on."""
         self._in_turn(self._commit)
@@ -104,6 +112,10 @@ class Writer:
             raise
         if self._file.committed_rows != rows:
             self._require_open()  # A handler may have closed it just before these rows came in.
+
+    def _set_attrs(self, attrs: Mapping[str, Any] | None) -> None:
+        self._require_open()
+        self._file.set_attrs(attrs)
 
     def _commit(self) -> None:
         self._require_open()

@@ -113,6 +113,29 @@ class Destination:
         return path and str(next(folder for folder in Path(path).parents if folder.is_dir()))
 
 
+def optional_destination(
+    out: PathLike | None,
+    format: FormatName,
+    compression: Compression,
+    block_bytes: int | None,
+    sync: bool,
+    storage_options: StorageOptions,
+) -> Destination | None:
+    """For a call that returns its result opened, or without `out` in memory."""
+    if out is None:
+        refuse_file_options(format, compression, block_bytes)
+        return None
+    destination = Destination(out, format, compression, block_bytes, sync, storage_options)
+    if destination.location.is_stream():
+        raise SchemaError(f"out: {destination.location.name} cannot be read back", "name a file")
+    return destination
+
+
+def refuse_file_options(*options: object) -> None:
+    if any(options):
+        raise SchemaError("format, compression and block_bytes describe a file", "pass out= too")
+
+
 def check_storable(source: Source, output: Location) -> None:
     check_replaceable(source, output)
     check_writable(source.schema)

@@ -13,6 +13,7 @@ from tests.support.arguments import FRAMEWORKS, check_refused, public_parameters
 
 DATA = speech()
 ARRAYS = {"features": np.zeros((12, 2)), "labels": np.zeros(12)}
+NORMALIZER = mds.Normalizer.fit(DATA, "audio")
 GOOD = {
     "Field": {"values": [0, 1]},
     "Limits": {},
@@ -21,6 +22,23 @@ GOOD = {
     "Writer": {"path": "new.mds"},
     "append": {"batch": DATA},
     "batches": {"batch_size": 2},
+    "column": {"name": "id"},
+    "conform": {"like": DATA},
+    "filter": {"fn": lambda batch: batch.labels["id"] > 0},
+    "find": {"column": "id", "keys": [1]},
+    "fit": {"ds": DATA, "fields": "audio"},
+    "folds": {"k": 2},
+    "from_state": {"state": NORMALIZER.state_dict()},
+    "join": {"other": mds.MultiDataSet(**ARRAYS)},
+    "map": {"fn": lambda batch: batch, "out": "new.mds"},
+    "packed": {"fields": "tokens", "length": 4},
+    "rename": {"names": {"id": "number"}},
+    "revert": {"ds": DATA},
+    "set_attrs": {"attrs": {}},
+    "sort": {"by": "id"},
+    "stats": {"name": "audio"},
+    "unique": {},
+    "windows": {"fields": "audio", "size": 2},
     "diff": {"a": DATA, "b": DATA},
     "equals": {"other": DATA},
     "from_rows": {"rows": [[1], [2, 3]]},
@@ -79,6 +97,7 @@ def test_a_wrong_argument_is_named(inputs, monkeypatch, name, parameter):
         "mds.MultiDataSet": lambda: DATA,
         "mds.LazyDataSet": lambda: mds.open(DATA),
         "mds.Writer": lambda: mds.Writer("new.mds"),
+        "mds.Normalizer": lambda: NORMALIZER,
         "Batches": lambda: DATA.batches(2),
     }
     call = getattr(owners[owner](), member) if owner in owners else attrgetter(name[4:])(mds)

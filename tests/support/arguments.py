@@ -13,14 +13,25 @@ FRAMEWORKS = ("mds.torch.", "mds.keras.", "mds.ray.")
 
 _FLAGS = {
     *("shuffle", "pad", "sync", "promote", "replace", "by_field", "normalize", "nested"),
-    *("non_blocking", "use_multiprocessing"),
+    *("non_blocking", "use_multiprocessing", "descending", "resume"),
 }
 _COUNTS = {
     *("batch_size", "n", "epochs", "rank", "world_size", "window_bytes", "shards", "memory"),
     *("seed", "steps", "workers", "num_workers", "max_queue_size", "shard_rows"),
-    "block_bytes",
+    *("block_bytes", "k", "size", "stride", "length"),
 }
-_WORDS = {"mode", "format", "compression", "last", "order", "split", "executor"}
+_WORDS = {
+    "mode",
+    "format",
+    "compression",
+    "last",
+    "order",
+    "split",
+    "executor",
+    "missing",
+    "overlong",
+    "kind",
+}
 # A comparison with anything else is False, as `==` is.
 _TAKE_ANYTHING = {"mds.LazyDataSet.equals other", "mds.MultiDataSet.equals other"}
 

@@ -1,6 +1,6 @@
 """The attrs that several sets merge to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mds.core import messagepack
@@ -34,3 +34,11 @@ class UnitedAttrs:
 
     def encoded(self) -> bytes:
         return messagepack.encode_attrs(self._kept)
+
+
+def changed_attrs(attrs: Mapping[str, Any], changes: Any) -> bytes:
+    """Encoded, with `changes` merged in by key. `None` removes a key, or all of them."""
+    if isinstance(changes, Mapping):
+        removed = {key for key, value in changes.items() if value is None}
+        changes = {key: value for key, value in {**attrs, **changes}.items() if key not in removed}
+    return messagepack.encode_attrs(changes)

@@ -7,6 +7,7 @@ from mds.core.cached import cached
 from mds.core.dtypes import Array, Ints, cast_exactly, is_string
 from mds.core.errors import concerning
 from mds.core.field import check_codes
+from mds.core.masks import names_a_class
 from mds.core.rows import offsets_of
 from mds.core.schema import METADATA, FieldSchema, Key, Schema
 
@@ -50,7 +51,7 @@ class Conversion:
         with concerning(f"field {self._source.name!r}"):
             check_codes(values, self._source.classes or (), self._source.pad_value)
         codes = values.astype(self._target.dtype)
-        named = (values >= 0) & (values < len(self._new_codes))
+        named = names_a_class(values, self._source.classes or ())
         codes[named] = self._new_codes[values[named]]
         return codes
 

@@ -13,7 +13,8 @@ from mds.core import ragged
 from mds.core.dtypes import Array, Ints
 from mds.core.pickling import picklable
 from mds.core.progress import Meter
-from mds.core.rows import Rows, as_index, in_steps
+from mds.core.ragged import Ragged
+from mds.core.rows import Rows, Steps, as_array, as_index, in_steps
 from mds.core.schema import Key, Schema
 
 Table: TypeAlias = dict[Key, Any]
@@ -104,6 +105,11 @@ class Source(ABC):
         """A ragged column, padded, and its mask."""
         return ragged.pad(self.take(rows, [key])[key], range(len(rows)), fill)
 
+    def take_steps(self, steps: Steps, key: Key) -> Ragged:
+        """A part of each of some rows of a ragged column. There is at least one."""
+        rows, positions = np.unique(steps.rows, return_inverse=True)
+        return ragged.take_steps(self.take(rows, [key])[key], steps._replace(rows=positions))
+
     def take_into(self, rows: Rows, out: Table, positions: Rows) -> None:
         """Copy rows of the dense columns that `out` has to these positions in it."""
         for key, column in self.take(rows, out.keys()).items():
@@ -128,6 +134,10 @@ class Source(ABC):
         """A source that holds no row numbers, and the rows of it that give this one."""
         return self, range(self.length)
 
+    def origin(self, key: Key) -> tuple[Source, Key]:
+        """The source that has this very column, and its key there."""
+        return self, key
+
     def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
         """A source that holds little else than these rows, and their numbers in it."""
         return self, rows
@@ -147,3 +157,16 @@ def take_arrays(source: Source, rows: Rows, keys: Collection[Key]) -> Table:
         return source.take(rows, keys)
     arrays = source.take(rows, [key for key in keys if key not in strings])
     return arrays | {key: source.take_decoded(rows, key) for key in keys if key in strings}
+
+
+def crop(source: Source, steps: Steps, key: Key) -> Any:
+    """As `source.take_steps`, but as users see the column. A mask of whole rows stays one."""
+    column = source.schema.column(key)
+    if not (column.depth and len(steps.rows)):
+        return source.take_decoded(steps.rows, key)
+    return ragged.from_stored(source.take_steps(steps, key), *column)
+
+
+def to_copy(source: Source, rows: Rows) -> Rows:
+    """The rows in a form for which the source gives new arrays."""
+    return as_array(rows) if source.access == Access.MEMORY else rows

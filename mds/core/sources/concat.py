@@ -7,11 +7,13 @@ import numpy as np
 
 from mds.core.cached import cached
 from mds.core.dtypes import Ints
-from mds.core.rows import Rows, as_index, offsets_of
+from mds.core.progress import Meter
+from mds.core.ragged import Ragged, unnest
+from mds.core.rows import Rows, Steps, as_array, as_index, offsets_of
 from mds.core.schema import Key, Schema
 from mds.core.sources.base import Access, Share, Source, Table
 from mds.core.sources.converted import converted
-from mds.core.sources.copying import copy_shares, order_of
+from mds.core.sources.copying import copy_shares, join_ragged, order_of
 from mds.core.sources.selection import excerpt
 
 
@@ -39,6 +41,14 @@ class Concat(Source):
         if len(shares) == 1 and (only := shares[0]).source.access != Access.MEMORY:
             return only.source.take(only.rows, keys)
         return copy_shares(self, shares, rows, keys, None)
+
+    def take_steps(self, steps: Steps, key: Key) -> Ragged:
+        shares = self.shares(steps.rows)
+        pieces = [
+            unnest(source.take_steps(steps.at(positions)._replace(rows=as_array(own)), key))
+            for source, own, positions in shares
+        ]
+        return join_ragged(pieces, shares, self.schema.columns[key], Meter())
 
     def lengths(self, rows: Rows, key: Key) -> Ints:
         counts = np.empty((self.schema.columns[key].depth, len(rows)), np.int64)

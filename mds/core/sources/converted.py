@@ -1,6 +1,6 @@
 """A source as it is seen in a merge: some of its fields, cast, recoded, padded and masked."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,12 @@ from mds.core.cached import cached
 from mds.core.dtypes import Array, Ints
 from mds.core.merge.convert import Conversions
 from mds.core.progress import Meter
-from mds.core.rows import Rows, as_index
+from mds.core.rows import Rows, Steps, as_index
 from mds.core.schema import METADATA, Key, Schema
-from mds.core.sources.base import Source, Table
+from mds.core.sources.base import Source, Table, crop
 from mds.core.sources.copying import copy_dense
 from mds.core.sources.selection import excerpt
-from mds.core.sources.streaming import portions
+from mds.core.sources.streaming import lengths_by_reading
 
 
 class Converted(Source):
@@ -44,11 +44,20 @@ class Converted(Source):
     def _take_ragged(self, rows: Rows, key: Key) -> ragged.Values:
         if key == METADATA:
             return messagepack.no_items(len(rows))
-        conversion, is_stored = self.conversions[key.field], key in self._source.schema.columns
-        own: Any = self._source.take_decoded(rows, key) if is_stored else None
+        own = self._source.take_decoded(rows, key) if key in self._source.schema.columns else None
+        return self._converted(own, key, lambda: self.lengths(rows, key)[0])
+
+    def take_steps(self, steps: Steps, key: Key) -> ragged.Ragged:
+        if key in self.conversions.unchanged:
+            return self._source.take_steps(steps, key)
+        own = crop(self._source, steps, key) if key in self._source.schema.columns else None
+        return self._converted(own, key, lambda: steps.counts)
+
+    def _converted(self, own: Any, key: Key, lengths: Callable[[], Ints]) -> ragged.Ragged:
+        conversion = self.conversions[key.field]
         if key.kind == "mask":
-            return conversion.step_mask(own, self.lengths(rows, key)[0])
-        values: ragged.Values = ragged.to_stored(conversion.converted(own))
+            return conversion.step_mask(own, lengths())
+        values: ragged.Ragged = ragged.to_stored(conversion.converted(own))
         return values
 
     def take_into(self, rows: Rows, out: Table, positions: Rows) -> None:
@@ -77,12 +86,7 @@ class Converted(Source):
             return np.ones((1, len(rows)), np.int64)  # Absent metadata is one byte a row.
         if key.kind == "mask":
             return self._source.lengths(rows, self.schema[key.field].values_key)[:1]
-        # Strings that are cast or padded have no lengths until they are made.
-        counts = [np.empty((self.schema.columns[key].depth, 0), np.int64)]
-        for some in portions(self._source, [key], rows):
-            levels, _ = ragged.unnest(self._take_ragged(some, key))
-            counts.append(ragged.level_lengths(levels, range(len(some))))
-        return np.concatenate(counts, axis=1)
+        return lengths_by_reading(self, rows, key)
 
     def sizes(self, rows: Rows, key: Key) -> list[int]:
         if self._keeps_lengths(key):

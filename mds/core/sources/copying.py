@@ -9,7 +9,7 @@ from mds.core.dtypes import Array, Ints
 from mds.core.progress import Meter
 from mds.core.ragged import Ragged
 from mds.core.rows import Rows, in_steps
-from mds.core.schema import Key
+from mds.core.schema import Column, Key
 from mds.core.sources.base import Access, Share, Source, Table
 from mds.core.sources.memory import Memory
 from mds.core.sources.streaming import portions
@@ -77,20 +77,24 @@ def _copy_ragged(source: Source, shares: list[Share], rows: Rows, key: Key, mete
         owner, own = share
         return ragged.unnest(owner.take(own, [key])[key])
 
-    pieces: Iterable[tuple[list[Ints], Array]]
     if isinstance(rows, range) and source.access != Access.MEMORY:
         # With the sizes known first, a whole set is never in memory twice.
-        sizes = source.sizes(rows, key)
         small = ((owner, some) for owner, own, _ in shares for some in portions(owner, [key], own))
-        pieces = ordered_map(read, small, threads)
-    else:
-        pieces = list(ordered_map(read, (share[:2] for share in shares), threads))
-        sizes = [len(rows)] + [
-            sum(int(levels[level][-1]) for levels, _ in pieces) for level in range(column.depth)
-        ]
-    out = np.empty((sizes[-1], *column.shape), column.dtype)
-    joined = _concatenate(pieces, sizes, out, meter)
-    if isinstance(rows, range) or len(shares) < 2:
+        sizes = source.sizes(rows, key)
+        return _concatenate(ordered_map(read, small, threads), sizes, column, meter)
+    pieces = list(ordered_map(read, (share[:2] for share in shares), threads))
+    return join_ragged(pieces, shares, column, meter)
+
+
+def join_ragged(
+    pieces: list[tuple[list[Ints], Array]], shares: list[Share], column: Column, meter: Meter
+) -> Ragged:
+    """The result of a read, from the unnested rows that each share gave."""
+    sizes = [sum(len(share.rows) for share in shares)] + [
+        sum(int(levels[level][-1]) for levels, _ in pieces) for level in range(column.depth)
+    ]
+    joined = _concatenate(pieces, sizes, column, meter)
+    if len(shares) < 2 or isinstance(shares[0].positions, range):
         return joined
     reordered: Ragged = ragged.take(joined, order_of(shares))
     return reordered
@@ -102,8 +106,9 @@ def order_of(shares: list[Share]) -> Ints:
 
 
 def _concatenate(
-    pieces: Iterable[tuple[list[Ints], Array]], sizes: list[int], out: Array, meter: Meter
+    pieces: Iterable[tuple[list[Ints], Array]], sizes: list[int], column: Column, meter: Meter
 ) -> Ragged:
+    out = np.empty((sizes[-1], *column.shape), column.dtype)
     joined = [np.zeros(size + 1, np.int64) for size in sizes[:-1]]
     filled = [0] * len(sizes)
     for levels, items in pieces:

@@ -14,7 +14,7 @@ from mds.core.errors import SchemaError, concerning
 from mds.core.field import check_codes, check_steps, column_of
 from mds.core.masks import restricted
 from mds.core.progress import Meter
-from mds.core.rows import Rows
+from mds.core.rows import Rows, Steps
 from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.core.sources.base import Access, Source, Table, take_arrays
 
@@ -46,6 +46,10 @@ class Memory(Source):
 
     def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
         return ragged.pad(self.table[key], rows, fill)
+
+    def take_steps(self, steps: Steps, key: Key) -> ragged.Ragged:
+        stored: ragged.Ragged = ragged.to_stored(ragged.take_steps(self._held(key)[0], steps))
+        return stored
 
     def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
         return read(self, rows), range(len(rows))
@@ -123,6 +127,15 @@ def no_rows(schema: Schema) -> Memory:
         for key, (dtype, shape, depth) in schema.columns.items()
     }
     return Memory(schema, 0, table)
+
+
+def blank_rows(field: FieldSchema, length: int) -> Any:
+    """Rows that are empty or all padding, as users see them. They take no memory for each."""
+    can_pad = field.pad_bytes is not None or field.dtype.kind != "u"
+    fill = field.fill() if can_pad else np.zeros((), field.dtype)
+    items = np.broadcast_to(fill, (0 if field.depth else length, *field.shape))
+    sizes = [length, *[0] * field.depth][: field.depth]
+    return ragged.nest([np.zeros(size + 1, np.int64) for size in sizes], items)
 
 
 def read(source: Source, rows: Rows) -> Memory:

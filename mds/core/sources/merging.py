@@ -22,8 +22,9 @@ def merged(
     fields: Iterable[str] | None = None,
     time_axis: TimeAxis = None,
     promote: bool = False,
+    names: Sequence[str] | None = None,
 ) -> Source:
-    """Resolve the schema of a merge. No data moves."""
+    """Resolve the schema of a merge. No data moves. `names` are the inputs', for messages."""
     fields = None if fields is None else list(fields)
     filled = [(number, source) for number, source in enumerate(sources) if source.length]
     filled = filled or [(0, sources[0] if sources else no_rows(NO_SOURCES))]
@@ -32,7 +33,7 @@ def merged(
     chosen: dict[int, Schema] = {}
     for number, source in filled:
         if id(source.schema) not in chosen:
-            name = source.name or f"input {number}"
+            name = names[number] if names else source.name or f"input {number}"
             with concerning(name), concerning("fields"):
                 schema = source.schema if fields is None else source.schema.only(fields)
             chosen[id(source.schema)] = schema

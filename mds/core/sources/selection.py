@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from mds.core.dtypes import Array, Ints
-from mds.core.rows import Rows, pick
+from mds.core.ragged import Ragged
+from mds.core.rows import Rows, Steps, as_array, pick
 from mds.core.schema import Key
 from mds.core.sources.base import Source, Table
 from mds.core.sources.memory import no_rows
@@ -32,6 +33,10 @@ class Selection(Source):
 
     def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
         return self._source.take_padded(pick(self._rows, rows), key, fill)
+
+    def take_steps(self, steps: Steps, key: Key) -> Ragged:
+        rows = as_array(pick(self._rows, steps.rows))
+        return self._source.take_steps(steps._replace(rows=rows), key)
 
     def as_selection(self) -> tuple[Source, Rows]:
         return self._source, self._rows

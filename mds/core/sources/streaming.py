@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from mds.core.dtypes import INT64, Ints
+from mds.core.ragged import level_lengths, unnest
 from mds.core.rows import Rows, in_budgets, in_steps, pick
 from mds.core.schema import Column, Key
 from mds.core.sources.base import ROWS_AT_ONCE, Source
@@ -57,3 +58,14 @@ def portions(
 def stream(source: Source, key: Key) -> Iterator[Any]:
     """One whole column, a portion at a time."""
     return (source.take(rows, [key])[key] for rows in portions(source, [key]))
+
+
+def lengths_by_reading(source: Source, rows: Rows, key: Key) -> Ints:
+    """As `source.lengths`, for strings that have none until they are made."""
+    counts, start, step = [np.empty((source.schema.columns[key].depth, 0), np.int64)], 0, 1
+    while len(some := rows[start : start + step]):
+        stored = source.take(some, [key])[key]
+        counts.append(level_lengths(unnest(stored)[0], range(len(some))))
+        # The size of these rows decides how many come next.
+        start, step = start + step, max(1, min(8 * step, PORTION_BYTES * step // stored.nbytes))
+    return np.concatenate(counts, axis=1)

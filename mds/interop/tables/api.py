@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from mds.core.arguments import Names, checked
+from mds.core.arguments import Names, checked, listed
 from mds.core.errors import SchemaError
 from mds.core.progress import Meter, Progress
 from mds.core.sources.base import Source
@@ -22,7 +22,7 @@ from mds.storage.formats import FormatName
 from mds.storage.io.targets import PathLike, StorageOptions, Target, to_location
 from mds.storage.layout.codecs import BlockBytes, Compression
 from mds.storage.layout.limits import Limits, within_load_limit
-from mds.storage.save import Destination
+from mds.storage.save import Destination, optional_destination
 
 # What Python spends on a waiting batch, for each of its columns.
 _COLUMN_BYTES = 1000
@@ -58,7 +58,7 @@ def from_table(
         progress: Called with the rows done and the rows in all, or so far if that is not known.
     """
     choices = _choices(labels, classes, ragged, metadata, None)
-    destination = _destination(out, format, compression, block_bytes, sync, storage_options)
+    destination = optional_destination(out, format, compression, block_bytes, sync, storage_options)
     batches = objects.batches(table, choices, _scratch(destination))
     if progress:
         batches = _counted(batches, Meter(progress, objects.length(table)))
@@ -90,7 +90,7 @@ def read_table(
         fields: Read only these columns, and those that the other arguments name.
     """
     choices = _choices(labels, classes, ragged, metadata, fields)
-    destination = _destination(out, format, compression, block_bytes, sync, storage_options)
+    destination = optional_destination(out, format, compression, block_bytes, sync, storage_options)
     names: list[Any] = paths if isinstance(paths, list) else [paths]
     found = files.find(to_location(name, storage_options) for name in names)
     meter = Meter(progress, sum(each.file.size() for each in found) if progress else 0)
@@ -109,31 +109,11 @@ def read_table(
 def _choices(
     labels: Names, classes: Names, ragged: Names, metadata: Names, fields: Names | None
 ) -> Choices:
-    def listed(names: Names) -> list[str]:
-        return [names] if isinstance(names, str) else list(names)
-
     chosen = None if fields is None else listed(fields)
     choices = Choices(listed(labels), listed(classes), listed(ragged), listed(metadata), chosen)
     for name in set(choices.metadata) & {*choices.labels, *choices.classes, *choices.ragged}:
         raise SchemaError(f"column {name!r} is named as metadata and as a field", "choose one")
     return choices
-
-
-def _destination(
-    out: PathLike | None,
-    format: FormatName,
-    compression: Compression,
-    block_bytes: BlockBytes,
-    sync: bool,
-    storage_options: StorageOptions,
-) -> Destination | None:
-    if out is None:
-        api.refuse_file_options(format, compression, block_bytes)
-        return None
-    destination = Destination(out, format, compression, block_bytes, sync, storage_options)
-    if destination.location.is_stream():
-        raise SchemaError(f"out: {destination.location.name} cannot be read back", "name a file")
-    return destination
 
 
 def _scratch(destination: Destination | None) -> str | None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from mds.core import messagepack
 from mds.core.dtypes import is_unicode
 from mds.core.errors import SchemaError
-from mds.core.merge.attrs import UnitedAttrs
+from mds.core.merge.attrs import UnitedAttrs, changed_attrs
 from mds.core.merge.convert import becomes_text
 from mds.core.merge.itemless import resolve_leniently
 from mds.core.merge.schema import fits
@@ -63,6 +65,11 @@ class _State(NamedTuple):
     """The fixed-width fields to which it has added what is not Unicode."""
     has_itemless_parts: bool = False
     """Whether a ragged field has changed its type since a part with no items was written."""
+    set_attrs: Mapping[str, Any] = {}
+    """They hold whatever the batches say. None stands for a key that is removed."""
+
+    def united_attrs(self) -> dict[str, Any]:
+        return dict(messagepack.decode(self.attrs.encoded())) if self.rows else self.schema.attrs
 
 
 class GrowingFile:
@@ -85,7 +92,11 @@ class GrowingFile:
         state = _State(
             schema, rows, attrs, trailer, encoder, encoder.mark(), _Waiting([]), trailer is None
         )
-        self._state = state._replace(has_itemless_parts=self._file.has_itemless_parts())
+        # With no rows and no fields, the attrs can only have been set, so a first batch keeps them.
+        set_attrs = {} if rows or schema.fields else schema.attrs
+        self._state = state._replace(
+            has_itemless_parts=self._file.has_itemless_parts(), set_attrs=set_attrs
+        )
 
     def close(self) -> None:
         self._file.close()
@@ -103,7 +114,7 @@ class GrowingFile:
         if source.table is not None:  # Of a view, only the rows that are copied are checked.
             check_unaltered(source)
         if not source.length:
-            if not state.rows and state.schema == Schema():
+            if not (state.rows or state.schema.columns):
                 self._state = state._replace(schema=source.schema, has_changes=True)
             return
         size = total_bytes(source) + _OBJECT_BYTES * (1 + len(source.schema.columns))
@@ -168,11 +179,18 @@ class GrowingFile:
         committed = _never_text(self._file.committed()) if self.committed_rows else set()
         return committed | self._state.never_text
 
+    def set_attrs(self, changes: Mapping[str, Any] | None) -> None:
+        state = self._state
+        if changes is None:
+            changes = dict.fromkeys([*state.united_attrs(), *state.set_attrs])
+        copy = messagepack.decode(messagepack.encode_attrs(changes))
+        self._state = state._replace(set_attrs={**state.set_attrs, **copy}, has_changes=True)
+
     def commit(self) -> None:
         if self._state.has_changes:
             self._write_waiting()
             state = self._state
-            attrs = state.attrs.encoded() if state.rows else state.schema.encoded_attrs
+            attrs = changed_attrs(state.united_attrs(), state.set_attrs)
             trailer = self._resumed_encoder().finish(
                 replace(state.schema, encoded_attrs=attrs),
                 has_itemless_parts=state.has_itemless_parts,

@@ -9,7 +9,8 @@ from typing import Any
 from mds.core.cached import cached
 from mds.core.dtypes import Array, Ints
 from mds.core.progress import Meter
-from mds.core.rows import Rows
+from mds.core.ragged import Ragged
+from mds.core.rows import Rows, Steps
 from mds.core.schema import Key, Schema
 from mds.core.sources.base import Access, Source, Table
 
@@ -60,6 +61,9 @@ class Deferred(Source):
 
     def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
         return self._file.take_padded(rows, key, fill)
+
+    def take_steps(self, steps: Steps, key: Key) -> Ragged:
+        return self._file.take_steps(steps, key)
 
     def sizes(self, rows: Rows, key: Key) -> list[int]:
         return self._file.sizes(rows, key)

@@ -10,7 +10,7 @@ import numpy as np
 
 from mds.core import ragged, strings
 from mds.core.dtypes import INT64, Array, Bytes, Ints, from_bytes, is_string
-from mds.core.rows import Rows, offsets_of
+from mds.core.rows import Rows, Steps, offsets_of
 from mds.core.schema import Column, Key, Schema
 from mds.core.sources.base import Source, Table
 from mds.core.spans import Spans, gather
@@ -86,6 +86,9 @@ class PartRange(Source):
             return super().take_padded(rows, key, fill)
         return ragged.pad_spans(self._spans(rows, key), column.shape, fill)
 
+    def take_steps(self, steps: Steps, key: Key) -> ragged.Ragged:
+        return self._ragged(*self._in_file(steps.rows), key, self.schema.columns[key], steps)
+
     def _spans(self, rows: Rows, key: Key) -> Spans:
         """Where scattered rows of a column with one ragged level lie. It copies none."""
         _, parts, low, high = self._follow(*self._in_file(rows), key)
@@ -102,16 +105,20 @@ class PartRange(Source):
         data = array.read(origin + rows.start * size, origin + rows.stop * size)
         return from_bytes(data, column.dtype, (len(rows), *column.shape))
 
-    def _ragged(self, rows: Rows, parts: Ints | int, key: Key, column: Column) -> ragged.Values:
-        levels, parts, low, high = self._follow(rows, parts, key)
+    def _ragged(
+        self, rows: Rows, parts: Ints | int, key: Key, column: Column, steps: Steps | None = None
+    ) -> ragged.Ragged:
+        levels, parts, low, high = self._follow(rows, parts, key, steps)
         if key.kind == "mask":
-            self._check_steps(rows, parts, key, levels[0])
+            self._check_steps(
+                rows, parts, key, (self._follow(rows, parts, key).levels if steps else levels)[0]
+            )
         array = self._arrays[key, column.depth]
         data = _entries(array, parts, low, high - low, column.item_bytes, isinstance(rows, range))
         items = from_bytes(data, column.dtype, (levels[-1][-1], *column.shape))
         if key in self.schema.string_columns:
             _check_strings(key, self.schema.string_columns[key], levels, data)
-        values: ragged.Values = ragged.nest(levels, items)
+        values: ragged.Ragged = ragged.nest(levels, items)
         return values
 
     def _check_steps(self, rows: Rows, parts: Ints | int, mask: Key, offsets: Ints) -> None:
@@ -119,7 +126,9 @@ class PartRange(Source):
         if not np.array_equal(offsets, self._follow(rows, parts, values).levels[0]):
             raise MalformedError(mask, "its rows have other lengths than the field's")
 
-    def _follow(self, rows: Rows, parts: Ints | int, key: Key) -> _Items:
+    def _follow(
+        self, rows: Rows, parts: Ints | int, key: Key, steps: Steps | None = None
+    ) -> _Items:
         """Walk down the offsets, with a span of entries for each row, or each part of a range."""
         starts = self._arrays.row_starts[parts]
         if isinstance(rows, range):
@@ -149,6 +158,9 @@ class PartRange(Source):
                 raise MalformedError(
                     key, "its offsets do not rise from 0 to the length of its values"
                 )
+            if steps and not level:
+                first, lengths = first + steps.starts, steps.counts
+                last = first + lengths
             levels.append(offsets_of(lengths))
             low, high = first, last
         return _Items(levels, parts, low, high)

@@ -14,7 +14,8 @@ from mds.core.cached import cached
 from mds.core.dtypes import Array, Ints
 from mds.core.errors import LimitError, SchemaError, concerning, problem_of
 from mds.core.progress import Meter
-from mds.core.rows import Rows, in_steps
+from mds.core.ragged import Ragged
+from mds.core.rows import Rows, Steps, in_steps
 from mds.core.schema import METADATA, Key
 from mds.core.sources.base import Source, Table
 from mds.core.sources.memory import no_rows
@@ -101,6 +102,12 @@ class Stored(Source):
             return super().take_padded(rows, key, fill)
         try:
             return self._readers.plain(key).take_padded(rows, key, fill)
+        except _READ_ERRORS as error:
+            self.fail(error)
+
+    def take_steps(self, steps: Steps, key: Key) -> Ragged:
+        try:
+            return self._readers.plain(key).take_steps(steps, key)
         except _READ_ERRORS as error:
             self.fail(error)
 

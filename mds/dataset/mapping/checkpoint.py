@@ -1,0 +1,192 @@
+"""The results of a `map` so far, in a hidden folder that outlives a kill.
+
+It holds an `.mds` file for each form of result, and a log. The log's first line says what is being
+mapped. Each further line says where one batch's rows are, and is written once they are committed.
+"""
+
+import json
+import os
+import pickle
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Self
+
+import xxhash
+
+from mds.core.compare import fingerprint
+from mds.core.errors import LockedError, MdsError, SchemaError
+from mds.core.progress import Meter
+from mds.core.sources.base import Source
+from mds.core.sources.copying import materialize
+from mds.core.sources.memory import Memory
+from mds.core.sources.selection import Selection
+from mds.dataset.mapping.results import Forms, united
+from mds.storage.binary.growing import GrowingFile
+from mds.storage.io import atomic
+from mds.storage.io.file_lock import FileLock
+from mds.storage.io.local import LocalLocation, naming_os_errors
+from mds.storage.io.locations import Location
+from mds.storage.layout.codecs import Encoding
+from mds.storage.open import Finder
+from mds.storage.read.deferred import Deferred
+from mds.storage.read.session import Session
+from mds.storage.read.stored import Stored
+from mds.storage.save import Destination
+
+
+class Checkpoint:
+    def __init__(
+        self, destination: Destination, source: Source, batch_size: int, resume: bool
+    ) -> None:
+        self._name, self._folder = destination.location.name, _folder_for(destination.location)
+        self._job = {
+            "fields": list(source.schema),
+            "batch_size": batch_size,
+            "the source": _identity(source),
+        }
+        self._resume, self._log = resume, self._folder / "log.jsonl"
+        self._lock = FileLock(f"{self._folder}.lock.tmp")
+        self._forms, self._places = Forms(), list[tuple[str, int, int]]()
+        """For each batch, a file's name and the ends of its rows there."""
+        self._open: tuple[str, GrowingFile] | None = None
+
+    @property
+    def batches(self) -> int:
+        return len(self._places)
+
+    def __enter__(self) -> Self:
+        try:
+            atomic.make_folders(str(self._folder.parent), sync=False)
+            if not self._lock.try_acquire():
+                raise LockedError(
+                    f"another map is writing {self._name}", "wait for it, or name another out"
+                )
+            if self._resume:
+                self._read_log()
+            if not self._places:
+                atomic.remove(str(self._folder))
+                self._folder.mkdir()
+            with LocalLocation(str(self._log)).replacing(sync=False) as sink:
+                sink.write(
+                    "".join(f"{json.dumps(each)}\n" for each in [self._job, *self._places]).encode()
+                )
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self._close_file()
+            if error is None or not self._places:
+                atomic.remove(str(self._folder))
+            else:
+                error.add_note(
+                    f"{self.batches:,} finished batches are kept in {self._folder}; "
+                    f"resume=True goes on from them"
+                )
+        finally:
+            self._lock.release()
+
+    def _read_log(self) -> None:
+        """A line that was cut short ends it, as does one whose rows a power cut took."""
+        entries = []
+        with suppress(FileNotFoundError, ValueError), self._log.open("rb") as lines:
+            for line in lines:
+                entries.append(json.loads(line))
+        for what, value in self._job.items() if entries[1:] else ():
+            if (earlier := entries[0].get(what)) != value:
+                change = "" if what == "the source" else f" ({earlier!r:.200}, not {value!r:.200})"
+                raise SchemaError(
+                    f"resume: {what} is not as it was when {self._name} was begun{change}",
+                    "pass what was passed then, or run without resume to start again",
+                )
+        files = {name: self._if_intact(name) for name in {name for name, _, _ in entries[1:]}}
+        for name, start, stop in entries[1:]:
+            if (file := files[name]) is None or stop > file.length:
+                break
+            self._places.append((name, start, stop))
+        for name, file in files.items():
+            if file is None:
+                atomic.remove(str(self._folder / name))
+        for place in {place[0]: place for place in self._places if place[2] > place[1]}.values():
+            file = files[place[0]]
+            assert file is not None
+            self._forms.admit(materialize(Selection(file, range(*place[1:]))))
+            file.close()
+
+    def _if_intact(self, name: str) -> Source | None:
+        with suppress(MdsError, FileNotFoundError):
+            (file := self._opened(name)).verify(Meter())
+            return file
+        return None
+
+    def _opened(self, name: str) -> Source:
+        return Finder(Session(None)).open(LocalLocation(str(self._folder / name)))[0]
+
+    def add(self, part: Source) -> None:
+        name = f"{xxhash.xxh3_64_hexdigest(repr(self._forms.admit(part)).encode())}.mds"
+        with naming_os_errors(str(self._folder)):
+            if self._open is None or self._open[0] != name:
+                self._close_file()
+                self._open = (
+                    name,
+                    GrowingFile(str(self._folder / name), Encoding(), replace=False, sync=False),
+                )
+                self._open[1].open()
+            file = self._open[1]
+            file.append(part)
+            file.commit()
+            place = name, file.rows - part.length, file.rows
+            with self._log.open("a") as log:
+                log.write(f"{json.dumps(place)}\n")
+        self._places.append(place)
+
+    def _close_file(self) -> None:
+        if self._open:
+            self._open[1].close()
+            self._open = None
+
+    def finish(self, destination: Destination) -> None:
+        self._close_file()
+        runs: list[tuple[str, int, int]] = []
+        for name, start, stop in self._places:
+            if runs and (runs[-1][0], runs[-1][2]) == (name, start):
+                start = runs.pop()[1]
+            runs.append((name, start, stop))
+        files = {name: self._opened(name) for name in {name for name, _, _ in runs}}
+        try:
+            destination.save(united([Selection(files[name], range(*ends)) for name, *ends in runs]))
+        finally:
+            for file in files.values():
+                file.close()
+
+
+def _folder_for(out: Location) -> Path:
+    """Beside a local `out`, where there must be room. For a URL, in the user's cache."""
+    name = atomic.temporary_name(
+        out.base_name, f"map-{xxhash.xxh3_64_hexdigest(out.base_name.encode())}"
+    )
+    if out.local_path:
+        return Path(out.local_path).parent / name
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "mds" / f"{xxhash.xxh3_64_hexdigest(out.resolved().encode())}{name}"
+
+
+class _Identifier(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Deferred):
+            value = value.deferred().opened()
+        if isinstance(value, Stored):
+            return str, (value.digest,)
+        return (str, (fingerprint(value),)) if isinstance(value, Memory) else NotImplemented
+
+
+def _identity(source: Source) -> str:
+    """A digest of how the source is made, from which saves and arrays. It reads no stored rows."""
+    digest = xxhash.xxh3_128()
+    pickler = _Identifier(SimpleNamespace(write=digest.update), protocol=4)
+    pickler.fast = True  # Or the result would depend on which equal objects are the same one.
+    pickler.dump(source)
+    return digest.hexdigest()

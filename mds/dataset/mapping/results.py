@@ -1,0 +1,131 @@
+"""What a function returns for each batch, and giving all of it one type.
+
+A batch alone may not show a column's type: it may be all nulls or empty lists, or have whole
+numbers where a later one has fractions.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mds.core import foreign, ragged
+from mds.core.changes import Cast
+from mds.core.dtypes import INT64, dtype_name, of_any_width
+from mds.core.errors import concerning
+from mds.core.field import Field, assemble, pad_bytes
+from mds.core.schema import FieldSchema, Schema
+from mds.core.sources.base import Source
+from mds.core.sources.copying import materialize
+from mds.core.sources.memory import Memory, blank_rows, check_unaltered, no_rows
+from mds.core.sources.merging import merged
+from mds.core.sources.rewritten import Rewritten
+from mds.core.sources.streaming import stream
+from mds.dataset.building import with_fields
+from mds.dataset.operations.methods import Operations
+
+Form: TypeAlias = tuple[tuple[str, str, int, bool], ...]
+"""For each field its name, its dtype, its depth, and whether it holds nothing."""
+
+_FLOAT64 = np.dtype(np.float64)
+
+
+def to_source(result: Any) -> Memory:
+    """A copy, since the function may fill the same arrays again."""
+    if isinstance(result, Operations):
+        source = result._source
+    elif isinstance(result, Mapping):
+        source = _of_columns(result)
+    else:
+        with concerning(f"a {type(result).__name__}", "return a dict of columns, or a set"):
+            source = foreign.from_table(result)._source
+    check_unaltered(source)
+    return materialize(source)
+
+
+def _of_columns(columns: Mapping[Any, Any]) -> Source:
+    others = {name: each for name, each in columns.items() if not isinstance(each, Field)}
+    table = foreign.from_table(others)
+    if len(others) == len(columns):
+        source: Source = table._source
+        return source
+    fields = {name: each for name, each in columns.items() if name not in others} | dict(
+        table.fields
+    )
+    names = [*(name for name in columns if name in fields), *fields]
+    return with_fields(no_rows(Schema()), {name: fields[name] for name in names})
+
+
+def form_of(part: Source) -> Form:
+    fields = sorted(part.schema.fields, key=lambda field: field.name)
+    return tuple(
+        (f.name, dtype_name(of_any_width(f.dtype)), f.depth, _holds_nothing(part, f))
+        for f in fields
+    )
+
+
+def _holds_nothing(part: Source, field: FieldSchema) -> bool:
+    if field.depth and not part.sizes(range(part.length), field.values_key)[field.depth]:
+        return True
+    if field.mask is None or field.column[:2] != (_FLOAT64, ()) or field.pad_bytes:
+        return False  # Nulls alone are read as single floats.
+    return not any(ragged.unnest(mask)[1].any() for mask in stream(part, field.mask_key))
+
+
+class Forms:
+    """Refuses the first result that does not merge with those before it."""
+
+    def __init__(self) -> None:
+        self._examples: dict[Form, Source] = {}
+        self._last: Schema | None = None
+
+    def admit(self, part: Source) -> Form:
+        form = form_of(part)
+        if part.length and (form not in self._examples or part.schema != self._last):
+            united(
+                [*self._examples.values(), part],
+                ["an earlier result"] * len(self._examples) + ["this one"],
+            )
+            self._examples.setdefault(form, part)
+            self._last = part.schema
+        return form
+
+
+def united(parts: Sequence[Source], names: Sequence[str] | None = None) -> Source:
+    """The merge of the results, once each field has the type that all of them show together."""
+    filled = [part for part in parts if part.length] or [*parts[:1]] or [no_rows(Schema())]
+    forms = list(map(form_of, filled))
+    if len(set(forms)) == 1:
+        return merged(filled, names=names)
+    ranked: dict[str, list[tuple[tuple[bool, int, bool], FieldSchema]]] = {}
+    for form, part in dict(zip(forms, filled, strict=True)).items():
+        for name, _, depth, is_void in form:
+            rank = not is_void, depth, part.schema[name].dtype == _FLOAT64
+            ranked.setdefault(name, []).append((rank, part.schema[name]))
+    models = {name: max(found, key=lambda each: each[0])[1] for name, found in ranked.items()}
+    return merged([_typed(*each, models) for each in zip(filled, forms, strict=True)], names=names)
+
+
+def _typed(part: Source, form: Form, models: Mapping[str, FieldSchema]) -> Source:
+    for name, _, depth, is_void in form:
+        field, model = part.schema[name], models[name]
+        if is_void and field.column != model.column and depth <= model.depth:
+            part = with_fields(part, {name: _nothing_as(part, field, model)})
+        elif field.classes is None and (field.dtype, model.dtype) == (INT64, _FLOAT64):
+            floats = replace(field, dtype=_FLOAT64, pad_bytes=pad_bytes(field.pad_value, _FLOAT64))
+            fields = tuple(floats if each is field else each for each in part.schema.fields)
+            part = Rewritten(
+                part, replace(part.schema, fields=fields), {field.values_key: Cast(_FLOAT64)}
+            )
+    return part
+
+
+def _nothing_as(part: Source, field: FieldSchema, model: FieldSchema) -> Field:
+    """A field that holds nothing, with its own lists and mask, in the model's type."""
+    rows = range(part.length)
+    levels, items = ragged.unnest(part.take_decoded(rows, field.values_key))
+    blanks = blank_rows(replace(model, depth=model.depth - field.depth), len(items))
+    return assemble(
+        model, ragged.nest(levels, blanks), field.mask and part.take_decoded(rows, field.mask_key)
+    )

@@ -1,0 +1,189 @@
+"""Scaling fields by the statistics of a training set."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal, SupportsIndex, TypeVar
+
+import msgspec
+import numpy as np
+
+from mds.core import dtypes
+from mds.core.arguments import Names, checked, listed
+from mds.core.changes import Scale
+from mds.core.errors import ArgumentError, SchemaError, concerning
+from mds.core.field import pad_bytes, to_pad
+from mds.core.pickling import _restore, picklable
+from mds.core.schema import FieldSchema
+from mds.core.sources.rewritten import Rewritten
+from mds.dataset.operations.statistics import Axes, pooled_axes, stats
+from mds.dataset.sets import DataSet, source_of
+
+D = TypeVar("D", bound=DataSet)
+
+# As in ND4J. It keeps a constant channel from being divided by zero.
+_LEAST_SCALE = 1e-5
+
+
+class _Scaling(msgspec.Struct, forbid_unknown_fields=True):
+    shape: list[int | None]
+    """The field's, with None for each axis that was pooled."""
+    time_axis: int | None
+    offset: list[float]
+    scale: list[float]
+
+
+class _State(msgspec.Struct, forbid_unknown_fields=True):
+    mds_normalizer: Literal[1]
+    kind: Literal["standard", "minmax"]
+    fields: dict[str, _Scaling]
+
+
+class Normalizer:
+    """Scales the valid values of some fields. `fit` and `from_state` make one."""
+
+    _state: _State
+
+    def __init__(self) -> None:
+        raise ArgumentError("a Normalizer is not built directly", "use mds.Normalizer.fit")
+
+    @classmethod
+    @checked
+    def fit(
+        cls,
+        ds: DataSet,
+        fields: Names,
+        *,
+        kind: Literal["standard", "minmax"] = "standard",
+        axis: Axes = None,
+    ) -> Normalizer:
+        """Learn from the valid values of these fields.
+
+        Args:
+            kind: `"standard"` gives a mean of 0 and a deviation of 1; `"minmax"` the range 0 to 1.
+            axis: The axes to pool, as in `stats`. They must include 0.
+        """
+        with concerning("fields"):
+            if not (chosen := ds.schema.only(listed(fields)).fields):
+                raise SchemaError("the list is empty", f"choose among {list(ds.schema)}")
+        scalings = {field.name: _fitted(ds, field, kind, axis) for field in chosen}
+        return cls.from_state(msgspec.to_builtins(_State(1, kind, scalings)))
+
+    @classmethod
+    @checked
+    def from_state(cls, state: Mapping[str, Any]) -> Normalizer:
+        """The normalizer whose `state_dict` this is."""
+        normalizer = object.__new__(cls)
+        try:
+            normalizer._state = msgspec.convert(state, _State)
+            for scaling in normalizer._state.fields.values():
+                offset, scale = _arrays(scaling)
+                if not (np.isfinite([offset, scale]).all() and (scale > 0).all()):
+                    raise ValueError("a number is not finite, or a scale not above 0")
+        except ValueError as error:
+            raise SchemaError(
+                f"state is not a Normalizer's ({error})", "pass what state_dict() gave"
+            ) from None
+        return normalizer
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that it has learnt, as plain JSON. It fits in a set's attrs."""
+        state: dict[str, Any] = msgspec.to_builtins(self._state)
+        return state
+
+    @checked
+    def __call__(self, ds: D) -> D:
+        """The set with the fields scaled. A lazy one is scaled as it is read."""
+        return self._applied(ds, is_inverse=False)
+
+    @checked
+    def revert(self, ds: D) -> D:
+        """The set with the fields in their first units again, as floats."""
+        return self._applied(ds, is_inverse=True)
+
+    def _applied(self, ds: D, is_inverse: bool) -> D:
+        fields, changes = dict(ds.schema.by_role[None]), {}
+        for name, scaling in self._state.fields.items():
+            if name not in fields:
+                raise SchemaError(
+                    f"the set lacks the field {name!r}, which this Normalizer scales",
+                    "fit one for the features and another for the labels, if they come apart",
+                )
+            _require_fit(old := fields[name], scaling)
+            is_float = dtypes.kind(old.dtype) == "f"
+            dtype = old.dtype if is_float else np.result_type(old.dtype, np.float32)
+            pad = None if old.pad_bytes is None else to_pad(old.pad_value, dtype)
+            fields[name] = replace(old, dtype=dtype, pad_bytes=pad_bytes(pad, dtype))
+            # Ragged axes are one with axis 0 among the items.
+            offset, scale = (each.reshape(each.shape[old.depth :]) for each in _arrays(scaling))
+            changes[old.values_key] = Scale(offset, scale, dtype, is_inverse)
+        schema = replace(ds.schema, fields=tuple(fields.values()))
+        return ds._derived(Rewritten(source_of(ds), schema, changes))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return _restore, ("Normalizer", {"state": self.state_dict()})
+
+    def __repr__(self) -> str:
+        return f"Normalizer({self._state.kind!r}, fields={list(self._state.fields)})"
+
+
+def _fitted(ds: DataSet, field: FieldSchema, kind: str, axis: Axes) -> _Scaling:
+    _require_numbers(field)
+    if 0 not in (axes := pooled_axes(field, axis)):
+        raise SchemaError(f"axis={axis} leaves out the examples", "add 0")
+    found = stats(source_of(ds), field, axes)
+    offset, scale = (
+        (found.mean, found.std) if kind == "standard" else (found.min, found.max - found.min)
+    )
+    if not np.all(found.count):
+        raise SchemaError(
+            f"field {field.name!r} has no valid value in some place",
+            "fit on more rows, or pool more axes",
+        )
+    if not np.isfinite([offset, scale]).all():
+        raise SchemaError(
+            f"field {field.name!r} has NaN or infinity among its valid values",
+            "mask them, or leave their rows out with filter",
+        )
+    shape = [None if each in axes else size for each, size in enumerate(_shape(field))]
+    scale = np.maximum(scale, _LEAST_SCALE)
+    return _Scaling(shape, _time_axis(field), np.ravel(offset).tolist(), np.ravel(scale).tolist())
+
+
+def _shape(field: FieldSchema) -> list[int | None]:
+    return [*[None] * (1 + field.depth), *field.shape]
+
+
+def _time_axis(field: FieldSchema) -> int | None:
+    return 1 if field.depth else field.time_axis
+
+
+def _arrays(scaling: _Scaling) -> list[dtypes.Array]:
+    shape = [1 if size is None else size for size in scaling.shape]
+    return [np.reshape(each, shape) for each in (scaling.offset, scaling.scale)]
+
+
+def _require_numbers(field: FieldSchema) -> None:
+    if field.classes is not None or dtypes.kind(field.dtype) not in "biuf":
+        found = field.column if field.classes is None else "class codes"
+        raise SchemaError(f"field {field.name!r} is {found}", "only real numbers can be scaled")
+
+
+def _require_fit(field: FieldSchema, scaling: _Scaling) -> None:
+    _require_numbers(field)
+    shape, time_axes = _shape(field), {_time_axis(field), scaling.time_axis} - {None}
+    sizes = zip(shape, scaling.shape, strict=False)
+    if (
+        len(shape) != len(scaling.shape)
+        or len(time_axes) > 1
+        or any(b not in (None, a) for a, b in sizes)
+    ):
+        raise SchemaError(
+            f"field {field.name!r} is {field.column} with time_axis={field.time_axis}, but was "
+            f"fitted as {scaling.shape} with time_axis={scaling.time_axis}",
+            "give it that layout, or fit again",
+        )
+
+
+picklable(Normalizer, Normalizer.from_state)

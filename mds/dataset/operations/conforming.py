@@ -1,0 +1,64 @@
+"""A set under another's class codes and dtypes."""
+
+from collections import deque
+from dataclasses import replace
+
+from mds.core.changes import Cast, Recode
+from mds.core.dtypes import BOOL, widest
+from mds.core.errors import SchemaError, concerning
+from mds.core.field import pad_bytes, to_pad
+from mds.core.merge.convert import becomes_text
+from mds.core.schema import FieldSchema, Key, Schema
+from mds.core.sources.base import Source
+from mds.core.sources.rewritten import Change, Rewritten
+from mds.core.sources.streaming import portions
+
+_WAY_OUT = "leave such rows out with filter, or conform both sets to mds.open([a, b], promote=True)"
+
+
+def conformed(source: Source, like: Schema) -> Source:
+    """Fields in which a row may not fit are read once, so that none fails later, in training."""
+    if source.schema.fields and not any(name in like for name in source.schema):
+        raise SchemaError(
+            f"like has none of the fields {list(source.schema)!r:.400}", "rename them first"
+        )
+    fields, changes, doubtful = [], dict[Key, Change](), []
+    for old in source.schema.fields:
+        with concerning(f"field {old.name!r}"):
+            fields.append(new := _conformed(old, like[old.name]) if old.name in like else old)
+        if old.classes is not None and new != replace(old, mask=new.mask):
+            changes[old.values_key] = Recode(old.classes, new)
+        elif old.dtype != new.dtype:
+            changes[old.values_key] = Cast(new.dtype)
+        if old.values_key in changes and not _always_fits(old, new):
+            doubtful.append(old.values_key)
+        if new.mask and new.mask != old.mask:
+            changes[old.mask_key] = Cast(new.mask.dtype)
+            doubtful.append(old.mask_key)
+    result = Rewritten(source, replace(source.schema, fields=tuple(fields)), changes)
+    for key in doubtful:
+        with concerning("to conform", _WAY_OUT):
+            deque((result.take(rows, [key]) for rows in portions(source, [key])), maxlen=0)
+    return result
+
+
+def _conformed(field: FieldSchema, like: FieldSchema) -> FieldSchema:
+    if (field.classes is None) != (like.classes is None):
+        raise SchemaError(
+            f"only {'like' if field.classes is None else 'this set'} has classes for it",
+            "give both classes, with mds.Field or the classes= of mds.from_table",
+        )
+    pad = field.pad_value
+    if field.classes is not None and (pad is None or pad >= 0):
+        pad = like.pad_value  # Our own might name one of its classes.
+    pad = None if pad is None else pad_bytes(to_pad(pad, like.dtype), like.dtype)
+    mask = field.mask
+    if mask and like.mask and like.mask.dtype != BOOL:  # Bools would lose weights.
+        mask = mask._replace(dtype=like.mask.dtype)
+    return replace(field, dtype=like.dtype, classes=like.classes, pad_bytes=pad, mask=mask)
+
+
+def _always_fits(old: FieldSchema, new: FieldSchema) -> bool:
+    common = widest([old.dtype, new.dtype])
+    widens = common is not None and common == new.dtype and not becomes_text(old, new)
+    return widens and old.codes.keys() <= new.codes.keys()

@@ -1,0 +1,53 @@
+"""The rows that a user's function keeps."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from mds.core.display import format_rows
+from mds.core.dtypes import Array, Ints, dtype_name, to_array
+from mds.core.errors import MdsError, SchemaError, concerning
+from mds.core.progress import Meter
+from mds.core.rows import Rows
+from mds.core.sources.base import Source, to_copy
+from mds.core.sources.memory import Memory, read_batch
+from mds.core.sources.streaming import portions
+
+
+@contextmanager
+def naming_rows(call: str, rows: Rows) -> Iterator[None]:
+    """A user's own error keeps its type and its traceback, and gains a note."""
+    subject = f"{call}, on {format_rows([range(rows[0], rows[-1] + 1)])}"
+    try:
+        with concerning(subject):
+            yield
+    except MdsError:
+        raise
+    except Exception as error:
+        error.add_note(f"In {subject}")
+        raise
+
+
+def kept_rows(source: Source, fn: Callable[[Memory], Any], meter: Meter) -> Ints:
+    kept = [np.empty(0, np.int64)]
+    for rows in portions(source, source.schema.columns):
+        batch = read_batch(source, to_copy(source, rows), pad=False)
+        with naming_rows("filter", rows):
+            kept.append(np.flatnonzero(_to_bools(fn(batch), len(rows))) + rows[0])
+        meter.advance(len(rows))
+    return np.concatenate(kept)
+
+
+def _to_bools(result: Any, count: int) -> Array:
+    remedy = 'return a bool for each row of the batch, as batch.column("score") > 0.5 does'
+    if isinstance(result, np.ndarray) and hasattr(result, "filled") and result.dtype.kind == "b":
+        result = result.filled(False)  # A row with no value passes no test.
+    with concerning("what fn returned", remedy):
+        bools = to_array(result)
+    if bools.dtype.kind != "b" or bools.shape not in ((count,), (count, 1)):
+        raise SchemaError(
+            f"fn returned {dtype_name(bools.dtype)} {list(bools.shape)} for {count} rows", remedy
+        )
+    return bools

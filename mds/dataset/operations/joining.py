@@ -1,0 +1,105 @@
+"""Two sets side by side, and a set under other names."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from mds.core import messagepack, ragged
+from mds.core.dtypes import BOOL, Ints
+from mds.core.errors import SchemaError, concerning
+from mds.core.merge.attrs import UnitedAttrs
+from mds.core.schema import METADATA, Column, Key, Schema
+from mds.core.sources.base import Source, Table
+from mds.core.sources.concat import Concat
+from mds.core.sources.memory import blank_rows, holding, no_rows
+from mds.core.sources.selection import Selection
+from mds.core.sources.side_by_side import SideBySide, origins_in, under
+from mds.dataset.operations import finding
+from mds.dataset.operations.columns import row_values
+
+Missing: TypeAlias = Literal["error", "mask", "drop"]
+
+
+def renamed(source: Source, names: Mapping[str, str]) -> Source:
+    with concerning("names"):
+        source.schema.require(names)
+        new = {old: messagepack.checked_text(names.get(old, old)) for old in source.schema}
+    owners: dict[str, str] = {}
+    for old, name in new.items():
+        if owners.setdefault(name, old) != old:
+            raise SchemaError(
+                f"names: {owners[name]!r} and {old!r} would both be {name!r}",
+                "rename the other too, or remove it with replace",
+            )
+    schema = replace(
+        source.schema, fields=tuple(replace(f, name=new[f.name]) for f in source.schema.fields)
+    )
+    origins = {
+        key if key == METADATA else Key(key.kind, new[key.field]): (source, key)
+        for key in source.schema.columns
+    }
+    return SideBySide(schema, source.length, origins)
+
+
+def joined(ours: Source, other: Source, on: str | None, missing: Missing) -> Source:
+    added = tuple(f for f in other.schema.fields if f.name != on or on not in ours.schema)
+    for field in added:
+        if field.name in ours.schema:
+            raise SchemaError(
+                f"both sets have a field {field.name!r}",
+                "rename it in one, or remove it with replace",
+            )
+    theirs = under(other, Schema(added))
+    if on is not None:
+        rows = _matching_rows(ours, other, on, missing)
+        if missing == "drop":
+            ours, rows = Selection(ours, np.flatnonzero(rows >= 0)), rows[rows >= 0]
+        if missing == "mask":
+            theirs, rows = _with_blank_row(theirs), np.where(rows < 0, theirs.length, rows)
+        is_in_order = np.array_equal(rows, np.arange(len(rows)))
+        theirs = Selection(theirs, range(len(rows)) if is_in_order else rows)
+    elif ours.length != other.length:
+        raise SchemaError(
+            f"this set has {ours.length} examples, but other has {other.length}",
+            "to match rows by a key, name its column with on=",
+        )
+    fields = sorted([*ours.schema.fields, *theirs.schema.fields], key=lambda field: field.role)
+    attrs = UnitedAttrs([ours.schema.encoded_attrs, other.schema.encoded_attrs]).encoded()
+    schema = Schema(tuple(fields), ours.schema.has_metadata, attrs)
+    return SideBySide(schema, ours.length, origins_in(ours) | origins_in(theirs))
+
+
+def _matching_rows(ours: Source, other: Source, on: str, missing: Missing) -> Ints:
+    """For each of our rows, the other's with its key, or -1."""
+    with concerning("on"):
+        keys = row_values(ours, on)
+    with concerning(f"on={on!r}, in other"):
+        by_key = finding.rows_by_key(row_values(other, on))
+        rows = np.fromiter((by_key.get(key, -1) for key in finding.keys_of(keys)), np.int64)
+        if (rows < 0).all():
+            own, theirs = finding.families(finding.keys_of(keys)), finding.families(by_key)
+            if own and theirs and not own & theirs:
+                raise SchemaError(
+                    f"the keys are {min(theirs)}, but in this set {min(own)}", "convert one of them"
+                )
+        if missing == "error" and (rows < 0).any():
+            raise finding.missing_keys(keys, rows, 'pass missing="mask" or missing="drop"')
+    return rows
+
+
+def _with_blank_row(source: Source) -> Source:
+    """The source with a mask on every field, and then one row in which each is zero."""
+    fields = tuple(replace(f, mask=f.mask or Column(BOOL, ())) for f in source.schema.fields)
+    arrays = Table()
+    for field in fields:
+        assert field.mask is not None
+        dtype, shape, depth = field.mask
+        arrays[field.values_key] = blank_rows(field, 1)
+        no_steps = ragged.wrap(np.zeros(0, dtype), np.zeros(2, np.int64))
+        arrays[field.mask_key] = no_steps if depth else np.zeros((1, *shape), dtype)
+    schema = Schema(fields)
+    return Concat(
+        [source if source.length else no_rows(schema), holding(schema, 1, arrays)], schema
+    )

@@ -1,0 +1,189 @@
+"""The methods that look up, choose, combine and reshape the rows of a set."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
+
+import numpy as np
+
+from mds.core.arguments import OWN_CHECK, Bounds, Count, Names, Positive, Seed, checked, listed
+from mds.core.errors import concerning
+from mds.core.rows import Rows, to_rows
+from mds.core.sources.base import Source
+from mds.dataset import building, row_keys
+from mds.dataset.building import KEEP
+from mds.dataset.contents import Contents
+from mds.dataset.operations import (
+    columns,
+    conforming,
+    distinct,
+    finding,
+    folding,
+    joining,
+    ordering,
+    sequences,
+    statistics,
+)
+from mds.sampling import orders, splits
+
+
+class Operations(Contents):
+    """A `column` is a field, else a metadata key; an array may stand in its place.
+
+    A row has no value if its per-example mask is zero or its class code negative.
+    """
+
+    _described_as = "a MultiDataSet or a LazyDataSet"
+
+    @abstractmethod
+    def _selected(self, rows: Rows) -> Self: ...
+
+    @abstractmethod
+    def _derived(self, source: Source) -> Self:
+        """A set of this kind with the source's rows."""
+
+    def select(self, rows: Any) -> Self:
+        """As `self[rows]`, but a lazy set stays lazy."""
+        chosen = to_rows(rows, len(self))
+        return self._selected(chosen if isinstance(chosen, range) else chosen.copy())
+
+    @checked
+    def shuffle(self, seed: Seed | None = None) -> Self:
+        """The examples in a random order. `None` draws a seed."""
+        return self._selected(orders.permutation(len(self), orders.to_seed(seed)))
+
+    @checked
+    def sample(self, n: Count, *, seed: Seed | None = None, replace: bool = False) -> Self:
+        """`n` random examples."""
+        return self._selected(orders.sample(len(self), n, orders.to_seed(seed), replace))
+
+    @checked
+    def split(
+        self,
+        sizes: Annotated[Sequence[float], OWN_CHECK],
+        *,
+        shuffle: bool = True,
+        seed: Seed | None = None,
+        stratify: Any = None,
+        group: Any = None,
+    ) -> tuple[Self, ...]:
+        """Disjoint sets that cover this one. Each keeps its rows in their present order.
+
+        Args:
+            sizes: Counts, or fractions that add up to 1.
+            shuffle: Whether rows go to their parts at random.
+            stratify: A field's name, a metadata key or an array, whose values every part gets in
+                the same proportions.
+            group: Likewise; rows with one value stay together, which makes sizes approximate.
+        """
+        parts = splits.split(
+            splits.to_counts(sizes, len(self)),
+            orders.to_seed(seed) if shuffle else None,
+            row_keys.codes(self._source, stratify, "stratify"),
+            row_keys.codes(self._source, group, "group"),
+        )
+        return tuple(map(self._selected, parts))
+
+    def column(self, name: Any) -> Any:
+        """A column as an array, with class names for codes, and masked where it has no value."""
+        with concerning("name"):
+            return columns.as_array(columns.row_values(self._source, name))
+
+    def find(self, column: Any, keys: Any) -> Any:
+        """The row of each key, or of one. No key may be missing or repeated in the column."""
+        return finding.find(self._source, column, keys)
+
+    @checked
+    def sort(self, by: Any, *, descending: bool = False) -> Self:
+        """In a stable order of a column, with missing values last. A sequence sorts by length."""
+        with concerning("by"):
+            rows = ordering.order(columns.row_values(self._source, by), descending)
+        return self._selected(rows)
+
+    def unique(self, by: Any = None) -> Self:
+        """The first row of each value of a column, or of each example without its metadata."""
+        if by is None:
+            firsts = distinct.first_examples(self._source)
+        else:
+            with concerning("by"):
+                firsts = distinct.first_rows(columns.row_values(self._source, by))
+        return self._selected(np.flatnonzero(firsts == np.arange(len(firsts))))
+
+    def replace(
+        self,
+        *,
+        features: Any = KEEP,
+        labels: Any = KEEP,
+        features_masks: Any = KEEP,
+        labels_masks: Any = KEEP,
+        metadata: Any = KEEP,
+        attrs: Any = KEEP,
+    ) -> Self:
+        """A set with the named entries replaced or added. `None` removes; what is left out stays.
+
+        A bare array keeps the mask and options of the field it replaces; a `Field` brings its own.
+        """
+        arrays, masks = (
+            building.by_role(features, labels),
+            building.by_role(features_masks, labels_masks),
+        )
+        return self._derived(building.rebuild(self._source, arrays, masks, metadata, attrs))
+
+    @checked
+    def rename(self, names: Mapping[str, str]) -> Self:
+        """With new names for fields, given as `{old: new}`."""
+        return self._derived(joining.renamed(self._source, names))
+
+    @checked
+    def join(
+        self, other: Operations, *, on: str | None = None, missing: joining.Missing = "error"
+    ) -> Self:
+        """Both sets' fields side by side, with this set's order and metadata.
+
+        Args:
+            on: The column whose keys match the rows. By default, their positions do.
+            missing: A row whose key `other` lacks is an `"error"`; or `"mask"` or `"drop"` it.
+        """
+        return self._derived(joining.joined(self._source, other._source, on, missing))
+
+    @checked
+    def conform(self, like: Operations) -> Self:
+        """The same examples under another set's class codes and dtypes."""
+        return self._derived(conforming.conformed(self._source, like._source.schema))
+
+    @checked
+    def folds(
+        self,
+        k: Annotated[int, Bounds(2)],
+        *,
+        seed: Seed | None = None,
+        stratify: Any = None,
+        group: Any = None,
+    ) -> Sequence[tuple[Self, Self]]:
+        """`k` pairs of a training and a test set. Each row is tested once. See `split`."""
+        tests = folding.test_rows(self._source, k, orders.to_seed(seed), stratify, group)
+        return folding.Folds(tests, self._selected)
+
+    @checked
+    def packed(
+        self, fields: Names, length: Positive, *, overlong: sequences.Overlong = "error"
+    ) -> Self:
+        """These ragged fields packed into masked rows, with `position_ids` and `segment_ids`.
+
+        Args:
+            overlong: A sequence past `length` is an `"error"`; or `"split"` or `"truncate"` it.
+        """
+        return self._derived(sequences.packed(self._source, listed(fields), length, overlong))
+
+    @checked
+    def stats(self, name: str, *, axis: statistics.Axes = None) -> statistics.Stats:
+        """The count, mean, std, min and max of a field's valid values, over examples and steps.
+
+        Args:
+            axis: Pool these axes instead.
+        """
+        with concerning("name"):
+            source, field, _ = columns.row_values(self._source, name)
+        return statistics.stats(source, field, statistics.pooled_axes(field, axis))

@@ -1,0 +1,61 @@
+"""The order that `sort` gives."""
+
+import numpy as np
+
+from mds.core import strings
+from mds.core.dtypes import TEXT, Array, Ints, is_string
+from mds.core.errors import SchemaError
+from mds.dataset import row_keys
+from mds.dataset.operations.columns import RowValues
+from mds.sampling.sorting import ranks, stable_order, string_ranks
+
+
+def order(column: RowValues, descending: bool) -> Ints:
+    """Last come NaN and NaT, and then the rows with no value, in either direction."""
+    keys, is_number = _ranks(column)
+    keys = -keys if descending else keys
+    for is_earlier in (is_number, column.has_value(range(len(keys)))):
+        if is_earlier is not None and not is_earlier.all():
+            keys = np.where(is_earlier, keys, keys.max() + 1)
+    return stable_order(keys)
+
+
+def _ranks(column: RowValues) -> tuple[Ints, Array | None]:
+    field, rows = column.field, range(column.source.length)
+    if not len(rows):
+        return np.empty(0, np.int64), None
+    if field.depth or (field.time_axis is not None and not column.is_single):
+        return row_keys.lengths(column.source, field.name), None
+    if not column.is_single or field.dtype.kind == "c":
+        raise SchemaError(
+            f"rows of {field.column} have no order",
+            "give an array with one number for each example",
+        )
+    values = column.stored(rows)
+    if is_string(field.dtype):
+        values = values.values if field.shape else values
+        return string_ranks(values.offsets, values.values), None
+    values = values.reshape(-1)
+    if column.names is not None:
+        return np.append(_name_ranks(column.names), 0).take(
+            values.astype(np.int64), mode="clip"
+        ), None
+    if values.dtype.kind in "biuUS":
+        return ranks(values), None
+    values = values.astype(np.float32) if values.dtype.kind == "V" else values
+    is_number = ~np.isnan(values)
+    return ranks(np.where(is_number, values, np.zeros((), values.dtype))), is_number
+
+
+def _name_ranks(names: Array) -> Ints:
+    """Numbers come before text."""
+    if names.dtype == TEXT:
+        return string_ranks(*strings.join(names))
+    listed = names.tolist()
+    try:
+        by_name = sorted(range(len(listed)), key=lambda n: (isinstance(listed[n], str), listed[n]))
+    except TypeError as error:
+        raise SchemaError(
+            f"its values have no order ({error})", "give an array of numbers"
+        ) from None
+    return np.argsort(by_name)

@@ -1,0 +1,101 @@
+"""From the arguments of `windows` and `packed` to their sources."""
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from mds.core.dtypes import Ints
+from mds.core.errors import SchemaError, concerning
+from mds.core.rows import Steps, expand
+from mds.core.schema import FieldSchema, Schema
+from mds.core.sources.base import Source
+from mds.core.sources.packed import POSITIONS, SEGMENTS, PackedRows
+from mds.core.sources.side_by_side import under
+from mds.core.sources.windows import Windows
+from mds.dataset import row_keys
+from mds.sampling.best_fit import best_fit
+
+Overlong: TypeAlias = Literal["error", "split", "truncate"]
+
+
+def windows(source: Source, names: list[str], size: int, stride: int) -> Source:
+    fields = _chosen(source.schema, names)
+    for field in fields:
+        if field.depth > 1 or not (field.depth or field.time_axis):
+            raise SchemaError(
+                f"fields: {field.name!r}, {field.column}, is not one series for each example",
+                "name fields with one ragged level, or give this one a time_axis with mds.Field",
+            )
+    dense = [field for field in fields if not field.depth]
+    if len(dense) < len(fields):
+        lengths = _common_lengths(source, [field for field in fields if field.depth])
+    else:  # Padding is where no field has a valid step.
+        lengths = np.max([_dense_lengths(source, field) for field in dense], axis=0)
+    for field in dense:
+        if (steps := _padded_length(field)) < lengths.max(initial=0) or steps != _padded_length(
+            dense[0]
+        ):
+            raise SchemaError(
+                f"fields: {field.name!r} has {steps} steps, which the others do not match",
+                "name only fields with the same steps",
+            )
+    return Windows(source, names, size, stride, np.maximum((lengths - size) // stride + 1, 0))
+
+
+def _padded_length(field: FieldSchema) -> int:
+    return field.shape[(field.time_axis or 1) - 1]
+
+
+def _dense_lengths(source: Source, field: FieldSchema) -> Ints:
+    if field.masks_steps:
+        return row_keys.lengths(source, field.name)
+    return np.full(source.length, _padded_length(field))
+
+
+def packed(source: Source, names: list[str], width: int, overlong: Overlong) -> Source:
+    fields = _chosen(source.schema, names)
+    for field in fields:
+        if field.depth != 1:
+            raise SchemaError(
+                f"fields: {field.name!r} is {field.column}", "name fields with one ragged level"
+            )
+        if field.name in (POSITIONS, SEGMENTS):
+            raise SchemaError(
+                f"fields: packing makes its own {field.name!r}", "leave it out, or rename it"
+            )
+    pieces = _pieces(_common_lengths(source, fields), width, overlong)
+    order, offsets = best_fit(pieces.counts, width)
+    schema = Schema(tuple(fields), False, source.schema.encoded_attrs)
+    return PackedRows(under(source, schema), width, pieces.at(order), offsets)
+
+
+def _pieces(lengths: Ints, width: int, overlong: Overlong) -> Steps:
+    if overlong == "error" and (is_long := lengths > width).any():
+        raise SchemaError(
+            f"row {is_long.argmax()} has {lengths[is_long][0]:,} steps, more than length={width:,} "
+            f"({is_long.sum():,} of {len(lengths):,} rows do)",
+            'pass overlong="split" or overlong="truncate", or a greater length',
+        )
+    each = -(-lengths // width) if overlong == "split" else np.minimum(lengths, 1)
+    rows, starts = np.arange(len(lengths)).repeat(each), expand(np.zeros_like(each), each, width)
+    return Steps(rows, starts, np.minimum(lengths[rows] - starts, width))
+
+
+def _chosen(schema: Schema, names: list[str]) -> list[FieldSchema]:
+    with concerning("fields"):
+        if not names:
+            raise SchemaError("the list is empty", f"choose among {list(schema)}")
+        return list(schema.only(names).fields)
+
+
+def _common_lengths(source: Source, fields: list[FieldSchema]) -> Ints:
+    lengths = row_keys.lengths(source, fields[0].name)
+    for field in fields[1:]:
+        if (differ := (own := row_keys.lengths(source, field.name)) != lengths).any():
+            row = differ.argmax()
+            raise SchemaError(
+                f"fields: row {row} has {lengths[row]} steps in {fields[0].name!r}, but "
+                f"{own[row]} in {field.name!r}",
+                "name only fields with the same steps",
+            )
+    return lengths

@@ -192,8 +192,8 @@ def loader(ds: DataSet, batch_size: Positive, *, num_workers: Count = 0, **optio
     if refused := sorted(_ORDER_OPTIONS & options.keys()):
         raise SchemaError(
             f"the loader chooses its own rows, so it takes no {refused[0]}",
-            "use shuffle, last, rank and world_size, or give mds.torch.Dataset(ds) to a stock "
-            "DataLoader",
+            "use shuffle, last, rank and world_size, or give d = mds.torch.Dataset(ds) and "
+            "collate_fn=d.collate to a stock DataLoader",
         )
     for flag in _LOADER_FLAGS & options.keys():
         options[flag] = check(flag, options[flag], bool)

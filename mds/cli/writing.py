@@ -236,8 +236,9 @@ def reshard(
 
 
 def _to_bytes(text: str) -> int:
-    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower()):
-        amount, prefix, binary = match.groups()
+    number = r"\d+(?:\.\d+)?|\d{1,3}(?:,\d{3})+(?= ?b|$)"  # Messages print 84,375 bytes.
+    if match := re.fullmatch(rf"({number}) ?(?:([kmgt])(i?))?(?:b|bytes)?", text.strip().lower()):
+        amount, prefix, binary = match[1].replace(",", ""), match[2], match[3]
         power = "kmgt".index(prefix) + 1 if prefix else 0
         if size := int(Fraction(amount) * (1024 if binary else 1000) ** power):
             return size

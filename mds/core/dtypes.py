@@ -211,7 +211,8 @@ def _refuse_masked(kind: type) -> None:
     if (masked := sys.modules.get("numpy.ma")) and issubclass(kind, masked.MaskedArray):
         raise SchemaError(
             "a numpy.ma array would lose its mask",
-            "pass mds.Field(a.data, mask=~np.ma.getmaskarray(a)), or use mds.from_table",
+            "for a field, pass mds.Field(a.data, mask=~np.ma.getmaskarray(a)) or use "
+            "mds.from_table; for a row or a mask, pass a.filled(0)",
         )
 
 

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from mds.core.display import counted, natural_order, printable
-from mds.core.errors import FormatError, SchemaError, warn
+from mds.core.errors import FormatError, SchemaError, warn, worded
 from mds.core.field import Field
 from mds.core.ragged import Values
 from mds.dataset.sets import MultiDataSet
@@ -103,8 +103,11 @@ def _read_classes(path: Path) -> dict[str, str]:
             if len(words) != 2:
                 raise FormatError(
                     f"expected `key class`, found {' '.join(words)!r:.80}",
-                    "give two words a line with a space between them, as in utt2spk, or pass a "
-                    "mapping",
+                    worded(
+                        "give two words a line with a space between them, as in utt2spk{}",
+                        ", or pass a mapping",
+                        "",
+                    ),
                 )
             key, name = words[0], words[1].strip() or words[1]
             if classes.setdefault(key, name) != name:

@@ -9,13 +9,15 @@ from mds.interop.lines import is_number
 _COLUMN_NAME = re.compile(
     r"#?\s*(\w+[ _-])?(labels?|class(es)?|category|target|y|sentiment|polarity|tags?|topic|intent|"
     r"lang(uage)?|speaker|spk|texts?|sentences?|sequences?|words?|tokens?|phrase|review|message|"
-    r"content|tweet|document|key|id|utt(erance)?|(file)?name)([ _-]?(id|name|[0-9]))?",
+    r"content|tweet|document|key|id|utt(erance)?|(file)?name)([ _-]?(id|name))?",
     re.IGNORECASE,
 )
 # More different texts than this are not a set of classes.
 _MOST_CLASSES = 10_000
+# By default pandas takes the first line for a header, joins lines at a quote, and drops "null".
 SWAP_COLUMNS = (
-    "put the label first, or read the file with mds.from_table(pandas.read_csv(path, sep='\\t'))"
+    "put the label first, or in Python use mds.from_table(pandas.read_csv(path, sep='\\t', "
+    "names=['text', 'label'], quoting=3, na_filter=False)), with header=0 if it has a header"
 )
 
 

@@ -19,6 +19,7 @@ BOM = "\ufeff"
 # Only these end a key. Any other, such as a no-break space, may be part of it.
 ASCII_SPACES = " \t\n\r\v\f"
 FLOAT32 = np.dtype(np.float32)
+WRITE_NUMBERS = "separate numbers with spaces, and write decimals with a point"
 
 # Bytes that are not UTF-8 are decoded as these surrogates, so that we can name their line.
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -73,7 +74,7 @@ def is_number(word: str) -> bool:
     return "_" not in word  # Python would read "1_0" as 10.
 
 
-def parse_floats(text: str) -> "array[float]":
+def parse_floats(text: str, remedy: str = WRITE_NUMBERS) -> "array[float]":
     """Numbers that white space separates, as float32."""
     words = text.split()
     try:
@@ -82,10 +83,7 @@ def parse_floats(text: str) -> "array[float]":
         values = None
     if values is None or "_" in text:
         odd = next(word for word in words if not is_number(word))
-        raise FormatError(
-            f"{odd!r:.40} is not a number",
-            "separate numbers with spaces, and write decimals with a point",
-        )
+        raise FormatError(f"{odd!r:.40} is not a number", remedy)
     if not math.isfinite(sum(values)):
         cast_exactly(np.array(words, np.float64), FLOAT32)  # Refuses what overflowed.
     return values

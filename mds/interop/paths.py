@@ -6,10 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from mds.core.display import natural_order, printable
-from mds.core.errors import SchemaError, warn
+from mds.core.errors import SchemaError, warn, worded
 from mds.storage.io.local import LocalLocation
 from mds.storage.io.targets import PathLike, to_location
 from mds.storage.open import matches_of
+
+OPEN_IT = worded(
+    "{}", "read it with mds.load or mds.open", "it needs no import, so use `mds convert`"
+)
 
 
 def local_path(path: PathLike) -> Path:

@@ -21,8 +21,8 @@ from mds.interop.vocabulary import Vocabulary, Words
 from mds.storage.io.targets import PathLike
 
 _MOST_DIGITS = 15  # A float holds these exactly.
-# A sign or a fraction of zeros, with which a label is still the same label.
-_ORNAMENTS = re.compile(r"^\+|^-(?=0(\.0*)?$)|(\.0*)?([eE][-+]0+)?$")
+# As programs print numbers. Any other spelling, such as 01 or 1E2, may be a code.
+_PLAIN_NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]*)(\.[0-9]*)?([eE][-+][0-9]+)?")
 
 
 @checked
@@ -124,7 +124,7 @@ class _Labels:
                     "make the labels all integers or all names, and remove any header",
                 )
             earlier = self._spelling_of.setdefault(label, text)
-            if _ORNAMENTS.sub("", earlier) != _ORNAMENTS.sub("", text):
+            if earlier != text and not all(map(_PLAIN_NUMBER.fullmatch, (earlier, text))):
                 raise FormatError(
                     f"the labels {earlier:.40} and {text:.40} would both be the integer {label}",
                     "write them alike, or if they differ, put a letter before every label",

@@ -4,7 +4,7 @@ import re
 from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,14 @@ from mds.core.errors import CorruptFileError, FormatError, MdsError, SchemaError
 from mds.dataset.sets import MultiDataSet
 from mds.interop.labels import KeyedExamples, Labels
 from mds.interop.layouts import is_column_name, warn_of_header
-from mds.interop.lines import BOM, FLOAT32, open_lines, parse_floats, split_at_ascii_spaces
+from mds.interop.lines import (
+    BOM,
+    FLOAT32,
+    WRITE_NUMBERS,
+    open_lines,
+    parse_floats,
+    split_at_ascii_spaces,
+)
 from mds.interop.paths import expand, warn_of_empty
 from mds.interop.streams import FETCH_AGAIN
 from mds.storage.io.targets import PathLike
@@ -27,6 +34,7 @@ _COUNT_LINE = re.compile(r"\s*([0-9]{1,18})\s+([1-9][0-9]{0,8})\s*")
 
 _KALDI = "mds.read_kaldi", "`mds import kaldi`"
 _ADD_KEYS = "start each line with a key, or if this is one, put the values in [ brackets ]"
+_ONLY_NUMBERS = f"{WRITE_NUMBERS}; remove any header, and join the words of a key with _"
 
 
 @checked
@@ -61,49 +69,37 @@ class _Vectors:
         self._width_from = ""
 
     def read(self, path: Path) -> None:
-        name, count, float_keys = printable(str(path)), 0, 0
+        name, count, float_keys, promised = printable(str(path)), 0, 0, None
         with open_lines(path, keeps_bom=True) as every_line:
-            lines = (line for line in every_line if line.lstrip(BOM).strip())
-            first = next(lines, "").lstrip(BOM)
-            promised, entries = self._entries(first, lines, path)
-            for key, vector in entries:
+            lines: Iterator[str] = (line for line in every_line if line.lstrip(BOM).strip())
+            if not (first := next(lines, "").lstrip(BOM)):
+                warn_of_empty(path)
+                return
+            readings = _readings(first)
+            if not self.width:
+                _require_key(readings[0].key, first)
+            # Only the second line can tell what the first is, or where its key ends.
+            counts = _COUNT_LINE.fullmatch(first)
+            second = list(islice(lines, 1)) if counts or len(readings) > 1 else []
+            if counts and second and _is_count_line(int(counts[2]), second[0]):
+                self._expect(int(counts[2]), f"the first line of {printable(path.name)}")
+                promised, lines = int(counts[1]), chain(second, lines)  # A BOM is part of a word.
+            else:
+                key, vector = _likeliest(readings, second)
+                self._expect(len(vector), f"{key!r:.80} in {printable(path.name)}")
+                lines = (line.lstrip(BOM) for line in chain([first], second, lines))
+            for key, vector in map(self._entry, lines):
                 self.examples.add(key, path)
                 self.values += vector
                 count += 1
                 float_keys += bool(_FLOAT.fullmatch(key))
-            if promised not in (None, count):
-                raise CorruptFileError(
-                    f"its first line promises {promised:,} vectors, but it holds {count:,}",
-                    f"{FETCH_AGAIN}, or if you changed it, remove that line",
-                )
-        if not count:
-            warn_of_empty(path)
-        elif promised is None:
+        if promised is None:
             _warn_of_layout(name, first, count, float_keys)
-
-    def _entries(
-        self, first: str, lines: Iterator[str], path: Path
-    ) -> tuple[int | None, Iterator[_Entry]]:
-        """How many vectors a count line promises, and the vectors."""
-        readings = _readings(first) if first else []
-        if readings and not self.width:
-            _require_key(readings[0].key, first)
-        counts = _COUNT_LINE.fullmatch(first)
-        # The first line alone may not tell what it is, nor where its key ends.
-        is_unclear = len(readings) > 1 or counts
-        second = [line for line in [next(lines, "") if is_unclear else ""] if line]
-        widths = [len(entry.vector) for line in second for entry in _readings(line)]
-        rest = chain(second, lines)
-        if counts and _is_count_line(counts, second, widths):
-            self._expect(int(counts[2]), f"the first line of {printable(path.name)}")
-            return int(counts[1]), map(self._entry, rest)
-        for key, vector in sorted(
-            readings, key=lambda each: (len(each.vector) not in widths, -len(each.vector))
-        )[:1]:
-            self._expect(len(vector), f"{key!r:.80} in {printable(path.name)}")
-        return None, (
-            self._entry(line.lstrip(BOM)) for line in chain([first] if first else [], rest)
-        )
+        elif promised != count:
+            raise CorruptFileError(
+                f"{name}: its first line promises {promised:,} vectors, but it holds {count:,}",
+                f"{FETCH_AGAIN}, or if you changed it, remove that line",
+            )
 
     def _expect(self, width: int, source: str) -> None:
         if not self.width:
@@ -126,11 +122,22 @@ class _Vectors:
         )
 
 
-def _is_count_line(counts: re.Match[str], second: list[str], widths: list[int]) -> bool:
+def _is_count_line(width: int, second: str) -> bool:
     """Two integers are also a key and a vector of one value."""
-    if not second:
-        return False
-    return 1 not in widths or (counts[2] == "1" and not second[0].split()[0].isdecimal())
+    widths = _widths(second)
+    if 1 not in widths:
+        return True
+    return not second.split()[0].isdecimal() if width == 1 else width in widths
+
+
+def _likeliest(readings: list[_Entry], later: list[str]) -> _Entry:
+    """The longest vector, among those as long as a later line's if there are any."""
+    widths = {width for line in later for width in _widths(line)}
+    return max(readings, key=lambda each: (len(each.vector) in widths, len(each.vector)))
+
+
+def _widths(line: str) -> set[int]:
+    return {len(entry.vector) for entry in _readings(line)}
 
 
 def _readings(line: str) -> list[_Entry]:
@@ -153,7 +160,7 @@ def _parse(key: str, numbers: str = "") -> _Entry:
                 worded("mend the line if it is cut short, or read matrices with {}", *_KALDI),
             )
         numbers = numbers[1:-1]
-    if not (vector := parse_floats(numbers)):
+    if not (vector := parse_floats(numbers, _ONLY_NUMBERS)):
         raise FormatError(
             f"expected `key v1 v2 ...`, found {key!r:.60}",
             "separate the key and its values with spaces",

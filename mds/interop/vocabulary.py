@@ -38,7 +38,7 @@ class Vocabulary:
         if unknown not in ("drop", "error") and unknown not in self._codes and not self._grows:
             raise SchemaError(
                 f"unknown={unknown!r:.40} is not in the vocabulary",
-                'pass "drop", "error", or the word that stands for unknown ones',
+                'add it there, or pass "drop", "error" or a word that is listed',
             )
 
     @property
@@ -63,7 +63,7 @@ class Vocabulary:
                 if len(split_at_ascii_spaces(word)) > 1:
                     raise FormatError(
                         f"expected one word, found {word!r:.60}",
-                        "keep a word a line, or pass a mapping from word to id",
+                        worded("keep a word a line{}", ", or pass a mapping from word to id", ""),
                     )
                 if word:
                     self._add(word)
@@ -95,7 +95,11 @@ class Vocabulary:
             if self._unknown == "error":
                 raise SchemaError(
                     f"the word {error.args[0]!r:.40} is not in the vocabulary",
-                    'add it, or pass unknown="drop" or the word that stands for unknown ones',
+                    worded(
+                        "add it, or pass {} or the word that stands for unknown ones",
+                        'unknown="drop"',
+                        "--unknown drop",
+                    ),
                 ) from None
         if self._unknown != "drop":
             return [codes.get(word, codes[self._unknown]) for word in words]

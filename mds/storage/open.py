@@ -89,7 +89,7 @@ class Finder:
             warn(
                 f"{self.output.name!r} is the output, so it is left out of the sources that match, "
                 "and what it holds now is replaced",
-                "to keep those rows, name it among the sources",
+                "to keep those rows, choose another output",
             )
         return others
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 
 from mds.core.display import counted, format_rows
+from mds.core.errors import MdsError, reword
 from mds.core.progress import Meter
 from mds.core.sources.base import Source
 from mds.core.sources.concat import Concat
@@ -40,7 +41,12 @@ class Recovery:
 
 
 def find_intact(location: Location, session: Session) -> tuple[Source, Recovery]:
-    found = next(filter(None, (each.salvage(location, session) for each in FORMATS)), None)
+    try:
+        found = next(filter(None, (each.salvage(location, session) for each in FORMATS)), None)
+    except MdsError as error:
+        if "`mds recover`" in str(error):  # It has just failed.
+            reword(error, remedy="nothing can be saved from it, so restore it from a copy")
+        raise
     if found is None:
         problem = "There is no file, Zarr store or shard set to recover"
         raise FileNotFoundError(errno.ENOENT, problem, location.name)

@@ -66,6 +66,15 @@ def test_what_numpy_converts_exactly_keeps_its_dtype(column):
     assert MultiDataSet({"x": column}) == field(np.asarray(column))
 
 
+def test_the_labels_of_a_series_do_not_make_it_a_table():
+    assert Field(pd.Series({"column_names": 1, "columns": 2})).values.tolist() == [1, 2]
+
+
+def test_a_refused_column_is_not_called_a_table():
+    with pytest.raises(SchemaError, match=r"^field 'x': its type is 'pandas\.interval'"):
+        MultiDataSet({"x": pd.cut([1, 2], 2)})
+
+
 def test_plain_columns_are_not_copied():
     values = np.arange(6.0)
     for column in (

@@ -188,3 +188,32 @@ def test_the_gaps_of_netcdf_need_no_attribute(tmp_path):
     with h5py.File(path := tmp_path / "data.nc", "w") as file:
         file.create_dataset("x", (2,), "f4", fillvalue=9.969209968386869e36)[0] = 3
     assert mds.read_arrays(path, features="x") == x(np.float32([3, 0]), mask=[True, False])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fill"), [("i2", -32767), (">i4", -2147483647), ("u8", 2**64 - 2)]
+)
+def test_the_gaps_of_netcdf_among_integers_are_named(tmp_path, dtype, fill):
+    with h5py.File(path := tmp_path / "gaps.nc", "w") as file:
+        file.create_dataset("x", (2,), dtype, fillvalue=fill)[0] = 1
+        file.create_dataset("whole", data=[1, 2], dtype=dtype, fillvalue=fill)
+        file.create_dataset("plain", data=[1, fill], dtype=dtype)
+    mds.read_arrays(path, features=["whole", "plain"])
+    with pytest.warns(UserWarning, match=f"has the fill value {fill}, which netCDF"):
+        assert mds.read_arrays(path, features="x").features[0].tolist() == [1, fill]
+
+
+@pytest.mark.parametrize(("flag", "first"), [("true", 200), ("True", 200), ([1, 2], -56)])
+def test_bounds_are_unsigned_along_with_the_values(tmp_path, flag, first):
+    with h5py.File(path := tmp_path / "bytes.nc", "w") as file:
+        file["x"] = np.int8([-56, 3])
+        bounds = np.int8([0, -6] if first > 0 else [-99, 99])
+        file["x"].attrs.update(_Unsigned=flag, valid_range=bounds)
+    assert mds.read_arrays(path, features="x").features[0].tolist() == [first, 3]
+
+
+def test_matlab_text_of_32_bits(tmp_path):
+    with h5py.File(path := tmp_path / "text.mat", "w") as file:
+        file["x"] = np.uint32([[0x1F600], [97]])
+        file["x"].attrs["MATLAB_class"] = "char"
+    assert mds.read_arrays(path, features="x").features[0].tolist() == ["\U0001f600a"]

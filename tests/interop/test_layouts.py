@@ -59,6 +59,8 @@ def test_a_header_above_named_labels(write, header):
         "NOUN\tdog\nDET\tthe\nNOUN\tcat\n",
         "a\t1 2\nb\t3\n",
         "01\t5\n02\t6\n",
+        "class1\tgood day\nclass2\tsee you\n",
+        "10\ta b\n1.0e+01\tc d\n",
     ],
 )
 def test_ordinary_labels_raise_no_doubt(write, content):
@@ -109,6 +111,8 @@ def test_a_count_line(write, saved):
     [
         ("2 3\n4 5\n", {"2": [3], "4": [5]}),
         ("1 1\nsun 5\n", {"sun": [5]}),
+        ("2 2\n\x85 1 2\nb 3 4\n", {"\x85": [1, 2], "b": [3, 4]}),
+        ("utt1 1 2\n", {"utt1": [1, 2]}),
         ("2 1\nthe 1\n\ufeffthe 2\n", {"the": [1], "\ufeffthe": [2]}),
         (
             "km 1\n\xa0km 2\n\u3000 3\nx\x85y 4\n",
@@ -160,6 +164,11 @@ def test_doubts_about_vectors(write, content, doubt):
 def test_a_header_above_classes(write):
     with pytest.warns(UserWarning, match="'utt_id speaker', looks like a header"):
         mds.read_vectors(write("a 1.5\n"), labels=write("utt_id speaker\na ann\n", "classes"))
+
+
+def test_numbered_keys_and_classes_are_no_header(write):
+    data = mds.read_vectors(write("utt1 1.5\n"), labels=write("utt1 spk1\n", "classes"))
+    assert data.fields["label"].classes == ("spk1",)
 
 
 def test_a_repeated_kaldi_key(write):

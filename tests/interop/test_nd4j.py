@@ -312,7 +312,7 @@ def test_a_large_lazy_set_is_never_held_whole(tmp_path):
 @pytest.mark.parametrize("values", [["a"], [1j], np.zeros(1, "M8[s]"), np.zeros((1,) * 33)])
 def test_what_nd4j_has_no_type_for_is_refused_before_writing(values):
     target = io.BytesIO()
-    with pytest.raises(mds.SchemaError, match=r"field 'bad': ND4J holds .*leave it out"):
+    with pytest.raises(mds.SchemaError, match=r"field 'bad': ND4J holds .*name only the others"):
         mds.write_nd4j(mds.MultiDataSet({"good": [1], "bad": values}), target)
     assert target.getvalue() == b""
 

@@ -1,5 +1,6 @@
 """The schema that several schemas merge to."""
 
+import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -8,7 +9,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from mds.core.dtypes import BOOL, DType, dtype_name, kind, to_python, widest
-from mds.core.errors import SchemaError, concerning, worded
+from mds.core.errors import SchemaError, Worded, concerning, worded
 from mds.core.field import TimeAxis, declare_time_axes, pad_bytes
 from mds.core.schema import Classes, Column, FieldSchema, Schema, Shape
 
@@ -77,13 +78,17 @@ def _mismatch(
     )
 
 
+def _in_python(step: str, call: str) -> Worded:
+    return worded(f"{step} {{}}with {call}", "", "in Python ")
+
+
 def _resolve_field(inputs: Sequence[_Input], time_axis: int | None, promote: bool) -> FieldSchema:
-    _agree(inputs, "the role", lambda f: f.role, "move it with .replace()")
+    _agree(inputs, "the role", lambda f: f.role, _in_python("move it", ".replace()"))
     _agree(
         inputs,
         "the layout",
         lambda f: f"ragged (depth {f.depth})" if f.depth else "dense",
-        "make them alike, with .padded() or mds.Ragged.from_rows",
+        _in_python("make them alike,", ".padded() or mds.Ragged.from_rows"),
     )
     shape = _resolve_shape(inputs, time_axis)
     dtype = _resolve_dtype(inputs, "the dtype", lambda f: f.dtype, promote)
@@ -119,17 +124,28 @@ def _mask_dtype(field: FieldSchema) -> DType:
 
 def _resolve_shape(inputs: Sequence[_Input], time_axis: int | None) -> Shape:
     first = inputs[0].field
-    if first.depth:
-        way_out = "the items of a Ragged must agree in shape"
-    elif time_axis is None:
-        way_out = "if the axis that differs is time, declare it with {} to have it padded"
-        if len(first.shape) != 2:
-            way_out += " (by the field's name, as one number serves only rank 3)"
-        way_out = worded(way_out, "time_axis=", "--time-axis")
-    else:
-        way_out = f"only time_axis={time_axis} is padded, so the other axes must agree"
-    _agree(inputs, "the shape", lambda f: f.column, way_out, lambda f: _without(f.shape, time_axis))
+    for other in inputs[1:]:
+        if _without(other.field.shape, time_axis) != _without(first.shape, time_axis):
+            way_out = _way_to_one_shape(first, other.field, time_axis)
+            _mismatch(inputs[0], other, "the shape", lambda f: f.column, way_out)
     return tuple(map(max, zip(*(each.field.shape for each in inputs), strict=True)))
+
+
+def _way_to_one_shape(one: FieldSchema, other: FieldSchema, time_axis: int | None) -> str:
+    if one.depth:
+        return "the items of a Ragged must agree in shape"
+    if len(one.shape) != len(other.shape):
+        return "give them the same number of axes"
+    if time_axis is not None:
+        return f"only time_axis={time_axis} is padded, so the other axes must agree"
+    axis, *more = (n for n in one.axes if one.shape[n - 1] != other.shape[n - 1])
+    if more:
+        return "only a time_axis is padded, so all axes but one must agree"
+    return worded(
+        "if the axis that differs is time, have it padded: pass {}",
+        f"time_axis={ {one.name: axis} } here, or where the set is made",
+        f"--time-axis {shlex.quote(f'{one.name}={axis}')}",
+    )
 
 
 def _without(shape: Shape, time_axis: int | None) -> tuple[int | None, ...]:
@@ -144,9 +160,14 @@ def _resolve_dtype(
         dtype = dtype_of(other.field)
         common = widest([merged, dtype])
         if common is None or (dtype != first and not promote and kind(dtype) not in "USTO"):
-            way_out = "cast one with .astype()"
+            cast = "mds.Ragged.from_rows(rows, dtype)" if other.field.depth else ".astype()"
+            way_out = _in_python("cast one", cast)
             if common is not None:
-                way_out = worded(way_out + ", or pass {} to widen", "promote=True", "--promote")
+                way_out = worded(
+                    "{} to widen",
+                    f"{way_out}, or merge with promote=True",
+                    f"{way_out.in_shell}, or pass --promote",
+                )
             _mismatch(inputs[0], other, what, lambda f: dtype_name(dtype_of(f)), way_out)
         merged = common
     return merged

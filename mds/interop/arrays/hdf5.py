@@ -9,15 +9,24 @@ from typing import Any
 import numpy as np
 
 from mds.core.dtypes import Array, DType, require_storable, to_array
-from mds.core.errors import FormatError, SchemaError, import_extra
+from mds.core.errors import FormatError, LockedError, SchemaError, import_extra
 from mds.core.ragged import Values, nest
 from mds.core.rows import offsets_of
 from mds.interop.arrays import matlab
 from mds.interop.arrays.container import Found, fixed_width, unsupported
+from mds.interop.arrays.packed import AMBIGUOUS_FILL
 from mds.interop.streams import claimed_bytes
 
 _MOST_SOFT_LINKS = 16  # As in the HDF5 library.
 _NETCDF_FILL = 9.969209968386869e36  # What it fills gaps with, unless `_FillValue` says otherwise.
+_NETCDF_INTEGER_FILLS = {
+    "int16": 1 - 2**15,
+    "int32": 1 - 2**31,
+    "int64": 2 - 2**63,
+    "uint16": 2**16 - 1,
+    "uint32": 2**32 - 1,
+    "uint64": 2**64 - 2,
+}
 _MATLAB_INTERNALS = ("#refs#", "#subsystem#")
 
 
@@ -26,7 +35,10 @@ class Hdf5:
         self._h5py = import_extra("h5py", "hdf5")
         with suppress(ImportError):
             importlib.import_module("hdf5plugin")  # It gives HDF5 more filters.
-        self._file = self._h5py.File(path, "r")
+        try:
+            self._file = self._h5py.File(path, "r")
+        except BlockingIOError:
+            raise LockedError("another program has it open for writing", "close it there") from None
 
     def names(self) -> list[str]:
         names: list[str] = []
@@ -54,6 +66,9 @@ class Hdf5:
             raise
         if dataset.dtype.kind == "f" and float(dataset.fillvalue) == _NETCDF_FILL:
             attributes.setdefault("_FillValue", _NETCDF_FILL)
+        fill = _NETCDF_INTEGER_FILLS.get(dataset.dtype.name)
+        if fill and "_FillValue" not in attributes and dataset.fillvalue == fill:
+            attributes[AMBIGUOUS_FILL] = fill  # Loud audio, for one, reaches it.
         return Found(values, _absent(dataset), attributes)
 
     def _values(self, dataset: Any, attributes: dict[str, Any]) -> Values:

@@ -43,9 +43,11 @@ def restored(stored: Array, attributes: Mapping[str, Any]) -> Array:
         values = (stored["real"] + 1j * stored["imag"]).T
     else:
         values = stored.T
-    if name == "char":  # Each row is one text, in UTF-16.
-        rows = np.moveaxis(values, 1, -1).astype("<u2")
-        texts = [rows[row].tobytes().decode("utf-16-le") for row in np.ndindex(rows.shape[:-1])]
+    if name == "char":  # Each row is one text, in UTF-16 or, from hdf5storage, in UTF-32.
+        width = 4 if values.itemsize == 4 else 2
+        rows = np.moveaxis(values, 1, -1).astype(f"<u{width}")
+        codec = f"utf-{8 * width}-le"
+        texts = [rows[row].tobytes().decode(codec) for row in np.ndindex(rows.shape[:-1])]
         return np.array(texts, str).reshape(rows.shape[:-1])
     return values != 0 if name == "logical" else values
 

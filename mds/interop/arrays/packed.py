@@ -13,26 +13,21 @@ from mds.core.ragged import Ragged, nest, unnest
 Warn: TypeAlias = Callable[[str, str], None]
 """Takes what is odd about the array, and the way out."""
 
-AMBIGUOUS_FILL = "the fill value of a Zarr v2 array that xarray may have written"
+AMBIGUOUS_FILL = "a fill value that its writer did not choose, and that may be a real value"
 """An attribute of our own making."""
 
 _FILLS = ("_FillValue", "missing_value")
-_NUMBERS = (*_FILLS, "scale_factor", "add_offset", "valid_min", "valid_max", "valid_range")
+_BOUNDS = ("valid_min", "valid_max", "valid_range")
+_NUMBERS = (*_FILLS, *_BOUNDS, "scale_factor", "add_offset")
 
 
 def unpack(stored: Array, attributes: Mapping[str, Any], warn: Warn) -> Unpacked:
     """The values that the stored ones stand for. A convention that is not applied is warned of."""
     numbers = {name: np.ravel(attributes[name]) for name in _NUMBERS if name in attributes}
     if stored.dtype.kind in "US":
-        present = _present(
-            stored,
-            [
-                fill.astype(stored.dtype.kind)
-                for name, fill in numbers.items()
-                if name in _FILLS and fill.dtype.kind in "US" and all(fill)
-            ],
-        )
-        return Unpacked(stored, present)
+        fills = (numbers[name] for name in _FILLS if name in numbers)
+        texts = [fill for fill in fills if fill.dtype.kind in "US" and all(fill)]
+        return Unpacked(stored, _present(stored, [t.astype(stored.dtype.kind) for t in texts]))
     if stored.dtype.kind not in "iufc":
         return Unpacked(stored)
     for name, value in numbers.items():
@@ -44,15 +39,7 @@ def unpack(stored: Array, attributes: Mapping[str, Any], warn: Warn) -> Unpacked
                 "apply it yourself",
             )
             return Unpacked(stored)
-    if attributes.get("_Unsigned") in ("true", "false") and stored.dtype.kind in "iu":
-        kind = "u" if attributes["_Unsigned"] == "true" else "i"
-        stored = stored.astype(f"{kind}{stored.itemsize}")
-        numbers = {
-            name: value.astype(stored.dtype)
-            if value.dtype.kind in "iu" and name in _FILLS
-            else value
-            for name, value in numbers.items()
-        }
+    stored, numbers = _with_meant_sign(stored, numbers, str(attributes.get("_Unsigned")).lower())
     present = _present(stored, [numbers[name] for name in _FILLS if name in numbers])
     _warn_of_the_rest(stored if present is None else stored[present], numbers, attributes, warn)
     values = _scaled(stored, numbers)
@@ -69,6 +56,22 @@ def unpack_ragged(stored: Ragged, attributes: Mapping[str, Any], warn: Warn) -> 
         )
         present = None
     return Unpacked(nest(levels, values), None if present is None else nest(levels, present))
+
+
+def _with_meant_sign(
+    stored: Array, numbers: dict[str, Array], is_unsigned: str
+) -> tuple[Array, dict[str, Array]]:
+    """Fill values and bounds of the stored type have the wrong sign too."""
+    if is_unsigned not in ("true", "false") or stored.dtype.kind not in "iu":
+        return stored, numbers
+    dtype = np.dtype(f"{'u' if is_unsigned == 'true' else 'i'}{stored.itemsize}")
+    recast = {
+        name: value.astype(dtype)
+        for name, value in numbers.items()
+        if (name in _FILLS and value.dtype.kind in "iu")
+        or (name in _BOUNDS and value.dtype.name == stored.dtype.name)
+    }
+    return stored.astype(dtype), numbers | recast
 
 
 def _present(stored: Array, fills: list[Array]) -> Array | None:
@@ -102,9 +105,10 @@ def _warn_of_the_rest(
             "has values outside its valid_range, valid_min or valid_max",
             "mask them if they stand for gaps",
         )
-    if attributes.get(AMBIGUOUS_FILL) and (stored == 0).any():
+    if (fill := attributes.get(AMBIGUOUS_FILL)) is not None and (stored == fill).any():
         warn(
-            "has the fill value 0, which xarray takes for a gap, and which is read as 0",
+            f"has the fill value {fill}, which netCDF or xarray takes for a gap, and which is "
+            "read as a number",
             "mask it if it is one",
         )
     units = str(attributes.get("units"))

@@ -15,6 +15,7 @@ from mds.core.dtypes import require_storable
 from mds.core.errors import CorruptFileError, FormatError, LimitError, SchemaError
 from mds.interop.arrays.container import Found, fixed_width, unsupported
 from mds.interop.arrays.packed import AMBIGUOUS_FILL
+from mds.interop.paths import OPEN_IT
 from mds.interop.streams import FETCH_AGAIN, claimed_bytes
 from mds.storage.zarr.manifest import ATTRIBUTE, ROOT
 
@@ -34,7 +35,7 @@ class PlainZarr:
     def __init__(self, path: Path) -> None:
         self._path = path
         if (path / ROOT).is_file() and ATTRIBUTE in _parse(path / ROOT).get("attributes", {}):
-            raise FormatError("it is a set that mds saved", "read it with mds.load or mds.open")
+            raise FormatError("it is a set that mds saved", OPEN_IT)
         if _array_document(path):
             raise FormatError(
                 "it is one array, not a group",
@@ -97,7 +98,7 @@ def _attributes(array: Any, document: Any) -> dict[str, Any]:
         if array.fill_value != 0 or "scale_factor" in attributes:
             attributes.setdefault("_FillValue", array.fill_value)
         else:
-            attributes[AMBIGUOUS_FILL] = True
+            attributes[AMBIGUOUS_FILL] = 0
     elif array.dtype.kind in "fc" and (fill := attributes.get("_FillValue")):
         with suppress(ValueError, TypeError):  # If it is not base64, it stays as it is.
             parts = [base64.b64decode(part, validate=True) for part in np.ravel(fill).tolist()]

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from mds.core.arguments import checked
 from mds.core.display import printable
-from mds.core.errors import FormatError, SchemaError, concerning, warn
+from mds.core.errors import FormatError, SchemaError, concerning, warn, worded
 from mds.core.field import Field, TimeAxis, mask_with_nulls
 from mds.core.foreign import Unpacked
 from mds.core.ragged import Ragged
@@ -19,7 +19,7 @@ from mds.interop.arrays.container import Container, Found, decoding
 from mds.interop.arrays.hdf5 import Hdf5
 from mds.interop.arrays.npz import Npz
 from mds.interop.arrays.plain_zarr import PlainZarr
-from mds.interop.paths import local_path
+from mds.interop.paths import OPEN_IT, local_path
 from mds.storage.io.targets import PathLike
 
 Choice: TypeAlias = str | Mapping[str, str] | Iterable[str]
@@ -27,10 +27,11 @@ Choice: TypeAlias = str | Mapping[str, str] | Iterable[str]
 _NAMES_SHOWN = 40
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _OTHER_READERS = {
-    b"\x93NUMPY": "np.load",
-    b"MATLAB 5": "scipy.io.loadmat",
-    b"CDF": "xarray",
-    b"\x89MDS": "mds.load",
+    b"\x93NUMPY": "read it with np.load",
+    b"MATLAB 5": "read it with scipy.io.loadmat",
+    b"CDF": "read it with xarray",
+    b"PAR1": worded("read it with {}", "mds.read_table", "`mds import table`"),
+    b"\x89MDS": OPEN_IT,
 }
 
 
@@ -107,7 +108,7 @@ def _kind_of_file(path: Path) -> type[Npz | Hdf5]:
             if file.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC:
                 return Hdf5
     readers = (reader for magic, reader in _OTHER_READERS.items() if start.startswith(magic))
-    way_out = next((f"read it with {each}" for each in readers), "pass one, or a Zarr folder")
+    way_out = next(readers, "pass one, or a Zarr folder")
     raise FormatError(f"it is not an npz or HDF5 file: byte 0 starts {start!r}", way_out)
 
 

@@ -170,8 +170,8 @@ def check_holds(column: Column) -> None:
         raise SchemaError(
             f"ND4J holds bools, integers and floats on up to {MAX_RANK} axes, not {column}",
             worded(
-                "convert the field, or leave it out with {}",
-                "ds.replace or mds.open(fields=...)",
+                "convert the field, or name only the others in {}",
+                "mds.open(ds, fields=...)",
                 "--field",
             ),
         )

@@ -32,6 +32,7 @@ from mds.interop.nd4j.arrays import (
 from mds.interop.nd4j.java_writing import STREAM_MAGIC
 from mds.interop.nd4j.scanner import Scanner, damaged
 from mds.interop.nd4j.writing import METADATA_MARKER
+from mds.interop.paths import OPEN_IT
 from mds.storage.io.targets import Target, to_location
 
 _Arrays: TypeAlias = dict[str, SavedArray]
@@ -45,11 +46,11 @@ _DATASET_PARTS = (
     *_LISTS,
 )
 _OTHER_FILES = {
-    b"PK\x03\x04": "it is a zip, such as a saved model; unpack it and read an array from it",
-    b"\x89MDS": "it is an .mds file; read it with mds.load",
-    b"\x93NUMPY": "it is an .npy file; pass np.load(path) to mds.MultiDataSet",
-    b"\x00\x0aNORMALIZER": "it is a saved normaliser, which holds no examples",
-    STREAM_MAGIC: "it is a serialised Java object; in Java, write the set with its save method",
+    b"PK\x03\x04": ("it is a zip, such as a saved model", "unpack it and read an array from it"),
+    b"\x89MDS": ("it is an .mds file", OPEN_IT),
+    b"\x93NUMPY": ("it is an .npy file", "pass np.load(path) to mds.MultiDataSet"),
+    b"\x00\x0aNORMALIZER": ("it is a saved normaliser, which holds no examples", None),
+    STREAM_MAGIC: ("it is a serialised Java object", "in Java, write the set with its save method"),
 }
 _PARTS_SHOWN = 20
 
@@ -114,10 +115,9 @@ def _scan(scanner: Scanner) -> tuple[_Arrays, list[str]]:
         )
         return _scan_dataset(scanner)
     hints = (hint for magic, hint in _OTHER_FILES.items() if head.startswith(magic))
-    unknown = "it is of another kind or cut short; for other data, see `mds import --help`"
-    raise FormatError(
-        f"no ND4J set or array starts at byte 0 ({head[:20]!r}): {next(hints, unknown)}"
-    )
+    unknown = "it is of another kind or cut short", "for other data, see `mds import --help`"
+    kind, remedy = next(hints, unknown)
+    raise FormatError(f"no ND4J set or array starts at byte 0 ({head[:20]!r}): {kind}", remedy)
 
 
 def _scan_part(scanner: Scanner, name: str) -> SavedArray:

@@ -1,5 +1,6 @@
 """A column or a whole table of another library, as the values of one field."""
 
+import re
 import sys
 from contextlib import suppress
 from importlib.util import find_spec
@@ -18,7 +19,7 @@ from mds.core.dtypes import (
     is_string,
     widest,
 )
-from mds.core.errors import SchemaError, concerning
+from mds.core.errors import SchemaError, concerning, problem_of, reword
 from mds.core.field import Field
 from mds.core.foreign import Unpacked
 from mds.dataset.sets import DataSet
@@ -37,7 +38,12 @@ def unpack(data: Any, keeps_classes: bool) -> Unpacked:
     converted = _by_numpy(data)
     if converted is not None and all(_is_plain(each, converted) for each in columns.values()):
         return Unpacked(converted)
-    fields = dict(from_table({name: _readable(each) for name, each in columns.items()}).fields)
+    try:
+        fields = dict(from_table({name: _readable(each) for name, each in columns.items()}).fields)
+    except SchemaError as error:
+        if table is None:  # The user gave no table, and no such name.
+            reword(error, re.sub(r"^the table: (.*?)column 'values': ", r"\1", problem_of(error)))
+        raise
     if table is None and list(fields) == ["values"]:
         exact = _single(fields["values"], keeps_classes)
     else:
@@ -54,7 +60,7 @@ def _columns_of(data: Any) -> dict[str, Any] | None:
         data = data.to_frame(index=False, allow_duplicates=True)
     if pandas and isinstance(data, pandas.DataFrame):
         pairs = list(data.items())
-    elif hasattr(data, "column_names"):
+    elif hasattr(type(data), "column_names"):  # A Series has its labels as attributes.
         pairs = list(zip(data.column_names, data.columns, strict=True))
     elif hasattr(type(data), "get_columns"):
         pairs = [(column.name, column) for column in data.get_columns()]

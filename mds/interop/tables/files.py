@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from mds.core.display import natural_order
-from mds.core.errors import CorruptFileError, FormatError, SchemaError, warn
+from mds.core.errors import CorruptFileError, FormatError, SchemaError, warn, worded
+from mds.interop.paths import OPEN_IT
 from mds.storage.io import atomic, globs
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile
@@ -18,11 +19,20 @@ _IN_FOLDER = re.compile(
 )
 _ELSE_IN_FOLDER = re.compile(r"[^._].*\.json(\.gz|\.xz)?", re.I)
 _FORMATS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow stream"}
+_ARRAYS = "mds.read_arrays", "`mds import arrays`"
 _OTHERS = {
-    b"\x89MDS": ("an .mds file", "open it with mds.open"),
+    b"\x89MDS": ("an .mds file", OPEN_IT),
+    b"\x89HDF": ("an HDF5 file", worded("read it with {}", *_ARRAYS)),
+    b"\x93NUMPY": ("an .npy file", "pass np.load(path) to mds.MultiDataSet"),
     b"\x28\xb5\x2f\xfd": ("compressed with zstd", "unpack it with `zstd -d`"),
     b"BZh": ("compressed with bzip2", "unpack it with `bzip2 -d`"),
-    b"PK\x03\x04": ("a zip file", "name its files, as in zip://*.jsonl::file:///path/all.zip"),
+    b"PK\x03\x04": (
+        "a zip file",
+        worded(
+            "name its files, as in zip://*.jsonl::file:///path/all.zip, or read npz with {}",
+            *_ARRAYS,
+        ),
+    ),
 }
 _BUFFER_BYTES = 4 << 20
 

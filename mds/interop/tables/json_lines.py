@@ -1,6 +1,7 @@
 """JSON Lines: an object on each line."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,11 +13,7 @@ from mds.interop.tables.files import TableFile
 from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS
 from mds.interop.tables.rows import Rows
 
-_CSV = worded(
-    "read it with {}",
-    "mds.from_table(pandas.read_csv(path)), or polars.read_csv",
-    "Python: mds.from_table(pandas.read_csv(path), out=...)",
-)
+_DOCUMENT = re.compile(r"\{$|\[\s*(\{|\]|$)")  # A list of anything but objects holds no rows.
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -51,15 +48,26 @@ def groups(file: TableFile, meter: Meter) -> Iterator[Rows]:
         warn(f"{name} holds no rows; if it should, the job that wrote it failed")
 
 
+def _in_python(table: str, rest: str = "") -> str:
+    return worded(
+        "read it with {}" + rest,
+        f"mds.from_table({table})",
+        f"Python: mds.from_table({table}, out=...)",
+    )
+
+
 def _row(line: str, is_first: bool) -> dict[str, Any]:
     text = line.strip()
-    if is_first and (text[0] == "[" or text == "{"):
+    if is_first and _DOCUMENT.match(text):
         raise FormatError(
             "it is one JSON document, not an object on each line",
-            "read it with mds.from_table(json.load(file))",
+            _in_python("json.load(file)", ", or with the part that holds the rows"),
         )
-    if is_first and text[0] != "{" and any(separator in text for separator in ",;\t"):
-        raise FormatError("it looks like CSV, not JSON Lines", _CSV)
+    if is_first and text[0] not in "{[" and text.count(sep := max(",;\t", key=text.count)):
+        option = "" if sep == "," else f", sep={sep!r}"
+        raise FormatError(
+            "it looks like CSV, not JSON Lines", _in_python(f"pandas.read_csv(path{option})")
+        )
     try:
         row = _decode(text)
     except FormatError:

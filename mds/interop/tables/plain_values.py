@@ -106,7 +106,7 @@ def elements(values: list[Any], dtype: DType) -> Any:
         wrong = (n for n in integers if abs(n) > 2**53 and (abs(n) >= 2**1023 or float(n) != n))
     for number in wrong:
         raise SchemaError(
-            f"its other values make it {dtype}, which cannot hold the integer {number!r:.40}",
+            f"its values make it {dtype}, which cannot hold the integer {number!r:.40}",
             "convert the column to floats or to text yourself",
         )
     return np.array(values, dtype)

@@ -105,7 +105,8 @@ def malformed(what: str, problem: object) -> CorruptFileError:
 
 def damaged(problem: str) -> CorruptFileError:
     return CorruptFileError(
-        problem, "restore it from a copy, or save the rows that are intact with `mds recover`"
+        problem,
+        "restore it from a copy, or try `mds recover`, which needs a manifest that is still whole",
     )
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import msgspec
 
-from mds.core.errors import CorruptFileError, SchemaError, concerning, problem_of
+from mds.core.errors import CorruptFileError, SchemaError, concerning, problem_of, worded
 from mds.core.merge.schema import resolve
 from mds.core.pickling import picklable
 from mds.core.schema import Schema
@@ -88,8 +88,7 @@ class ShardManifest:
         body = bytes(envelope.set)
         if _digest(body) != envelope.checksum:
             raise CorruptFileError(
-                "the manifest fails its checksum, so it was damaged, edited or reformatted",
-                "restore it from a copy, or pass a list of the shards' paths to mds.reshard",
+                "the manifest fails its checksum, so it was damaged, edited or reformatted"
             )
         requirements(body, "the manifest")
         found = parse(body, _Set, "the manifest")
@@ -126,11 +125,14 @@ def read_manifest(folder: Location, limits: Limits, name: str = NAME) -> ShardMa
         try:
             return ShardManifest.decode(data, limits)
         except CorruptFileError as error:
-            raise CorruptFileError(
-                problem_of(error),
-                "restore it from a copy, try `mds recover` on the folder, or pass a list of the "
-                "shards' paths to mds.reshard",
-            ) from None
+            has_spare = name != SPARE and folder.child(SPARE).exists()
+            recover = "try `mds recover` on the folder, " * has_spare
+            remedy = worded(
+                f"restore it from a copy, {recover}or pass a list of the shards' paths to {{}}",
+                "mds.reshard",
+                "`mds reshard`",
+            )
+            raise CorruptFileError(problem_of(error), remedy) from None
 
 
 def committed_subfolder(folder: Location, limits: Limits) -> str | None:

@@ -19,7 +19,7 @@ from mds.storage.shards.manifest import (
     shard_name,
 )
 
-_WAY_OUT = "restore it from a copy, or write the shard set again"
+_WAY_OUT = "restore it from a copy, write the shard set again, or save the rest with `mds recover`"
 
 
 class MissingShardError(CorruptFileError, FileNotFoundError):

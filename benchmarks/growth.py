@@ -15,6 +15,14 @@ with mds.Writer('{folder}/set.mds', sync=False) as writer:
         writer.append(batches[number % 51])
         writer.commit()
 """
+ROWS = """
+ds = tokens({size} * 0.532)
+column = noise(len(ds), np.int64)
+ds = ds.replace(features={{'n': column, 'id': np.arange(len(ds))}})
+ds.save('{folder}/set.mds', sync=False)
+keyed = mds.MultiDataSet({{'id': np.arange(len(ds))[::-1], 'x': column}})
+ds = mds.open('{folder}/set.mds')
+"""
 SMALL_BATCHES = "batches = [wide(60_000, 10 + steps) for steps in range(51)]"
 
 # For each case: what is not measured, and what is.
@@ -47,6 +55,20 @@ CASES = {
         """,
         "mds.read_table('{folder}/set.parquet', out='{folder}/out.mds', sync=False)",
     ),
+    **{
+        f"{name}, 1 or 10 million rows": (ROWS, work)
+        for name, work in {
+            "filter": "ds.filter(lambda batch: batch.features['n'] > 50, fields='n')",
+            "sort": "ds.sort('n')",
+            "unique, by tokens": "ds.unique('rows')",
+            "add a column": "ds.replace(features={{'more': column}})",
+            "join on a key": "ds.join(keyed, on='id')",
+            "map on 2 workers, the parent": "ds.map(lambda b: {{'x': b.features['n']}}, fields='n', "
+            "out='{folder}/out.mds', workers=2, sync=False)",
+            "plan packing": "ds.packed('rows', 2048)",
+            "stats of tokens": "ds.stats('rows')",
+        }.items()
+    },
     "merge of 16 files": (
         """
         for number, shard in enumerate(unequal_shards({size}, 16)):

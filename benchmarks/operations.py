@@ -79,9 +79,13 @@ def mapping(folder, size):
         AutoTokenizer.from_pretrained("google-bert/bert-base-uncased"),
         folder / "out.mds",
     )
+    fast = tokenizer.backend_tokenizer
     functions = {
         "word lengths": lambda texts: {"words": [list(map(len, text.split())) for text in texts]},
-        "BERT's tokenizer": lambda texts: dict(tokenizer(texts, truncation=True)),
+        "a tokenizer of tokenizers": lambda texts: {
+            "ids": [each.ids for each in fast.encode_batch(texts)]
+        },
+        "the same of transformers": lambda texts: dict(tokenizer(texts, truncation=True)),
     }
     for name, fn in functions.items():
         yield compare(

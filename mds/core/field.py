@@ -251,7 +251,11 @@ def _check_mask(field: FieldSchema, mask: Column, time_axis_may_follow: bool) ->
             return
         raise SchemaError(
             f"the per-step mask {mask} on {field.column} needs a time_axis",
-            worded("pass {}1 for [N, T, C] or 2 for [N, C, T]", "time_axis=", "--time-axis "),
+            worded(
+                "pass {} for [N, T, ...], or 2 for [N, C, T]",
+                f"time_axis={{{field.name!r}: 1}}",
+                f"--time-axis {field.name}=1",
+            ),
         )
     raise SchemaError(
         f"the mask {mask} does not fit {field.column} with time_axis={field.time_axis}",

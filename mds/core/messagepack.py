@@ -91,7 +91,9 @@ def encode_items(items: Iterable[Any]) -> Ragged:
     if is_table or isinstance(items, str | bytes | Set) or not isinstance(items, Iterable):
         raise SchemaError(
             f"metadata must be a list with one item per example, found a {type(items).__name__}",
-            "facts about the whole set go in attrs",
+            'pass its rows, as from .to_dict("records") or in polars .to_dicts()'
+            if hasattr(items, "columns")
+            else "facts about the whole set go in attrs",
         )
     data, lengths = bytearray(), list[int]()
     try:

@@ -51,7 +51,7 @@ def to_rows(index: Any, length: int) -> Rows:
     if isinstance(index, tuple) or rows.ndim != 1 or (rows.size and rows.dtype.kind not in "biu"):
         raise IndexError(
             "choose rows by an integer, a slice, or a flat list of integers or booleans, not "
-            f"{type(index).__name__} {index!r:.60}; for a field, use .features[name]"
+            f"{type(index).__name__} {index!r:.60}; for a field, use .features or .labels"
         )
     if rows.dtype.kind == "b":
         if len(rows) != length:

@@ -11,9 +11,11 @@ import numpy as np
 from mds.core.dtypes import TEXT, Array, Bytes, DType, Ints
 from mds.core.errors import SchemaError
 from mds.core.rows import offsets_of
+from mds.core.spans import gather, step_mask
 
 # Decoded, this much stays in the processor's cache.
 _CHECKED_BYTES = 32 << 10
+_MANY, _SHORT_BYTES, _TEXTS_AT_ONCE = 128, 100, 4096
 
 
 def _each(strings: Array) -> Iterator[bytes]:
@@ -39,8 +41,32 @@ def join(strings: Array) -> tuple[Ints, Bytes]:
 
 
 def split(offsets: Ints, data: Bytes, dtype: DType) -> Array:
-    """The inverse of `join`, as a flat array."""
-    return of_spans(np.ascontiguousarray(data), offsets[:-1], np.diff(offsets), dtype)
+    """The inverse of `join`, as a flat array. Text must be UTF-8."""
+    data, sizes = np.ascontiguousarray(data), np.diff(offsets)
+    is_short = len(sizes) > _MANY and len(data) < _SHORT_BYTES * len(sizes)
+    if dtype == TEXT and is_short and data.all():
+        return _short_texts(offsets, data, sizes)
+    return of_spans(data, offsets[:-1], sizes, dtype)
+
+
+def _short_texts(offsets: Ints, data: Bytes, sizes: Ints) -> Array:
+    """By way of a fixed width, which NumPy converts in one call. They must hold no NUL."""
+    width = min(int(sizes.max()), 3 * len(data) // len(sizes)) + 1
+    is_long, data = sizes > width, np.concatenate([data, np.zeros(width, np.uint8)])
+    texts = np.empty(len(sizes), np.dtypes.StringDType())
+    for first in range(0, len(sizes), _TEXTS_AT_ONCE):
+        some = slice(first, first + _TEXTS_AT_ONCE)
+        fixed = gather(data, offsets[:-1][some], width)
+        fixed *= (
+            step_mask(np.where(is_long[some], 0, sizes[some]), width).reshape(-1).view(np.uint8)
+        )
+        texts[some] = fixed.view(f"S{width}")
+    long = np.flatnonzero(is_long)
+    for row, start, stop in zip(
+        long.tolist(), offsets[long].tolist(), offsets[long + 1].tolist(), strict=True
+    ):
+        texts[row] = str(data.data[start:stop], "utf-8")
+    return texts
 
 
 def of_spans(buffer: Bytes, starts: Ints, sizes: Ints, dtype: DType) -> Array:

@@ -64,7 +64,7 @@ class Contents(ABC):
         """One item for each example, or `None`. Items are copies: change them with `replace`."""
         return Metadata(self._source) if self.schema.has_metadata else None
 
-    @computed
+    @property
     def attrs(self) -> Mapping[str, Any]:
         """Facts about the whole set."""
         return MappingProxyType(self.schema.attrs)

@@ -22,7 +22,7 @@ from mds.dataset.sets import DataSet, source_of
 
 D = TypeVar("D", bound=DataSet)
 
-# As in ND4J. It keeps a constant channel from being divided by zero.
+# As in ND4J, a channel with no more spread than this counts as constant.
 _LEAST_SCALE = 1e-5
 
 
@@ -147,7 +147,7 @@ def _fitted(ds: DataSet, field: FieldSchema, kind: str, axis: Axes) -> _Scaling:
             "mask them, or leave their rows out with filter",
         )
     shape = [None if each in axes else size for each, size in enumerate(_shape(field))]
-    scale = np.maximum(scale, _LEAST_SCALE)
+    scale = np.where(scale > _LEAST_SCALE, scale, 1 if kind == "standard" else _LEAST_SCALE)
     return _Scaling(shape, _time_axis(field), np.ravel(offset).tolist(), np.ravel(scale).tolist())
 
 

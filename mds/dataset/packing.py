@@ -110,7 +110,7 @@ def _sequence(source: Source, field: FieldSchema) -> _Dense:
     if not _is_sequence(field):
         raise SchemaError(
             f"field {field.name!r}, {field.column}, is not a sequence",
-            "make it a Ragged, or declare time_axis=1 for [N, T, C] or 2 for [N, C, T]",
+            "make it a Ragged, or a Field with time_axis=1 for [N, T, ...] or 2 for [N, C, T]",
         )
     return _dense(source, field)
 

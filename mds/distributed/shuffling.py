@@ -134,7 +134,7 @@ def _check_memory(total: int, memory: int) -> None:
         raise LimitError(
             f"{memory:,} bytes are too little to shuffle {format_bytes(total)} in two passes",
             worded(
-                f"give {{}} at least {needed:,} bytes ({format_bytes(needed)}), and more is faster",
+                f"give {{}} at least {needed:,} bytes; near that it is slow, so give all you can",
                 "memory=",
                 "--memory",
             ),

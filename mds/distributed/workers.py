@@ -9,9 +9,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, wait
 from contextlib import suppress
-from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from mds.core.cached import cached
 from mds.core.errors import SchemaError, WorkerDiedError
@@ -75,6 +74,34 @@ def _arrive(token: str, pickled: bytes | None) -> Shipped:
     return shipped
 
 
+class Failure:
+    """An error on its way to the caller, with its traceback, whether or not it pickles."""
+
+    def __init__(self, error: Exception | bytes | None, told: str = "") -> None:
+        self._error, self._told = error, told
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        assert isinstance(self._error, Exception)
+        told, pickled = "".join(traceback.format_exception(self._error)), None
+        with suppress(Exception):
+            pickled = cloudpickle.dumps(self._error)
+        return Failure, (pickled, told)
+
+    def raise_here(self) -> NoReturn:
+        if isinstance(self._error, Exception):
+            raise self._error
+        error: Exception = RuntimeError(self._told)
+        with suppress(Exception):  # As when its class needs two arguments.
+            error = pickle.loads(self._error or b"")
+        raise error from _WorkerTracebackError(f"\n{self._told}")
+
+
+class _WorkerTracebackError(Exception):
+    pass
+
+
 def results_in_order(
     tasks: Iterable[Callable[[], R]],
     workers: int,
@@ -86,9 +113,7 @@ def results_in_order(
         yield from _on_processes(tasks, workers, shipped)
     elif isinstance(executor, Executor):
         ahead = 2 * getattr(executor, "_max_workers", os.cpu_count() or 1)
-        yield from _in_order(
-            tasks, lambda task: executor.submit(_run, os.getpid(), task), ahead, _cancel
-        )
+        yield from _in_order(tasks, executor.submit, ahead, _cancel)
     elif executor == "ray":
         yield from _on_ray(tasks)
     else:
@@ -122,26 +147,6 @@ def _cancel(futures: list[Future[Any]]) -> None:
     wait([future for future in futures if not future.cancel()])
 
 
-def _run(caller: int | None, task: Callable[[], R]) -> R:
-    try:
-        return task()
-    except Exception as error:
-        if os.getpid() == caller or _survives_pickling(error):
-            raise
-        raise RuntimeError("".join(traceback.format_exception(error))) from None
-
-
-def _survives_pickling(error: Exception) -> bool:
-    """One that does not, as when its class needs two arguments, would break the whole pool."""
-    import cloudpickle
-
-    try:
-        pickle.loads(cloudpickle.dumps(error))
-    except Exception:
-        return False
-    return True
-
-
 def _on_processes(
     tasks: Iterable[Callable[[], R]], workers: int, shipped: Sequence[Shipped]
 ) -> Generator[R, None, None]:
@@ -159,7 +164,7 @@ def _on_processes(
     for each in shipped:
         each.is_installed = True
     try:
-        yield from _in_order(tasks, partial(pool.submit, _run, None), 2 * workers, len)
+        yield from _in_order(tasks, pool.submit, 2 * workers, len)
     finally:
         pool.shutdown(kill_workers=True)
 
@@ -181,7 +186,7 @@ def _end_with(parent: int) -> None:
 def _on_ray(tasks: Iterable[Callable[[], R]]) -> Generator[R, None, None]:
     ray = connected_ray()
     submit, ahead = (
-        partial(ray.remote(_run).remote, None),
+        ray.remote(lambda task: task()).remote,
         2 * max(1, int(ray.cluster_resources().get("CPU", 1))),
     )
     try:

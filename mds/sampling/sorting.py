@@ -1,12 +1,17 @@
 """Stable orders. NumPy's own stable sort is several times slower than its unstable one."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from mds.core.dtypes import Array, Bytes, Ints
 from mds.core.spans import gather
+from mds.core.threads import run_all
 
-# Below this many ties, Python sorts them faster than further passes of NumPy do.
-_FEW_TIES = 2000
+# Python sorts so few ties, or those this many bytes in, faster than further passes of NumPy do.
+_FEW_TIES, _DEEPEST = 200, 256
+# So many stay in the processor's cache from pass to pass.
+_CACHED_TIES = 1 << 15
 
 
 def stable_order(keys: Ints) -> Ints:
@@ -32,45 +37,86 @@ def ranks(values: Array) -> Ints:
     return np.unique(values, return_inverse=True)[1]
 
 
+class _Ties(NamedTuple):
+    """Strings in groups, within each of which the first `depth` bytes are the same."""
+
+    strings: Ints
+    starts_group: Array
+    depth: int
+
+    def halves(self) -> list["_Ties"]:
+        """Cut between two groups, if there are two."""
+        if len(edges := np.flatnonzero(self.starts_group)) < 2:
+            return [self]
+        cut = edges[1 + np.abs(edges[1:] - len(self.strings) // 2).argmin()]
+        return [
+            _Ties(self.strings[h], self.starts_group[h], self.depth)
+            for h in (slice(cut), slice(cut, None))
+        ]
+
+
 def string_ranks(offsets: Ints, data: Bytes) -> Ints:
     """As `ranks`, for strings by their bytes. Each pass sorts those still tied by a few more."""
-    data = np.concatenate([data, np.zeros(8, np.uint8)])
-    result = np.zeros(len(offsets) - 1, np.int64)
-    """For each string, how many are known to come before it."""
-    tied, groups, depth = np.arange(len(result)), np.zeros(len(result), np.uint64), 0
-    while len(tied) > _FEW_TIES:
-        # A key is the group of ties, then the next bytes, then how many of them there are.
+    sorter, count = _StringSorter(offsets, data), len(offsets) - 1
+    large, small = [_Ties(np.arange(count), np.arange(count) == 0, 0)], []
+    while large:
+        ties = large.pop()
+        if len(ties.strings) <= _CACHED_TIES or ties.depth > _DEEPEST:
+            small.append(ties)
+        else:
+            halves = ties.halves()
+            large += halves if len(halves) > 1 else [sorter.refined(ties)]
+    run_all(sorter.finish, small)
+    return sorter.ranks
+
+
+class _StringSorter:
+    def __init__(self, offsets: Ints, data: Bytes) -> None:
+        self._offsets, self._data = offsets, np.concatenate([data, np.zeros(8, np.uint8)])
+        self.ranks = np.zeros(len(offsets) - 1, np.int64)
+        """For each string, how many are known to come before it."""
+
+    def refined(self, ties: _Ties) -> _Ties:
+        strings, groups = ties.strings, ties.starts_group.cumsum(dtype=np.uint64)
+        # A key is the group, then the next bytes, then in 3 bits how many of those there are.
         width = (61 - int(groups[-1]).bit_length()) // 8
-        starts = offsets[tied] + depth
-        taken = np.minimum(offsets[tied + 1] - starts, width).astype(np.uint64)
-        words = gather(data, starts, 8).view(">u8") >> np.uint64(64 - 8 * width)
+        starts = self._offsets[strings] + ties.depth
+        taken = np.minimum(self._offsets[strings + 1] - starts, width).astype(np.uint64)
+        words = gather(self._data, starts, 8).view(">u8") >> 64 - 8 * width
         absent = (width - taken) * 8
-        keys = (groups << np.uint64(8 * width) | words >> absent << absent) << np.uint64(3) | taken
-        order = keys.argsort()
-        tied, keys = tied[order], keys[order]
+        keys = (groups << 8 * width | words >> absent << absent) << 3 | taken
+        # Strings that are repeated stay tied to their ends, so later passes find little to move.
+        order = keys.argsort(
+            kind="stable" if 16 * (keys[1:] < keys[:-1]).sum() < len(keys) else None
+        )
+        strings, keys = strings[order], keys[order]
         is_first = np.append(True, keys[1:] != keys[:-1])
-        result[tied] += _run_starts(is_first) - _run_starts(
-            np.append(True, groups[1:] != groups[:-1])
+        gains = _run_starts(is_first) - _run_starts(ties.starts_group)
+        moved = np.flatnonzero(gains)
+        self.ranks[strings[moved]] += gains[moved]
+        goes_on = ~(is_first & np.append(is_first[1:], True)) & (keys & 7 == width)
+        return _Ties(strings[goes_on], is_first[goes_on], ties.depth + width)
+
+    def finish(self, ties: _Ties) -> None:
+        while len(ties.strings) > _FEW_TIES and ties.depth <= _DEEPEST:
+            ties = self.refined(ties)
+        strings, data = ties.strings, self._data.data
+        rests = map(
+            slice,
+            (self._offsets[strings] + ties.depth).tolist(),
+            self._offsets[strings + 1].tolist(),
         )
-        goes_on = ~(is_first & np.append(is_first[1:], True)) & (keys & np.uint64(7) == width)
-        tied, groups, depth = (
-            tied[goes_on],
-            is_first[goes_on].cumsum(dtype=np.uint64),
-            depth + width,
-        )
-    rests = map(slice, (offsets[tied] + depth).tolist(), offsets[tied + 1].tolist())
-    entries = sorted(
-        zip(
-            result[tied].tolist(),
-            (data[rest].tobytes() for rest in rests),
-            tied.tolist(),
+        entries = zip(
+            self.ranks[strings].tolist(),
+            (bytes(data[r]) for r in rests),
+            strings.tolist(),
             strict=True,
         )
-    )
-    places: dict[object, int] = {}
-    for place, (rank, rest, string) in enumerate(entries):
-        result[string] += places.setdefault((rank, rest), place) - places.setdefault(rank, place)
-    return result
+        places: dict[object, int] = {}
+        for place, (rank, rest, string) in enumerate(sorted(entries)):
+            self.ranks[string] += places.setdefault((rank, rest), place) - places.setdefault(
+                rank, place
+            )
 
 
 def _run_starts(is_first: Array) -> Ints:

@@ -125,6 +125,22 @@ def test_head(run):
     ]
 
 
+def test_head_chooses_rows(run):
+    def rows(options):
+        lines = run(f"head a.mds --field tokens {options}").out.splitlines()
+        return [int(line[4:]) for line in lines if line.startswith("row")]
+
+    assert rows("--row 7 --row -1 --key utt=u3 --key id=10") == [7, 11, 3, 10]
+    assert rows("--key speaker=bo -n 3") == [1, 4, 7]
+    assert "has 12 examples" in run("head a.mds --row 12", code=1).err
+    assert "no row has 'x' in 'id'" in run("head a.mds --key id=x", code=1).err
+    mds.MultiDataSet(
+        {"tokens": np.float32([1, 0.1]), "day": np.array([1, 0], "M8[D]")},
+        metadata=[{"k": "7"}, {"k": True}],
+    ).save("a.mds")
+    assert rows("--key tokens=0.1 --key day=1970-01-02 --key k=7 --key k=true") == [1, 0, 0, 1]
+
+
 def test_verify_goes_on_after_a_failure_and_names_the_rows(run, tiny_blocks):
     assert run("verify a.mds").out == "ok: 12 examples, no damage\n"
     assert run("verify a.mds --json").json()["ok"] is True

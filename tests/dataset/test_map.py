@@ -262,3 +262,21 @@ def test_a_killed_parent(tmp_path):
         assert mds.open(path).map(doubling(log), batch_size=5, out=out, resume=True) == DOUBLED
     assert log == [10, 15]
     assert sorted(tmp_path.iterdir()) == [path, out]
+
+
+@pytest.mark.filterwarnings("ignore:.*reusing")
+def test_quick_batches_travel_together_and_none_is_lost(tmp_path):
+    data, out, log = MultiDataSet({"n": np.arange(600)}), tmp_path / "out.mds", []
+    with ThreadPoolExecutor(2) as pool, pytest.raises(ZeroDivisionError, match="on rows 500-501"):
+        data.map(doubling(fails_at=501), batch_size=2, out=out, executor=pool)
+    assert len(next(tmp_path.glob(".*/*.jsonl")).read_text().splitlines()) < 250
+    result = data.map(doubling(log), batch_size=2, out=out, resume=True)
+    assert result == MultiDataSet({"twice": 2 * np.arange(600)})
+    assert log == list(range(500, 600, 2))
+
+
+@pytest.mark.parametrize(
+    "column", [[1, 2], [0.5, 2.0], [[1], []], [[2**63], [1]], [True, False], np.ones((2, 3), ">i2")]
+)
+def test_columns_are_as_from_table_makes_them(column):
+    assert NUMBERS.map(lambda batch: {"x": column}) == mds.from_table({"x": column})

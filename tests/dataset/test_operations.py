@@ -132,9 +132,11 @@ def test_find(held):
 def test_text_sorts_by_its_bytes(values, descending):
     values += [each + each[:9] for each in values] + values
     expected = sorted(range(len(values)), key=lambda n: values[n].encode(), reverse=descending)
-    for few in (0, 6):
+    for few, deepest in ((0, 99), (3, 99), (0, 7)):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(sorting, "_FEW_TIES", few)
+            patch.setattr(sorting, "_DEEPEST", deepest)
+            patch.setattr(sorting, "_CACHED_TIES", 6)
             assert numbers(numbered(text(*values)).sort("x", descending=descending)) == expected
 
 

@@ -205,3 +205,22 @@ def test_nd4j_takes_its_own_placeholder_for_a_mask_in_a_new_jvm(java, tmp_path):
     java("Report", tmp_path)
     report = json.loads((tmp_path / "multi-masks.bin.json").read_bytes())
     assert report["features_masks"][0] == {"type": "FLOAT", "shape": [1], "values": [-1]}
+
+
+def test_normalizers_agree_on_masked_series(java, tmp_path):
+    def series(rows, constant):
+        mask = (np.arange(9) < random.randint(1, 10, (rows, 1))).astype(float)
+        x, y = random.normal(5, 3, (2, rows, 3, 9)) * mask[:, None]
+        x[:, 0] = constant * mask
+        return mds.MultiDataSet([x, x[..., 0] + 1], [y], [mask, None], [mask], time_axis=2)
+
+    random = np.random.RandomState(0)
+    train, test = series(20, constant=2), series(7, constant=2.001)
+    with warnings.catch_warnings(action="ignore"):  # The gap among the masks is filled with ones.
+        mds.write_nd4j(train, tmp_path / "train.bin")
+        mds.write_nd4j(test, tmp_path / "test.bin")
+    java("Normalizers", tmp_path)
+    for kind in ("standard", "minmax"):
+        ours = mds.Normalizer.fit(train, train.fields, kind=kind)(test)
+        for name, field in reported(tmp_path / f"{kind}.json").fields.items():
+            np.testing.assert_allclose(ours.fields[name].values, field.values, rtol=1e-6, atol=1e-9)

@@ -209,3 +209,25 @@ def test_a_task_with_no_items_takes_the_others_type(ray, tmp_path):
     written = written[written.features["id"].argsort()]
     assert written.features["boxes"] == mds.Ragged.from_rows([[], [], [0], [0]])
     assert b'"itemless-parts"' in (tmp_path / "mds-shards.json").read_bytes()
+
+
+def test_map_goes_on_after_an_error_and_a_killed_worker(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    options, marks = {"storage_options": bucket.options}, str(tmp_path)
+    lazy = mds.reshard(speech(40), f"{bucket.url}/in", shards=3, **options)
+
+    def counted(batch):
+        first = batch.labels["id"][0]
+        if first in (10, 30) and not os.path.exists(mark := f"{marks}/{first}"):
+            os.mkdir(mark)
+            os.kill(os.getpid(), signal.SIGKILL) if first == 10 else int("thirty")
+        return {"count": batch.features["tokens"].lengths}
+
+    options |= {"batch_size": 5, "out": f"{bucket.url}/out.mds", "executor": "ray"}
+    with pytest.raises(ValueError, match=r"(?s)thirty.*on rows 30-34"):
+        lazy.map(counted, **options)
+    with pytest.warns(UserWarning, match="reusing 6 of 8 batches"):
+        result = lazy.map(counted, resume=True, **options)
+    assert result == mds.MultiDataSet({"count": np.arange(40) % 4})
+    assert (tmp_path / "10").exists()
+    assert list((tmp_path / "cache/mds").iterdir()) == []

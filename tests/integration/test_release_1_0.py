@@ -102,3 +102,10 @@ def test_it_reads_every_other_set(release, tmp_path):
     expected["boxes.mds"] = data.fingerprint()
     code = f"for name in {list(expected)}: print(mds.load(path + '/' + name).fingerprint())"
     assert release(code, tmp_path).split() == list(expected.values())
+
+
+def test_it_reads_attrs_that_were_set_later(release, tmp_path):
+    mds.MultiDataSet([1, 2]).save(path := tmp_path / "set.mds")
+    with mds.Writer(path, "a") as writer:
+        writer.set_attrs({"rate": 8})
+    assert release("mds.verify(path); print(mds.load(path).attrs)", path) == "{'rate': 8}"

@@ -1,16 +1,17 @@
 """The results of a `map` so far, in a hidden folder that outlives a kill.
 
 It holds an `.mds` file for each form of result, and a log. The log's first line says what is being
-mapped. Each further line says where one batch's rows are, and is written once they are committed.
+mapped. Each further line says where a result's rows are, and is written once they are committed.
 """
 
 import json
 import os
 import pickle
-from contextlib import suppress
+from contextlib import closing, suppress
+from itertools import takewhile
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import xxhash
 
@@ -35,6 +36,15 @@ from mds.storage.read.stored import Stored
 from mds.storage.save import Destination
 
 
+class _Place(NamedTuple):
+    """Where the result of some batches is."""
+
+    file: str
+    start: int
+    stop: int
+    batches: int
+
+
 class Checkpoint:
     def __init__(
         self, destination: Destination, source: Source, batch_size: int, resume: bool
@@ -47,13 +57,12 @@ class Checkpoint:
         }
         self._resume, self._log = resume, self._folder / "log.jsonl"
         self._lock = FileLock(f"{self._folder}.lock.tmp")
-        self._forms, self._places = Forms(), list[tuple[str, int, int]]()
-        """For each batch, a file's name and the ends of its rows there."""
+        self._forms, self._places = Forms(), list[_Place]()
         self._open: tuple[str, GrowingFile] | None = None
 
     @property
     def batches(self) -> int:
-        return len(self._places)
+        return sum(place.batches for place in self._places)
 
     def __enter__(self) -> Self:
         try:
@@ -102,30 +111,25 @@ class Checkpoint:
                     f"resume: {what} is not as it was when {self._name} was begun{change}",
                     "pass what was passed then, or run without resume to start again",
                 )
-        files = {name: self._if_intact(name) for name in {name for name, _, _ in entries[1:]}}
-        for name, start, stop in entries[1:]:
-            if (file := files[name]) is None or stop > file.length:
-                break
-            self._places.append((name, start, stop))
-        for name, file in files.items():
-            if file is None:
-                atomic.remove(str(self._folder / name))
-        for place in {place[0]: place for place in self._places if place[2] > place[1]}.values():
-            file = files[place[0]]
-            assert file is not None
-            self._forms.admit(materialize(Selection(file, range(*place[1:]))))
-            file.close()
+        lengths = {path.name: self._intact_rows(path.name) for path in self._folder.glob("*.mds")}
+        places = (_Place(*entry) for entry in entries[1:])
+        self._places = list(takewhile(lambda each: each.stop <= lengths.get(each.file, -1), places))
+        for name, start, stop, _ in {each.file: each for each in self._places}.values():
+            with closing(self._opened(name)) as file:
+                self._forms.admit(materialize(Selection(file, range(start, stop))))
 
-    def _if_intact(self, name: str) -> Source | None:
-        with suppress(MdsError, FileNotFoundError):
-            (file := self._opened(name)).verify(Meter())
-            return file
-        return None
+    def _intact_rows(self, name: str) -> int:
+        """A file that is damaged is removed, and counts as -1."""
+        with suppress(MdsError), closing(self._opened(name)) as file:
+            file.verify(Meter())
+            return file.length
+        atomic.remove(str(self._folder / name))
+        return -1
 
     def _opened(self, name: str) -> Source:
         return Finder(Session(None)).open(LocalLocation(str(self._folder / name)))[0]
 
-    def add(self, part: Source) -> None:
+    def add(self, part: Source, batches: int) -> None:
         name = f"{xxhash.xxh3_64_hexdigest(repr(self._forms.admit(part)).encode())}.mds"
         with naming_os_errors(str(self._folder)):
             if self._open is None or self._open[0] != name:
@@ -138,7 +142,7 @@ class Checkpoint:
             file = self._open[1]
             file.append(part)
             file.commit()
-            place = name, file.rows - part.length, file.rows
+            place = _Place(name, file.rows - part.length, file.rows, batches)
             with self._log.open("a") as log:
                 log.write(f"{json.dumps(place)}\n")
         self._places.append(place)
@@ -151,13 +155,14 @@ class Checkpoint:
     def finish(self, destination: Destination) -> None:
         self._close_file()
         runs: list[tuple[str, int, int]] = []
-        for name, start, stop in self._places:
+        for name, start, stop, _ in self._places:
             if runs and (runs[-1][0], runs[-1][2]) == (name, start):
                 start = runs.pop()[1]
             runs.append((name, start, stop))
         files = {name: self._opened(name) for name in {name for name, _, _ in runs}}
         try:
-            destination.save(united([Selection(files[name], range(*ends)) for name, *ends in runs]))
+            parts = [Selection(files[name], range(*ends)) for name, *ends in runs]
+            destination.save(united(parts))
         finally:
             for file in files.values():
                 file.close()

@@ -1,28 +1,34 @@
 """One call of `map`: its batches, where they run, and where their results go."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from mds.core.errors import ArgumentError, concerning, warn
+from mds.core.errors import ArgumentError, warn
 from mds.core.progress import Meter, Progress
-from mds.core.rows import Rows, ceil_divide, in_steps, pick
-from mds.core.sources.base import Source, to_copy
+from mds.core.rows import ceil_divide, pick
+from mds.core.sources.base import Source
 from mds.core.sources.copying import materialize
-from mds.core.sources.memory import Memory, read_batch
+from mds.core.sources.memory import Memory
 from mds.core.sources.merging import merged
 from mds.core.sources.selection import excerpt
+from mds.core.sources.streaming import total_bytes
 from mds.dataset.mapping.checkpoint import Checkpoint
-from mds.dataset.mapping.results import Forms, to_source, united
+from mds.dataset.mapping.results import Forms, united
+from mds.dataset.mapping.task import Outcome, run_batches
 from mds.dataset.operations.filtering import naming_rows
 from mds.distributed.executors import ExecutorChoice
 from mds.distributed.workers import Shipped, results_in_order
-from mds.storage.layout.limits import Limits, within_load_limit
+from mds.storage.layout.limits import Limits, check_gathered
 from mds.storage.open import Finder
 from mds.storage.read.session import Session
 from mds.storage.save import Destination
+
+# Quick batches go to a worker several at a time, since each trip costs a millisecond or two. A kill
+# loses the tasks under way, so a task is also a small share of what is done.
+_TASK_SECONDS, _TASKS_DONE = 0.05, 16
 
 
 @dataclass(frozen=True)
@@ -39,17 +45,22 @@ class Job:
         if self.workers and self.executor is not None:
             raise ArgumentError("workers and executor both say where fn runs", "give one")
 
+    @property
+    def _is_local(self) -> bool:
+        return not self.workers and self.executor is None
+
     def in_memory(self, limits: Limits, resume: bool) -> Memory:
         if resume:
             raise ArgumentError("resume=True goes on with a file", "pass out= too")
-        forms, parts = Forms(), []
-        with closing(self._results(0)) as results:
-            for rows, part in zip(
-                self._batches(0), within_load_limit(results, limits), strict=True
-            ):
-                with naming_rows("map", rows):
-                    forms.admit(part)
-                parts.append(part)
+        forms, parts, size = Forms(), [], 0
+
+        def keep(part: Source, batches: int) -> None:
+            nonlocal size
+            check_gathered(limits, size := size + total_bytes(part))
+            forms.admit(part)
+            parts.append(part)
+
+        self._run(0, keep)
         return materialize(united(parts))
 
     def to_file(self, destination: Destination, limits: Limits, resume: bool) -> Source:
@@ -60,44 +71,62 @@ class Job:
                     f"{destination.location.name}: reusing {done:,} of {total:,} batches",
                     "if fn has changed since, run without resume",
                 )
-            with closing(self._results(done)) as results:
-                for rows, part in zip(self._batches(done), results, strict=True):
-                    with naming_rows("map", rows):
-                        checkpoint.add(part)
+            self._run(done, checkpoint.add)
             checkpoint.finish(destination)
         return merged(Finder(Session(limits)).open(destination.location))
 
-    def _batches(self, first: int) -> Iterator[Rows]:
-        return in_steps(range(first * self.batch_size, self.source.length), self.batch_size)
-
-    def _results(self, first: int) -> Generator[Source, None, None]:
+    def _run(self, skipped: int, keep: Callable[[Source, int], None]) -> None:
+        """Hand each result to `keep`, in order, with the number of batches that it is of."""
+        rows, size = range(self.source.length)[skipped * self.batch_size :], self.batch_size
         meter = Meter(self.progress, self.source.length)
-        meter.advance(first * self.batch_size)
-        fn, (base, base_rows) = Shipped((self.fn, self.to_set), "fn"), self.source.as_selection()
-        whole = Shipped(base, "the set")
-        is_here = not self.workers and self.executor is None
-        # A worker that is sent all of a lazy set opens its files once, not for each batch.
-        sends_all = is_here or (
-            all(leaf.table is None for leaf in base.leaves()) and (self.workers or whole.is_small())
-        )
+        meter.advance(self.source.length - len(rows))
+        pace = _Pace(rows, size, is_fixed=self._is_local)
+        with closing(self._outcomes(pace)) as outcomes:
+            while rows:
+                with naming_rows("map", rows[:size]):
+                    results, seconds, failure = next(outcomes)
+                for part, batches in results:
+                    with naming_rows("map", rows[:size]):
+                        keep(part, batches)
+                    meter.advance(len(rows[: batches * size]))
+                    rows = rows[batches * size :]
+                if failure:
+                    with naming_rows("map", rows[:size]):
+                        failure.raise_here()
+                pace.note(sum(batches for _, batches in results), seconds)
 
-        def task(rows: Rows) -> Callable[[], Source]:
+    def _outcomes(self, spans: Iterable[range]) -> Generator[Outcome, None, None]:
+        base, base_rows = self.source.as_selection()
+        fn, whole = Shipped((self.fn, self.to_set), "fn"), Shipped(base, "the set")
+        # A worker that is sent all of a lazy set opens its files once, not for each task.
+        is_lazy = all(leaf.table is None for leaf in base.leaves())
+        sends_all = self._is_local or (is_lazy and (self.workers or whole.is_small()))
+
+        def task(rows: range) -> Callable[[], Outcome]:
             if sends_all:
-                return partial(_apply, fn, whole, pick(base_rows, rows))
-            return partial(_apply, fn, excerpt(self.source, rows), range(len(rows)))
+                return partial(run_batches, fn, whole, pick(base_rows, rows), self.batch_size)
+            return partial(
+                run_batches, fn, excerpt(self.source, rows), range(len(rows)), self.batch_size
+            )
 
-        tasks, shipped = map(task, self._batches(first)), [fn, whole] if sends_all else [fn]
-        with closing(results_in_order(tasks, self.workers, self.executor, shipped)) as results:
-            for rows in self._batches(first):
-                with naming_rows("map", rows):
-                    part = next(results)
-                yield part
-                meter.advance(len(rows))
+        shipped = [fn, whole] if sends_all else [fn]
+        return results_in_order(map(task, spans), self.workers, self.executor, shipped)
 
 
-def _apply(fn: Shipped, source: Source | Shipped, rows: Rows) -> Source:
-    function, to_set = fn.value
-    own: Source = source.value if isinstance(source, Shipped) else source
-    result = function(to_set(read_batch(own, to_copy(own, rows), pad=False)))
-    with concerning("what fn returned"):
-        return to_source(result)
+class _Pace:
+    """The rows of each task."""
+
+    def __init__(self, rows: range, batch_size: int, is_fixed: bool) -> None:
+        self._rows, self._batch_size, self._is_fixed = rows, batch_size, is_fixed
+        self._done, self._batches = 0, 1
+
+    def note(self, batches: int, seconds: float) -> None:
+        self._done += batches
+        fitting = int(_TASK_SECONDS * batches / max(seconds, 1e-6))
+        self._batches = 1 if self._is_fixed else max(1, min(fitting, self._done // _TASKS_DONE))
+
+    def __iter__(self) -> Iterator[range]:
+        rest = self._rows
+        while rows := rest[: self._batches * self._batch_size]:
+            rest = rest[len(rows) :]
+            yield rows

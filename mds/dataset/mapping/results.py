@@ -5,18 +5,21 @@ numbers where a later one has fractions.
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from mds.core import foreign, ragged
 from mds.core.changes import Cast
-from mds.core.dtypes import INT64, dtype_name, of_any_width
+from mds.core.dtypes import INT64, dtype_name, of_any_width, to_array
 from mds.core.errors import concerning
-from mds.core.field import Field, assemble, pad_bytes
+from mds.core.field import Field, assemble, column_of, pad_bytes
+from mds.core.rows import offsets_of
 from mds.core.schema import FieldSchema, Schema
-from mds.core.sources.base import Source
+from mds.core.sources.base import Source, Table
 from mds.core.sources.copying import materialize
 from mds.core.sources.memory import Memory, blank_rows, check_unaltered, no_rows
 from mds.core.sources.merging import merged
@@ -36,12 +39,42 @@ def to_source(result: Any) -> Memory:
     if isinstance(result, Operations):
         source = result._source
     elif isinstance(result, Mapping):
+        if plain := _of_plain_numbers(result):
+            return plain
         source = _of_columns(result)
     else:
         with concerning(f"a {type(result).__name__}", "return a dict of columns, or a set"):
             source = foreign.from_table(result)._source
     check_unaltered(source)
     return materialize(source)
+
+
+def _of_plain_numbers(columns: Mapping[Any, Any]) -> Memory | None:
+    """The usual result, such as a tokenizer's, without the work of a table. Otherwise None."""
+    fields, table = [], Table()
+    for name, column in columns.items():
+        if not (type(name) is str and name.isidentifier()) or (values := _numbers(column)) is None:
+            return None
+        fields.append(field := FieldSchema(name, "feature", *column_of(values)))
+        table[field.values_key] = values
+    lengths = set(map(len, table.values()))
+    return Memory(Schema(tuple(fields)), lengths.pop(), table) if len(lengths) == 1 else None
+
+
+def _numbers(column: Any) -> ragged.Values | None:
+    if type(column) is np.ndarray:
+        return to_array(column.copy()) if column.ndim and column.dtype.kind in "biuf" else None
+    if type(column) is not list:
+        return None
+    types, levels = set(map(type, column)), []
+    if types == {list}:
+        levels = [offsets_of(np.fromiter(map(len, column), INT64, len(column)))]
+        types = set(map(type, column := list(chain.from_iterable(column))))
+    with suppress(OverflowError):
+        if types in ({int}, {float}):
+            items = np.fromiter(column, INT64 if int in types else _FLOAT64, len(column))
+            return ragged.wrap(items, levels[0]) if levels else items
+    return None
 
 
 def _of_columns(columns: Mapping[Any, Any]) -> Source:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping, Set, Sized
 from contextlib import suppress
 from dataclasses import is_dataclass
 from numbers import Number
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -184,4 +184,4 @@ def hashable(value: Any) -> Hashable:
         return frozenset((key, hashable(item)) for key, item in value.items())
     if not isinstance(value, str | bytes | Number | None) and not is_dataclass(value):
         raise SchemaError(f"a {type(value).__name__} cannot be compared", "give plain values")
-    return value
+    return cast(Hashable, value)

@@ -45,6 +45,8 @@ def _to_bools(result: Any, count: int) -> Array:
     if isinstance(result, np.ndarray) and hasattr(result, "filled") and result.dtype.kind == "b":
         result = result.filled(False)  # A row with no value passes no test.
     with concerning("what fn returned", remedy):
+        if isinstance(result, list) and set(map(type, result)) == {bool}:
+            result = np.frombuffer(bytes(result), np.bool_)  # Twice as fast as NumPy's own way.
         bools = to_array(result)
     if bools.dtype.kind != "b" or bools.shape not in ((count,), (count, 1)):
         raise SchemaError(

@@ -21,7 +21,7 @@ from mds.interop.tables.leaves import BATCH_BYTES, Batch, Choices
 from mds.storage.formats import FormatName
 from mds.storage.io.targets import PathLike, StorageOptions, Target, to_location
 from mds.storage.layout.codecs import BlockBytes, Compression
-from mds.storage.layout.limits import Limits, within_load_limit
+from mds.storage.layout.limits import Limits, check_gathered
 from mds.storage.save import Destination, optional_destination
 
 # What Python spends on a waiting batch, for each of its columns.
@@ -136,7 +136,12 @@ def _collected(
     converter = Converter(choices)
     parts = _gathered(map(converter.convert, batches))
     if destination is None:
-        whole = materialize(merged(list(within_load_limit(parts, limits or Limits()))))
+        kept, size = [], 0
+        for part in parts:
+            check_gathered(limits or Limits(), size := size + total_bytes(part))
+            kept.append(part)
+        whole = materialize(merged(kept))
+        del kept
         whole = Memory(converter.with_classes(whole.schema), whole.length, whole.table)
         in_order = Converted(whole, converter.with_sorted_classes(whole.schema))
         return in_memory(read(in_order, range(whole.length)))

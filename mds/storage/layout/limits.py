@@ -1,16 +1,13 @@
 """How much a file may ask of its reader."""
 
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 from mds.core.arguments import Amount, check
-from mds.core.errors import LimitError, problem_of, worded
+from mds.core.errors import LimitError, concerning, problem_of, worded
 from mds.core.pickling import picklable
 from mds.core.schema import Schema
-from mds.core.sources.base import Source
-from mds.core.sources.streaming import total_bytes
 from mds.storage.io import syscalls
 
 # From this size on, a commit, a store or a shard set holds a second copy of its manifest.
@@ -65,16 +62,10 @@ def check_limit(limits: Limits, name: str, found: int, what: str) -> None:
         )
 
 
-def within_load_limit(parts: Iterable[Source], limits: Limits) -> Iterator[Source]:
-    """The parts of a set that is gathered in memory, until they take too much of it."""
-    size = 0
-    for part in parts:
-        size += total_bytes(part)
-        try:
-            check_limit(limits, "load_bytes", size, "the size of the result so far")
-        except LimitError as error:
-            raise LimitError(problem_of(error), "pass out= to stream it to a file") from None
-        yield part
+def check_gathered(limits: Limits, size: int) -> None:
+    """For a result that is gathered in memory, a part at a time."""
+    with concerning("without out", "pass out= to stream it to a file"):
+        check_limit(limits, "load_bytes", size, "the size of the result so far")
 
 
 def check_schema(limits: Limits, schema: Schema) -> None:

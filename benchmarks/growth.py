@@ -63,7 +63,7 @@ CASES = {
             "unique, by tokens": "ds.unique('rows')",
             "add a column": "ds.replace(features={{'more': column}})",
             "join on a key": "ds.join(keyed, on='id')",
-            "map on 2 workers, the parent": "ds.map(lambda b: {{'x': b.features['n']}}, fields='n', "
+            "map, in the parent": "ds.map(lambda b: {{'x': b.features['n']}}, fields='n', "
             "out='{folder}/out.mds', workers=2, sync=False)",
             "plan packing": "ds.packed('rows', 2048)",
             "stats of tokens": "ds.stats('rows')",

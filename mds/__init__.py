@@ -20,6 +20,7 @@ __version__ = "1.0.0"
 
 __all__ = [
     "CorruptFileError",
+    "Feed",
     "Field",
     "FormatError",
     "LazyDataSet",
@@ -56,6 +57,7 @@ __all__ = [
 
 # Imported at first use, to keep `import mds` quick.
 _ON_DEMAND = {
+    "Feed": "mds.dataset.feeding.feed",
     "LazyDataSet": "mds.dataset.sets",
     "Limits": "mds.storage.layout.limits",
     "MultiDataSet": "mds.dataset.sets",
@@ -87,6 +89,7 @@ if _TYPE_CHECKING:
     from mds import ray as ray
     from mds import torch as torch
     from mds.dataset.api import diff, load, merge, open, recover, verify
+    from mds.dataset.feeding.feed import Feed
     from mds.dataset.normalizer import Normalizer
     from mds.dataset.packing import pack
     from mds.dataset.resharding import reshard

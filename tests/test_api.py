@@ -18,7 +18,11 @@ from mds.sampling.cursor import Resumable
 from tests.support import ROOT, speech
 
 PINNED = Path(__file__).with_name("api.txt")
-FRAMEWORKS = {"keras": "mds/keras.py", "ray": "mds/ray/__init__.py", "torch": "mds/torch.py"}
+FRAMEWORKS = {
+    "keras": "mds/keras/__init__.py",
+    "ray": "mds/ray/__init__.py",
+    "torch": "mds/torch/*.py",
+}
 # Users get these from a call, so their constructors are private.
 NEVER_BUILT = {"LazyDataSet", "Loader", "Batch", "Normalizer"}
 OPERATORS = {
@@ -113,7 +117,8 @@ def frameworks():
     for module, path in FRAMEWORKS.items():
         nodes = {
             ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name: node
-            for node in ast.parse((ROOT / path).read_text("utf-8")).body
+            for file in ROOT.glob(path)
+            for node in ast.parse(file.read_text("utf-8")).body
             if isinstance(node, ast.Assign | ast.ClassDef | ast.FunctionDef)
         }
         for name in ast.literal_eval(nodes["__all__"].value):

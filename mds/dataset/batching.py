@@ -43,12 +43,12 @@ def cursor(
     if shuffle and seed is None and world_size > 1:
         raise SchemaError("ranks must agree on each epoch's order", "give all of them one seed")
     windows = (
-        WindowShuffle.fitting(window_bytes, _row_bytes(source)) if shuffle == "blocks" else None
+        WindowShuffle.fitting(window_bytes, mean_row_bytes(source)) if shuffle == "blocks" else None
     )
     buckets = None
     if bucket_by is not None:
         scattered = shuffle and not windows
-        window = None if scattered else window_bytes // (batch_size * _row_bytes(source))
+        window = None if scattered else window_bytes // (batch_size * mean_row_bytes(source))
         buckets = Buckets.fitting(row_keys.lengths(source, bucket_by), window)
     used_seed = to_seed(seed) if shuffle else None
     schedule = Schedule(
@@ -62,7 +62,7 @@ def cursor(
     )
 
 
-def _row_bytes(source: Source) -> int:
+def mean_row_bytes(source: Source) -> int:
     """The mean size in memory, not in a file, so that equal sets get equal orders."""
     return max(1, total_bytes(source) // max(1, source.length))
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, overload
 
 from mds.core.arguments import checked
 from mds.core.cached import computed
+from mds.core.errors import SchemaError
 from mds.core.field import Field, assemble
 from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema
 from mds.core.sources.base import Source
@@ -69,6 +70,13 @@ class Contents(ABC):
         """Facts about the whole set."""
         return MappingProxyType(self.schema.attrs)
 
+    def to_dict(self) -> dict[str, Any]:
+        """Each field's values by its name, and each mask as `<name>_mask`."""
+        fields = self.schema.fields
+        return flattened(
+            {f.name: self._values(f) for f in fields}, {f.name: self._mask(f) for f in fields}
+        )
+
     @property
     def has_masks(self) -> bool:
         return any(field.mask is not None for field in self.schema.fields)
@@ -92,3 +100,17 @@ class Contents(ABC):
 
     def __len__(self) -> int:
         return self._source.length
+
+
+def flattened(values: Mapping[str, Any], masks: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for name, array in values.items():
+        flat[name] = array
+        if masks.get(name) is not None:
+            if f"{name}_mask" in values:
+                raise SchemaError(
+                    f"{name + '_mask'!r} names both a field and the mask of {name!r}",
+                    "rename the field",
+                )
+            flat[f"{name}_mask"] = masks[name]
+    return flat

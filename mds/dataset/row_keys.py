@@ -56,6 +56,13 @@ def lengths(source: Source, criterion: Any) -> Ints:
         return cast_exactly(given, INT64)
 
 
+def steps(source: Source, field: FieldSchema) -> Ints:
+    """Those of each row of a field with a time axis: all, or up to its mask's last valid one."""
+    if field.masks_steps:
+        return lengths(source, field.name)
+    return np.full(source.length, field.shape[(field.time_axis or 1) - 1])
+
+
 def ends(valid: Array) -> Ints:
     """For each row of `[N, T]` booleans, the number of steps up to its last true one."""
     found: Ints = (valid * np.arange(1, valid.shape[1] + 1)).max(axis=1, initial=0)

@@ -15,6 +15,9 @@ DATA = speech()
 ARRAYS = {"features": np.zeros((12, 2)), "labels": np.zeros(12)}
 NORMALIZER = mds.Normalizer.fit(DATA, "audio")
 GOOD = {
+    "Feed": {"data": DATA, "batch_size": 2},
+    "mds.Feed.load_state_dict": {"state": mds.Feed(DATA, 2).state_dict()},
+    "set_epoch": {"epoch": 1},
     "Field": {"values": [0, 1]},
     "Limits": {},
     "MultiDataSet": ARRAYS,
@@ -97,6 +100,7 @@ def test_a_wrong_argument_is_named(inputs, monkeypatch, name, parameter):
         "mds.MultiDataSet": lambda: DATA,
         "mds.LazyDataSet": lambda: mds.open(DATA),
         "mds.Writer": lambda: mds.Writer("new.mds"),
+        "mds.Feed": lambda: mds.Feed(DATA, 2),
         "mds.Normalizer": lambda: NORMALIZER,
         "Batches": lambda: DATA.batches(2),
     }

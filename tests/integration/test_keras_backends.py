@@ -52,3 +52,83 @@ def test_text_is_an_input():
         [0, 2, 0],
         [0, 0, 1],
     ]
+
+
+def counts_after_each_epoch(batches, shuffle):
+    """Each row moves a weight of its own by one."""
+    inputs, counts = {"x": keras.Input((120,), name="x")}, []
+    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Model(inputs, {"y": layer(inputs["x"])})
+    model.compile(keras.optimizers.SGD(4.0), "mae")
+    note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: counts.append(set(layer.get_weights()[0].round().flat)))
+    model.fit(batches, epochs=2, shuffle=shuffle, verbose=0, callbacks=[note])
+    return counts
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("is_feed", [False, True])
+@pytest.mark.parametrize("workers", [{}, {"workers": 2}, {"workers": 2, "use_multiprocessing": True}], ids=str)
+def test_each_row_comes_once_an_epoch(shuffle, is_feed, workers):
+    data = mds.MultiDataSet({"x": np.eye(120, dtype="f4")}, {"y": np.full((120, 1), 1e4, "f4")})
+    feed = mds.Feed(data, 4, transform=lambda batch, rng: batch.to_dict() if shuffle else batch)
+    batches = mds.keras.dataset(feed, **workers) if is_feed else mds.keras.dataset(data, 4, **OPTIONS, **workers)
+    assert counts_after_each_epoch(batches, shuffle) == [{1}, {2}]
+    assert feed.epochs_completed == 2 * is_feed
+
+
+def frames(lengths):
+    rows = mds.Ragged.from_rows([np.ones((n, 2), np.float32) for n in lengths])
+    return mds.MultiDataSet({"x": rows}, {"y": np.ones((len(lengths), 1), np.float32)})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda data, **options: mds.keras.dataset(data, 2, **options),
+        lambda data, **options: mds.keras.dataset(mds.Feed(data, 2, shuffle=False, pad_multiple=2), **options),
+        lambda data, **options: mds.keras.dataset(mds.Feed(data, max_tokens={"x": 9}, last="fill"), **options),
+    ],
+)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_first_two_batches_may_have_one_width(make, workers):
+    inputs = {"x": keras.Input((None, 2), name="x"), "x_mask": keras.Input((None,), dtype="bool", name="x_mask")}
+    summed = keras.ops.sum(inputs["x"] * keras.ops.cast(inputs["x_mask"], "float32")[..., None], axis=1)
+    model = keras.Model(inputs, {"y": keras.layers.Dense(1)(summed)})
+    model.compile("sgd", "mse")
+    batches = make(frames([3, 1, 2, 3, 5, 1]), inputs=["x", "x_mask"], workers=workers)
+    assert np.isfinite(model.fit(batches, epochs=2, verbose=0).history["loss"]).all()
+
+
+def test_a_feed_goes_on_at_its_epoch():
+    feed, alone = mds.Feed(DATA, 3), mds.Feed(DATA, 3)
+    alone.set_epoch(5)
+    expected = [batch.features["x"].tolist() for batch in alone]
+    alone.set_epoch(5)
+    next(iter(alone))
+    feed.load_state_dict(alone.state_dict())
+    with pytest.warns(UserWarning, match="epoch 5 starts again"):
+        assert [inputs["x"].tolist() for inputs, _ in mds.keras.dataset(feed)] == expected
+
+
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="it needs JAX")
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [
+        ({"batch_size": 16, "bucket_by": "x"}, 7),
+        ({"max_tokens": {"x": 1024}}, 8),
+        ({"max_tokens": {"x": 1024}, "last": "fill"}, 7),
+    ],
+    ids=str,
+)
+def test_jax_compiles_once_for_each_of_a_few_shapes(options, most):
+    import jax
+
+    @jax.jit
+    def step(x, x_mask, **_):
+        compiled.append(x.shape)
+        return (x.sum(axis=2) * x_mask).sum()
+
+    lengths, compiled = np.random.RandomState(0).randint(1, 220, 1600), []
+    feed = mds.Feed(frames(lengths), pad_multiple=32, **options)
+    assert sum(step(**batch.to_dict()) for _ in range(3) for batch in feed) == 6 * lengths.sum()
+    assert len(compiled) == len(set(compiled)) <= most

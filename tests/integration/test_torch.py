@@ -199,3 +199,72 @@ def test_strings_and_loss_masks_reach_both_loaders(tmp_path, workers):
     assert unpadded.features_masks["tokens"].values.tolist() == [0, 0.5, 1]
     (plain,) = DataLoader(mds.torch.Dataset(mds.open(data, fields=["text", "blob"])), 2)
     assert [list(each) for each in plain["features"].values()] == [["a\0", "é"], [b"\0", b"bc"]]
+
+
+def test_the_loader_of_a_set_warns_of_its_traps(monkeypatch):
+    loader = mds.torch.loader(speech(), 4)
+    with warnings.catch_warnings(action="error"):
+        next(iter(loader))
+        loader.load_state_dict(loader.state_dict())
+        next(iter(loader))
+    with pytest.warns(UserWarning, match=r"middle of its epoch.*mds\.Feed"):
+        assert len(list(loader)) == 1
+    monkeypatch.setattr("mds.torch.loaders.distributed_ranking", lambda: (1, 2))
+    with pytest.warns(UserWarning, match=r"torch\.distributed.*mds\.Feed"):
+        iter(loader)
+    with warnings.catch_warnings(action="error"):
+        iter(mds.torch.loader(speech(), 4, rank=1, world_size=2))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_workers": 2}, {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}],
+    ids=str,
+)
+def test_the_loader_of_a_feed_gives_its_batches_and_state(options, tmp_path):
+    def plain(batch):
+        return {name: values.tolist() for name, values in batch.to_dict().items()}
+
+    speech(30).save(path := tmp_path / "set.mds")
+    feed, alone = (mds.Feed(mds.open(path), 4, crop={"tokens": 2}, bucket_by="tokens") for _ in range(2))
+    loader = mds.torch.loader(feed, **options)
+    assert isinstance(loader, torch.utils.data.DataLoader)
+    assert (len(loader), len(loader.dataset)) == (8, 30)
+    for steps in (3, None, 1):
+        assert list(map(plain, islice(loader, steps))) == list(map(plain, islice(alone, steps)))
+        assert loader.state_dict() == feed.state_dict() == alone.state_dict()
+    copy = pickle.loads(pickle.dumps(mds.torch.loader(feed))) if options else loader
+    copy.load_state_dict(state := alone.state_dict())
+    alone.load_state_dict(state)
+    assert list(map(plain, copy)) == list(map(plain, alone))
+
+
+def test_a_transform_s_dict_becomes_tensors():
+    def flipped(batch, rng):
+        return {"audio": batch.features["audio"][:, ::-1], "names": batch.column("utt"), "count": 4}
+
+    (batch, *_) = mds.torch.loader(mds.Feed(speech(), 4, shuffle=False, transform=flipped))
+    assert torch.equal(batch["audio"], torch.from_numpy(speech().features["audio"][:4]).flip(1))
+    assert (batch["names"].tolist(), batch["count"]) == (["u0", "u1", "u2", "u3"], 4)
+
+
+def test_damage_in_a_worker_is_told_here(tmp_path):
+    speech().save(path := tmp_path / "set.mds", block_bytes=60)
+    flip(path, 70)
+    loader = mds.torch.loader(mds.Feed(mds.open(path), 4, on_damage="mask"), num_workers=2, collate_fn=mds.torch.Batch.to_dict)
+    with pytest.warns(UserWarning, match=r"masks its rows \[0\]"):
+        assert sum(batch["id_mask"].sum() for batch in loader) == 11
+
+
+def test_a_feed_s_options_are_its_own():
+    for options in ({"batch_size": 2}, {"shuffle": True}):
+        with pytest.raises(TypeError, match=f"{next(iter(options))} has no place here"):
+            mds.torch.loader(mds.Feed(speech(), 4), **options)
+
+
+def test_flat_examples():
+    dataset = mds.torch.Dataset(speech(), flat=True, metadata=True)
+    assert list(dataset[1]) == ["audio", "audio_mask", "tokens", "id", "speaker", "metadata"]
+    batch, expected = dataset.collate([dataset[1], dataset[3]]), speech()[[1, 3]].padded()
+    assert {k: v.tolist() for k, v in batch.to_dict().items()} == {k: v.tolist() for k, v in expected.to_dict().items()}
+    assert (list(batch.labels), batch.metadata) == (["id", "speaker"], [{"utt": "u1"}, {"utt": "u3"}])

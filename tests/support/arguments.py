@@ -13,12 +13,12 @@ FRAMEWORKS = ("mds.torch.", "mds.keras.", "mds.ray.")
 
 _FLAGS = {
     *("shuffle", "pad", "sync", "promote", "replace", "by_field", "normalize", "nested"),
-    *("non_blocking", "use_multiprocessing", "descending", "resume"),
+    *("non_blocking", "use_multiprocessing", "descending", "resume", "flat"),
 }
 _COUNTS = {
     *("batch_size", "n", "epochs", "rank", "world_size", "window_bytes", "shards", "memory"),
     *("seed", "steps", "workers", "num_workers", "max_queue_size", "shard_rows"),
-    *("block_bytes", "k", "size", "stride", "length"),
+    *("block_bytes", "k", "size", "stride", "length", "epoch", "pad_multiple"),
 }
 _WORDS = {
     "mode",
@@ -31,6 +31,7 @@ _WORDS = {
     "missing",
     "overlong",
     "kind",
+    "on_damage",
 }
 # A comparison with anything else is False, as `==` is.
 _TAKE_ANYTHING = {"mds.LazyDataSet.equals other", "mds.MultiDataSet.equals other"}

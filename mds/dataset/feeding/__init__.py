@@ -1,0 +1,1 @@
+"""`Feed`: from its options to a plan, and from the plan's rows to batches."""

@@ -1,0 +1,156 @@
+"""`Feed`: the batches of a whole training run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal
+
+from mds.core.arguments import Amount, Count, Positive, Seed, checked
+from mds.core.errors import ArgumentError, SchemaError, concerning
+from mds.core.messagepack import checked_text
+from mds.core.sources.base import Access, Source
+from mds.core.sources.memory import read_batch
+from mds.core.sources.merging import merged
+from mds.core.threads import ordered_map
+from mds.dataset.batching import Shuffle
+from mds.dataset.feeding.planning import Order
+from mds.dataset.feeding.reading import DamageWatch, Reader
+from mds.dataset.feeding.shapes import Shapes
+from mds.dataset.prefetch import prefetched
+from mds.dataset.sets import DataSet, in_memory, source_of
+from mds.sampling.feeding.bookmark import Bookmark, EpochIterator, Task, tasks_of
+from mds.sampling.feeding.plan import Last, Stint
+
+
+class Bookmarked:
+    """What a feed and its loader share."""
+
+    _bookmark: Bookmark
+
+    @property
+    def epochs_completed(self) -> int:
+        """The number of the epoch that is under way or comes next."""
+        return self._bookmark.place.epoch
+
+    @checked
+    def set_epoch(self, epoch: Count) -> None:
+        """Choose the epoch of the next iteration. That of a state just loaded keeps its place."""
+        self._bookmark.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch consumed, as plain JSON. All ranks have the same."""
+        return self._bookmark.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration go on from a state, on any number of ranks and workers."""
+        self._bookmark.restore(state)
+
+
+class Feed(Bookmarked):
+    """Batches for any number of ranks, which resume exactly. Each iteration is the next epoch.
+
+    Args:
+        data: A set, or a dict of sets by name.
+        batch_size: The rows of a batch on each rank. Beside `max_tokens`, the most.
+        max_tokens: `{field: n}`: a batch's rows times its padded width is at most `n`.
+        shuffle, bucket_by: As in `batches`.
+        weights: Each set's share of the rows, by name.
+        balance: A column whose values are drawn equally often.
+        crop: `{field: n}`: at most `n` steps, from a random start if shuffled.
+        pad: Whether ragged fields are padded; or for some of them, a width or False.
+        pad_multiple: Round widths up to this, so that a compiler sees few shapes.
+        transform: `fn(batch, rng)` returns the batch to use, or a dict of arrays.
+        last: To give all ranks as many steps, `"repeat"` the fewest rows, `"drop"` a short step, or
+            `"fill"` it with rows whose masks are zero.
+        on_damage: `"mask"` turns damaged rows into such rows, with a warning.
+        rank, world_size: By default one process, or under the torch loader `torch.distributed`'s.
+    """
+
+    _described_as = "a Feed"
+
+    @checked
+    def __init__(
+        self,
+        data: DataSet | Mapping[str, DataSet],
+        batch_size: Positive | None = None,
+        *,
+        max_tokens: Mapping[str, Positive] | None = None,
+        shuffle: Shuffle = True,
+        seed: Seed = 0,
+        weights: Mapping[str, Amount] | None = None,
+        balance: Any = None,
+        bucket_by: Any = None,
+        crop: Mapping[str, Positive] | None = None,
+        pad: bool | Mapping[str, Positive | bool] = True,
+        pad_multiple: Positive = 1,
+        transform: Callable[[Any, Any], Any] | None = None,
+        last: Last = "repeat",
+        on_damage: Literal["error", "mask"] = "error",
+        rank: Count | None = None,
+        world_size: Positive | None = None,
+    ) -> None:
+        if (rank is None) != (world_size is None) or (rank or 0) >= (world_size or 1):
+            raise ArgumentError(
+                f"rank is {rank} and world_size {world_size}",
+                "give both, with the rank from 0, or neither",
+            )
+        self._ranking = None if rank is None or world_size is None else (rank, world_size)
+        sources = _by_name(data)
+        with concerning("data"):
+            whole = merged(list(sources.values()), names=[repr(name) for name in sources])
+        shapes = Shapes.of(whole, crop or {}, pad, pad_multiple)
+        order = Order(
+            batch_size, max_tokens or {}, shuffle, seed, weights, balance, bucket_by, last
+        )
+        self._bookmark = order.bookmark(sources, whole, shapes)
+        self._reader = Reader(
+            whole, shapes, transform, seed, bool(shuffle), last == "fill", on_damage == "mask"
+        )
+        self._watch = DamageWatch()
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return self._bookmark.steps(self._own_ranking()[1])
+
+    def __iter__(self) -> Iterator[Any]:
+        return EpochIterator(self._bookmark, self._own_ranking, self._read)
+
+    def _own_ranking(self) -> tuple[int, int]:
+        return self._ranking or (0, 1)
+
+    def _read(self, stints: Iterator[Stint], rank: int) -> Iterator[Any]:
+        reader, source = self._reader, self._reader.source
+        if reader.is_plain and not reader.transform:
+            rows = (each.batch(step, rank) for each in stints for step in range(each.steps))
+            if source.access == Access.MEMORY:
+                return (in_memory(read_batch(source, each, reader.pads)) for each in rows)
+            return map(in_memory, prefetched(source, [rows], reader.pads))
+        return self._read_tasks(tasks_of(stints, range(rank, rank + 1)))
+
+    def _read_tasks(self, tasks: Iterator[Task]) -> Iterator[Any]:
+        reader, process = self._reader, os.getpid()
+        threads = int(reader.source.access != Access.MEMORY)
+        for spot, batch, damage in ordered_map(
+            lambda task: (task.spot, *reader.read(task)), tasks, threads, patience=0
+        ):
+            self._watch.note(damage)
+            yield reader.transformed(batch, spot)
+            if os.getpid() != process:  # A forked child has no thread, so it must start anew.
+                return
+
+
+def refuse_beside_feed(batch_size: int | None, options: Mapping[str, Any]) -> None:
+    for name in [*["batch_size"] * (batch_size is not None), *options]:
+        raise ArgumentError(
+            f"a Feed decides its own batches, so {name} has no place here",
+            "give such options to mds.Feed",
+        )
+
+
+def _by_name(data: DataSet | Mapping[str, DataSet]) -> dict[str, Source]:
+    if isinstance(data, DataSet):
+        return {"": source_of(data)}
+    if not data:
+        raise SchemaError("data is an empty dict", "give at least one set")
+    return {checked_text(name): source_of(each) for name, each in data.items()}

@@ -1,0 +1,83 @@
+"""The endless order in which one source's rows are drawn: lap after lap, each without repeats."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mds.core.dtypes import Array, Ints
+from mds.core.rows import offsets_of
+from mds.sampling import orders
+from mds.sampling.feeding.permutation import hashed, permuted
+from mds.sampling.partial_orders import WindowShuffle
+from mds.sampling.sorting import stable_order
+
+
+@dataclass(eq=False)
+class Laps:
+    length: int
+    key: int | None
+    """`None` keeps the rows in order."""
+
+    def rows(self, start: int, count: int) -> Ints:
+        """Those of `count` draws from draw `start` on."""
+        lap, first = divmod(start, self.length)
+        positions = np.arange(first, first + count, dtype=np.int64)
+        if first + count <= self.length:
+            return self._at(positions, np.array([lap]))
+        return self._at(positions % self.length, lap + positions // self.length)
+
+    def _at(self, positions: Ints, laps: Ints) -> Ints:
+        if self.key is None:
+            return positions
+        return permuted(positions, self.length, hashed(self.key, laps))
+
+    def chances(self) -> Array | None:
+        """Each row's share of the draws, unless all have the same."""
+        return None
+
+
+@dataclass(eq=False)
+class BlockLaps(Laps):
+    windows: WindowShuffle
+    _latest: tuple[int, Ints] | None = field(default=None, init=False)
+
+    def _at(self, positions: Ints, laps: Ints) -> Ints:
+        rows = np.empty_like(positions)
+        for lap in np.unique(laps).tolist():
+            own = slice(None) if len(laps) == 1 else laps == lap
+            rows[own] = self._lap(lap)[positions[own]]
+        return rows
+
+    def _lap(self, lap: int) -> Ints:
+        if (latest := self._latest) is None or latest[0] != lap:
+            random = orders.generator(*divmod(int(hashed(self.key, lap)[0]), 1 << 32))
+            latest = self._latest = lap, self.windows.permutation(self.length, random)
+        return latest[1]
+
+
+class BalancedLaps(Laps):
+    """Rounds of one row of each group, in a new order each round. Each group runs its own laps."""
+
+    def __init__(self, groups: Ints, key: int | None) -> None:
+        """`groups` has a code from 0, without gaps, for each row. A row with -1 is never drawn."""
+        super().__init__(len(groups), key)
+        self._sizes = np.bincount(groups[groups >= 0])
+        self._members = stable_order(groups)[len(groups) - self._sizes.sum() :]
+        self._starts = offsets_of(self._sizes)
+
+    def rows(self, start: int, count: int) -> Ints:
+        rounds, groups = np.divmod(
+            np.arange(start, start + count, dtype=np.int64), len(self._sizes)
+        )
+        if self.key is not None:
+            groups = permuted(groups, len(self._sizes), hashed(self.key, rounds))
+        laps, positions = np.divmod(rounds, self._sizes[groups])
+        if self.key is not None:
+            positions = permuted(positions, self._sizes[groups], hashed(self.key, laps, groups))
+        rows: Ints = self._members[self._starts[groups] + positions]
+        return rows
+
+    def chances(self) -> Array:
+        chances = np.zeros(self.length)
+        chances[self._members] = np.repeat(1 / (self._sizes * len(self._sizes)), self._sizes)
+        return chances

@@ -1,0 +1,101 @@
+"""Which source gives each draw, so that any span of draws is near the sources' shares."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from mds.core.dtypes import Ints
+from mds.sampling.feeding.laps import BalancedLaps, Laps
+
+Counts: TypeAlias = tuple[int, ...]
+"""For each source, how many draws it has given."""
+
+
+class Ingredient(NamedTuple):
+    laps: Laps
+    first_row: int
+    """Where its rows start among those of all sources."""
+    weight: int
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """The weights hold from the epoch and the draw in `since`, when the counts were `origin`."""
+
+    ingredients: Sequence[Ingredient]
+    origin: Counts
+    since: tuple[int, int] = (0, 0)
+
+    @property
+    def per_epoch(self) -> int:
+        return sum(each.laps.length for each in self.ingredients)
+
+    @property
+    def weights(self) -> list[int]:
+        return [each.weight for each in self.ingredients]
+
+    @property
+    def draws_each_row_once(self) -> bool:
+        """Whether every epoch is a whole lap of every source."""
+        return all(
+            weight == laps.length
+            and not isinstance(laps, BalancedLaps)
+            and not count % max(1, weight)
+            for (laps, _, weight), count in zip(self.ingredients, self.counts(0, 0), strict=True)
+        )
+
+    def _number(self, epoch: int, offset: int) -> int:
+        return (epoch - self.since[0]) * self.per_epoch + offset - self.since[1]
+
+    def counts(self, epoch: int, offset: int) -> Counts:
+        shares = _shares(self.weights, self._number(epoch, offset))
+        return tuple(map(sum, zip(self.origin, shares, strict=True)))
+
+    def rows(self, epoch: int, offset: int, count: int) -> Ints:
+        counts = self.counts(epoch, offset)
+        if len(self.ingredients) == 1:
+            return self.ingredients[0].laps.rows(counts[0], count)
+        owners = _owners(self.weights, self._number(epoch, offset), count)
+        rows = np.empty(count, np.int64)
+        rows[owners.argsort(kind="stable")] = self._by_source(
+            counts, self.counts(epoch, offset + count)
+        )
+        return rows
+
+    def between(self, start: Counts, stop: Counts) -> Ints:
+        """The rows drawn from one count to another under any weights, evenly interleaved."""
+        times = [(np.arange(b - a) + 0.5) / max(1, b - a) for a, b in zip(start, stop, strict=True)]
+        return self._by_source(start, stop)[np.concatenate(times).argsort(kind="stable")]
+
+    def _by_source(self, start: Counts, stop: Counts) -> Ints:
+        spans = zip(self.ingredients, start, stop, strict=True)
+        rows = [each.first_row + each.laps.rows(a, b - a) for each, a, b in spans if b > a]
+        return np.concatenate([np.empty(0, np.int64), *rows])
+
+
+def _halved(weights: Sequence[int], draws: int) -> tuple[int, int, int]:
+    """Where the sources are cut in two; the first half's part of the draws; and the remainder."""
+    middle, total = len(weights) // 2, max(1, sum(weights))
+    return middle, *divmod(draws * sum(weights[:middle]) + total // 2, total)
+
+
+def _shares(weights: Sequence[int], draws: int) -> list[int]:
+    if len(weights) == 1:
+        return [draws]
+    middle, first, _ = _halved(weights, draws)
+    return _shares(weights[:middle], first) + _shares(weights[middle:], draws - first)
+
+
+def _owners(weights: Sequence[int], start: int, count: int) -> Ints:
+    owners = np.zeros(count, np.int64)
+    if len(weights) > 1 and count:
+        middle, first, remainder = _halved(weights, start)
+        firsts = (remainder + np.arange(count + 1, dtype=np.int64) * sum(weights[:middle])) // sum(
+            weights
+        )
+        is_first, taken = np.diff(firsts) > 0, int(firsts[-1])
+        owners[is_first] = _owners(weights[:middle], first, taken)
+        owners[~is_first] = middle + _owners(weights[middle:], start - first, count - taken)
+    return owners

@@ -1,0 +1,188 @@
+"""Batches of like length: draws gather in a pool, which is sorted, cut and dealt out."""
+
+import heapq
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from mds.core.dtypes import Array, Ints
+from mds.core.rows import ceil_divide
+from mds.sampling import orders
+from mds.sampling.feeding.mixture import Mixture
+from mds.sampling.feeding.permutation import hashed
+from mds.sampling.feeding.plan import Deal, Place, Plan, Stint, filled
+
+# A larger pool pads less, but its batches vary less between epochs.
+_POOL_BATCHES, _FEWEST_POOL_STEPS, MOST_POOL_ROWS = 1024, 32, 1 << 21
+# Under a budget, the batches that a pool needs vary by chance. Each gets as many as a typical one
+# needs, plus these deviations and batches, so that every epoch has the same length.
+_SPARE_DEVIATIONS, _SPARE_BATCHES = 5, 2
+
+
+@dataclass(frozen=True, eq=False)
+class Pooled(Plan):
+    lengths: Ints
+    capacities: Ints | int
+    """The most rows that a batch may have: for all, or for each row that is in it."""
+    seed: int | None
+    most_rows: int | None
+    """What a pool should keep to, if rows are best read near each other."""
+    _spreads: dict[tuple[int, ...], tuple[Ints, Array]] = field(default_factory=dict)
+
+    def steps(self, mixture: Mixture, world_size: int) -> int:
+        if isinstance(self.capacities, int) or not mixture.per_epoch:
+            return self._steps_for(mixture.per_epoch, self._unit(world_size))
+        steps, left, quotas = 0, mixture.per_epoch, dict[int, int]()
+        while left:
+            size = self._pool_size(mixture, world_size, left)
+            quotas[size] = quotas.get(size) or self._quota(mixture, world_size, size)
+            steps, left = steps + quotas[size], left - size
+        return steps
+
+    def stints(self, mixture: Mixture, world_size: int, place: Place) -> Iterator[Stint]:
+        epoch = place.epoch
+        while place.epoch == epoch and (place.deals or place.offset < mixture.per_epoch):
+            if not place.deals or place.deals[-1].world_size != world_size:
+                place = self._dealt_anew(mixture, world_size, place)
+            stint = self._stint(mixture, place)
+            if stint.steps:
+                yield stint
+            place = stint.after(stint.steps)
+
+    def _unit(self, world_size: int) -> int:
+        """A pool with a multiple of these rows can be dealt out with none repeated or dropped."""
+        return world_size * (self.capacities if isinstance(self.capacities, int) else 1)
+
+    def _dealt_anew(self, mixture: Mixture, world_size: int, place: Place) -> Place:
+        """A new pool; or the open one, topped up for another number of ranks."""
+        epoch, offset, start, deals = place
+        left, unit = mixture.per_epoch - offset, self._unit(world_size)
+        if deals:
+            size = -len(self._rows_left(mixture, place)) % unit
+            size, quota = left if left < size + unit else size, 0
+        else:
+            start, size = mixture.counts(epoch, offset), self._pool_size(mixture, world_size, left)
+            quota = self._quota(mixture, world_size, size)
+        deal = Deal(mixture.counts(epoch, offset + size), world_size, quota, 0)
+        return Place(epoch, offset + size, start, (*deals, deal))
+
+    def _rows_left(self, mixture: Mixture, place: Place) -> Ints:
+        rows, counts = np.empty(0, np.int64), place.pool_start
+        for number, deal in enumerate(place.deals):
+            rows, counts = np.append(rows, mixture.between(counts, deal.counts)), deal.counts
+            if deal.done:
+                batches = self._batches(rows, deal, (place.epoch, sum(counts), number))
+                rows = np.delete(rows, np.concatenate(batches[: deal.done * deal.world_size]))
+        return rows
+
+    def _stint(self, mixture: Mixture, place: Place) -> Stint:
+        *earlier, deal = place.deals
+        rows = self._rows_left(mixture, place._replace(deals=(*earlier, deal._replace(done=0))))
+        batches = self._batches(rows, deal, spot := (place.epoch, sum(deal.counts), len(earlier)))
+        world_size, steps = deal.world_size, len(batches) // deal.world_size
+
+        def batch(step: int, rank: int) -> Ints:
+            own = rows[batches[(deal.done + step) * world_size + rank]]
+            if self.last != "fill":
+                return own
+            return filled(own, int(self._capacities_of(own).min()) if len(own) else self._unit(1))
+
+        def after(done: int) -> Place:
+            if deal.done + done < steps:
+                return place._replace(deals=(*earlier, deal._replace(done=deal.done + done)))
+            is_last = place.offset >= mixture.per_epoch
+            return Place(place.epoch + 1) if is_last else Place(place.epoch, place.offset)
+
+        return Stint(
+            steps - deal.done, batch, lambda step, rank: (*spot, deal.done + step, rank, 0), after
+        )
+
+    def _capacities_of(self, rows: Ints) -> Ints:
+        if isinstance(self.capacities, int):
+            return np.full(len(rows), self.capacities)
+        return self.capacities[rows]
+
+    def _batches(self, rows: Ints, deal: Deal, spot: tuple[int, ...]) -> list[Ints]:
+        """Positions in `rows`, for each rank of each step."""
+        world_size, key = deal.world_size, int(hashed(self.seed or 0, *spot)[0])
+        random = None if self.seed is None else orders.generator(*divmod(key, 1 << 32))
+        order = np.arange(len(rows)) if random is None else random.permutation(len(rows))
+        if self.last == "drop":
+            order = order[: len(order) - len(order) % self._unit(world_size)]
+        order = order[np.lexsort((-self.lengths[rows[order]], self._capacities_of(rows[order])))]
+        edges = _cut(self._capacities_of(rows[order]))
+        count = world_size * max(deal.steps, ceil_divide(len(edges) - 1, world_size))
+        batches = [order[a:b] for a, b in pairwise(_split(edges, count))]
+        # Only single rows are left to split, and some ranks still lack a batch.
+        for number in range(count - len(batches)):
+            batches.append(
+                order[:0] if self.last == "fill" else batches[number]
+            )
+        table = np.arange(count).reshape(-1, world_size)
+        if random is None:
+            table = table[np.argsort([batches[first].min() for first in table[:, 0]])]
+        else:
+            table = np.take_along_axis(table, random.random_sample(table.shape).argsort(axis=1), 1)
+            table = table[random.permutation(len(table))]
+        return [batches[number] for number in table.ravel().tolist()]
+
+    def _pool_size(self, mixture: Mixture, world_size: int, left: int) -> int:
+        capacities, chances = self._spread(mixture)
+        per_batch = round(1 / math.fsum(chances / capacities))
+        wanted = min(_POOL_BATCHES * per_batch, self.most_rows or MOST_POOL_ROWS)
+        pools = ceil_divide(
+            left, max(wanted, min(_FEWEST_POOL_STEPS * world_size * per_batch, MOST_POOL_ROWS))
+        )
+        unit = self._unit(world_size)
+        size = ceil_divide(left, pools * unit) * unit
+        return left if left < size + unit else size
+
+    def _quota(self, mixture: Mixture, world_size: int, size: int) -> int:
+        """The steps of a pool. One that needs more, about once in millions, takes more."""
+        if isinstance(self.capacities, int):
+            return self._steps_for(size, self._unit(world_size))
+        capacities, chances = self._spread(mixture)
+        typical = capacities.repeat(
+            np.diff(np.rint(chances.cumsum() * size), prepend=0).astype(int)
+        )
+        variance = math.fsum(chances * (1 / capacities - math.fsum(chances / capacities)) ** 2)
+        if mixture.draws_each_row_once:
+            variance *= 1 - size / mixture.per_epoch
+        spare = _SPARE_DEVIATIONS * math.sqrt(size * variance) + _SPARE_BATCHES * (variance > 1e-20)
+        wanted = ceil_divide(len(_cut(typical)) - 1 + round(spare), world_size)
+        return min(wanted, self._steps_for(size, world_size))
+
+    def _spread(self, mixture: Mixture) -> tuple[Ints, Array]:
+        """The distinct capacities, rising, and the chance that a draw has each."""
+        if isinstance(self.capacities, int):
+            return np.array([self.capacities]), np.ones(1)
+        if (weights := tuple(mixture.weights)) not in self._spreads:
+            chances = np.zeros(self.capacities.max() + 1)
+            for laps, first, weight in (each for each in mixture.ingredients if each.weight):
+                own = np.bincount(self.capacities[first : first + laps.length], laps.chances())
+                chances[: len(own)] += own / own.sum() * (weight / sum(weights))
+            self._spreads[weights] = np.flatnonzero(chances), chances[chances > 0]
+        return self._spreads[weights]
+
+
+def _cut(capacities: Ints) -> list[int]:
+    """The edges of full batches, for rising capacities. Only the last may be short."""
+    edges = [0]
+    while edges[-1] < len(capacities):
+        edges.append(min(edges[-1] + capacities.item(edges[-1]), len(capacities)))
+    return edges
+
+
+def _split(edges: list[int], count: int) -> list[int]:
+    """The edges of `count` batches, or of as many as there can be, by halving the largest."""
+    largest = [(start - stop, start) for start, stop in pairwise(edges)]
+    heapq.heapify(largest)
+    while len(largest) < count and largest[0][0] < -1:
+        size, start = heapq.heappop(largest)
+        half = -size // 2
+        heapq.heappush(largest, (-half, start))
+        heapq.heappush(largest, (size + half, start + half))
+    return [*sorted(start for _, start in largest), edges[-1]]

@@ -1,0 +1,8 @@
+"""Feeding PyTorch: resumable loaders, and a dataset for the stock `DataLoader`."""
+
+from mds.torch.batches import Batch, RaggedTensor
+from mds.torch.batches import _Tensors as _Tensors  # Release 1.0's pickles of batches name it.
+from mds.torch.examples import Dataset
+from mds.torch.loaders import Loader, loader
+
+__all__ = ["Batch", "Dataset", "Loader", "RaggedTensor", "loader"]

@@ -1,0 +1,117 @@
+"""Batches of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mds.core import messagepack
+from mds.core.arguments import checked
+from mds.core.dtypes import dtype_name
+from mds.core.errors import ArgumentError, import_extra
+from mds.core.ragged import Ragged
+from mds.core.schema import METADATA
+from mds.core.sources.memory import Memory
+from mds.dataset.contents import flattened
+
+torch = import_extra("torch", "torch")
+
+GROUPS = ("features", "labels", "features_masks", "labels_masks")
+
+
+class RaggedTensor(NamedTuple):
+    """A `Ragged` that was not padded: row `i` is `values[offsets[i]:offsets[i + 1]]`."""
+
+    values: Any
+    offsets: Any
+
+
+class _Tensors(dict[str, Any]):
+    """By name or by position."""
+
+    def __missing__(self, key: object) -> Any:
+        if isinstance(key, int):
+            return list(self.values())[key]
+        raise KeyError(f"{key!r} is not among {list(self)}")
+
+
+@dataclass(eq=False)
+class Batch:
+    """Tensors by name or by position. Strings and times, which torch lacks, stay NumPy arrays."""
+
+    features: dict[Any, Any]
+    labels: dict[Any, Any]
+    features_masks: dict[Any, Any]
+    labels_masks: dict[Any, Any]
+    _length: int = field(repr=False)
+    _metadata: Ragged | list[Any] | None = field(repr=False)
+
+    @property
+    def metadata(self) -> list[Any] | None:
+        """One item for each example, or `None`."""
+        if isinstance(self._metadata, Ragged):  # Most steps never look, so it is decoded here.
+            self._metadata = messagepack.decode_items(self._metadata)
+        return self._metadata
+
+    def __len__(self) -> int:
+        return self._length
+
+    @checked
+    def to(self, device: Any, non_blocking: bool = False) -> Batch:
+        """The batch with every tensor on `device`."""
+        try:
+            device = torch.device(device)  # Not a dtype, which would convert labels and masks too.
+        except (TypeError, RuntimeError) as error:
+            raise ArgumentError(f"device must name a device, found {device!r:.40}") from error
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Each field's values by its name, and each mask as `<name>_mask`."""
+        return flattened(self.features | self.labels, self.features_masks | self.labels_masks)
+
+    def pin_memory(self) -> Batch:
+        return self._map(lambda tensor: tensor.pin_memory())
+
+    def _map(self, change: Callable[[Any], Any]) -> Batch:
+        def changed(value: Any) -> Any:
+            if isinstance(value, RaggedTensor):
+                return RaggedTensor(*map(changed, value))
+            return change(value) if torch.is_tensor(value) else value
+
+        groups: dict[str, Any] = {
+            group: _Tensors({name: changed(value) for name, value in getattr(self, group).items()})
+            for group in GROUPS
+        }
+        return replace(self, **groups)
+
+
+def to_torch(values: Any) -> Any:
+    """A tensor on the same memory, where torch has the dtype."""
+    if isinstance(values, Ragged):
+        return RaggedTensor(to_torch(values.values), to_torch(values.offsets))
+    if values is None or values.dtype.kind in "USTOMm":
+        return values
+    if dtype_name(values.dtype) == "bfloat16":
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)
+
+
+def columns_of(rows: Memory) -> dict[str, dict[str, Any]]:
+    """For each of `GROUPS`, its columns by name."""
+    groups: dict[str, dict[str, Any]] = {group: {} for group in GROUPS}
+    arrays = rows.arrays
+    for spec in rows.schema.fields:
+        groups[f"{spec.role}s"][spec.name] = arrays[spec.values_key]
+        groups[f"{spec.role}s_masks"][spec.name] = arrays.get(spec.mask_key)
+    return groups
+
+
+def to_batch(rows: Memory) -> Batch:
+    tensors: dict[str, Any] = {
+        group: _Tensors({name: to_torch(values) for name, values in columns.items()})
+        for group, columns in columns_of(rows).items()
+    }
+    return Batch(**tensors, _length=rows.length, _metadata=rows.table.get(METADATA))

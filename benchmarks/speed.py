@@ -12,7 +12,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import mds
-from benchmarks import operations, tables, workloads
+from benchmarks import feeding, operations, tables, workloads
 from benchmarks.measure import compare, drop_from_cache, each_of, remove
 from benchmarks.peers import OTHERS, Npy, Npz, Zarr
 from benchmarks.workloads import arrays_of, epoch
@@ -309,6 +309,9 @@ JOBS = {
     "mapping": operations.mapping,
     "packing": operations.packing,
     "cropping": operations.cropping,
+    "budgets": feeding.budgets,
+    "feed": feeding.plain,
+    "starting": feeding.starting,
     "opening": opening,
     "imports": imports,
     "peers": peers,

@@ -29,7 +29,7 @@ from mds.core.dtypes import (
 from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.foreign import is_foreign, unpack
 from mds.core.pickling import picklable
-from mds.core.rows import Rows, Steps, as_array, expand, in_steps, is_single, offsets_of, to_rows
+from mds.core.rows import Rows, Steps, expand, in_steps, is_single, offsets_of, to_rows
 from mds.core.spans import Spans, step_mask
 from mds.core.threads import PORTION_BYTES, run_all
 
@@ -268,8 +268,14 @@ def stored_levels(values: Values) -> list[Ints]:
 
 def level_lengths(levels: Sequence[Ints], rows: Rows) -> Ints:
     """`[depth, N]`: how many entries each of the rows has at each level."""
-    low = as_array(rows)
-    high, counts = low + 1, np.empty((len(levels), len(rows)), np.int64)
+    counts = np.empty((len(levels), len(rows)), np.int64)
+    if isinstance(rows, range):
+        edges: Any = slice(rows.start, rows.stop + 1)
+        for level, offsets in enumerate(levels):
+            edges = offsets[edges]
+            np.subtract(edges[1:], edges[:-1], counts[level])
+        return counts
+    low, high = rows, rows + 1
     for level, offsets in enumerate(levels):
         low, high = offsets[low], offsets[high]
         counts[level] = high - low

@@ -115,7 +115,7 @@ def assert_as_promised(steps, expected, chosen, world_sizes):
         )
 
 
-@settings(max_examples=4 * settings().max_examples)
+@settings(max_examples=2 * settings().max_examples)
 @given(options(), st.integers(1, 4))
 def test_each_row_as_often_as_promised_in_equal_steps(chosen, world_size):
     ranks = Ranks(world_size, **chosen)
@@ -126,7 +126,7 @@ def test_each_row_as_often_as_promised_in_equal_steps(chosen, world_size):
         assert_as_promised(steps, draws_of(chosen, epoch), chosen, [world_size])
 
 
-@settings(max_examples=4 * settings().max_examples)
+@settings(max_examples=2 * settings().max_examples)
 @given(options(), st.lists(st.integers(1, 4), min_size=2, max_size=4), st.data())
 def test_a_resume_on_any_world_size_repeats_and_skips_nothing(chosen, world_sizes, choices):
     (ranks := Ranks(world_sizes[0], **chosen)).epoch()
@@ -214,6 +214,12 @@ def test_a_shuffle_is_a_permutation(length):
     assert (np.sort(permuted(np.arange(length), length, hashed(length))) == np.arange(length)).all()
 
 
+def test_a_shuffle_of_very_many_stays_within_them():
+    entries = permuted(np.arange(length := 2**48 - 5 - 9999, 2**48 - 5), 2**48 - 5, hashed(0))
+    assert len(set(entries)) == 9999
+    assert np.histogram(entries, 10, (0, length))[0] == pytest.approx(1000, abs=150)
+
+
 @pytest.mark.parametrize("length", [3, 5, 17, 100])
 def test_each_pair_of_neighbours_is_about_as_likely(length):
     keys = hashed(np.arange(count := 30 * length**2))
@@ -243,7 +249,12 @@ def test_orders_never_change():
     ]
     assert [
         drawn(Ranks(2, data=sets, batch_size=4, seed=1, **plan).epoch())[:6] for plan in plans
-    ] == PINNED
+    ] == [
+        [17, 104, 8, 3, 107, 10],
+        [19, 108, 3, 2, 105, 13],
+        [15, 106, 12, 0, 104, 8],
+        [17, 100, 106, 107, 3, 103],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -60,18 +60,26 @@ def counts_after_each_epoch(batches, shuffle):
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
     model = keras.Model(inputs, {"y": layer(inputs["x"])})
     model.compile(keras.optimizers.SGD(4.0), "mae")
-    note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: counts.append(set(layer.get_weights()[0].round().flat)))
+    note = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: counts.append(set(layer.get_weights()[0].round().flat))
+    )
     model.fit(batches, epochs=2, shuffle=shuffle, verbose=0, callbacks=[note])
     return counts
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("is_feed", [False, True])
-@pytest.mark.parametrize("workers", [{}, {"workers": 2}, {"workers": 2, "use_multiprocessing": True}], ids=str)
+@pytest.mark.parametrize(
+    "workers", [{}, {"workers": 2}, {"workers": 2, "use_multiprocessing": True}], ids=str
+)
 def test_each_row_comes_once_an_epoch(shuffle, is_feed, workers):
     data = mds.MultiDataSet({"x": np.eye(120, dtype="f4")}, {"y": np.full((120, 1), 1e4, "f4")})
     feed = mds.Feed(data, 4, transform=lambda batch, rng: batch.to_dict() if shuffle else batch)
-    batches = mds.keras.dataset(feed, **workers) if is_feed else mds.keras.dataset(data, 4, **OPTIONS, **workers)
+    batches = (
+        mds.keras.dataset(feed, **workers)
+        if is_feed
+        else mds.keras.dataset(data, 4, **OPTIONS, **workers)
+    )
     assert counts_after_each_epoch(batches, shuffle) == [{1}, {2}]
     assert feed.epochs_completed == 2 * is_feed
 
@@ -85,14 +93,23 @@ def frames(lengths):
     "make",
     [
         lambda data, **options: mds.keras.dataset(data, 2, **options),
-        lambda data, **options: mds.keras.dataset(mds.Feed(data, 2, shuffle=False, pad_multiple=2), **options),
-        lambda data, **options: mds.keras.dataset(mds.Feed(data, max_tokens={"x": 9}, last="fill"), **options),
+        lambda data, **options: mds.keras.dataset(
+            mds.Feed(data, 2, shuffle=False, pad_multiple=2), **options
+        ),
+        lambda data, **options: mds.keras.dataset(
+            mds.Feed(data, max_tokens={"x": 9}, last="fill"), **options
+        ),
     ],
 )
 @pytest.mark.parametrize("workers", [1, 2])
 def test_the_first_two_batches_may_have_one_width(make, workers):
-    inputs = {"x": keras.Input((None, 2), name="x"), "x_mask": keras.Input((None,), dtype="bool", name="x_mask")}
-    summed = keras.ops.sum(inputs["x"] * keras.ops.cast(inputs["x_mask"], "float32")[..., None], axis=1)
+    inputs = {
+        "x": keras.Input((None, 2), name="x"),
+        "x_mask": keras.Input((None,), dtype="bool", name="x_mask"),
+    }
+    summed = keras.ops.sum(
+        inputs["x"] * keras.ops.cast(inputs["x_mask"], "float32")[..., None], axis=1
+    )
     model = keras.Model(inputs, {"y": keras.layers.Dense(1)(summed)})
     model.compile("sgd", "mse")
     batches = make(frames([3, 1, 2, 3, 5, 1]), inputs=["x", "x_mask"], workers=workers)

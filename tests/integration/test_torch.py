@@ -1,5 +1,7 @@
 import io
+import pickle
 import re
+import warnings
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -218,7 +220,11 @@ def test_the_loader_of_a_set_warns_of_its_traps(monkeypatch):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"num_workers": 2}, {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}],
+    [
+        {},
+        {"num_workers": 2},
+        {"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True},
+    ],
     ids=str,
 )
 def test_the_loader_of_a_feed_gives_its_batches_and_state(options, tmp_path):
@@ -226,7 +232,9 @@ def test_the_loader_of_a_feed_gives_its_batches_and_state(options, tmp_path):
         return {name: values.tolist() for name, values in batch.to_dict().items()}
 
     speech(30).save(path := tmp_path / "set.mds")
-    feed, alone = (mds.Feed(mds.open(path), 4, crop={"tokens": 2}, bucket_by="tokens") for _ in range(2))
+    feed, alone = (
+        mds.Feed(mds.open(path), 4, crop={"tokens": 2}, bucket_by="tokens") for _ in range(2)
+    )
     loader = mds.torch.loader(feed, **options)
     assert isinstance(loader, torch.utils.data.DataLoader)
     assert (len(loader), len(loader.dataset)) == (8, 30)
@@ -251,7 +259,11 @@ def test_a_transform_s_dict_becomes_tensors():
 def test_damage_in_a_worker_is_told_here(tmp_path):
     speech().save(path := tmp_path / "set.mds", block_bytes=60)
     flip(path, 70)
-    loader = mds.torch.loader(mds.Feed(mds.open(path), 4, on_damage="mask"), num_workers=2, collate_fn=mds.torch.Batch.to_dict)
+    loader = mds.torch.loader(
+        mds.Feed(mds.open(path), 4, on_damage="mask"),
+        num_workers=2,
+        collate_fn=mds.torch.Batch.to_dict,
+    )
     with pytest.warns(UserWarning, match=r"masks its rows \[0\]"):
         assert sum(batch["id_mask"].sum() for batch in loader) == 11
 
@@ -266,5 +278,10 @@ def test_flat_examples():
     dataset = mds.torch.Dataset(speech(), flat=True, metadata=True)
     assert list(dataset[1]) == ["audio", "audio_mask", "tokens", "id", "speaker", "metadata"]
     batch, expected = dataset.collate([dataset[1], dataset[3]]), speech()[[1, 3]].padded()
-    assert {k: v.tolist() for k, v in batch.to_dict().items()} == {k: v.tolist() for k, v in expected.to_dict().items()}
-    assert (list(batch.labels), batch.metadata) == (["id", "speaker"], [{"utt": "u1"}, {"utt": "u3"}])
+    assert {k: v.tolist() for k, v in batch.to_dict().items()} == {
+        k: v.tolist() for k, v in expected.to_dict().items()
+    }
+    assert (list(batch.labels), batch.metadata) == (
+        ["id", "speaker"],
+        [{"utt": "u1"}, {"utt": "u3"}],
+    )

@@ -56,7 +56,9 @@ def test_flat_examples_suit_the_stock_collators():
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     tokenizer.pad_token = tokenizer.eos_token
     dataset = mds.torch.Dataset(mds.from_table({"input_ids": [[5, 6, 7], [8]]}), flat=True)
-    padded = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)([dataset[0], dataset[1]])
+    padded = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)(
+        [dataset[0], dataset[1]]
+    )
     assert padded["labels"].tolist() == [[5, 6, 7], [8, -100, -100]]
     flattened = transformers.DataCollatorWithFlattening()([dataset[0], dataset[1]])
     assert flattened["position_ids"].tolist() == [[0, 1, 2, 0]]

@@ -69,7 +69,9 @@ class Shapes:
         return self._rounded(lengths)
 
     def _rounded(self, lengths: Any) -> Any:
-        return ceil_divide(lengths, self.multiple) * self.multiple
+        return (
+            lengths if self.multiple == 1 else ceil_divide(lengths, self.multiple) * self.multiple
+        )
 
     def cropped(self, source: Source, rows: Ints, fractions: Array) -> Source:
         """These rows in memory. Each crop starts at its row's fraction of the possible starts."""

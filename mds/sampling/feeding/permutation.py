@@ -6,7 +6,7 @@ import numpy as np
 
 from mds.core.dtypes import Array, Ints
 
-_ROUNDS = 8
+_DOUBLE_ROUNDS = 4
 # With fewer bits, the rounds have too little to work on for all orders to be about equally likely.
 _FEWEST_BITS = 4
 
@@ -26,34 +26,40 @@ def permuted(positions: Ints, lengths: Any, keys: Array) -> Ints:
     """The entry at each position of the permutation of `range(length)` that its key chooses.
 
     `lengths` and `keys` have one entry for all positions, or one for each. A Feistel cipher
-    permutes the next power of two, and is applied again to whatever falls past the end.
+    permutes a few more numbers than that, and is applied again to whatever falls past the end.
     """
-    lengths = np.atleast_1d(lengths)
-    bits = np.maximum(np.frexp(lengths - 1)[1], _FEWEST_BITS).astype(np.uint32)
-    round_keys = hashed(keys, np.arange(_ROUNDS)[:, None]).astype(np.uint32)
-    entries = _enciphered(positions, bits, round_keys)
+    lengths = np.atleast_1d(lengths).astype(np.int64)
+    bits = np.maximum(np.frexp(lengths - 1)[1], _FEWEST_BITS)
+    low_bits = np.maximum(bits // 2, bits - 16).astype(np.uint32)
+    highs = np.maximum(((lengths - 1) >> low_bits) + 1, 1 << _FEWEST_BITS // 2).astype(np.uint32)
+    round_keys = hashed(keys, np.arange(2 * _DOUBLE_ROUNDS)[:, None]).astype(np.uint32)
+    entries = _enciphered(positions, low_bits, highs, round_keys)
     outside = np.flatnonzero(entries >= lengths)
     while len(outside):
-        own_lengths, own_bits, own_keys = (
+        own_lengths, *cipher = (
             each if each.shape[-1] == 1 else each[..., outside]
-            for each in (lengths, bits, round_keys)
+            for each in (lengths, low_bits, highs, round_keys)
         )
-        entries[outside] = again = _enciphered(entries[outside], own_bits, own_keys)
+        entries[outside] = again = _enciphered(entries[outside], *cipher)
         outside = outside[again >= own_lengths]
     return entries
 
 
-def _enciphered(numbers: Ints, bits: Array, round_keys: Array) -> Ints:
-    low_bits = bits // 2
-    high = numbers >> low_bits
-    halves = (numbers - (high << low_bits)).astype(np.uint32), high.astype(np.uint32)
-    unused_bits = 32 - low_bits, 32 - (bits - low_bits)
-    for number, key in enumerate(round_keys):
-        noise = halves[~number & 1] + key
-        noise *= np.uint32(0x85EBCA6B)
-        noise ^= noise >> 15
-        noise *= np.uint32(0xC2B2AE35)
-        noise >>= unused_bits[number & 1]
-        np.bitwise_xor(halves[number & 1], noise, halves[number & 1])
-    result: Ints = halves[1].astype(np.int64) << low_bits | halves[0]
+def _enciphered(numbers: Ints, low_bits: Array, highs: Array, round_keys: Array) -> Ints:
+    """A number is its low bits and a high part below `highs`. Each in turn scrambles the other."""
+    high = (numbers >> low_bits).astype(np.uint32)
+    low, unused_bits = numbers.astype(np.uint32) - (high << low_bits), 32 - low_bits
+    for first_key, second_key in zip(round_keys[::2], round_keys[1::2], strict=True):
+        low ^= _noise(high, first_key) >> unused_bits
+        high += (_noise(low, second_key) >> 16) * highs >> 16
+        np.minimum(high, high - highs, out=high)  # Modulo, as what is below `highs` wraps around.
+    result: Ints = high.astype(np.int64) << low_bits | low
     return result
+
+
+def _noise(half: Array, key: Array) -> Array:
+    noise: Array = half + key
+    noise *= np.uint32(0x85EBCA6B)
+    noise ^= noise >> 15
+    noise *= np.uint32(0xC2B2AE35)
+    return noise

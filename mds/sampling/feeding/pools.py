@@ -118,9 +118,7 @@ class Pooled(Plan):
         batches = [order[a:b] for a, b in pairwise(_split(edges, count))]
         # Only single rows are left to split, and some ranks still lack a batch.
         for number in range(count - len(batches)):
-            batches.append(
-                order[:0] if self.last == "fill" else batches[number]
-            )
+            batches.append(order[:0] if self.last == "fill" else batches[number])
         table = np.arange(count).reshape(-1, world_size)
         if random is None:
             table = table[np.argsort([batches[first].min() for first in table[:, 0]])]

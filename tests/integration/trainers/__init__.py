@@ -1,1 +1,1 @@
-"""Scripts that `test_trainers.py` runs in two processes each. They take a folder that both share."""
+"""Scripts that `test_trainers.py` runs in two processes each. They take a shared folder."""

@@ -13,7 +13,9 @@ ROWS = 46
 
 def join_group():
     """By a file, so that nothing listens beyond loopback. Trainers use a group that they find."""
-    distributed.init_process_group("gloo", init_method=(FOLDER / f"group-{sys.argv[2]}").as_uri(), **ranking())
+    distributed.init_process_group(
+        "gloo", init_method=(FOLDER / f"group-{sys.argv[2]}").as_uri(), **ranking()
+    )
 
 
 def ranking():

@@ -1,6 +1,5 @@
 """Accelerate, and the Trainer in both of its ways."""
 
-import json
 import re
 
 import accelerate
@@ -44,7 +43,12 @@ class Noting(common.Model):
 
 def arguments(name, **options):
     return transformers.TrainingArguments(
-        common.FOLDER / name, use_cpu=True, num_train_epochs=3, save_steps=1, learning_rate=0.01, **options
+        common.FOLDER / name,
+        use_cpu=True,
+        num_train_epochs=3,
+        save_steps=1,
+        learning_rate=0.01,
+        **options,
     )
 
 
@@ -53,7 +57,9 @@ def with_examples(name):
         return dataset.collate(examples).to_dict()
 
     dataset = mds.torch.Dataset(mds.open(common.FOLDER / "set.mds"), flat=True)
-    return transformers.Trainer(Noting(), arguments(name, per_device_train_batch_size=1), collate, dataset)
+    return transformers.Trainer(
+        Noting(), arguments(name, per_device_train_batch_size=1), collate, dataset
+    )
 
 
 def with_feed(name):

@@ -35,7 +35,9 @@ class Module(lightning.LightningModule):
 
 
 def trainer(**options):
-    return lightning.Trainer(accelerator="cpu", devices=2, default_root_dir=common.FOLDER, **options)
+    return lightning.Trainer(
+        accelerator="cpu", devices=2, default_root_dir=common.FOLDER, **options
+    )
 
 
 def evaluation():
@@ -58,17 +60,32 @@ for validates in (True, False):
         ModelCheckpoint(filename="end-{step}", **keeping),
     ]
     whole = fit(validates, callbacks=callbacks)
-    epochs = [[row for each, rows, _ in whole.steps if each == epoch for row in rows] for epoch in range(3)]
+    epochs = [
+        [row for each, rows, _ in whole.steps if each == epoch for row in rows]
+        for epoch in range(3)
+    ]
     assert epochs[0] != epochs[1] != epochs[2]
     assert len(whole.validated) == 3 * validates
     for rows in [*epochs, *whole.validated.values()]:
         common.require_each_row_once(rows)
     length = len(whole.steps) // 3
-    for kind, step in [("after", 2), ("after", length + 2), *((k, n * length) for k in ("after", "end") for n in (1, 2))]:
+    for kind, step in [
+        ("after", 2),
+        ("after", length + 2),
+        *((k, n * length) for k in ("after", "end") for n in (1, 2)),
+    ]:
         resumed = fit(validates, folder / f"{kind}-step={step}.ckpt", enable_checkpointing=False)
-        assert resumed.steps == whole.steps[step:], (validates, kind, step, resumed.steps, whole.steps[step:])
+        assert resumed.steps == whole.steps[step:], (
+            validates,
+            kind,
+            step,
+            resumed.steps,
+            whole.steps[step:],
+        )
 
 trainer().validate(module := Module(), evaluation())
 common.require_each_row_once(module.validated[0])
 for loader in (evaluation(), None):
-    common.require_each_row_once([row for rows in trainer().predict(Module(), loader) for row in rows])
+    common.require_each_row_once(
+        [row for rows in trainer().predict(Module(), loader) for row in rows]
+    )

@@ -33,9 +33,14 @@ for epoch in range(loader.epochs_completed, 3):
         losses.append(loss.item())
         rows[epoch] = rows[epoch] + batch.labels["id"].tolist()
         if run == "killed" and len(losses) == 8:
-            ranks = common.of_all_ranks({"random": torch.get_rng_state(), "losses": losses, "rows": rows})
+            ranks = common.of_all_ranks(
+                {"random": torch.get_rng_state(), "losses": losses, "rows": rows}
+            )
             if not rank:
-                torch.save({"model": model.state_dict(), "feed": loader.state_dict(), "ranks": ranks}, checkpoint)
+                torch.save(
+                    {"model": model.state_dict(), "feed": loader.state_dict(), "ranks": ranks},
+                    checkpoint,
+                )
             torch.distributed.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
     common.require_each_row_once(rows[epoch])

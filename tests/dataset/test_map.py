@@ -1,6 +1,7 @@
 """`map`: its results, its workers, and what is left when either is killed."""
 
 import os
+import pickle
 import signal
 import subprocess
 import threading
@@ -61,6 +62,8 @@ def test_it_is_the_merge_of_the_results(out, tmp_path):
         [[None], ["a"], []],
         [None, np.ones(2, np.int8)],
         [[1], [0.5]],
+        [1, 2**63, None],
+        [1, 2**63, 0.5],
     ],
     ids=str,
 )
@@ -102,7 +105,7 @@ def test_nothing_in_or_out(out):
     ("second", "problem"),
     [
         ({"x": ["a"]}, "int64 in an earlier result, but text in this one"),
-        ({"y": [1]}, "not in every input"),
+        ({"y": [1]}, "not in every input.*; return the same columns"),
         (None, "return a dict of columns"),
         ({"x": [1], "y": []}, "lengths"),
     ],
@@ -198,6 +201,25 @@ def test_what_is_not_whole_is_done_again(tmp_path, harm, redone):
         flip(rows, 70)
     assert NUMBERS.map(doubling(log), batch_size=5, out=out, resume=harm != "no resume") == DOUBLED
     assert log == [*redone, 10, 15]
+
+
+@pytest.mark.parametrize("name", ["out.mds", "out.zarr"])
+def test_an_out_that_is_in_the_way_is_refused_before_the_work(tmp_path, name):
+    (tmp_path / name / "precious").mkdir(parents=True)
+    with pytest.raises(OSError, match=r"is a folder|is not replaced"):
+        NUMBERS.map(doubling(fails_at=0), out=tmp_path / name)
+    assert [path.name for path in tmp_path.rglob("*")] == [name, "precious"]
+
+
+def test_a_task_of_windows_does_not_carry_their_whole_series():
+    class Weighing(ThreadPoolExecutor):
+        def submit(self, task):
+            assert len(pickle.dumps(task)) < 100_000
+            return super().submit(task)
+
+    windows = MultiDataSet({"n": Ragged(np.arange(10**5), [0, 10**5])}).windows("n", 2, stride=999)
+    with Weighing(1) as pool:
+        assert windows.map(lambda batch: batch, batch_size=40, executor=pool) == windows
 
 
 def test_two_maps_do_not_share_an_out(tmp_path):

@@ -1,7 +1,7 @@
 """One call of `map`: its batches, where they run, and where their results go."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,9 +9,10 @@ from typing import Any
 from mds.core.errors import ArgumentError, warn
 from mds.core.progress import Meter, Progress
 from mds.core.rows import ceil_divide, pick
-from mds.core.sources.base import Source
+from mds.core.schema import Schema
+from mds.core.sources.base import Access, Source
 from mds.core.sources.copying import materialize
-from mds.core.sources.memory import Memory
+from mds.core.sources.memory import Memory, no_rows, read
 from mds.core.sources.merging import merged
 from mds.core.sources.selection import excerpt
 from mds.core.sources.streaming import total_bytes
@@ -64,6 +65,7 @@ class Job:
         return materialize(united(parts))
 
     def to_file(self, destination: Destination, limits: Limits, resume: bool) -> Source:
+        _try_out(destination)
         with Checkpoint(destination, self.source, self.batch_size, resume) as checkpoint:
             if done := checkpoint.batches:
                 total = ceil_divide(self.source.length, self.batch_size)
@@ -105,12 +107,23 @@ class Job:
         def task(rows: range) -> Callable[[], Outcome]:
             if sends_all:
                 return partial(run_batches, fn, whole, pick(base_rows, rows), self.batch_size)
-            return partial(
-                run_batches, fn, excerpt(self.source, rows), range(len(rows)), self.batch_size
-            )
+            # An excerpt of windows or packed rows would hold the whole of each series that it cuts.
+            own = (read if self.source.access == Access.MEMORY else excerpt)(self.source, rows)
+            return partial(run_batches, fn, own, range(len(rows)), self.batch_size)
 
         shipped = [fn, whole] if sends_all else [fn]
         return results_in_order(map(task, spans), self.workers, self.executor, shipped)
+
+
+class _TrialOverError(Exception):
+    pass
+
+
+def _try_out(destination: Destination) -> None:
+    """Begin a save and drop it, so that an `out` that is in the way is refused before the work."""
+    if destination.location.local_path:  # An object store would keep a trace of it.
+        with suppress(_TrialOverError), destination.staged(no_rows(Schema())):
+            raise _TrialOverError
 
 
 class _Pace:

@@ -14,9 +14,9 @@ import numpy as np
 
 from mds.core import foreign, ragged
 from mds.core.changes import Cast
-from mds.core.dtypes import INT64, dtype_name, of_any_width, to_array
+from mds.core.dtypes import INT64, DType, dtype_name, of_any_width, to_array
 from mds.core.errors import concerning
-from mds.core.field import Field, assemble, column_of, pad_bytes
+from mds.core.field import Field, assemble, column_of, pad_bytes, to_pad
 from mds.core.rows import offsets_of
 from mds.core.schema import FieldSchema, Schema
 from mds.core.sources.base import Source, Table
@@ -32,6 +32,13 @@ Form: TypeAlias = tuple[tuple[str, str, int, bool], ...]
 """For each field its name, its dtype, its depth, and whether it holds nothing."""
 
 _FLOAT64 = np.dtype(np.float64)
+# What Python's numbers are read as. Each gives way to those of a higher rank, if that is exact.
+_RANKS: dict[DType, int] = {INT64: 1, np.dtype(np.uint64): 2, _FLOAT64: 3}
+# A merge's own advice names arguments that `map` lacks.
+_WAY_OUT = (
+    "return the same columns and dtypes for every batch, with rows of unequal length as lists or "
+    "in mds.Field(..., time_axis=...)"
+)
 
 
 def to_source(result: Any) -> Memory:
@@ -116,10 +123,9 @@ class Forms:
     def admit(self, part: Source) -> Form:
         form = form_of(part)
         if part.length and (form not in self._examples or part.schema != self._last):
-            united(
-                [*self._examples.values(), part],
-                ["an earlier result"] * len(self._examples) + ["this one"],
-            )
+            names = ["an earlier result"] * len(self._examples) + ["this one"]
+            with concerning("what fn returned", _WAY_OUT):
+                united([*self._examples.values(), part], names)
             self._examples.setdefault(form, part)
             self._last = part.schema
         return form
@@ -131,10 +137,10 @@ def united(parts: Sequence[Source], names: Sequence[str] | None = None) -> Sourc
     forms = list(map(form_of, filled))
     if len(set(forms)) == 1:
         return merged(filled, names=names)
-    ranked: dict[str, list[tuple[tuple[bool, int, bool], FieldSchema]]] = {}
+    ranked: dict[str, list[tuple[tuple[bool, int, int], FieldSchema]]] = {}
     for form, part in dict(zip(forms, filled, strict=True)).items():
         for name, _, depth, is_void in form:
-            rank = not is_void, depth, part.schema[name].dtype == _FLOAT64
+            rank = not is_void, depth, _RANKS.get(part.schema[name].dtype, 0)
             ranked.setdefault(name, []).append((rank, part.schema[name]))
     models = {name: max(found, key=lambda each: each[0])[1] for name, found in ranked.items()}
     return merged([_typed(*each, models) for each in zip(filled, forms, strict=True)], names=names)
@@ -145,13 +151,16 @@ def _typed(part: Source, form: Form, models: Mapping[str, FieldSchema]) -> Sourc
         field, model = part.schema[name], models[name]
         if is_void and field.column != model.column and depth <= model.depth:
             part = with_fields(part, {name: _nothing_as(part, field, model)})
-        elif field.classes is None and (field.dtype, model.dtype) == (INT64, _FLOAT64):
-            floats = replace(field, dtype=_FLOAT64, pad_bytes=pad_bytes(field.pad_value, _FLOAT64))
-            fields = tuple(floats if each is field else each for each in part.schema.fields)
-            part = Rewritten(
-                part, replace(part.schema, fields=fields), {field.values_key: Cast(_FLOAT64)}
-            )
+        elif field.classes is None and 0 < _RANKS.get(field.dtype, 0) < _RANKS.get(model.dtype, 0):
+            part = _cast(part, field, model.dtype)
     return part
+
+
+def _cast(part: Source, field: FieldSchema, dtype: DType) -> Source:
+    pad = None if field.pad_bytes is None else to_pad(field.pad_value, dtype)
+    cast = replace(field, dtype=dtype, pad_bytes=pad_bytes(pad, dtype))
+    fields = tuple(cast if each.name == field.name else each for each in part.schema.fields)
+    return Rewritten(part, replace(part.schema, fields=fields), {field.values_key: Cast(dtype)})
 
 
 def _nothing_as(part: Source, field: FieldSchema, model: FieldSchema) -> Field:

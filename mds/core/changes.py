@@ -5,11 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from mds.core.cached import cached
-from mds.core.dtypes import Array, DType, Ints, cast_exactly, is_string, of_any_width
+from mds.core.dtypes import TEXT, Array, DType, Ints, cast_exactly, is_string, kind, of_any_width
 from mds.core.errors import SchemaError, concerning
-from mds.core.masks import names_a_class
+from mds.core.masks import blanks, names_a_class
 from mds.core.pickling import picklable
+from mds.core.rows import as_index, in_steps
 from mds.core.schema import Classes, FieldSchema
+
+# All at once, the float64 values would take several times the memory of the result.
+_SCALED_AT_ONCE = 1 << 16
 
 
 @picklable
@@ -23,8 +27,25 @@ class Cast:
         except SchemaError:
             if valid is None:
                 raise
-        blank = b"" if items.dtype.kind == "O" else np.zeros((), items.dtype)
-        return self(np.where(valid, items, np.array(blank, items.dtype)), None)
+        # Only masked items that do not fit are lost, so that a row is the same in any batch.
+        kept = np.flatnonzero(valid | self._fitting(items))
+        cast = blanks(items.shape, self.dtype)
+        if self.dtype == TEXT:  # NumPy 2.3.0 may garble text that is indexed with an array.
+            cast = cast.astype(object)
+        cast.reshape(-1)[kept] = self._exactly(items.take(kept))
+        return cast.astype(self.dtype, copy=False)
+
+    def _fitting(self, items: Array) -> Array:
+        kinds = {kind(of_any_width(dtype)) for dtype in (items.dtype, self.dtype)}
+        if len(kinds) > 1 and not kinds <= set("biuf"):
+            return np.zeros(items.shape, np.bool_)
+        with np.errstate(all="ignore"):
+            cast = (items.astype(object) if is_string(items.dtype) else items).astype(self.dtype)
+        if kinds <= set("fc"):  # They may round.
+            return np.asarray(np.isfinite(cast) == np.isfinite(items))
+        if kinds <= set("mM"):
+            return np.asarray((cast.astype(items.dtype) == items) | np.isnat(items))
+        return np.asarray(cast.astype(object) == items.astype(object))  # Python compares exactly.
 
     def _exactly(self, items: Array) -> Array:
         if not is_string(items.dtype) or of_any_width(self.dtype) != of_any_width(items.dtype):
@@ -39,7 +60,7 @@ class Cast:
 @picklable
 @dataclass(frozen=True)
 class Recode:
-    """From codes of `classes` to those of `field`. A negative code stays."""
+    """From codes of `classes` to those of `field`. A negative code stays, if it can."""
 
     classes: Classes
     field: FieldSchema
@@ -57,8 +78,11 @@ class Recode:
             raise SchemaError(
                 f"the class {self.classes[items[is_unknown][0]]!r:.60} is not in the other set"
             )
-        codes[(codes < 0) & (items >= 0)] = self.field.effective_pad
-        return Cast(self.field.dtype)(codes, valid)
+        pad, is_unsigned = self.field.pad_value, self.field.dtype.kind == "u"
+        if pad is None or 0 <= pad < len(self.field.classes or ()):
+            return Cast(self.field.dtype)(codes, valid)  # No pad value can say "no class".
+        is_padding = (codes < 0) & ((items >= 0) | is_unsigned)
+        return np.where(is_padding, pad, Cast(self.field.dtype)(codes * ~is_padding, valid))
 
 
 @picklable
@@ -72,6 +96,13 @@ class Scale:
     is_inverse: bool
 
     def __call__(self, items: Array, valid: Array | None) -> Array:
+        scaled = np.empty(items.shape, self.dtype)
+        step = max(1, _SCALED_AT_ONCE // max(1, items[:1].size))
+        for some in map(as_index, in_steps(range(len(items)), step)):
+            scaled[some] = self._scaled(items[some], None if valid is None else valid[some])
+        return scaled
+
+    def _scaled(self, items: Array, valid: Array | None) -> Array:
         values, where = items.astype(np.float64), True if valid is None else valid
         if self.is_inverse:
             np.multiply(values, self.scale, values, where=where)

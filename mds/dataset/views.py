@@ -132,6 +132,10 @@ class LazyArray(NDArrayOperatorsMixin):
         is_crop = rest and None in self.shape and (isinstance(rest[0], slice) or is_single(rest[0]))
         if is_crop and is_single(first):
             return self._steps_of(rows[0], *rest)
+        if rest and None in self.shape and not is_single(first):
+            raise IndexError(
+                f"{self._key} is ragged, so choose steps of one row at a time: [i, a:b]"
+            )
         values = self._source.take_decoded(rows, self._key)
         if not rest:
             return values[0] if is_single(first) else values
@@ -154,6 +158,8 @@ class LazyArray(NDArrayOperatorsMixin):
     def _steps_of(self, row: int, index: Any, *rest: Any) -> Any:
         """Only the steps from the first to the last that `index` chooses are read."""
         length = int(self._source.lengths(range(row, row + 1), self._key)[0, 0])
+        if not (isinstance(index, slice) or -length <= index < length):
+            raise IndexError(f"step {index} is out of range for row {row}, which has {length}")
         chosen = range(length)[index] if isinstance(index, slice) else to_rows(index, length)
         low, high = sorted([chosen[0], chosen[-1]]) if len(chosen) else (0, -1)
         steps = Steps(np.array([row]), np.array([low]), np.array([high + 1 - low]))

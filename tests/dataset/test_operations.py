@@ -79,6 +79,16 @@ def test_a_comparison_with_no_value_chooses_nothing(held):
     )
 
 
+@pytest.mark.parametrize(
+    "column",
+    [["en", None, "de"], ["en", None, 1], Field([0, 0, 1], mask=[1, 0, 1], classes=["en", "de"])],
+)
+def test_a_row_with_no_value_borrows_none(held, column):
+    data = held(numbered(column))
+    assert numbers(data.filter(lambda b: np.isin(b.column("x"), ["en"]))) == [0]
+    assert numbers(data.filter(lambda b: [each == "en" for each in b.column("x")])) == [0]
+
+
 def test_columns(held):
     data = held(speech(4))
     assert data.column("speaker").tolist() == ["ann", "bo", "cy", "ann"]
@@ -119,6 +129,11 @@ def test_keys_are_exact(held, column, key, near_miss):
         data.find("x", [near_miss])
 
 
+def test_numpy_integers_are_exact_among_other_keys():
+    data = numbered(np.uint64([BIG - 1, BIG, 0]))
+    assert data.find("x", [np.uint64(BIG), np.int64(0)]).tolist() == [1, 2]
+
+
 def test_find(held):
     data = held(speech(4))
     assert data.find("utt", "u2") == data.find("id", np.int8(2)) == data.find("speaker", "cy") == 2
@@ -141,9 +156,26 @@ def test_text_sorts_by_its_bytes(values, descending):
 
 
 def test_sort_refuses_what_has_no_order():
-    for column in (np.ones((2, 2)), np.ones(2, complex), [{"a": 1}, {"a": 2}]):
+    unmasked = Field(np.ones((2, 2)), time_axis=1)
+    for column in (np.ones((2, 2)), unmasked, np.ones(2, complex), [{"a": 1}, {"a": 2}]):
         with pytest.raises(SchemaError, match=r"by: .* no order"):
             numbered(column).sort("x")
+    with pytest.raises(SchemaError, match="no order"):
+        speech(2).sort([np.ones(2), np.ones(3)])
+    with pytest.raises(SchemaError, match="not in a list"):
+        speech().sort(["id"])
+
+
+def test_nan_sorts_last_among_mixed_values():
+    data = numbered([None, "a", np.nan, 2, 1])
+    assert numbers(data.sort("x")) == [4, 3, 1, 2, 0]
+    assert numbers(data.sort("x", descending=True)) == [1, 3, 4, 2, 0]
+
+
+def test_unique_finds_copies_in_other_shards(held):
+    rows = Ragged(np.arange(3_000_000), np.arange(0, 3_000_001, 1000))
+    shard = held(MultiDataSet({"x": rows, "n": np.arange(3000)}))
+    assert numbers(mds.open([shard, shard]).unique()) == list(range(3000))
 
 
 def test_unique_tells_examples_apart_by_shape_and_mask():
@@ -226,7 +258,7 @@ def test_join(held):
     )
     masked = data.join(scores, on="utt", missing="mask")
     assert masked.column("score").tolist() == [0.5, None, 2.5]
-    assert list(masked.fields) == ["audio", "tokens", "utt", "score", "id", "speaker"]
+    assert list(masked.fields) == ["audio", "tokens", "score", "id", "speaker"]
     assert (masked.metadata, masked.attrs) == (data.metadata, data.attrs)
     assert data.join(held(MultiDataSet({"x": [7, 8, 9]}))) == speech(3).replace(
         features={"x": [7, 8, 9]}
@@ -248,6 +280,56 @@ def test_join(held):
     ]:
         with pytest.raises(SchemaError, match=problem):
             data.join(other, **options)
+
+
+def test_a_key_in_the_metadata_outlives_a_join_with_gaps(held):
+    some, every = (mds.from_table({"utt": ["u0", "u1"][:n], f"of{n}": range(n)}) for n in (1, 2))
+    data = held(speech(2)).join(some, on="utt", missing="mask")
+    assert data.join(every, on="utt", missing="mask").column("of2").tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "blank"),
+    [
+        (np.array([1, 7, -100]), "u2", 0),
+        (np.array([1, 7, np.nan]), "i8", 0),
+        (np.array([1, 7, 1e300]), "f2", 0),
+        (np.array([1000, 7000, 1], "m8[ms]"), "m8[s]", datetime.timedelta(0)),
+        (text("a", "b", "c\0"), "U2", ""),
+        (np.array([b"a", b"b", b"long"], object), "S2", b""),
+    ],
+    ids=str,
+)
+def test_conform_keeps_each_masked_value_that_fits(held, values, dtype, blank):
+    data = held(numbered(Field(values, mask=[1, 0, 0]))).conform(numbered(np.zeros(1, dtype)))
+    assert data.features["x"][:].tolist() == [*values[:2].tolist(), blank]
+
+
+@pytest.mark.parametrize("like", [text("a"), np.array([b"a"], object), np.zeros(1, "M8[s]")])
+def test_a_column_of_nulls_conforms_to_any_dtype(held, like):
+    data = held(mds.from_table({"x": [None, None]})).conform(numbered(like))
+    assert (data.column("x").tolist(), data.schema["x"].dtype) == ([None, None], like.dtype)
+
+
+@pytest.mark.parametrize(
+    "ours",
+    [
+        Field(np.uint8([0, 9]), classes=["ann"], pad_value=9),
+        Field([0, -1], classes=["ann"]),
+        Field([0, -100], classes=["ann"], pad_value=-100),
+    ],
+)
+def test_no_class_stays_none_or_is_refused_at_once(held, ours):
+    def conformed(dtype, pad):
+        like = Field(np.zeros(1, dtype), classes=["bo", "ann"], pad_value=pad)
+        return held(numbered(ours)).conform(numbered(like))
+
+    for dtype, pad in [("u1", 255), ("u8", 2**64 - 1), ("i1", 0), ("i1", None), ("i1", 5)]:
+        assert conformed(dtype, pad).column("x").tolist() == ["ann", None]
+    way_out = "promote=True" if ours.values.dtype.kind == "u" else "with replace"
+    for pad in (None, 0):
+        with pytest.raises(SchemaError, match=f"to conform: .* uint8 cannot hold -1.*{way_out}"):
+            conformed("u1", pad)
 
 
 def test_conform(held):
@@ -288,6 +370,17 @@ def test_folds_test_each_row_once(held, option):
             assert np.bincount(test.labels["speaker"]).tolist() == [2, 2, 2]
         if option == "group":
             assert not {*train.column("id") // 3} & {*test.column("id") // 3}
+
+
+def test_a_crop_that_cannot_be_is_named():
+    data = mds.open(MultiDataSet({"x": Ragged(text("a", "b", "c"), [0, 2, 3])}))
+    for index, problem in [
+        (np.s_[:, 1:], "one row"),
+        (np.s_[[0], 1:], "one row"),
+        ((1, 1), "step 1"),
+    ]:
+        with pytest.raises(IndexError, match=problem):
+            data.features["x"][index]
 
 
 def test_windows_of_several_fields(held):

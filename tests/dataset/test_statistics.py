@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -86,6 +87,27 @@ def test_scaling_leaves_padding_and_reverts(kind):
     assert np.isnan(scaled.features["audio"][:][~audio.mask]).all()
     assert normalizer(data.padded()) == scaled.padded()
     assert normalizer.revert(scaled).equals(data.conform(scaled), atol=1e-6)
+
+
+def test_stats_of_metadata_and_arrays_are_of_numbers_alone():
+    rows = [{"n": 10, "box": [5], "odd": 1, "id": "a"}, {"box": [7], "odd": "n/a"}]
+    data = MultiDataSet(metadata=rows)
+    assert (data.stats("n").mean, data.stats(np.array([1, 2])).mean) == (10, 1.5)
+    for name in ("box", "odd", "id"):
+        with pytest.raises(SchemaError, match=f"'{name}' holds .* real numbers"):
+            data.stats(name)
+
+
+def test_scaling_takes_little_more_memory_than_its_result():
+    values = np.arange(4_000_000).astype(np.uint8).reshape(-1, 100)
+    data = MultiDataSet({"x": Field(values, mask=np.arange(len(values)) % 3)})
+    normalizer = Normalizer.fit(data, "x")
+    tracemalloc.start()
+    scaled = normalizer(data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * scaled.nbytes
+    assert scaled[-5:] == normalizer(data[-5:])
 
 
 def test_images_by_channel():

@@ -13,7 +13,7 @@ from mds.core import ragged
 from mds.core.dtypes import Array, is_string, to_array
 from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.field import Field
-from mds.core.masks import names_a_class, valid_items
+from mds.core.masks import blanks, names_a_class, valid_items
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema, Schema
 from mds.core.sources.base import Source
@@ -57,12 +57,15 @@ class RowValues(NamedTuple):
         mask = field.mask and self.source.take_decoded(rows, field.mask_key)
         valid, (levels, items) = valid_items(field, values, mask), ragged.unnest(values)
         if self.names is not None:
-            is_named = (items >= 0) & (items < len(self.names))
-            valid = is_named if valid is None else valid & is_named
-            names = np.concatenate([self.names, np.zeros(1, self.names.dtype)])
-            items = names.take(np.where(is_named, items.astype(np.int64), -1))
+            valid = (items >= 0) & (items < len(self.names)) & (True if valid is None else valid)
+            items = _at(self.names, np.where(valid, items.astype(np.int64), -1))
         is_whole = valid is None or valid.all()
         return ragged.nest(levels, items), None if is_whole else np.broadcast_to(valid, items.shape)  # type: ignore[arg-type]
+
+
+def _at(array: Array, positions: Array) -> Array:
+    """-1 gives a blank, never another row's value: `np.isin` and the like look under masks."""
+    return np.concatenate([array, blanks((1, *array.shape[1:]), array.dtype)]).take(positions, 0)
 
 
 def row_values(source: Source, column: Any) -> RowValues:
@@ -71,7 +74,7 @@ def row_values(source: Source, column: Any) -> RowValues:
         if found.source.length != source.length:
             raise SchemaError(
                 f"found {found.source.length} values for {source.length} examples",
-                "give one for each",
+                "give one for each, or the name of a single column, not in a list",
             )
         return found
     return _of_field(source, column) if column in source.schema else _of_metadata(source, column)
@@ -125,6 +128,10 @@ def of_array(array: Any) -> RowValues:
         valid = ~np.ma.getmaskarray(array)
         rows = valid.any(axis=tuple(range(1, valid.ndim)))
         array = Field(np.ma.getdata(array), mask=rows if (rows == valid.T).all() else valid)
+    return _as_field(array)
+
+
+def _as_field(array: Any) -> RowValues:
     return _of_field(with_fields(no_rows(Schema()), {"values": array}), "values")
 
 
@@ -133,11 +140,9 @@ def _of_list(values: list[Any]) -> RowValues:
     given = [value for value in values if value is not None]
     if (array := _of_one_type(given)) is not None:
         if len(given) == len(values):
-            return _of_field(with_fields(no_rows(Schema()), {"values": array}), "values")
-        filled = (
-            array.take(np.maximum(present.cumsum() - 1, 0), 0) if given else np.zeros(len(values))
-        )
-        return of_array(Field(filled, mask=present))
+            return _as_field(array)
+        filled = _at(array, np.where(present, present.cumsum() - 1, -1))
+        return _as_field(Field(filled, mask=present))
     firsts: dict[Hashable, tuple[int, Any]] = {}
     with concerning("a value"):
         codes = [
@@ -145,7 +150,7 @@ def _of_list(values: list[Any]) -> RowValues:
             for v in values
         ]
     names = _objects([value for _, value in firsts.values()])
-    return of_array(Field(codes, mask=present))._replace(names=names)
+    return _as_field(Field(codes, mask=present))._replace(names=names)
 
 
 def _of_one_type(values: list[Any]) -> Array | None:
@@ -155,11 +160,17 @@ def _of_one_type(values: list[Any]) -> Array | None:
         return None
     if any(issubclass(each, datetime.date | datetime.timedelta) for each in types):
         values = list(map(_numpy_time, values))
+    elif len(types) > 1:  # Unlike Python's, NumPy's integers pass for equal to floats near them.
+        values = [each.item() if _is_numpy_integer(each) else each for each in values]
     with suppress(SchemaError):
         has_strings = any(issubclass(each, str | bytes) for each in types)
         array = to_array(_objects(values) if has_strings else values)
         return array if has_strings or not is_string(array.dtype) else None
     return None
+
+
+def _is_numpy_integer(value: Any) -> bool:
+    return isinstance(value, np.generic) and value.dtype.kind in "iu"
 
 
 def _numpy_time(value: Any) -> Any:

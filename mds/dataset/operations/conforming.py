@@ -13,8 +13,6 @@ from mds.core.sources.base import Source
 from mds.core.sources.rewritten import Change, Rewritten
 from mds.core.sources.streaming import portions
 
-_WAY_OUT = "leave such rows out with filter, or conform both sets to mds.open([a, b], promote=True)"
-
 
 def conformed(source: Source, like: Schema) -> Source:
     """Fields in which a row may not fit are read once, so that none fails later, in training."""
@@ -37,7 +35,7 @@ def conformed(source: Source, like: Schema) -> Source:
             doubtful.append(old.mask_key)
     result = Rewritten(source, replace(source.schema, fields=tuple(fields)), changes)
     for key in doubtful:
-        with concerning("to conform", _WAY_OUT):
+        with concerning("to conform", _way_out(source.schema[key.field], like[key.field])):
             deque((result.take(rows, [key]) for rows in portions(source, [key])), maxlen=0)
     return result
 
@@ -49,8 +47,8 @@ def _conformed(field: FieldSchema, like: FieldSchema) -> FieldSchema:
             "give both classes, with mds.Field or the classes= of mds.from_table",
         )
     pad = field.pad_value
-    if field.classes is not None and (pad is None or pad >= 0):
-        pad = like.pad_value  # Our own might name one of its classes.
+    if field.classes is not None and (pad is None or pad >= 0 or like.dtype.kind == "u"):
+        pad = like.pad_value  # Our own might name one of its classes, or not fit.
     pad = None if pad is None else pad_bytes(to_pad(pad, like.dtype), like.dtype)
     mask = field.mask
     if mask and like.mask and like.mask.dtype != BOOL:  # Bools would lose weights.
@@ -61,4 +59,11 @@ def _conformed(field: FieldSchema, like: FieldSchema) -> FieldSchema:
 def _always_fits(old: FieldSchema, new: FieldSchema) -> bool:
     common = widest([old.dtype, new.dtype])
     widens = common is not None and common == new.dtype and not becomes_text(old, new)
-    return widens and old.codes.keys() <= new.codes.keys()
+    may_lack_no_class = new.classes is not None and new.dtype.kind == "u"
+    return widens and old.codes.keys() <= new.codes.keys() and not may_lack_no_class
+
+
+def _way_out(field: FieldSchema, like: FieldSchema) -> str:
+    if widest([field.dtype, like.dtype]) is None:  # They do not merge, even if promoted.
+        return "leave such rows out with filter, or change the field in either set with replace"
+    return "leave such rows out with filter, or conform both sets to mds.open([a, b], promote=True)"

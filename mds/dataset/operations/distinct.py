@@ -49,9 +49,9 @@ def _digests(source: Source, keys: Collection[Key], by_value: bool) -> Array:
     """128 bits for each row. `by_value` makes -0.0 equal to 0.0."""
     digests = np.empty(source.length, _DIGEST)
     for rows in portions(source, keys):
-        parts = [np.empty((len(rows), 0), np.uint8)]
-        for stored in source.take(rows, keys).values():
-            levels, items = ragged.unnest(stored)
+        parts, table = [np.empty((len(rows), 0), np.uint8)], source.take(rows, keys)
+        for key in keys:  # A table's own order may differ from portion to portion.
+            levels, items = ragged.unnest(table[key])
             if by_value and kind(items.dtype) in "fc":
                 with np.errstate(invalid="ignore"):
                     items = items + np.zeros((), items.dtype)

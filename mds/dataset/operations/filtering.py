@@ -45,11 +45,15 @@ def _to_bools(result: Any, count: int) -> Array:
     if isinstance(result, np.ndarray) and hasattr(result, "filled") and result.dtype.kind == "b":
         result = result.filled(False)  # A row with no value passes no test.
     with concerning("what fn returned", remedy):
-        if isinstance(result, list) and set(map(type, result)) == {bool}:
-            result = np.frombuffer(bytes(result), np.bool_)  # Twice as fast as NumPy's own way.
-        bools = to_array(result)
+        bools = to_array(_of_list(result) if isinstance(result, list) else result)
     if bools.dtype.kind != "b" or bools.shape not in ((count,), (count, 1)):
         raise SchemaError(
             f"fn returned {dtype_name(bools.dtype)} {list(bools.shape)} for {count} rows", remedy
         )
     return bools
+
+
+def _of_list(items: list[Any]) -> Any:
+    if set(map(type, items)) == {bool}:
+        return np.frombuffer(bytes(items), np.bool_)  # Twice as fast as NumPy's own way.
+    return [False if item is np.ma.masked else item for item in items]

@@ -44,7 +44,8 @@ def renamed(source: Source, names: Mapping[str, str]) -> Source:
 
 
 def joined(ours: Source, other: Source, on: str | None, missing: Missing) -> Source:
-    added = tuple(f for f in other.schema.fields if f.name != on or on not in ours.schema)
+    # As a field, the other's key would hide one in our metadata, and have gaps where that has none.
+    added = tuple(field for field in other.schema.fields if field.name != on)
     for field in added:
         if field.name in ours.schema:
             raise SchemaError(

@@ -178,12 +178,13 @@ class Operations(Contents):
         return self._derived(sequences.packed(self._source, listed(fields), length, overlong))
 
     @checked
-    def stats(self, name: str, *, axis: statistics.Axes = None) -> statistics.Stats:
-        """The count, mean, std, min and max of a field's valid values, over examples and steps.
+    def stats(self, name: Any, *, axis: statistics.Axes = None) -> statistics.Stats:
+        """The count, mean, std, min and max of a column's valid values, over examples and steps.
 
         Args:
             axis: Pool these axes instead.
         """
         with concerning("name"):
-            source, field, _ = columns.row_values(self._source, name)
+            source, field, _ = column = columns.row_values(self._source, name)
+            statistics.require_numbers(column, name)
         return statistics.stats(source, field, statistics.pooled_axes(field, axis))

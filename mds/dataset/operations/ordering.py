@@ -24,7 +24,7 @@ def _ranks(column: RowValues) -> tuple[Ints, Array | None]:
     field, rows = column.field, range(column.source.length)
     if not len(rows):
         return np.empty(0, np.int64), None
-    if field.depth or (field.time_axis is not None and not column.is_single):
+    if field.depth or (field.time_axis and field.mask and not column.is_single):
         return row_keys.lengths(column.source, field.name), None
     if not column.is_single or field.dtype.kind == "c":
         raise SchemaError(
@@ -37,9 +37,9 @@ def _ranks(column: RowValues) -> tuple[Ints, Array | None]:
         return string_ranks(values.offsets, values.values), None
     values = values.reshape(-1)
     if column.names is not None:
-        return np.append(_name_ranks(column.names), 0).take(
-            values.astype(np.int64), mode="clip"
-        ), None
+        by_code = np.append(_name_ranks(column.names), 0)
+        keys = by_code.take(values.astype(np.int64), mode="clip")
+        return keys, keys >= 0
     if values.dtype.kind in "biuUS":
         return ranks(values), None
     values = values.astype(np.float32) if values.dtype.kind == "V" else values
@@ -48,14 +48,16 @@ def _ranks(column: RowValues) -> tuple[Ints, Array | None]:
 
 
 def _name_ranks(names: Array) -> Ints:
-    """Numbers come before text."""
+    """Numbers come before text. NaN has no rank, and gets -1."""
     if names.dtype == TEXT:
         return string_ranks(*strings.join(names))
-    listed = names.tolist()
+    listed, found = names.tolist(), np.full(len(names), -1)
+    ranked = (n for n, name in enumerate(listed) if not (isinstance(name, float) and name != name))
     try:
-        by_name = sorted(range(len(listed)), key=lambda n: (isinstance(listed[n], str), listed[n]))
-    except TypeError as error:
+        by_name = sorted(ranked, key=lambda n: (isinstance(listed[n], str), listed[n]))
+    except (TypeError, ValueError) as error:
         raise SchemaError(
             f"its values have no order ({error})", "give an array of numbers"
         ) from None
-    return np.argsort(by_name)
+    found[by_name] = np.arange(len(by_name))
+    return found

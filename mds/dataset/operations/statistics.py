@@ -15,6 +15,7 @@ from mds.core.rows import Rows
 from mds.core.schema import FieldSchema
 from mds.core.sources.base import Source
 from mds.core.sources.streaming import portions
+from mds.dataset.operations.columns import RowValues
 
 Axes: TypeAlias = int | Sequence[int] | None
 
@@ -42,10 +43,17 @@ class _Moments(NamedTuple):
     high: Array
 
 
+def require_numbers(column: RowValues, name: Any) -> None:
+    # Codes that are not a field's own only number the distinct values.
+    is_numbered = column.names is not None and column.field.classes is None
+    if is_numbered or kind(column.field.dtype) not in "biuf":
+        found = "lists or mixed values" if is_numbered else column.field.column
+        subject = repr(name) if isinstance(name, str) else "the array"
+        raise SchemaError(f"{subject} holds {found}", "choose a column of real numbers")
+
+
 def pooled_axes(field: FieldSchema, axis: Axes) -> tuple[int, ...]:
     """Axes are numbered as in the padded field."""
-    if kind(field.dtype) not in "biuf":
-        raise SchemaError(f"field {field.name!r} is {field.column}", "name one of real numbers")
     rank, steps = 1 + field.depth + len(field.shape), set(range(1, field.depth + 1))
     if axis is None:
         return tuple(sorted({0, field.time_axis or 0, *steps}))

@@ -119,15 +119,13 @@ def _row(source: Source, number: int) -> int:
 def _rows_with(source: Source, key: str, most: int) -> list[int]:
     ((name, text),) = pairs([key], "--key").items()
     column = row_values(source, name)
-    spellings: list[Any] = [text, text.encode(errors="surrogateescape")]
-    for parse in (np.datetime64,) if column.field.dtype.kind == "M" else (int, float, json.loads):
-        with suppress(ValueError):
-            value = parse(text)
-            # The text of a float32 is not that of the float64 with its value.
-            spellings.append(
-                column.field.dtype.type(value) if column.field.dtype.kind == "f" else value
-            )
-            break
+    spellings, dtype = [text, text.encode(errors="surrogateescape")], column.field.dtype
+    with suppress(ValueError, OverflowError):
+        # The text of a float32 is not that of the float64 with its value, and a time has a unit.
+        if dtype.kind in "fMm":
+            spellings.append(np.array([text], "M8" if dtype.kind == "M" else dtype)[0])
+        else:
+            spellings.append(json.loads(text.lower() if text in ("True", "False") else text))
     wanted = {each for value in spellings for each in keys_of(of_array([value]))} - {None}
     rows = (number for number, each in enumerate(keys_of(column)) if each in wanted)
     if not (found := list(islice(rows, max(1, most)))):

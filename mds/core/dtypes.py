@@ -222,6 +222,8 @@ def _without_loss(data: Any, array: Array) -> Array:
     if not (large or array.dtype.kind in "USmM") or not array.ndim:
         return array
     items = np.asarray(data.astype(object) if hasattr(data, "astype") else data, dtype=object)
+    if large:  # NumPy's own integers pass for equal to the floats that they round to.
+        items = np.frompyfunc(to_python, 1, 1)(items)
     if large and all(type(item) is int and 0 <= item < 2**64 for item in items.flat):
         return items.astype(np.uint64)
     known = array == array

@@ -115,7 +115,10 @@ class Ragged:
         return len(self._offsets) - 1
 
     def __getitem__(self, index: Any) -> Values:
-        """One row for an integer; a `Ragged` for a slice, integers or booleans."""
+        """One row for an integer; a `Ragged` for a slice, integers or booleans; or `[row, steps]`."""
+        if isinstance(index, tuple) and len(index) > 1 and is_single(index[0]):
+            steps: Values = self[index[0]][index[1:] if len(index) > 2 else index[1]]
+            return steps
         chosen: Ragged = take(self, to_rows(index, len(self)))
         return chosen.values if is_single(index) else chosen
 

@@ -138,7 +138,8 @@ def test_head_chooses_rows(run):
         {"tokens": np.float32([1, 0.1]), "day": np.array([1, 0], "M8[D]")},
         metadata=[{"k": "7"}, {"k": True}],
     ).save("a.mds")
-    assert rows("--key tokens=0.1 --key day=1970-01-02 --key k=7 --key k=true") == [1, 0, 0, 1]
+    assert "no row has" in run("head a.mds --key tokens={}", code=1).err
+    assert rows("--key tokens=0.1 --key day=1970-01-02 --key k=7 --key k=True") == [1, 0, 0, 1]
 
 
 def test_verify_goes_on_after_a_failure_and_names_the_rows(run, tiny_blocks):

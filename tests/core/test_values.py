@@ -347,6 +347,7 @@ def test_memory_footprint_counts_values_offsets_and_masks():
     [
         lambda: pd.DataFrame({"a": [2**53 + 1], "b": [0.5]}),
         lambda: [np.ma.array([1, 2], mask=[0, 1])] * 2,
+        lambda: [np.int64(2**53 + 1), 0.5],
         lambda: [np.datetime64("2500-01-01"), np.datetime64(1, "ns")],
     ],
 )

@@ -446,3 +446,13 @@ def test_set_attrs(tmp_path):
         writer.append(speech().replace(attrs={"rate": None, "new": 2, "gone": 3}))
     assert mds.open(path).attrs == {"new": 1}
     mds.verify(path)
+
+
+def test_join_on_a_column_for_each_set(held):
+    data, other = held(speech(2)), held(MultiDataSet({"name": text("u1", "u0"), "x": [1, 0]}))
+    assert data.join(other, on=("utt", "name")) == speech(2).replace(features={"x": [0, 1]})
+    assert data.join(other, on=([1, 1], other.features["x"])).column("name").tolist() == ["u1"] * 2
+
+
+def test_a_crop_works_alike_in_memory(held):
+    assert held(speech()).features["tokens"][3, 1:].tolist() == [4, 5]

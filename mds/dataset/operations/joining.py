@@ -2,18 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from mds.core import messagepack, ragged
-from mds.core.dtypes import BOOL, Ints
+from mds.core import messagepack
+from mds.core.dtypes import Ints
 from mds.core.errors import SchemaError, concerning
 from mds.core.merge.attrs import UnitedAttrs
-from mds.core.schema import METADATA, Column, Key, Schema
-from mds.core.sources.base import Source, Table
-from mds.core.sources.concat import Concat
-from mds.core.sources.memory import blank_rows, holding, no_rows
+from mds.core.schema import METADATA, Key, Schema
+from mds.core.sources.base import Source
+from mds.core.sources.blanks import with_blank_row
 from mds.core.sources.selection import Selection
 from mds.core.sources.side_by_side import SideBySide, origins_in, under
 from mds.dataset.operations import finding
@@ -43,9 +42,11 @@ def renamed(source: Source, names: Mapping[str, str]) -> Source:
     return SideBySide(schema, source.length, origins)
 
 
-def joined(ours: Source, other: Source, on: str | None, missing: Missing) -> Source:
+def joined(ours: Source, other: Source, on: Any, missing: Missing) -> Source:
+    own_key, other_key = on if isinstance(on, tuple) and len(on) == 2 else (on, on)
     # As a field, the other's key would hide one in our metadata, and have gaps where that has none.
-    added = tuple(field for field in other.schema.fields if field.name != on)
+    left_out = other_key if isinstance(other_key, str) else None
+    added = tuple(field for field in other.schema.fields if field.name != left_out)
     for field in added:
         if field.name in ours.schema:
             raise SchemaError(
@@ -54,11 +55,11 @@ def joined(ours: Source, other: Source, on: str | None, missing: Missing) -> Sou
             )
     theirs = under(other, Schema(added))
     if on is not None:
-        rows = _matching_rows(ours, other, on, missing)
+        rows = _matching_rows(ours, own_key, other, other_key, missing)
         if missing == "drop":
             ours, rows = Selection(ours, np.flatnonzero(rows >= 0)), rows[rows >= 0]
         if missing == "mask":
-            theirs, rows = _with_blank_row(theirs), np.where(rows < 0, theirs.length, rows)
+            theirs, rows = with_blank_row(theirs), np.where(rows < 0, theirs.length, rows)
         is_in_order = np.array_equal(rows, np.arange(len(rows)))
         theirs = Selection(theirs, range(len(rows)) if is_in_order else rows)
     elif ours.length != other.length:
@@ -72,12 +73,16 @@ def joined(ours: Source, other: Source, on: str | None, missing: Missing) -> Sou
     return SideBySide(schema, ours.length, origins_in(ours) | origins_in(theirs))
 
 
-def _matching_rows(ours: Source, other: Source, on: str, missing: Missing) -> Ints:
+def _matching_rows(
+    ours: Source, own_key: Any, other: Source, other_key: Any, missing: Missing
+) -> Ints:
     """For each of our rows, the other's with its key, or -1."""
     with concerning("on"):
-        keys = row_values(ours, on)
-    with concerning(f"on={on!r}, in other"):
-        by_key = finding.rows_by_key(row_values(other, on))
+        keys = row_values(ours, own_key)
+    with concerning(
+        f"on={other_key!r}, in other" if isinstance(other_key, str) else "on, in other"
+    ):
+        by_key = finding.rows_by_key(row_values(other, other_key))
         rows = np.fromiter((by_key.get(key, -1) for key in finding.keys_of(keys)), np.int64)
         if (rows < 0).all():
             own, theirs = finding.families(finding.keys_of(keys)), finding.families(by_key)
@@ -88,19 +93,3 @@ def _matching_rows(ours: Source, other: Source, on: str, missing: Missing) -> In
         if missing == "error" and (rows < 0).any():
             raise finding.missing_keys(keys, rows, 'pass missing="mask" or missing="drop"')
     return rows
-
-
-def _with_blank_row(source: Source) -> Source:
-    """The source with a mask on every field, and then one row in which each is zero."""
-    fields = tuple(replace(f, mask=f.mask or Column(BOOL, ())) for f in source.schema.fields)
-    arrays = Table()
-    for field in fields:
-        assert field.mask is not None
-        dtype, shape, depth = field.mask
-        arrays[field.values_key] = blank_rows(field, 1)
-        no_steps = ragged.wrap(np.zeros(0, dtype), np.zeros(2, np.int64))
-        arrays[field.mask_key] = no_steps if depth else np.zeros((1, *shape), dtype)
-    schema = Schema(fields)
-    return Concat(
-        [source if source.length else no_rows(schema), holding(schema, 1, arrays)], schema
-    )

@@ -138,12 +138,13 @@ class Operations(Contents):
 
     @checked
     def join(
-        self, other: Operations, *, on: str | None = None, missing: joining.Missing = "error"
+        self, other: Operations, *, on: Any = None, missing: joining.Missing = "error"
     ) -> Self:
         """Both sets' fields side by side, with this set's order and metadata.
 
         Args:
-            on: The column whose keys match the rows. By default, their positions do.
+            on: The column whose keys match the rows, or a tuple of one for each set. By default,
+                their positions do.
             missing: A row whose key `other` lacks is an `"error"`; or `"mask"` or `"drop"` it.
         """
         return self._derived(joining.joined(self._source, other._source, on, missing))

@@ -30,7 +30,7 @@ def windows(source: Source, names: list[str], size: int, stride: int) -> Source:
     if len(dense) < len(fields):
         lengths = _common_lengths(source, [field for field in fields if field.depth])
     else:  # Padding is where no field has a valid step.
-        lengths = np.max([_dense_lengths(source, field) for field in dense], axis=0)
+        lengths = np.max([row_keys.steps(source, field) for field in dense], axis=0)
     for field in dense:
         if (steps := _padded_length(field)) < lengths.max(initial=0) or steps != _padded_length(
             dense[0]
@@ -44,12 +44,6 @@ def windows(source: Source, names: list[str], size: int, stride: int) -> Source:
 
 def _padded_length(field: FieldSchema) -> int:
     return field.shape[(field.time_axis or 1) - 1]
-
-
-def _dense_lengths(source: Source, field: FieldSchema) -> Ints:
-    if field.masks_steps:
-        return row_keys.lengths(source, field.name)
-    return np.full(source.length, _padded_length(field))
 
 
 def packed(source: Source, names: list[str], width: int, overlong: Overlong) -> Source:

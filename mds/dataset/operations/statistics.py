@@ -92,7 +92,10 @@ def _parts(source: Source, field: FieldSchema, axes: tuple[int, ...]) -> Iterato
     for rows in [range(0), *portions(source, [field.values_key], budget=_BYTES_AT_ONCE)]:
         levels, items, valid = _read(source, field, rows)
         if 0 in axes or not field.depth:
-            yield _moments(items, valid, own_axes)
+            # One ragged row may be far larger than a portion.
+            step = max(1, _BYTES_AT_ONCE // max(1, items[:1].nbytes))
+            for some in (slice(n, n + step) for n in range(0, max(1, len(items)), step)):
+                yield _moments(items[some], valid[some], own_axes)
             continue
         edges = reduce(lambda outer, offsets: offsets[outer], levels, np.arange(len(rows) + 1))
         for row in map(slice, edges[:-1], edges[1:]) if len(rows) else [slice(0)]:

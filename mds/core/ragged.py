@@ -115,7 +115,7 @@ class Ragged:
         return len(self._offsets) - 1
 
     def __getitem__(self, index: Any) -> Values:
-        """One row for an integer; a `Ragged` for a slice, integers or booleans; or `[row, steps]`."""
+        """One row, or `[row, steps]` of it; a `Ragged` for a slice, integers or booleans."""
         if isinstance(index, tuple) and len(index) > 1 and is_single(index[0]):
             steps: Values = self[index[0]][index[1:] if len(index) > 2 else index[1]]
             return steps

@@ -1,17 +1,20 @@
 """Stable orders. NumPy's own stable sort is several times slower than its unstable one."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from mds.core.dtypes import Array, Bytes, Ints
+from mds.core.rows import in_budgets
 from mds.core.spans import gather
-from mds.core.threads import run_all
+from mds.core.threads import ordered_map
 
 # Python sorts so few ties, or those this many bytes in, faster than further passes of NumPy do.
 _FEW_TIES, _DEEPEST = 200, 256
 # So many stay in the processor's cache from pass to pass.
 _CACHED_TIES = 1 << 15
+_FIRST_BYTES = np.array([2**64 - 2 ** (64 - 8 * count) for count in range(8)], np.uint64)
 
 
 def stable_order(keys: Ints) -> Ints:
@@ -38,86 +41,75 @@ def ranks(values: Array) -> Ints:
 
 
 class _Ties(NamedTuple):
-    """Strings in groups, within each of which the first `depth` bytes are the same."""
+    """Places in the order so far, in groups of strings whose first `depth` bytes are the same."""
 
-    strings: Ints
-    starts_group: Array
+    places: Ints
     depth: int
-
-    def halves(self) -> list["_Ties"]:
-        """Cut between two groups, if there are two."""
-        if len(edges := np.flatnonzero(self.starts_group)) < 2:
-            return [self]
-        cut = edges[1 + np.abs(edges[1:] - len(self.strings) // 2).argmin()]
-        return [
-            _Ties(self.strings[h], self.starts_group[h], self.depth)
-            for h in (slice(cut), slice(cut, None))
-        ]
 
 
 def string_ranks(offsets: Ints, data: Bytes) -> Ints:
     """As `ranks`, for strings by their bytes. Each pass sorts those still tied by a few more."""
     sorter, count = _StringSorter(offsets, data), len(offsets) - 1
-    large, small = [_Ties(np.arange(count), np.arange(count) == 0, 0)], []
-    while large:
-        ties = large.pop()
-        if len(ties.strings) <= _CACHED_TIES or ties.depth > _DEEPEST:
-            small.append(ties)
-        else:
-            halves = ties.halves()
-            large += halves if len(halves) > 1 else [sorter.refined(ties)]
-    run_all(sorter.finish, small)
-    return sorter.ranks
+    waiting = [_Ties(np.arange(count), 0)]
+    while waiting:
+        waiting = [part for parts in ordered_map(sorter.advance, waiting) for part in parts]
+    result = np.empty(count, np.int64)
+    result[sorter.order] = sorter.starts_group.cumsum()
+    return result
 
 
 class _StringSorter:
     def __init__(self, offsets: Ints, data: Bytes) -> None:
-        self._offsets, self._data = offsets, np.concatenate([data, np.zeros(8, np.uint8)])
-        self.ranks = np.zeros(len(offsets) - 1, np.int64)
-        """For each string, how many are known to come before it."""
+        self._data = np.concatenate([data, np.zeros(8, np.uint8)])
+        self.order = np.arange(len(offsets) - 1)
+        self.starts_group = self.order == 0
+        # These move with the order, so that each pass reads them in turn.
+        self._starts, self._sizes = offsets[:-1].copy(), np.diff(offsets)
 
-    def refined(self, ties: _Ties) -> _Ties:
-        strings, groups = ties.strings, ties.starts_group.cumsum(dtype=np.uint64)
+    def advance(self, ties: _Ties) -> list[_Ties]:
+        """Finish few ties. Give many one pass, and cut them into few or into single groups."""
+        if len(ties.places) <= _CACHED_TIES or ties.depth > _DEEPEST:
+            self._finish(ties)
+            return []
+        ties = self._refined(ties)
+        firsts = np.append(np.flatnonzero(self.starts_group[ties.places]), len(ties.places))
+        spans = in_budgets(np.diff(firsts), _CACHED_TIES)
+        return [_Ties(ties.places[firsts[s.start] : firsts[s.stop]], ties.depth) for s in spans]
+
+    def _refined(self, ties: _Ties) -> _Ties:
+        places, keys = ties.places, self.starts_group[ties.places].cumsum(dtype=np.uint64)
         # A key is the group, then the next bytes, then in 3 bits how many of those there are.
-        width = (61 - int(groups[-1]).bit_length()) // 8
-        starts = self._offsets[strings] + ties.depth
-        taken = np.minimum(self._offsets[strings + 1] - starts, width).astype(np.uint64)
-        words = gather(self._data, starts, 8).view(">u8") >> 64 - 8 * width
-        absent = (width - taken) * 8
-        keys = (groups << 8 * width | words >> absent << absent) << 3 | taken
+        width = (61 - int(keys[-1]).bit_length()) // 8
+        taken = np.minimum(self._sizes[places] - ties.depth, width)
+        words = (
+            gather(self._data, self._starts[places] + ties.depth, 8).view(">u8")
+            & _FIRST_BYTES[taken]
+        )
+        words >>= 61 - 8 * width
+        keys <<= 8 * width + 3
+        keys |= words | taken.view(np.uint64)
         # Strings that are repeated stay tied to their ends, so later passes find little to move.
-        order = keys.argsort(
-            kind="stable" if 16 * (keys[1:] < keys[:-1]).sum() < len(keys) else None
-        )
-        strings, keys = strings[order], keys[order]
-        is_first = np.append(True, keys[1:] != keys[:-1])
-        gains = _run_starts(is_first) - _run_starts(ties.starts_group)
-        moved = np.flatnonzero(gains)
-        self.ranks[strings[moved]] += gains[moved]
+        if falls := np.count_nonzero(keys[1:] < keys[:-1]):
+            order = keys.argsort(kind="stable" if 16 * falls < len(keys) else None)
+            keys = keys[order]
+            self._move(places, places[order])
+        self.starts_group[places] = is_first = np.append(True, keys[1:] != keys[:-1])
         goes_on = ~(is_first & np.append(is_first[1:], True)) & (keys & 7 == width)
-        return _Ties(strings[goes_on], is_first[goes_on], ties.depth + width)
+        return _Ties(places[goes_on], ties.depth + width)
 
-    def finish(self, ties: _Ties) -> None:
-        while len(ties.strings) > _FEW_TIES and ties.depth <= _DEEPEST:
-            ties = self.refined(ties)
-        strings, data = ties.strings, self._data.data
-        rests = map(
-            slice,
-            (self._offsets[strings] + ties.depth).tolist(),
-            self._offsets[strings + 1].tolist(),
-        )
-        entries = zip(
-            self.ranks[strings].tolist(),
-            (bytes(data[r]) for r in rests),
-            strings.tolist(),
-            strict=True,
-        )
-        places: dict[object, int] = {}
-        for place, (rank, rest, string) in enumerate(sorted(entries)):
-            self.ranks[string] += places.setdefault((rank, rest), place) - places.setdefault(
-                rank, place
-            )
+    def _move(self, targets: Ints, sources: Ints) -> None:
+        moved = np.flatnonzero(targets != sources)
+        targets, sources = targets[moved], sources[moved]
+        for each in (self.order, self._starts, self._sizes):
+            each[targets] = each[sources]
 
-
-def _run_starts(is_first: Array) -> Ints:
-    return np.maximum.accumulate(np.arange(len(is_first)) * is_first)
+    def _finish(self, ties: _Ties) -> None:
+        while len(ties.places) > _FEW_TIES and ties.depth <= _DEEPEST:
+            ties = self._refined(ties)
+        places, data = ties.places, self._data.data
+        starts, groups = self._starts[places], self.starts_group[places].cumsum().tolist()
+        rests = map(slice, (starts + ties.depth).tolist(), (starts + self._sizes[places]).tolist())
+        keys = list(zip(groups, (bytes(data[rest]) for rest in rests), strict=True))
+        order = sorted(range(len(keys)), key=keys.__getitem__)
+        self._move(places, places[order])
+        self.starts_group[places[1:]] = [keys[a] != keys[b] for a, b in pairwise(order)]

@@ -29,7 +29,7 @@ from mds.storage.save import Destination
 
 # Quick batches go to a worker several at a time, since each trip costs a millisecond or two. A kill
 # loses the tasks under way, so a task is also a small share of what is done.
-_TASK_SECONDS, _TASKS_DONE = 0.05, 16
+_TASK_SECONDS, _TASKS_DONE = 0.2, 8
 
 
 @dataclass(frozen=True)

@@ -166,6 +166,22 @@ def test_new_weights_and_sources_go_on_where_each_source_was(chosen, count, worl
         assert own == Counter(islice(expected, own.total()))
 
 
+@pytest.mark.parametrize("world_size", [1, 3])
+@pytest.mark.parametrize("shuffle", [False, "blocks"])
+@pytest.mark.parametrize("mix", [{}, {"weights": {"a": 1, "b": 3}}, {"balance": "kind"}], ids=str)
+def test_len_holds_for_sets_that_are_sorted_by_length(monkeypatch, world_size, shuffle, mix):
+    """Lightning ends an epoch after `len` batches, and so would skip the rest."""
+    monkeypatch.setattr(pools, "_POOL_BATCHES", 200)
+    monkeypatch.setattr("mds.dataset.feeding.planning.WINDOW_BYTES", 1 << 18)
+    lengths = np.repeat([1, 40], [5000, 1000])
+    tokens = Ragged(np.ones(lengths.sum(), np.int8), np.cumsum([0, *lengths]))
+    data = MultiDataSet({"tokens": tokens, "kind": np.arange(6000) % 5 == 0})
+    ranking = {"rank": 0, "world_size": world_size}
+    sets = {"a": data, "b": data[:500]}
+    feed = Feed(sets, max_tokens={"tokens": 80}, shuffle=shuffle, **mix, **ranking)
+    assert {sum(1 for _ in feed) for _ in range(4)} == {len(feed)}
+
+
 def test_without_buckets_any_batch_size_resumes():
     first = Ranks(2, data=sequences(50), batch_size=4)
     rows = drawn(first.epoch(3))

@@ -1,5 +1,6 @@
 """The endless order in which one source's rows are drawn: lap after lap, each without repeats."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,6 +36,13 @@ class Laps:
         """Each row's share of the draws, unless all have the same."""
         return None
 
+    def excess(self, costs: Array, draws: int, deviations: float) -> float:
+        """How far runs of adjacent rows can raise the cost of so many draws above the mean."""
+        if self.key is not None:
+            return 0
+        sums = (costs - costs.mean()).cumsum()
+        return float((np.roll(sums, -draws) - sums).max())
+
 
 @dataclass(eq=False)
 class BlockLaps(Laps):
@@ -47,6 +55,13 @@ class BlockLaps(Laps):
             own = slice(None) if len(laps) == 1 else laps == lap
             rows[own] = self._lap(lap)[positions[own]]
         return rows
+
+    def excess(self, costs: Array, draws: int, deviations: float) -> float:
+        starts = np.arange(0, self.length, self.windows.strip_rows)
+        strips = np.add.reduceat(costs - costs.mean(), starts)
+        # Whole laps always cost the same. Only one at each end is drawn in part.
+        drawn = min(draws / self.length, 0.5)
+        return deviations * math.sqrt(drawn * math.fsum(strips**2)) + float(strips.max())
 
     def _lap(self, lap: int) -> Ints:
         if (latest := self._latest) is None or latest[0] != lap:
@@ -81,3 +96,10 @@ class BalancedLaps(Laps):
         chances = np.zeros(self.length)
         chances[self._members] = np.repeat(1 / (self._sizes * len(self._sizes)), self._sizes)
         return chances
+
+    def excess(self, costs: Array, draws: int, deviations: float) -> float:
+        if self.key is not None:
+            return 0
+        groups = np.split(costs[self._members], self._starts[1:-1])
+        rounds = draws // len(groups)
+        return sum(Laps(len(own), None).excess(own, rounds, deviations) for own in groups)

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from mds.core.dtypes import Ints
+from mds.core.dtypes import Array, Ints
 from mds.sampling.feeding.laps import BalancedLaps, Laps
 
 Counts: TypeAlias = tuple[int, ...]
@@ -44,6 +44,17 @@ class Mixture:
             and not isinstance(laps, BalancedLaps)
             and not count % max(1, weight)
             for (laps, _, weight), count in zip(self.ingredients, self.counts(0, 0), strict=True)
+        )
+
+    def excess(self, costs: Array, deviations: float) -> float:
+        """How far runs of adjacent rows can raise the cost of an epoch's draws above the mean."""
+        if self.draws_each_row_once:
+            return 0
+        shares = zip(self.ingredients, _shares(self.weights, self.per_epoch), strict=True)
+        return sum(
+            laps.excess(costs[first : first + laps.length], draws, deviations)
+            for (laps, first, weight), draws in shares
+            if weight
         )
 
     def _number(self, epoch: int, offset: int) -> int:

@@ -2,7 +2,8 @@
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -31,22 +32,21 @@ class Pooled(Plan):
     most_rows: int | None
     """What a pool should keep to, if rows are best read near each other."""
     _spreads: dict[tuple[int, ...], tuple[Ints, Array]] = field(default_factory=dict)
+    _totals: dict[tuple[Mixture, int], int] = field(default_factory=dict)
 
     def steps(self, mixture: Mixture, world_size: int) -> int:
         if isinstance(self.capacities, int) or not mixture.per_epoch:
             return self._steps_for(mixture.per_epoch, self._unit(world_size))
-        steps, left, quotas = 0, mixture.per_epoch, dict[int, int]()
-        while left:
-            size = self._pool_size(mixture, world_size, left)
-            quotas[size] = quotas.get(size) or self._quota(mixture, world_size, size)
-            steps, left = steps + quotas[size], left - size
-        return steps
+        if (mixture, world_size) not in self._totals:
+            self._totals[mixture, world_size] = self._total(mixture, world_size)
+        return self._totals[mixture, world_size]
 
     def stints(self, mixture: Mixture, world_size: int, place: Place) -> Iterator[Stint]:
         epoch = place.epoch
+        quotas = self._uneven_quotas(mixture, world_size, epoch) if self._is_uneven else None
         while place.epoch == epoch and (place.deals or place.offset < mixture.per_epoch):
             if not place.deals or place.deals[-1].world_size != world_size:
-                place = self._dealt_anew(mixture, world_size, place)
+                place = self._dealt_anew(mixture, world_size, place, quotas)
             stint = self._stint(mixture, place)
             if stint.steps:
                 yield stint
@@ -56,7 +56,9 @@ class Pooled(Plan):
         """A pool with a multiple of these rows can be dealt out with none repeated or dropped."""
         return world_size * (self.capacities if isinstance(self.capacities, int) else 1)
 
-    def _dealt_anew(self, mixture: Mixture, world_size: int, place: Place) -> Place:
+    def _dealt_anew(
+        self, mixture: Mixture, world_size: int, place: Place, quotas: Mapping[int, int] | None
+    ) -> Place:
         """A new pool; or the open one, topped up for another number of ranks."""
         epoch, offset, start, deals = place
         left, unit = mixture.per_epoch - offset, self._unit(world_size)
@@ -65,7 +67,9 @@ class Pooled(Plan):
             size, quota = left if left < size + unit else size, 0
         else:
             start, size = mixture.counts(epoch, offset), self._pool_size(mixture, world_size, left)
-            quota = self._quota(mixture, world_size, size)
+            quota = (
+                self._quota(mixture, world_size, size) if quotas is None else quotas.get(offset, 0)
+            )
         deal = Deal(mixture.counts(epoch, offset + size), world_size, quota, 0)
         return Place(epoch, offset + size, start, (*deals, deal))
 
@@ -138,8 +142,56 @@ class Pooled(Plan):
         size = ceil_divide(left, pools * unit) * unit
         return left if left < size + unit else size
 
+    def _pool_sizes(self, mixture: Mixture, world_size: int) -> dict[int, int]:
+        """Those of a whole epoch, by the offset of each."""
+        sizes, offset = {}, 0
+        while offset < mixture.per_epoch:
+            sizes[offset] = self._pool_size(mixture, world_size, mixture.per_epoch - offset)
+            offset += sizes[offset]
+        return sizes
+
+    @property
+    def _is_uneven(self) -> bool:
+        """Whether pools hold runs of adjacent rows, so that some may need far more steps."""
+        has_runs = self.seed is None or self.most_rows is not None
+        return has_runs and not isinstance(self.capacities, int)
+
+    def _total(self, mixture: Mixture, world_size: int) -> int:
+        sizes = Counter(self._pool_sizes(mixture, world_size).values())
+        typical = sum(n * self._quota(mixture, world_size, size) for size, n in sizes.items())
+        if not self._is_uneven:
+            return typical
+        if mixture.draws_each_row_once and (self.seed is None or sizes.total() == 1):
+            return sum(self._needs(mixture, world_size, 0).values())  # All epochs are alike.
+        excess = mixture.excess(1 / np.asarray(self.capacities), _SPARE_DEVIATIONS)
+        # Each pool may lose a step, as its batches are rounded up to whole steps.
+        wanted = typical + sizes.total() + math.ceil(excess / world_size)
+        return min(wanted, sum(n * self._steps_for(size, world_size) for size, n in sizes.items()))
+
+    def _needs(self, mixture: Mixture, world_size: int, epoch: int) -> dict[int, int]:
+        """The fewest steps of each pool, by its offset."""
+        needs = {}
+        for offset, size in self._pool_sizes(mixture, world_size).items():
+            edges = _cut(np.sort(self._capacities_of(mixture.rows(epoch, offset, size))))
+            steps = ceil_divide(len(edges) - 1, world_size)
+            needs[offset] = min(steps, self._steps_for(size, world_size))
+        return needs
+
+    def _uneven_quotas(self, mixture: Mixture, world_size: int, epoch: int) -> dict[int, int]:
+        """What each pool needs, and a share of the steps that the epoch has to spare."""
+        quotas, sizes = (
+            self._needs(mixture, world_size, epoch),
+            self._pool_sizes(mixture, world_size),
+        )
+        room = {at: self._steps_for(sizes[at], world_size) - quotas[at] for at in quotas}
+        spare = max(0, self.steps(mixture, world_size) - sum(quotas.values()))
+        for done, offset in enumerate(sorted(room, key=room.__getitem__)):
+            share = min(room[offset], spare // (len(room) - done))
+            quotas[offset], spare = quotas[offset] + share, spare - share
+        return quotas
+
     def _quota(self, mixture: Mixture, world_size: int, size: int) -> int:
-        """The steps of a pool. One that needs more, about once in millions, takes more."""
+        """The steps of a random pool. One that needs more, about once in millions, takes more."""
         if isinstance(self.capacities, int):
             return self._steps_for(size, self._unit(world_size))
         capacities, chances = self._spread(mixture)

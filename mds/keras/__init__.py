@@ -16,7 +16,7 @@ from mds.core.threads import ordered_map
 from mds.dataset.feeding.feed import Feed, refuse_beside_feed
 from mds.dataset.feeding.reading import DamageWatch, Reader, read_shipped
 from mds.dataset.feeding.shapes import Shapes, widened
-from mds.dataset.sets import DataSet, source_of
+from mds.dataset.sets import DataSet, in_memory, source_of
 from mds.distributed.workers import Shipped, results_in_order
 from mds.keras.arrays import Roles, keras
 from mds.keras.epochs import Epochs, Fed, Scheduled
@@ -101,14 +101,13 @@ class _KerasBatches(_PyDataset):  # type: ignore[misc]
         self._watch.note(damage)
         if isinstance(result, Mapping):
             return self._roles.of_dict(result, list(self._reader.schema.by_role["label"]))
-        batch = read_batch(source_of(result), range(len(result)), pad=True)
-        if index == 1 and not self._is_in_epoch and keras.backend.backend() == "tensorflow":
-            batch = self._unlike_the_first(batch)
-        return self._roles.of_batch(batch)
+        return self._roles.of_batch(read_batch(source_of(result), range(len(result)), pad=True))
 
     def _read(self, number: int) -> Any:
         """Workers start once batches 0 and 1 have been asked for in turn."""
         follows_first, self._has_just_read_first = self._has_just_read_first, number == 0
+        if number == 1 and not self._is_in_epoch and keras.backend.backend() == "tensorflow":
+            return self._second_unlike_the_first()
         if self._helpers and self._is_in_epoch and follows_first and number == 1:
             self._ahead = {number: self._read_ahead(number)}
         if (ahead := self._ahead.pop(number, None)) is None:
@@ -125,9 +124,21 @@ class _KerasBatches(_PyDataset):  # type: ignore[misc]
         calls = (partial(read_shipped, reader, task) for task in tasks)
         return results_in_order(calls, self._helpers, None, [reader])
 
-    def _unlike_the_first(self, batch: Memory) -> Memory:
+    def _second_unlike_the_first(self) -> Any:
         """Before it begins, TensorFlow fixes every axis on which batches 0 and 1 agree."""
-        first, _ = self._reader.result(self._epochs.task(0))
+        reader, task = self._reader, self._epochs.task(1)
+        if not reader.transform or isinstance((read := reader.result(task))[0], Mapping):
+            # A dict does not say which of its axes vary, so the transform gets the wider batch.
+            (first, _), (second, damage) = map(reader.read, (self._epochs.task(0), task))
+            return reader.transformed(self._unlike(first, second), task.spot), damage
+        first, second = (
+            read_batch(source_of(each), range(len(each)), pad=True)
+            for each in (reader.result(self._epochs.task(0))[0], read[0])
+        )
+        return in_memory(self._unlike(first, second)), read[1]
+
+    def _unlike(self, first: Memory, batch: Memory) -> Memory:
+        """The batch, a step wider on each varying axis where it agrees with the first."""
         fields, arrays = dict(batch.schema.by_role[None]), dict(batch.arrays)
         for field in self._reader.varying_fields():
             if field.name in fields and field.name in first.schema:

@@ -94,6 +94,13 @@ def frames(lengths):
     [
         lambda data, **options: mds.keras.dataset(data, 2, **options),
         lambda data, **options: mds.keras.dataset(
+            mds.Feed(data, 2, shuffle=False, transform=lambda batch, rng: batch), **options
+        ),
+        lambda data, **options: mds.keras.dataset(
+            mds.Feed(data, 2, shuffle=False, transform=lambda batch, rng: batch.to_dict()),
+            **options,
+        ),
+        lambda data, **options: mds.keras.dataset(
             mds.Feed(data, 2, shuffle=False, pad_multiple=2), **options
         ),
         lambda data, **options: mds.keras.dataset(

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from mds.core.errors import MisuseError, warn
 from mds.core.ragged import Ragged
 from mds.core.sources.memory import read_batch
 from mds.dataset.feeding.feed import Bookmarked, Feed
-from mds.dataset.feeding.reading import Damage, DamageWatch, Reader
+from mds.dataset.feeding.reading import Damage, DamageWatch, Reader, called
 from mds.dataset.sets import source_of
 from mds.sampling.feeding.bookmark import EpochIterator, Task, tasks_of
 from mds.sampling.feeding.permutation import hashed
@@ -66,7 +67,7 @@ class _Collate:
         self._collate, self._watch = collate, DamageWatch()
 
     def keeping_damage(self, read: tuple[Any, Damage | None]) -> tuple[Any, Damage | None]:
-        return (self._collate(read[0]), read[1]) if self._collate else read
+        return (called("collate_fn", self._collate, read[0]), read[1]) if self._collate else read
 
     def __call__(self, reads: list[tuple[Any, Damage | None]]) -> Any:
         ((batch, damage),) = map(self.keeping_damage, reads)
@@ -90,6 +91,12 @@ class _AllRanks(_DistributedSampler):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[Task]:
         bookmark, world_size = self.feed._bookmark, self.ranking()[1]
+        if bookmark.loaded not in (None, bookmark.next_start):
+            warn(
+                "a loader that was made from ours, as by Accelerate's prepare, has chosen epoch "
+                f"{bookmark.next_start.epoch}, and so does not go on from the loaded state",
+                "to resume with load_state_dict, leave the loader out of prepare",
+            )
         start, bookmark.is_lent = bookmark.begin(), True
         yield from tasks_of(bookmark.stints(world_size, start), range(world_size))
 
@@ -109,6 +116,11 @@ class FeedLoader(Bookmarked, _DataLoader):  # type: ignore[misc]
     def __init__(self, dataset: _Tasks, **options: Any) -> None:
         super().__init__(dataset, **options)
         self._ranks: _AllRanks = self.batch_sampler.sampler
+        if not isinstance(self._ranks, _AllRanks):
+            raise MisuseError(
+                "a Feed chooses its own rows, so its loader takes no other sampler",
+                "for Lightning's overfit_batches, use limit_train_batches and shuffle=False",
+            )
         self._bookmark = self._ranks.feed._bookmark
         self._inner: Any = None
 
@@ -131,9 +143,13 @@ class FeedLoader(Bookmarked, _DataLoader):  # type: ignore[misc]
             # which starts one more iterator, would get other dropout.
             seed = hashed(feed._reader.seed, self.epochs_completed, rank)
             self._inner.generator = torch.Generator().manual_seed(int(seed[0]))
-        for batch, damage in self._inner:
-            feed._watch.note(damage)
-            yield batch
+        try:
+            for batch, damage in self._inner:
+                feed._watch.note(damage)
+                yield batch
+        except (Exception, KeyboardInterrupt):
+            self._inner = None  # Persistent workers may have died, as they do at Ctrl-C.
+            raise
 
     def _inner_loader(self) -> Any:
         return _DataLoader(

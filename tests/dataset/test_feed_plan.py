@@ -302,3 +302,22 @@ def test_a_state_of_another_feed_is_refused(changes, problem):
     ):
         with pytest.raises(SchemaError, match="cannot resume"):
             feed.load_state_dict(state)
+
+
+def test_a_state_past_its_pool_is_refused():
+    feed = Feed(sequences(20), max_tokens={"tokens": 2**70}, batch_size=4)
+    next(iter(feed))
+    with pytest.raises(SchemaError, match="cannot resume"):
+        feed.load_state_dict(feed.state_dict() | {"epoch": 2**70})
+    feed.load_state_dict(feed.state_dict() | {"deals": [[1, 3, 99]]})
+    with pytest.raises(SchemaError, match="at step 99 of a pool"):
+        next(iter(feed))
+
+
+def test_a_second_set_joins_one_with_no_name():
+    first, old, new = Feed(sequences(20), 4), sequences(20), sequences(9, 100)
+    next(iter(first))
+    with pytest.raises(SchemaError, match="under the name ''"):
+        Feed({"old": old, "new": new}, 4).load_state_dict(first.state_dict())
+    with pytest.warns(UserWarning, match="cannot give each row exactly once"):
+        Feed({"": old, "new": new}, 4, last="fill").load_state_dict(first.state_dict())

@@ -1,4 +1,6 @@
 import io
+import multiprocessing
+import os
 import pickle
 import re
 import warnings
@@ -266,6 +268,49 @@ def test_damage_in_a_worker_is_told_here(tmp_path):
     )
     with pytest.warns(UserWarning, match=r"masks its rows \[0\]"):
         assert sum(batch["id_mask"].sum() for batch in loader) == 11
+
+
+@pytest.mark.parametrize("culprit", ["transform", "collate_fn"])
+def test_a_stop_iteration_is_not_the_end_of_the_epoch(culprit):
+    def stop_once(batch, rng=None):
+        return next(iter(())) if next(stops, False) else batch
+
+    stops, chosen = iter([True]), {culprit: stop_once}
+    feed = mds.Feed(speech(), 4, transform=chosen.pop("transform", None))
+    with pytest.raises(RuntimeError, match=f"{culprit} raised StopIteration"):
+        list(mds.torch.loader(feed, **chosen))
+
+
+def test_workers_end_with_the_epoch():
+    before = set(multiprocessing.active_children())
+    kept = iter(mds.torch.loader(mds.Feed(speech(), 4), num_workers=1))
+    assert len(list(kept)) == 3
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_a_persistent_worker_that_died_is_replaced(tmp_path):
+    def die_once(batch, rng):
+        if not (mark := tmp_path / "died").exists():
+            mark.touch()
+            os._exit(0)  # As at Ctrl-C.
+        return batch
+
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+    batches = iter(mds.torch.loader(mds.Feed(speech(), 4, transform=die_once), **options))
+    with pytest.raises(RuntimeError, match="exited unexpectedly"):
+        next(batches)
+    assert len(list(batches)) == 3
+
+
+def test_loaders_that_trainers_make_from_ours():
+    ours = mds.torch.loader(mds.Feed(speech(), 4))
+    with pytest.raises(RuntimeError, match="takes no other sampler"):
+        type(ours)(ours.dataset, sampler=range(3))
+    ours.load_state_dict(ours.state_dict() | {"epoch": 2, "offset": 4})
+    theirs = DataLoader(ours.dataset, sampler=ours.sampler, collate_fn=ours.collate_fn)
+    theirs.sampler.set_epoch(0)
+    with pytest.warns(UserWarning, match="does not go on from the loaded state"):
+        assert len(list(theirs)) == 3
 
 
 def test_a_feed_s_options_are_its_own():

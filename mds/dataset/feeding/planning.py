@@ -1,6 +1,7 @@
 """From the options of `Feed` that decide the order to a bookmark before the first batch."""
 
 import math
+import sys
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -145,7 +146,7 @@ class Order(NamedTuple):
                     f"of {budget:,} ({is_long.sum():,} of {len(own):,} rows do)",
                     "raise the budget, crop the field, or leave such rows out with filter",
                 )
-            capacities = np.minimum(capacities, budget // np.maximum(own, 1))
+            capacities = np.minimum(capacities, min(budget, sys.maxsize) // np.maximum(own, 1))
         return np.asarray(capacities)
 
 

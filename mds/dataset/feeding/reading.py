@@ -8,7 +8,7 @@ import numpy as np
 
 from mds.core.cached import cached
 from mds.core.dtypes import Array, Ints
-from mds.core.errors import CorruptFileError, SchemaError, problem_of, warn
+from mds.core.errors import CorruptFileError, MisuseError, SchemaError, problem_of, warn
 from mds.core.schema import FieldSchema, Schema
 from mds.core.sources.base import Source
 from mds.core.sources.blanks import with_blank_row
@@ -128,13 +128,21 @@ class Reader:
             return in_memory(batch)
         # Each number takes 64 bits, so that no two spots give the same words.
         words = np.array([self.seed, len(spot), *spot], np.int64).view(np.uint32)
-        result = self.transform(in_memory(batch), np.random.default_rng(words))
+        result = called("transform", self.transform, in_memory(batch), np.random.default_rng(words))
         if not isinstance(result, DataSet | Mapping):
             raise SchemaError(
                 f"transform returned a {type(result).__name__}",
                 "return the batch, or a dict of arrays",
             )
         return result
+
+
+def called(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """A loader would take a `StopIteration` from the user's function for the end of the epoch."""
+    try:
+        return function(*arguments)
+    except StopIteration as error:
+        raise MisuseError(f"{name} raised StopIteration", "give next() a default") from error
 
 
 def read_shipped(reader: Shipped, task: Task) -> tuple[Any, Damage | None]:

@@ -5,7 +5,7 @@ from itertools import chain, tee
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from mds.core.dtypes import Ints
-from mds.core.errors import MisuseError, concerning
+from mds.core.errors import MisuseError, concerning, warn
 from mds.sampling.feeding import state
 from mds.sampling.feeding.mixture import Mixture
 from mds.sampling.feeding.plan import Place, Plan, Spot, Stint
@@ -40,6 +40,8 @@ class Bookmark:
         """Counts the iterators that have begun. Only the last may go on."""
         self.is_lent = False
         """Whether another library's loader has taken batches, whose count is not known here."""
+        self.loaded: Place | None = None
+        """The place of a state that no iterator has begun from yet."""
         self._next_start: Place | None = Place(0)
         """Where the next iterator begins, unless that is simply the next epoch."""
         self._begun = -1
@@ -64,7 +66,7 @@ class Bookmark:
     def begin(self) -> Place:
         self.position = start = self.next_start
         self._next_start, self._begun, self.is_lent = None, start.epoch, False
-        self.turn += 1
+        self.turn, self.loaded = self.turn + 1, None
         return start
 
     def set_epoch(self, epoch: int) -> None:
@@ -85,8 +87,14 @@ class Bookmark:
     def restore(self, saved: Any) -> None:
         with concerning("cannot resume"):
             self._mixture, place = state.decode(saved, self._settings, self._sources, self._mixture)
-        self.position = self._next_start = place
+        self.position = self._next_start = self.loaded = place
         self.turn, self.is_lent = self.turn + 1, False
+        if self._plan.last == "fill" and not self._mixture.draws_each_row_once:
+            warn(
+                "the state has other weights or sources, so the sets no longer start with each "
+                'epoch, and last="fill" cannot give each row exactly once',
+                "to evaluate, use a feed that has loaded no state",
+            )
 
 
 def tasks_of(stints: Iterator[Stint], ranks: range) -> Iterator[Task]:
@@ -146,6 +154,7 @@ class EpochIterator(Iterator[T]):
         self._epoch, self._turn = start.epoch, self._bookmark.turn
 
     def _start_reading(self) -> None:
+        self._steps = iter(())  # This ends the workers, even if the caller keeps the iterator.
         if (place := _place_of(self._position)).epoch != self._epoch:
             raise StopIteration
         stints = self._bookmark.stints(self._world_size, place)

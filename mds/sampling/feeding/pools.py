@@ -10,6 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from mds.core.dtypes import Array, Ints
+from mds.core.errors import SchemaError
 from mds.core.rows import ceil_divide
 from mds.sampling import orders
 from mds.sampling.feeding.mixture import Mixture
@@ -87,6 +88,11 @@ class Pooled(Plan):
         rows = self._rows_left(mixture, place._replace(deals=(*earlier, deal._replace(done=0))))
         batches = self._batches(rows, deal, spot := (place.epoch, sum(deal.counts), len(earlier)))
         world_size, steps = deal.world_size, len(batches) // deal.world_size
+        if deal.done > steps:
+            raise SchemaError(
+                f"the loaded state is at step {deal.done} of a pool of {steps}",
+                "load what state_dict() returned, unchanged",
+            )
 
         def batch(step: int, rank: int) -> Ints:
             own = rows[batches[(deal.done + step) * world_size + rank]]

@@ -15,7 +15,7 @@ VERSION = 1
 
 Facts: TypeAlias = dict[str, Any]
 """What a state must agree on, by the names that a message gives."""
-_Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
+_Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
 
 class _Source(msgspec.Struct):
@@ -60,7 +60,7 @@ def decode(
             was = f"the source {name!r}" if name else "one set with no name"
             raise SchemaError(
                 f"the state has {was}, which this feed lacks",
-                "keep it; a weight of 0 stops its draws",
+                f"keep it in data under the name {name!r}; a weight of 0 stops its draws",
             )
         _require_equal(source.facts, sources[name], f" of {name!r}" if name else "")
     absent = _Source({}, 0, 0, [0] * (len(saved.deals) + 1))

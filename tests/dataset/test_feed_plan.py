@@ -172,7 +172,7 @@ def test_new_weights_and_sources_go_on_where_each_source_was(chosen, count, worl
 def test_len_holds_for_sets_that_are_sorted_by_length(monkeypatch, world_size, shuffle, mix):
     """Lightning ends an epoch after `len` batches, and so would skip the rest."""
     monkeypatch.setattr(pools, "_POOL_BATCHES", 200)
-    monkeypatch.setattr("mds.dataset.feeding.planning.WINDOW_BYTES", 1 << 18)
+    monkeypatch.setattr("mds.dataset.feeding.planning.WINDOW_BYTES", 1 << 15)
     lengths = np.repeat([1, 40], [5000, 1000])
     tokens = Ragged(np.ones(lengths.sum(), np.int8), np.cumsum([0, *lengths]))
     data = MultiDataSet({"tokens": tokens, "kind": np.arange(6000) % 5 == 0})

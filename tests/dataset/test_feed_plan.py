@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from mds import Feed, MultiDataSet, Ragged, SchemaError
-from mds.sampling.feeding import pools
+from mds.sampling.feeding import quotas
 from mds.sampling.feeding.permutation import hashed, permuted
 
 BUDGET = 24
@@ -18,8 +18,8 @@ BUDGET = 24
 
 @pytest.fixture(autouse=True)
 def small_pools_and_windows(monkeypatch):
-    monkeypatch.setattr(pools, "_POOL_BATCHES", 4)
-    monkeypatch.setattr(pools, "_FEWEST_POOL_STEPS", 2)
+    monkeypatch.setattr(quotas, "_POOL_BATCHES", 4)
+    monkeypatch.setattr(quotas, "_FEWEST_POOL_STEPS", 2)
     monkeypatch.setattr("mds.dataset.feeding.planning.WINDOW_BYTES", 1000)
 
 
@@ -171,7 +171,7 @@ def test_new_weights_and_sources_go_on_where_each_source_was(chosen, count, worl
 @pytest.mark.parametrize("mix", [{}, {"weights": {"a": 1, "b": 3}}, {"balance": "kind"}], ids=str)
 def test_len_holds_for_sets_that_are_sorted_by_length(monkeypatch, world_size, shuffle, mix):
     """Lightning ends an epoch after `len` batches, and so would skip the rest."""
-    monkeypatch.setattr(pools, "_POOL_BATCHES", 200)
+    monkeypatch.setattr(quotas, "_POOL_BATCHES", 200)
     monkeypatch.setattr("mds.dataset.feeding.planning.WINDOW_BYTES", 1 << 15)
     lengths = np.repeat([1, 40], [5000, 1000])
     tokens = Ragged(np.ones(lengths.sum(), np.int8), np.cumsum([0, *lengths]))
@@ -212,7 +212,7 @@ def test_balance():
 
 
 def test_buckets_give_ranks_like_lengths_and_favour_no_place(monkeypatch):
-    monkeypatch.setattr(pools, "_POOL_BATCHES", 50)
+    monkeypatch.setattr(quotas, "_POOL_BATCHES", 50)
     ranks = Ranks(2, data=sequences(400), max_tokens={"tokens": 50})
     widths = np.array(
         [

@@ -23,7 +23,8 @@ from mds.sampling.feeding.bookmark import Bookmark
 from mds.sampling.feeding.laps import BalancedLaps, BlockLaps, Laps
 from mds.sampling.feeding.mixture import Ingredient, Mixture
 from mds.sampling.feeding.plan import InOrder, Last, Plan
-from mds.sampling.feeding.pools import MOST_POOL_ROWS, Pooled
+from mds.sampling.feeding.pools import Pooled
+from mds.sampling.feeding.quotas import MOST_POOL_ROWS
 from mds.sampling.feeding.state import Facts
 from mds.sampling.partial_orders import WindowShuffle
 
@@ -126,7 +127,7 @@ class Order(NamedTuple):
         capacities = self._capacities(widths) if widths else int(self.batch_size or 0)
         most_rows = WINDOW_BYTES // mean_row_bytes(whole) + 1 if self.shuffle == "blocks" else None
         plan = Pooled(
-            self.last, lengths, capacities, self.seed if self.shuffle else None, most_rows
+            self.last, capacities, self.seed if self.shuffle else None, most_rows, lengths=lengths
         )
         settings = {
             "batch_size": self.batch_size,

@@ -100,7 +100,7 @@ def test_a_given_clip(clip):
     ("options", "message"),
     [
         ({"feature": "none"}, "no field 'none'"),
-        ({"feature": "plain"}, "declare time_axis"),
+        ({"feature": "plain"}, "a Field with time_axis=1"),
         ({"order": "TNC"}, "order must"),
         ({"steps": 3}, "has 4 steps"),
         ({"label": "uneven"}, "row 1 has 2 steps in field 'ragged', but 1 in field 'uneven'"),

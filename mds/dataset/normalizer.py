@@ -81,7 +81,7 @@ class Normalizer:
                 offset, scale = _arrays(scaling)
                 if not (np.isfinite([offset, scale]).all() and (scale > 0).all()):
                     raise ValueError("a number is not finite, or a scale not above 0")
-        except ValueError as error:
+        except (ValueError, msgspec.ValidationError) as error:
             raise SchemaError(
                 f"state is not a Normalizer's ({error})", "pass what state_dict() gave"
             ) from None

@@ -10,6 +10,7 @@ from tests.support import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 _NOT_RUN = re.compile(r"<!-- not run: \S.* -->")
+_FRAMEWORK_OUTSIDE_A_COMMENT = re.compile(r"^[^#\n]*(import |from |mds\.)(torch|keras)\b", re.M)
 
 
 def code_of(page):
@@ -31,7 +32,7 @@ def pages_with_code(*, frameworks):
         page
         for page in PAGES
         if (code := code_of(page).strip())
-        and bool(re.search(r"(import |from |mds\.)(torch|keras)\b", code)) == frameworks
+        and bool(_FRAMEWORK_OUTSIDE_A_COMMENT.search(code)) == frameworks
     ]
 
 

@@ -26,8 +26,8 @@ def main():
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
             if job == "growth":
                 growth.run(Path(folder), options.megabytes * MB)
-            elif job == "compression" and "MDS_MNIST" not in os.environ:
-                print("compression is skipped: set MDS_MNIST to a folder of MNIST files")
+            elif job.startswith("compress") and "MDS_MNIST" not in os.environ:
+                print(f"{job} is skipped: set MDS_MNIST to a folder of MNIST files")
             else:
                 for result in JOBS[job](Path(folder), options.megabytes * MB):
                     print(result, flush=True)

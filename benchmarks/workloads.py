@@ -48,6 +48,14 @@ def tokens(size):
     return _ragged(size, 5, 128, (), np.int32)
 
 
+def mixed(rows):
+    """Ragged tokens, a vector and a label: about 540 bytes a row."""
+    offsets = np.cumsum([0, *np.random.default_rng(0).integers(5, 129, rows)])
+    tokens = mds.Ragged(noise(offsets[-1], np.int32), offsets)
+    features = {"tokens": tokens, "vector": noise((rows, 64))}
+    return mds.MultiDataSet(features, {"label": noise(rows, np.int64)})
+
+
 def documents(size, seed=0):
     """A pyarrow table of texts of about 2 kB, with an id. One in four is not all ASCII."""
     import pyarrow as pa

@@ -28,13 +28,10 @@ Sources: TypeAlias = DataSet | Target | Iterable[DataSet | Target]
 
 def to_sources(sources: Sources, finder: Finder, storage_options: StorageOptions) -> list[Source]:
     items: list[Any] = sources if isinstance(sources, list) else [sources]
-    opened: list[Source] = []
-    for item in items:
-        if isinstance(item, DataSet):
-            opened.append(source_of(item))
-        else:
-            opened += finder.find(to_location(item, storage_options))
-    return opened
+    return finder.find(
+        source_of(item) if isinstance(item, DataSet) else to_location(item, storage_options)
+        for item in items
+    )
 
 
 @checked

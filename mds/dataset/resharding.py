@@ -19,6 +19,7 @@ from mds.sampling.orders import to_seed
 from mds.storage.io.targets import PathLike, StorageOptions, to_location
 from mds.storage.layout.codecs import BlockBytes, Compression, to_encoding
 from mds.storage.layout.limits import Limits
+from mds.storage.layout.padding import warn_of_padding
 from mds.storage.open import Finder
 from mds.storage.read.session import Session
 from mds.storage.save import check_storable
@@ -64,6 +65,8 @@ def reshard(
     opened = to_sources(sources, Finder(session, location, defers=True), storage_options)
     source = merged(opened, time_axis=time_axis, promote=promote)
     check_storable(source, location)
+    if not compression:
+        warn_of_padding(source)
     edges = [source.length * number // shards for number in range(shards + 1)]
     meter = Meter(progress, source.length * (2 if shuffle else 1))
     runner = to_runner(executor, memory if shuffle else 0)

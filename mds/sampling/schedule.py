@@ -87,9 +87,14 @@ class Schedule:
         """As `batches`, with an iterator for each epoch."""
         while start != stop:
             number, first = divmod(start, self.per_epoch)
-            epoch = self.epoch(number)
-            yield map(epoch.batch, range(first, len(epoch)))
-            start += len(epoch) - first
+            yield self._rest_of(number, first)
+            start += self.per_epoch - first
+
+    def _rest_of(self, number: int, first: int) -> Iterator[Ints]:
+        """Its order is freed at its end, before the next is made. A view would keep it."""
+        epoch = self.epoch(number)
+        for batch in range(first, len(epoch)):
+            yield epoch.batch(batch).copy()
 
     def batches(self, start: int, stop: int | None) -> Iterator[Ints]:
         """Yield the row numbers of batches `start` to `stop`, which is the end of an epoch.

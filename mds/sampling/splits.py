@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from mds.core.display import counted
-from mds.core.dtypes import Array, Ints
+from mds.core.dtypes import Ints
 from mds.core.errors import SchemaError, warn
 from mds.core.rows import Rows, offsets_of
 from mds.sampling import orders
 from mds.sampling.groups import parts_of_groups
+from mds.sampling.strata import apportioned
 
 _NUMBERS = (int, float, Fraction, np.integer, np.floating)
 
@@ -33,12 +34,14 @@ def split(
         parts = parts_of_groups(np.array(counts), groups, strata, random)[groups]
     else:
         order = np.arange(length) if seed is None else random.permutation(length)
-        table = np.array([counts])
+        tables: Iterable[Ints] = [np.array([counts])]
         if strata is not None:
             order = order[np.argsort(strata[order], kind="stable")]
-            table = _apportion(np.bincount(strata), table[0], random)
+            tables = apportioned(np.bincount(strata), np.array(counts), random)
         parts = np.empty(length, np.int64)
-        parts[order] = np.repeat(np.tile(np.arange(len(counts)), len(table)), table.ravel())
+        parts[order] = np.concatenate(
+            [np.repeat(np.tile(np.arange(len(counts)), len(each)), each.ravel()) for each in tables]
+        )
     ends = np.bincount(parts, minlength=len(counts)).cumsum()
     return list(np.split(np.argsort(parts, kind="stable"), ends[:-1]))
 
@@ -81,39 +84,3 @@ def to_counts(sizes: Any, length: int) -> list[int]:
 
 def _is_size(size: Any) -> bool:
     return isinstance(size, _NUMBERS) and not isinstance(size, bool) and bool(0 <= size < math.inf)
-
-
-def _apportion(strata: Ints, counts: Ints, random: "np.random.RandomState") -> Ints:
-    """`[stratum, part]` sizes with these sums, each its exact share rounded up or down."""
-    table, remainders = np.divmod(np.outer(strata, counts), counts.sum())
-    # Round up each stratum's largest remainders, with ties broken at random.
-    claims = remainders + random.random_sample(table.shape)
-    up = (-claims).argsort(axis=1).argsort(axis=1) < (strata - table.sum(axis=1))[:, None]
-    down = ~up & (remainders > 0)
-    # That leaves some parts too large. Move rows from them to parts that are too small, in the
-    # strata where the rounding was closest.
-    while (excess := (table + up).sum(axis=0) - counts).any():
-        path = _path_to_shortfall(up, down, excess)
-        links = [(a, b, np.flatnonzero(up[:, a] & down[:, b])) for a, b in pairwise(path)]
-        most = min(excess[path[0]], -excess[path[-1]], *(len(able) for _, _, able in links))
-        for giver, taker, able in links:
-            moved = able[np.argsort(claims[able, giver] - claims[able, taker])[:most]]
-            up[moved, giver] = down[moved, taker] = False
-            up[moved, taker] = down[moved, giver] = True
-    sizes: Ints = table + up
-    return sizes
-
-
-def _path_to_shortfall(up: Array, down: Array, excess: Ints) -> list[int]:
-    """Parts from one too large to one too small, of which each can hand a row to the next."""
-    paths = [[int(excess.argmax())]]
-    seen = np.arange(len(excess)) == paths[0][0]
-    for path in paths:  # It grows as we go: a breadth-first search.
-        if excess[path[-1]] < 0:
-            return path
-        reached = down[up[:, path[-1]]].any(axis=0) & ~seen
-        seen |= reached
-        paths += sorted(
-            ([*path, int(p)] for p in np.flatnonzero(reached)), key=lambda p: excess[p[-1]]
-        )
-    raise AssertionError("a table with whole sums can always be rounded")

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import PurePath
 
 from mds.core.display import natural_order
@@ -30,22 +31,30 @@ class Finder:
     output: Location | None = None
     defers: bool = False
 
-    def find(self, location: Location) -> list[Source]:
+    def find(self, sources: Iterable[Location | Source]) -> list[Source]:
+        """Those that are sources already stay as they are."""
+        found = ([each] if isinstance(each, Source) else self._find(each) for each in sources)
+        return _checked(list(chain.from_iterable(found)))
+
+    def open(self, location: Location) -> list[Source]:
+        """As `find`, for a name that is not a pattern."""
+        return _checked(self._open(location))
+
+    def _find(self, location: Location) -> list[Source]:
         if self.output and location.is_within(self.output):
             # It is asked for by name, as when a folder is resharded onto itself.
-            return replace(self, output=None).find(location)
+            return replace(self, output=None)._find(location)
         if not globs.is_pattern(location.path) or (location.is_listable and location.exists()):
-            return self.open(location)
+            return self._open(location)
         if not location.is_listable:
             with suppress(FileNotFoundError):
-                return self.open(location)
+                return self._open(location)
         if not (sources := self._open_all(_outermost(matches_of(location)))):
             problem = "No such file, and nothing matches it"
             raise FileNotFoundError(errno.ENOENT, problem, location.name)
         return sources
 
-    def open(self, location: Location) -> list[Source]:
-        """As `find`, for a name that is not a pattern."""
+    def _open(self, location: Location) -> list[Source]:
         refusal = None
         for each in formats_to_try(location):
             try:
@@ -55,8 +64,10 @@ class Finder:
                 refusal = refusal or error
                 continue
             if files is not None:
-                defers = self.defers and not location.is_stream()
-                return [file.deferred() if defers else file for file in files]
+                if self.defers and not location.is_stream():
+                    each.check_opened(files)
+                    return [file.deferred() for file in files]
+                return list(files)
         if refusal:
             raise refusal
         return self._open_folder(location)
@@ -79,7 +90,7 @@ class Finder:
         for each in FORMATS:
             found = each.without_unfinished(found, self.session)
         threads = NETWORK_THREADS if any(each.access == Access.NETWORK for each in found) else 0
-        return [source for sources in ordered_map(self.open, found, threads) for source in sources]
+        return [source for sources in ordered_map(self._open, found, threads) for source in sources]
 
     def _without_output(self, found: list[Location]) -> list[Location]:
         if self.output is None:
@@ -92,6 +103,12 @@ class Finder:
                 "to keep those rows, choose another output",
             )
         return others
+
+
+def _checked(sources: list[Source]) -> list[Source]:
+    for each in FORMATS:
+        each.check_opened(sources)
+    return sources
 
 
 def matches_of(pattern: Location) -> list[Location]:

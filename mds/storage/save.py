@@ -28,6 +28,7 @@ from mds.storage.io.targets import (
 )
 from mds.storage.layout.codecs import Compression, Encoding, to_encoding
 from mds.storage.layout.limits import check_writable
+from mds.storage.layout.padding import warn_of_padding
 from mds.storage.read.format import WriteOptions
 from mds.storage.read.session import Session
 
@@ -75,6 +76,8 @@ class Destination:
         Unless it keeps the parts of a merge, the bytes depend on the content alone.
         """
         check_storable(source, self.location)
+        if not (self._compression or (keeps_parts and self.format is DEFAULT)):
+            warn_of_padding(source)
         meter = Meter(self._progress, total_bytes(source) if self._progress else 0)
         options = WriteOptions(self._compression, self._block_bytes, self._sync, meter, keeps_parts)
         with self.format.staged(source, self.location, options):

@@ -1,14 +1,17 @@
-"""A TCP relay on loopback that records HTTP requests, and can drop its connections."""
+"""A TCP relay on loopback that records HTTP requests, and can delay them or break off."""
 
 import re
 import socket
 import socketserver
 import threading
+import time
 from contextlib import contextmanager, suppress
 
 
 class Relay(socketserver.ThreadingTCPServer):
-    daemon_threads = True
+    daemon_threads, request_queue_size = True, 256
+    latency = 0
+    """The seconds that each request waits."""
 
     def __init__(self, upstream_port):
         super().__init__(("127.0.0.1", 0), _Connection)
@@ -22,7 +25,8 @@ class Relay(socketserver.ThreadingTCPServer):
 
     def passes(self, data, is_request):
         if is_request:
-            self.requests += re.findall(rb"\A(?:GET|HEAD|PUT|POST|DELETE) \S+", data)
+            self.requests += (new := re.findall(rb"\A(?:GET|HEAD|PUT|POST|DELETE) \S+", data))
+            time.sleep(self.latency * len(new))
         else:
             self.downloaded += len(data)
         if self._bytes_left is not None:

@@ -146,6 +146,10 @@ class Source(ABC):
         """The file or store itself, if this source stands in for one."""
         return self
 
+    def shelved(self, sources: Sequence[Source], schema: Schema) -> Source | None:
+        """If they are all of this one's kind: the sources end to end, for scattered rows."""
+        return None
+
     def is_scattered(self) -> bool:
         """Whether rows that are adjacent here may lie far apart where they are stored."""
         return any(child.is_scattered() for child in self.children())

@@ -1,12 +1,16 @@
 """Several sources end to end."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from functools import wraps
 from itertools import pairwise
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from mds.core.cached import cached
-from mds.core.dtypes import Ints
+from mds.core.dtypes import Array, Ints
+from mds.core.errors import CorruptFileError, MdsError
 from mds.core.progress import Meter
 from mds.core.ragged import Ragged, unnest
 from mds.core.rows import Rows, Steps, as_array, as_index, offsets_of
@@ -16,9 +20,26 @@ from mds.core.sources.converted import converted
 from mds.core.sources.copying import copy_shares, join_ragged, order_of
 from mds.core.sources.selection import excerpt
 
+Read = TypeVar("Read", bound=Callable[..., Any])
+
+
+def _from_shelf_if_scattered(read: Read) -> Read:
+    @wraps(read)
+    def either_way(self: "Concat", rows: Rows | Steps, *arguments: Any) -> Any:
+        # Once the files have been asked as often as there are files, a shelf is worth its cost.
+        if not isinstance(rows, range) and self._asked >= len(self._sources) and self._shelf:
+            with suppress(CorruptFileError):  # Read apart, the error names the file.
+                return getattr(self._shelf, read.__name__)(rows, *arguments)
+        return read(self, rows, *arguments)
+
+    return cast(Read, either_way)
+
 
 class Concat(Source):
     """`schema` must be one that every source fits. A `Concat` of others is as flat as they are."""
+
+    _asked = 0
+    """The shares of all reads that were scattered over several sources."""
 
     def __init__(self, sources: Sequence[Source], schema: Schema) -> None:
         self._sources = [segment for source in sources for segment in source.segments()]
@@ -30,18 +51,40 @@ class Concat(Source):
     def _converted(self) -> list[Source]:
         return converted(self._sources, self.schema)
 
+    @cached
+    def _shelf(self) -> Source | None:
+        if self.access != Access.NETWORK:
+            with suppress(MdsError, OSError):  # A file's fault is for the reads of its own rows.
+                return self._sources[0].shelved(self._sources, self.schema)
+        return None
+
+    def close(self) -> None:
+        self._asked = 0
+        vars(self).pop("_shelf", None)
+        super().close()
+
     def children(self) -> Sequence[Source]:
         return self._sources
 
     def segments(self) -> Sequence[Source]:
         return self._sources
 
+    @_from_shelf_if_scattered
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
         shares = self.shares(rows)
         if len(shares) == 1 and (only := shares[0]).source.access != Access.MEMORY:
             return only.source.take(only.rows, keys)
         return copy_shares(self, shares, rows, keys, None)
 
+    @_from_shelf_if_scattered
+    def take_decoded(self, rows: Rows, key: Key) -> Any:
+        return super().take_decoded(rows, key)
+
+    @_from_shelf_if_scattered
+    def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
+        return super().take_padded(rows, key, fill)
+
+    @_from_shelf_if_scattered
     def take_steps(self, steps: Steps, key: Key) -> Ragged:
         shares = self.shares(steps.rows)
         pieces = [
@@ -50,6 +93,7 @@ class Concat(Source):
         ]
         return join_ragged(pieces, shares, self.schema.columns[key], Meter())
 
+    @_from_shelf_if_scattered
     def lengths(self, rows: Rows, key: Key) -> Ints:
         counts = np.empty((self.schema.columns[key].depth, len(rows)), np.int64)
         for source, own, positions in self.shares(rows):
@@ -80,6 +124,7 @@ class Concat(Source):
         owners = owners[order]
         own = rows[order] - self._starts[owners]
         cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(rows)]
+        self._asked += len(cuts) - 1 if len(cuts) > 2 else 0
         return [Share(sources[owners[a]], own[a:b], order[a:b]) for a, b in pairwise(cuts)]
 
     def narrowed(self, rows: Rows) -> tuple[Source, Rows]:

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from itertools import takewhile
 
-from mds.core.errors import LockedError, SourceChangedError, concerning, warn
+from mds.core.display import format_bytes
+from mds.core.errors import LimitError, LockedError, SourceChangedError, concerning, warn
 from mds.core.schema import Schema
 from mds.storage.binary.encoder import Encoder, begin_file
 from mds.storage.binary.manifest import ManifestReader
@@ -23,6 +25,9 @@ from mds.storage.layout.codecs import Encoding
 from mds.storage.layout.limits import Limits
 from mds.storage.layout.schema_json import ITEMLESS_PARTS, VERSIONS, needs_upgrade, requirements
 from mds.storage.read.session import Session
+
+# They hold only where the copies of the schema are over a quarter of the file.
+_QUIET_SCHEMA_BYTES, _MOST_SCHEMA_BYTES = 32 * 10**6, 10**9
 
 
 class Appender:
@@ -40,6 +45,8 @@ class Appender:
         """The newest commit that readers see."""
         self._kept_end: int | None = None
         """Once the end is pinned: the furthest end that a slot may name."""
+        self._schemas = 0, 0
+        """Up to which end the copies of the schema have been counted, and their size."""
 
     def open(self) -> Schema:
         """Lock the file, and return the schema of what it holds."""
@@ -83,6 +90,30 @@ class Appender:
         if self.published is None:
             return False
         return ITEMLESS_PARTS in requirements(self._manifest_reader().schema_bytes(self.published))
+
+    def check_room_for_classes(self) -> None:
+        """A commit that adds classes stores all of them again, so the file grows quadratically."""
+        if self.published is None or self.published.end < _QUIET_SCHEMA_BYTES:
+            return
+        counted, before = self._schemas
+        chain = self._manifest_reader().chain(self.published)
+        new = takewhile(lambda trailer: trailer.end > counted, chain)
+        size = before + sum(each.schema_size for each in new if each.schema_offset >= each.start)
+        self._schemas = self.published.end, size
+        if 4 * size < self.published.end:
+            return
+        problem = (
+            f"{self._path}: each commit that adds classes stores all of them again, and these "
+            f"copies take {format_bytes(size)}"
+        )
+        remedy = (
+            "give the first batch all classes, commit less often, or compact the file between "
+            "writers with mds.open(path).save(path)"
+        )
+        if size > _MOST_SCHEMA_BYTES:
+            raise LimitError(f"{problem}, which is past the limit", remedy)
+        if before < _QUIET_SCHEMA_BYTES <= size:
+            warn(problem, remedy)
 
     def committed(self) -> BinaryFile:
         """The rows that readers see. There must be some."""

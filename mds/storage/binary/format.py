@@ -1,6 +1,6 @@
 """Opening, salvaging and saving an `.mds` file."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import chain
@@ -10,11 +10,12 @@ from mds.core.merge.attrs import UnitedAttrs
 from mds.core.merge.schema import resolve
 from mds.core.progress import Meter
 from mds.core.schema import Schema
-from mds.core.sources.base import Source
+from mds.core.sources.base import Access, Source
 from mds.storage.binary.encoder import begin_file
 from mds.storage.binary.merging import add_merged
 from mds.storage.binary.reader import BinaryFile
 from mds.storage.binary.salvage import salvage
+from mds.storage.binary.shelf import Shelf
 from mds.storage.io.locations import Location
 from mds.storage.io.sinks import Sink
 from mds.storage.layout.codecs import Encoding, to_encoding
@@ -31,6 +32,16 @@ class BinaryFormat(SavedFormat):
             location = location.pinned()
             return [BinaryFile(location.file(), location, session)]
         return None
+
+    def check_opened(self, sources: Sequence[Source]) -> None:
+        by_schema: dict[tuple[int, int], list[BinaryFile]] = {}
+        for each in sources:
+            if isinstance(each, BinaryFile) and each.access != Access.NETWORK:
+                by_schema.setdefault(each.trailer.schema_identity, []).append(each)
+        for files in by_schema.values():
+            files[0].check_index()
+            if len(files) > 1:
+                Shelf(files, files[0].schema)  # Making its index checks those of all.
 
     def salvage(self, location: Location, session: Session) -> Salvage | None:
         with suppress(FileNotFoundError, IsADirectoryError), concerning(location.name):

@@ -170,6 +170,8 @@ class GrowingFile:
         inputs.setdefault(batch.schema, "the batch")
         schema = resolve_leniently(inputs, has_items)
         check_writable(schema)
+        if _class_count(schema) > _class_count(state.schema):
+            self._file.check_room_for_classes()
         for field in state.schema.fields if state.rows else ():
             if becomes_text(field, schema[field.name]) and field.name in self._held_never_text():
                 raise _not_text(field.name)
@@ -245,5 +247,9 @@ def _is_retyped(old: Schema, new: Schema) -> bool:
 
 def _schema_bytes(schema: Schema) -> int:
     """About the memory that a schema takes."""
-    classes = sum(len(field.classes or ()) for field in schema.fields)
-    return _CLASS_BYTES * classes + len(schema.encoded_attrs) + _OBJECT_BYTES * len(schema)
+    classes = _CLASS_BYTES * _class_count(schema)
+    return classes + len(schema.encoded_attrs) + _OBJECT_BYTES * len(schema)
+
+
+def _class_count(schema: Schema) -> int:
+    return sum(len(field.classes or ()) for field in schema.fields)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +31,13 @@ from mds.storage.binary.records import (
 )
 from mds.storage.io.readers import ByteFile
 from mds.storage.layout.codecs import Codec
-from mds.storage.layout.index import MAX_COUNT, BlockTable, Index, check_index, require
+from mds.storage.layout.index import (
+    MAX_COUNT,
+    BlockTable,
+    Index,
+    check_index,
+    require,
+)
 from mds.storage.layout.limits import Limits, check_limit
 from mds.storage.layout.schema_json import (
     damaged,
@@ -45,6 +52,17 @@ from mds.storage.read.blocks import checksum
 class Commit(NamedTuple):
     trailer: Trailer
     tables: Tables
+
+
+class Manifest(NamedTuple):
+    schema: Schema
+    commits: Sequence[Commit]
+
+    @property
+    def codecs(self) -> set[int]:
+        """Those of its blocks, without the cost of an index. Each entry ends with its codec."""
+        step = BLOCK.itemsize
+        return set(b"".join(commit.tables.blocks[step - 1 :: step] for commit in self.commits))
 
 
 class ManifestReader:
@@ -160,14 +178,29 @@ class ManifestReader:
 class FileIndex:
     index: Index
     block_offsets: Ints
+    """Each in its own file."""
     padding: Ints
     """`[2, runs]`: where the zeros before each run start, and where they stop."""
     commit_rows: Ints
     """The examples that each commit adds."""
+    file_parts: Ints
+    """Where each file's parts start, and where the last one's end."""
 
 
-def build_index(commits: Sequence[Commit], schema: Schema, limits: Limits) -> FileIndex:
+def checked_index(manifests: Sequence[Manifest], schema: Schema, limits: Limits) -> FileIndex:
+    """As `build_index`, for files that must be whole."""
+    found = build_index(manifests, schema, limits)
+    totals = [[0, *(commit.trailer.rows for commit in each.commits)] for each in manifests]
+    require(
+        found.commit_rows.tolist() == [b - a for own in totals for a, b in pairwise(own)],
+        "parts do not add up to the rows of their commit",
+    )
+    return found
+
+
+def build_index(manifests: Sequence[Manifest], schema: Schema, limits: Limits) -> FileIndex:
     """Join the commits' tables into one index. All checks work on whole tables, to stay fast."""
+    commits = [commit for each in manifests for commit in each.commits]
     parts, runs, table = (
         np.frombuffer(b"".join(getattr(commit.tables, name) for commit in commits), dtype)
         for name, dtype in (("parts", PART), ("runs", RUN), ("blocks", BLOCK))
@@ -176,7 +209,7 @@ def build_index(commits: Sequence[Commit], schema: Schema, limits: Limits) -> Fi
         offsets_of([getattr(commit.trailer, name) for commit in commits])
         for name in ("parts", "runs", "blocks")
     )
-    layouts, part_layouts = _layouts(commits, parts["layout"], np.diff(commit_parts), schema)
+    layouts, part_layouts = _layouts(manifests, parts["layout"], np.diff(commit_parts))
     require(parts["rows"] > 0, "a part has no rows")
     index = Index(
         schema,
@@ -207,7 +240,9 @@ def build_index(commits: Sequence[Commit], schema: Schema, limits: Limits) -> Fi
     require(blocks.decoded > 0, "a block claims a size that its stored bytes cannot have")
     check_index(index, limits)
     block_offsets, padding = _place_blocks(index, _counts(runs["offset"]), commits, commit_runs)
-    return FileIndex(index, block_offsets, padding, np.diff(index.part_row_starts[commit_parts]))
+    commit_rows = np.diff(index.part_row_starts[commit_parts])
+    file_parts = commit_parts[offsets_of([len(each.commits) for each in manifests])]
+    return FileIndex(index, block_offsets, padding, commit_rows, file_parts)
 
 
 def _counts(numbers: Array) -> Ints:
@@ -221,19 +256,20 @@ def _starts(numbers: Array) -> Ints:
 
 
 def _layouts(
-    commits: Sequence[Commit], numbers: Array, part_counts: Ints, schema: Schema
+    manifests: Sequence[Manifest], numbers: Array, part_counts: Ints
 ) -> tuple[list[Schema], Ints]:
     """The layouts of all commits, each decoded once, and for each part the one that it uses."""
     layouts: list[Schema] = []
-    known: dict[bytes, tuple[int, int]] = {}
-    for commit in commits:
-        if commit.tables.layouts not in known:
-            decoded = decode_layouts(commit.tables.layouts, schema)
-            known[commit.tables.layouts] = len(layouts), len(decoded)
-            layouts += decoded
-    first, count = np.repeat(
-        [known[commit.tables.layouts] for commit in commits], part_counts, axis=0
-    ).T
+    known: dict[tuple[bytes, int], tuple[int, int]] = {}
+    used = []
+    for schema, commits in manifests:
+        for commit in commits:
+            if (key := (commit.tables.layouts, id(schema))) not in known:
+                decoded = decode_layouts(commit.tables.layouts, schema)
+                known[key] = len(layouts), len(decoded)
+                layouts += decoded
+            used.append(known[key])
+    first, count = np.repeat(used, part_counts, axis=0).T
     require(numbers < count, "a part uses a layout that is not listed")
     return layouts, first + numbers
 

@@ -11,8 +11,8 @@ from mds.core.errors import CorruptFileError, FormatError
 from mds.core.schema import Schema
 from mds.core.sources.base import Access
 from mds.core.threads import PORTION_BYTES
-from mds.storage.binary.manifest import Commit, FileIndex, ManifestReader, build_index
-from mds.storage.binary.reader import FileBlockReader
+from mds.storage.binary.blocks import FileBlockReader
+from mds.storage.binary.manifest import Commit, FileIndex, Manifest, ManifestReader, build_index
 from mds.storage.binary.records import (
     END_MAGIC,
     HEADER_SIZE,
@@ -117,7 +117,7 @@ def _readable(
     if not commits:
         return
     with suppress(CorruptFileError):
-        file_index = build_index(commits, schema, session.limits)
+        file_index = build_index([Manifest(schema, commits)], schema, session.limits)
         source = _Commits(file, file_index, session)
         first = commits[0].trailer.rows - int(file_index.commit_rows[0])
         if first >= 0 and first + source.length == commits[-1].trailer.rows:

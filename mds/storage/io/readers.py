@@ -9,7 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import PurePath
-from typing import IO, Any, Generic, TypeVar
+from typing import IO
 
 import numpy as np
 
@@ -18,27 +18,7 @@ from mds.core.errors import CorruptFileError, SourceChangedError
 from mds.core.locks import Lock
 from mds.core.sources.base import Access
 from mds.storage.io import syscalls
-
-T = TypeVar("T")
-
-
-class Map:
-    """A file in memory."""
-
-    def __init__(self, buffer: Bytes) -> None:
-        self.buffer = buffer
-        self.attached: dict[object, Any] = {}
-
-
-class PerMap(Generic[T]):
-    """Something that is known about the bytes of a map, and goes when the map does."""
-
-    def get(self, mapped: Map) -> T | None:
-        return mapped.attached.get(self)
-
-    def set(self, mapped: Map, value: T) -> T:
-        mapped.attached[self] = value
-        return value
+from mds.storage.io.maps import Map
 
 
 class ByteFile(ABC):
@@ -75,6 +55,10 @@ class ByteFile(ABC):
 
     def map(self) -> Map | None:
         return None
+
+    def map_at(self, address: int) -> bool:
+        """Map the sealed bytes over addresses that the caller has reserved, if that can be done."""
+        return False
 
     def close(self) -> None:  # noqa: B027 (only local files hold anything)
         """Release the descriptor. The next read opens the file again."""
@@ -172,10 +156,16 @@ class LocalFile(ByteFile):
                 mapped = mmap.mmap(
                     handle.descriptor.fileno(), self._seal[0], access=mmap.ACCESS_READ
                 )
-                handle.map = Map(np.frombuffer(mapped, np.uint8))
+                handle.map = Map(mapped)
             except OSError:  # Some mounts refuse. Rows are then read through the block cache.
                 self._is_mappable = False
         return handle.map
+
+    def map_at(self, address: int) -> bool:
+        assert self._seal is not None
+        handle = self._handle or self._open()
+        self.check_unchanged()
+        return syscalls.map_at(address, handle.descriptor, self._seal[0])
 
     def close(self) -> None:
         syscalls.bookkeeping.call(self._drop)

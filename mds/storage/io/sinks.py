@@ -5,9 +5,9 @@ import io
 from typing import IO, Protocol
 
 from mds.storage.io import syscalls
+from mds.storage.io.maps import HUGE_PAGE_BYTES
 from mds.storage.io.syscalls import Buffer
 
-_HUGE_PAGE_BYTES = 2 << 20
 # Smaller pieces are joined, as a system call takes only so many.
 _SMALL_PIECE_BYTES = 64 << 10
 
@@ -46,7 +46,7 @@ class AlignedWriter:
     def write(self, data: Buffer) -> None:
         view = memoryview(data)
         self.position += len(view)
-        if (overhang := self.position % _HUGE_PAGE_BYTES) < len(view):
+        if (overhang := self.position % HUGE_PAGE_BYTES) < len(view):
             self.sink.write(*self._held, view[: len(view) - overhang])
             self._held, view = [], view[len(view) - overhang :]
         if len(view) >= _SMALL_PIECE_BYTES:

@@ -7,13 +7,15 @@ drop any one call by replacing it here.
 import ctypes
 import errno
 import io
+import mmap
 import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
-from typing import TypeAlias
+from functools import cache
+from typing import Any, TypeAlias
 
 from mds.core.errors import warn
 from mds.core.locks import Lock
@@ -130,6 +132,33 @@ def exchange(one: str, other: str) -> bool:
     raise OSError(code, os.strerror(code), other)
 
 
+def reserve_addresses(size: int) -> mmap.mmap | None:
+    """Room for `map_at`, which takes no memory. Dropping it unmaps all that was put there."""
+    if sys.platform == "linux" and sys.maxsize > 1 << 32:
+        with suppress(OSError):
+            return mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    return None
+
+
+def map_at(address: int, descriptor: Descriptor, size: int) -> bool:
+    """Python's own maps choose their address, and each keeps a descriptor."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            # A refusal of the fixed map could leave a hole in the room, so try a plain one first.
+            mmap.mmap(descriptor.fileno(), size, access=mmap.ACCESS_READ).close()
+            flags = mmap.MAP_SHARED | 0x10  # MAP_FIXED
+            found = _c_mmap()(address, size, mmap.PROT_READ, flags, descriptor.fileno(), 0)
+            return bool(found == address)
+    return False
+
+
+@cache
+def _c_mmap() -> Any:
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    types = pointer, ctypes.c_size_t, number, number, number, ctypes.c_int64
+    return ctypes.CFUNCTYPE(pointer, *types)(("mmap", ctypes.CDLL(None)))
+
+
 class Locking(Enum):
     """What came of an attempt to lock a file."""
 
@@ -230,6 +259,9 @@ if sys.platform == "win32":
     def physical_memory() -> int:
         return sys.maxsize
 
+    def disk_reads() -> int:
+        return 0
+
 else:
     import fcntl
     import resource
@@ -291,6 +323,11 @@ else:
 
     def physical_memory() -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+    def disk_reads() -> int:
+        """A count that rises whenever this thread reads what is not in the file cache."""
+        usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+        return usage.ru_inblock + usage.ru_majflt
 
 
 bookkeeping = Lock()

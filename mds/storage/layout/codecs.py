@@ -4,8 +4,10 @@ from enum import IntEnum
 from functools import cache
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
+import numpy as np
+
 from mds.core.arguments import Bounds
-from mds.core.dtypes import Bytes
+from mds.core.dtypes import Bytes, Ints
 
 Compression: TypeAlias = Literal["zstd", "lz4"] | None
 BlockBytes: TypeAlias = Annotated[int, Bounds(1, 1 << 30)] | None
@@ -62,10 +64,14 @@ def decode(codec: int, stored: Bytes, out: Bytes) -> bool:
     return _claimed_size(codec, stored) == len(out) and _fill(codec, stored, out)
 
 
-def decode_frames(stored: Bytes, starts: list[int], sizes: list[int], out: Bytes) -> bool:
+def decode_frames(stored: Bytes, starts: Ints, sizes: Ints, out: Bytes) -> bool:
     """As `decode` for Zstandard blocks end to end: one call leaves the GIL to other threads."""
-    claims = [_claimed_size(Codec.ZSTD, stored[start:]) for start in starts]
-    return claims == sizes and _fill(Codec.ZSTD, stored, out)
+    # Most frames have the header of the first, and so need no parsing.
+    size, length = _zstd_header(stored)
+    heads = stored.take(starts[:, None] + np.arange(length), mode="clip")
+    others = np.flatnonzero((heads != stored[:length]).any(axis=1) | (sizes != size))
+    claims = [_zstd_header(stored[start:])[0] for start in starts[others].tolist()]
+    return claims == sizes[others].tolist() and _fill(Codec.ZSTD, stored, out)
 
 
 def _fill(codec: int, stored: Bytes, out: Bytes) -> bool:
@@ -88,13 +94,19 @@ def _claimed_size(codec: int, stored: Bytes) -> int | None:
         return _number(head[:4])
     if codec == Codec.BLOSC_LZ4:
         return _number(head[4:8]) if _number(head[12:16]) == len(stored) >= 16 else None
+    return _zstd_header(stored)[0]
+
+
+def _zstd_header(stored: Bytes) -> tuple[int | None, int]:
+    """The size that a frame claims, and how many bytes say so. RFC 8878, section 3.1.1.1."""
+    head = stored[:18].tobytes()
     if len(head) < 6 or head[:4] != b"\x28\xb5\x2f\xfd":
-        return None
-    # RFC 8878, section 3.1.1.1.
+        return None, 0
     single_segment = head[4] >> 5 & 1
     start = 6 - single_segment + (0, 1, 2, 4)[head[4] & 3]
     width = (single_segment, 2, 4, 8)[head[4] >> 6]
-    return _number(head[start : start + width]) + (256 if width == 2 else 0) if width else None
+    size = _number(head[start : start + width]) + (256 if width == 2 else 0)
+    return size if width else None, min(start + width, len(head))
 
 
 def _number(data: bytes) -> int:

@@ -123,8 +123,8 @@ def check_index(index: Index, limits: Limits) -> None:
 def check_attained(index: Index) -> None:
     """Refuse a schema that pads further than any part reaches: no stored byte backs its size."""
     layouts = [index.layouts[used] for used in np.unique(index.part_layouts)]
-    for number, field in enumerate(index.schema.fields if layouts else ()):
-        stored = [layout.fields[number] for layout in layouts]
+    for field in index.schema.fields if layouts else ():
+        stored = [layout[field.name] for layout in layouts]
         wide = field.dtype.kind not in "US" or any(each.dtype == field.dtype for each in stored)
         if not wide or all(each.shape != field.shape for each in stored):
             raise malformed("the manifest", f"no part holds field {field.name!r} as {field.column}")

@@ -167,7 +167,7 @@ def encode_schema(schema: Schema, has_itemless_parts: bool = False) -> bytes:
     )
 
 
-@lru_cache(maxsize=32)  # Shards mostly share a few schemas.
+@lru_cache(maxsize=128)  # Shards mostly share a few schemas.
 def decode_schema(data: bytes, limits: Limits) -> Schema:
     requires = requirements(data)
     document = parse(data, _SchemaDocument, "the schema")

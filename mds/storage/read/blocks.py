@@ -11,8 +11,9 @@ from mds.core.dtypes import Bytes, Ints
 from mds.core.rows import in_budgets, offsets_of
 from mds.core.sources.base import Access
 from mds.core.threads import CPU_THREADS, PORTION_BYTES, ordered_map, run_all
-from mds.storage.io.readers import Map
+from mds.storage.io.maps import Map
 from mds.storage.layout import codecs
+from mds.storage.layout.codecs import Codec
 from mds.storage.layout.index import Index
 from mds.storage.read.session import Session
 
@@ -34,8 +35,9 @@ class BlockReader(ABC):
     """The blocks of one file or store, by their number in its index."""
 
     def __init__(self, index: Index, session: Session, access: Access) -> None:
-        self.index, self.access, self._session = index, access, session
+        self.index, self.access, self.session = index, access, session
         self._number = next(_reader_numbers)
+        self.fits_cache = session.holds(index.blocks.decoded)
 
     @abstractmethod
     def fetch(self, blocks: Ints) -> Sequence[Bytes]:
@@ -52,7 +54,7 @@ class BlockReader(ABC):
         return None
 
     def map_offsets(self, blocks: Ints) -> Ints | None:
-        """Where in the map these blocks lie, if all of them can be read from it as they are."""
+        """Where in the map these blocks lie, if the format has a map."""
         return None
 
     def check(self, blocks: Ints, stored: Sequence[Bytes | memoryview]) -> None:
@@ -66,6 +68,21 @@ class BlockReader(ABC):
     def decode(self, block: int, stored: Bytes, out: Bytes) -> None:
         if not codecs.decode(self.index.blocks.codecs.item(block), stored, out):
             raise BlockError(block, "does not decode to its size")
+
+    def decoded(self, blocks: Ints, stored: Sequence[memoryview]) -> Bytes:
+        """Many small blocks, checked, decoded and end to end."""
+        self.check(blocks, stored)
+        table = self.index.blocks
+        sizes, used = table.decoded[blocks], table.codecs[blocks]
+        joined, starts = np.frombuffer(b"".join(stored), np.uint8), offsets_of(table.stored[blocks])
+        out = np.empty(sizes.sum(), np.uint8)
+        if not (
+            (used == Codec.ZSTD).all() and codecs.decode_frames(joined, starts[:-1], sizes, out)
+        ):
+            sources, targets = pairwise(starts.tolist()), pairwise(offsets_of(sizes).tolist())
+            for block, (a, b), (c, d) in zip(blocks.tolist(), sources, targets, strict=True):
+                self.decode(block, joined[a:b], out[c:d])
+        return out
 
     def load(self, blocks: Ints, outs: Sequence[Bytes]) -> None:
         """Fill each of `outs` with its block."""
@@ -104,7 +121,7 @@ class BlockReader(ABC):
     def cached(self, blocks: Ints) -> list[Bytes]:
         """Decoded blocks, which the caller must not change."""
         keys = [(self._number, block) for block in blocks.tolist()]
-        recalled = self._session.recall(keys)
+        recalled = self.session.recall(keys)
         positions = [position for position, data in enumerate(recalled) if data is None]
         if positions:
             missing = blocks[positions]
@@ -114,7 +131,7 @@ class BlockReader(ABC):
             run_all(lambda task: self.load(missing[task], outs[task]), self.tasks(missing))
             for position, out in zip(positions, outs, strict=True):
                 recalled[position] = out
-                self._session.keep(keys[position], out)
+                self.session.keep(keys[position], out)
         return recalled  # type: ignore[return-value]
 
     def scan(self) -> Iterator[tuple[int, list[BlockError]]]:

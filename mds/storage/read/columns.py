@@ -8,11 +8,12 @@ import numpy as np
 
 from mds.core.cached import cached
 from mds.core.dtypes import Ints
+from mds.core.merge.convert import needs_recoding
 from mds.core.rows import Rows
 from mds.core.schema import METADATA, Key, Schema
 from mds.core.sources.base import Access, Source, Table
 from mds.core.sources.concat import Concat
-from mds.storage.io.readers import PerMap
+from mds.storage.io.maps import PerMap
 from mds.storage.read.mapped import direct_reader
 from mds.storage.read.padded_parts import PaddedParts
 from mds.storage.read.part_range import PartRange
@@ -91,7 +92,7 @@ def _stores_as_is(layout: Schema, schema: Schema, key: Key) -> bool:
     if key not in layout.columns or layout.column(key) != schema.column(key):
         return False
     if key.kind != "mask":
-        return True
+        return key == METADATA or not needs_recoding(layout[key.field], schema[key.field])
     # A part's mask of [N, 1] has the schema's shape, yet needs padding if its values are shorter.
     # A ragged one is checked against the offsets of its values, so it is read as they are.
     part, whole = layout[key.field], schema[key.field]

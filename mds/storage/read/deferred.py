@@ -47,6 +47,9 @@ class Deferred(Source):
         assert self.name is not None
         return Deferred(self._opener, self.name, self.schema, self.length, self.access)
 
+    def shelved(self, sources: Sequence[Source], schema: Schema) -> Source | None:
+        return self._file.shelved(sources, schema)
+
     def children(self) -> Sequence[Source]:
         return ()  # It stands in for the file, so that listing files opens none.
 

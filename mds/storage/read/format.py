@@ -41,6 +41,9 @@ class Format(ABC):
     def salvage(self, location: Location, session: Session) -> Salvage | None:
         """As `open`, for a set that may be damaged."""
 
+    def check_opened(self, sources: Sequence[Source]) -> None:  # noqa: B027
+        """Make the checks that `open` has left, because they cost less for many files at once."""
+
     def check_folder(self, folder: Location, entries: list[str], has_sets: bool) -> None:  # noqa: B027
         """Raise if a folder that no format opens is what remains of a set in this one."""
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from mds.core.dtypes import Array, Ints, from_bytes
+from mds.core.merge.convert import needs_recoding
 from mds.core.schema import FieldSchema, Key
 from mds.core.spans import Spans, step_mask
 from mds.storage.read.stored_array import Arrays
@@ -31,7 +32,9 @@ class PaddedParts:
         if all(part.shape == field.shape for part in parts):
             return False
         if key.kind == "values":
-            return all(part.dtype == field.dtype for part in parts)
+            return all(
+                part.dtype == field.dtype and not needs_recoding(part, field) for part in parts
+            )
         assert field.mask is not None
         for part in parts:
             axes = zip(field.axes, part.shape, field.mask_axes(), strict=True)

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 
-from mds.core.dtypes import Bytes
+from mds.core.dtypes import Bytes, Ints
+from mds.core.errors import warn
 from mds.core.pickling import picklable
 from mds.storage.io import syscalls
 from mds.storage.layout.limits import Limits
 
 # What Python spends on an entry, so that tiny blocks cannot overrun the budget.
 _ENTRY_BYTES = 400
+# The waste is judged each time that so much has left the cache.
+_WATCHED_BYTES, _WASTEFUL_RATIO = 256 << 20, 8
 
 
 @picklable
@@ -20,6 +23,26 @@ class Session:
         self.limits = limits or Limits()
         self._blocks: OrderedDict[Hashable, Bytes] = OrderedDict()
         self._size = 0
+        self._wanted = self._evicted = 0
+        self._has_warned = False
+
+    def holds(self, sizes: Ints) -> bool:
+        """Whether the cache has room for blocks of these sizes."""
+        return bool(sizes.sum() + len(sizes) * _ENTRY_BYTES <= self.limits.cache_bytes)
+
+    def note_wanted(self, size: int) -> None:
+        """Count the bytes of scattered rows, and warn once if far more are read to get them."""
+        self._wanted += size
+        if self._evicted < _WATCHED_BYTES:
+            return
+        ratio, self._wanted, self._evicted = self._evicted // max(1, self._wanted), 0, 0
+        if ratio >= _WASTEFUL_RATIO and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"random rows keep missing the cache, so {ratio} times their size is read",
+                'use shuffle="blocks", save the set with a block_bytes of about one row, or open '
+                "it with more cache, as in limits=mds.Limits(cache_bytes=...)",
+            )
 
     def recall(self, keys: Iterable[Hashable]) -> list[Bytes | None]:
         return syscalls.bookkeeping.call(lambda: list(map(self._recall, keys)))
@@ -34,7 +57,8 @@ class Session:
             if self._blocks.setdefault(key, block) is block:
                 self._size += len(block) + _ENTRY_BYTES
             while self._size > self.limits.cache_bytes and self._blocks:
-                self._size -= len(self._blocks.popitem(last=False)[1]) + _ENTRY_BYTES
+                size = len(self._blocks.popitem(last=False)[1])
+                self._size, self._evicted = self._size - size - _ENTRY_BYTES, self._evicted + size
 
         syscalls.bookkeeping.call(add)
 

@@ -69,6 +69,10 @@ class Stored(Source):
     def index(self) -> Index:
         return self.arrays.block_reader.index
 
+    def check_index(self) -> None:
+        """Raise now what the first read would raise of the manifest."""
+        _ = self.arrays
+
     @cached
     def _readers(self) -> ColumnReaders:
         return ColumnReaders(self.arrays, self.access)

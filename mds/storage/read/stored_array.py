@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -11,14 +12,16 @@ from mds.core.dtypes import Array, Bytes, Ints, from_bytes
 from mds.core.rows import expand, in_budgets, offsets_of
 from mds.core.schema import Column, Key
 from mds.core.spans import Spans, gather
-from mds.storage.io.readers import PerMap
+from mds.storage.io.maps import Map, PerMap
 from mds.storage.layout.index import ArrayId
+from mds.storage.read.announcer import Announcer
 from mds.storage.read.blocks import BlockReader
 
 # A read below this size caches its block, since the next such read is likely to be nearby.
 _SMALL_READ = 256 << 10
 # Decoded blocks that one scattered read holds at a time.
 _WINDOW = 16 << 20
+_SMALL_BLOCK = 4096
 
 
 class StoredArray:
@@ -35,7 +38,9 @@ class StoredArray:
         self.counts = np.where(runs < 0, 0, index.run_counts[runs])
         self._part_blocks = offsets_of(sizes)
         self.part_starts = self.edges[self._part_blocks]
-        self._offsets = block_reader.map_offsets(self.blocks) if len(self.blocks) else None
+        is_raw = len(self.blocks) and not index.blocks.codecs[self.blocks].any()
+        self._offsets = block_reader.map_offsets(self.blocks) if is_raw else None
+        self._announcer = Announcer()
 
     def read(self, start: int, stop: int) -> Bytes:
         """One span. It never uses the map, so streaming does not grow the process."""
@@ -103,16 +108,14 @@ class StoredArray:
         if view is None:
             first = self._part_blocks[:-1].clip(max=len(self.blocks) - 1)
             shifts = self._offsets[first] - self.edges[first]
-            view = self._view.set(mapped, MappedArray(mapped.buffer, self._offsets, shifts))
+            view = self._view.set(mapped, MappedArray(mapped, self._offsets, shifts))
         return view
 
     def _through_cache(self, starts: Ints, sizes: Ints) -> tuple[Bytes, Ints]:
         positions, counts = self.touched(starts, sizes)
         needed = np.unique(positions)
         needed_sizes = self.edges[needed + 1] - self.edges[needed]
-        if 0 < needed_sizes.sum() <= min(_WINDOW, 4096 * len(starts)):
-            # Many spans in few blocks: joining the blocks costs less than a slice for each.
-            joined = np.concatenate(self.block_reader.cached(self.blocks[needed]))
+        if (joined := self._joined(needed, int(needed_sizes.sum()), sizes)) is not None:
             home = self.edges[needed].searchsorted(starts, "right") - 1
             moved = starts - self.edges[needed][home] + offsets_of(needed_sizes)[home]
             return joined, moved * (sizes > 0)
@@ -141,12 +144,30 @@ class StoredArray:
                 target[at : at + size] = blocks[position][start : start + size]
         return out, targets[:-1]
 
+    def _joined(self, positions: Ints, total: int, sizes: Ints) -> Bytes | None:
+        """These blocks end to end, where that costs less than a slice for each span."""
+        reader, blocks, wanted = self.block_reader, self.blocks[positions], int(sizes.sum())
+        # Decoding a small block costs about as much as keeping it, which pays only if all are kept.
+        is_small = 0 < total <= min(_SMALL_BLOCK * len(blocks), max(_WINDOW, 2 * wanted))
+        if is_small and not reader.fits_cache and (mapped := reader.map()):
+            starts = reader.map_offsets(blocks)
+            assert starts is not None
+            stops = starts + reader.index.blocks.stored[blocks]
+            return self._announcer.read(
+                mapped.pages, starts, stops, partial(reader.decoded, blocks)
+            )
+        reader.session.note_wanted(wanted)
+        if 0 < total <= min(_WINDOW, _SMALL_BLOCK * len(sizes)):
+            return np.concatenate(reader.cached(blocks))
+        return None
+
 
 class MappedArray:
     """An array of raw blocks in one map of its file, and which blocks are still to be checked."""
 
-    def __init__(self, buffer: Bytes, offsets: Ints, shifts: Ints) -> None:
-        self.buffer, self.shifts, self._offsets = buffer, shifts, offsets
+    def __init__(self, mapped: Map, offsets: Ints, shifts: Ints) -> None:
+        self.buffer, self.shifts, self._offsets = mapped.buffer, shifts, offsets
+        self._pages, self._announcer = mapped.pages, Announcer()
         self.unchecked: Array | None = np.ones(len(offsets), np.bool_)
 
     def check(self, array: StoredArray, positions: Ints) -> None:
@@ -156,9 +177,8 @@ class MappedArray:
         positions = np.unique(positions)
         starts = self._offsets[positions]
         stops = starts + array.edges[positions + 1] - array.edges[positions]
-        data = self.buffer.data
-        stored = [data[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
-        array.block_reader.check(array.blocks[positions], stored)
+        check = partial(array.block_reader.check, array.blocks[positions])
+        self._announcer.read(self._pages, starts, stops, check)
         unchecked[positions] = False
         if not unchecked.any():
             self.unchecked = None

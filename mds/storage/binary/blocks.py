@@ -1,0 +1,82 @@
+"""The blocks of an `.mds` file."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from mds.core.dtypes import Bytes, Ints
+from mds.core.rows import offsets_of
+from mds.core.sources.base import Access
+from mds.storage.binary.manifest import FileIndex
+from mds.storage.binary.records import ALIGNMENT
+from mds.storage.io.maps import Map
+from mds.storage.io.readers import ByteFile
+from mds.storage.layout.codecs import Codec, decode_frames
+from mds.storage.read.blocks import BlockReader, checksum
+from mds.storage.read.session import Session
+
+# Longer requests would leave other connections idle.
+_REQUEST_BYTES = 4 << 20
+# What is read at once is still in the cache when it is hashed.
+_READ_BYTES = 2 << 20
+
+
+class FileBlockReader(BlockReader):
+    def __init__(self, file: ByteFile, file_index: FileIndex, session: Session) -> None:
+        super().__init__(file_index.index, session, file.access)
+        self._file, self.file_index = file, file_index
+        self._offsets = file_index.block_offsets
+
+    def fetch(self, blocks: Ints) -> Sequence[Bytes]:
+        starts = self._offsets[blocks]
+        stops = starts + self.index.blocks.stored[blocks]
+        apart = starts[1:] - stops[:-1] >= ALIGNMENT
+        if self.access == Access.NETWORK:
+            apart |= np.diff((starts - starts[0]) // _REQUEST_BYTES) > 0
+        groups = list(pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(blocks)]))
+        low, high = starts.tolist(), stops.tolist()
+        pieces = self._file.read_many([(low[a], high[b - 1] - low[a]) for a, b in groups])
+        return [
+            piece[low[block] - low[a] : high[block] - low[a]]
+            for (a, b), piece in zip(groups, pieces, strict=True)
+            for block in range(a, b)
+        ]
+
+    def load_joined(self, blocks: Ints, out: Bytes) -> None:
+        table = self.index.blocks
+        used = set() if self.access == Access.NETWORK else set(table.codecs[blocks].tolist())
+        if used == {Codec.RAW}:
+            self.read_stored(blocks, out)
+            return
+        if used == {Codec.ZSTD}:
+            edges = offsets_of(table.stored[blocks])
+            self.read_stored(blocks, stored := np.empty(edges[-1], np.uint8))
+            if decode_frames(stored, edges[:-1], table.decoded[blocks], out):
+                return
+        super().load_joined(blocks, out)
+
+    def read_stored(self, blocks: Ints, out: Bytes) -> None:
+        """Read blocks, undecoded, straight into `out`, and check them while they are in cache."""
+        starts, sizes = self._offsets[blocks], self.index.blocks.stored[blocks]
+        edges = offsets_of(sizes)
+        cuts = (np.diff(starts - edges[:-1]) != 0) | (np.diff(edges[:-1] // _READ_BYTES) != 0)
+        data, positions, found = out.data, edges.tolist(), list[int]()
+        for first, stop in pairwise([0, *(np.flatnonzero(cuts) + 1).tolist(), len(blocks)]):
+            self._file.read_into(starts.item(first), data[positions[first] : positions[stop]])
+            found += [checksum(data[a:b]) for a, b in pairwise(positions[first : stop + 1])]
+        self.compare(blocks, found)
+
+    def map(self) -> Map | None:
+        return self._file.map()
+
+    def map_offsets(self, blocks: Ints) -> Ints | None:
+        return self._offsets[blocks]
+
+    def check_unchanged(self) -> None:
+        self._file.check_unchanged()
+
+    def describe(self, block: int) -> str:
+        return f"the block at byte {self._offsets[block]:,}"

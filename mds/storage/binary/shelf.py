@@ -1,0 +1,105 @@
+"""Several `.mds` files under one index, so that a read costs what it would in one file."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+import numpy as np
+
+from mds.core.cached import cached
+from mds.core.errors import CorruptFileError
+from mds.core.schema import Schema
+from mds.core.sources.base import Source
+from mds.storage.binary.blocks import FileBlockReader
+from mds.storage.binary.manifest import Manifest, checked_index
+from mds.storage.io import maps
+from mds.storage.io.maps import Map
+from mds.storage.io.readers import ByteFile
+from mds.storage.layout.index import check_attained
+from mds.storage.read.blocks import BlockError
+from mds.storage.read.stored import Stored
+
+
+class Shelvable(Stored):
+    """What a shelf needs of a file."""
+
+    file: ByteFile
+    manifest: cached[Manifest]
+
+    def shelved(self, sources: Sequence[Source], schema: Schema) -> Source | None:
+        files = [each for source in sources if isinstance(each := source.opened(), Shelvable)]
+        if len(files) < len(sources):
+            return None
+        check_attained((shelf := Shelf(files, schema)).index)
+        return shelf.mapped()
+
+
+class _FilesSideBySide(ByteFile):
+    mapped: Map | None = None
+
+    def __init__(self, files: Sequence[Shelvable]) -> None:
+        self.files = [each.file for each in files]
+        self.places = maps.places_side_by_side([each.stored_bytes() for each in files])
+        self.name, self.access = files[0].name, max(each.access for each in self.files)
+
+    def size(self) -> int:
+        return self.places[-1]
+
+    def read_some(self, offset: int, out: memoryview) -> int:
+        if self.mapped:
+            out[:] = self.mapped.buffer.data[offset : offset + len(out)]
+            return len(out)
+        # No read spans two files, as a manifest and a header lie between their blocks.
+        number = bisect_right(self.places, offset) - 1
+        self.files[number].read_into(offset - self.places[number], out)
+        return len(out)
+
+    def map(self) -> Map | None:
+        return self.mapped
+
+
+class Shelf(Stored):
+    """The files' parts end to end. `schema` must be one that every file fits."""
+
+    def __init__(self, files: Sequence[Shelvable], schema: Schema) -> None:
+        self._files, self._bytes = files, _FilesSideBySide(files)
+        self.name, self.session, self.schema = files[0].name, files[0].session, schema
+        self.length = sum(each.length for each in files)
+        self.access = max(each.access for each in files)
+        try:
+            found = checked_index([each.manifest for each in files], schema, self.session.limits)
+        except CorruptFileError:
+            for each in files:
+                each.check_index()  # This names the file.
+            raise
+        index = found.index
+        self.file_parts = found.file_parts
+        self._first_blocks = index.run_block_starts[index.part_run_starts[found.file_parts]]
+        shifts = np.repeat(self._bytes.places[:-1], np.diff(self._first_blocks))
+        found = replace(found, block_offsets=found.block_offsets + shifts)
+        self.block_reader = FileBlockReader(self._bytes, found, self.session)
+
+    def mapped(self) -> Shelf | None:
+        """This shelf, with all its files in one map, if the system allows it."""
+        own = self._bytes
+        own.mapped = maps.side_by_side(own.places, [each.map_at for each in own.files])
+        return self if own.mapped else None
+
+    def open_blocks(self) -> FileBlockReader:
+        return self.block_reader
+
+    def opener(self) -> NoReturn:
+        raise TypeError("a shelf is made anew from its files")
+
+    def stored_bytes(self) -> int:
+        return sum(each.stored_bytes() for each in self._files)
+
+    def fail(self, error: Exception) -> NoReturn:
+        if isinstance(error, BlockError):
+            number = int(self._first_blocks.searchsorted(error.block, "right")) - 1
+            own = BlockError(error.block - self._first_blocks[number], error.problem)
+            self._files[number].fail(own)
+        super().fail(error)

@@ -40,9 +40,10 @@ def slowed(port):
 
 def remote(folder, size):
     os.environ |= {"LITDATA_DISABLE_VERSION_CHECK": "1", "AWS_EC2_METADATA_DISABLED": "true"}
-    os.environ["AWS_ALLOW_HTTP"] = "true"
     import litdata
+    from litdata.streaming import downloader
 
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # The loopback server has no TLS.
     (folder / "server").mkdir()
     with s3.server(folder / "server", "data") as upstream, slowed(upstream) as (port, traffic):
         direct, options = s3.storage_options(upstream), s3.storage_options(port)

@@ -15,6 +15,7 @@ from mds.core.sources.memory import read_batch
 from mds.dataset.sets import in_memory, source_of
 from mds.storage.io import maps
 from tests.support import flip, run_python, speech
+from tests.support.forge import Draft
 from tests.support.strategies import compressions, shards
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fixed maps")
@@ -115,3 +116,14 @@ def test_past_the_bound_on_maps_files_are_read_apart(folder, monkeypatch):
     lazy = mds.open(folder)
     assert lazy[ROWS] == lazy[ROWS] == speech(12)[ROWS]
     assert mapped_files(folder) == 3
+
+
+def test_any_refusal_of_an_index_names_its_file(folder):
+    speech(400).save(folder / "1.mds")
+    with pytest.raises(mds.LimitError, match=r"1\.mds: the size of a block"):
+        mds.open(folder, limits=mds.Limits(block_bytes=2000))
+    draft = Draft((folder / "2.mds").read_bytes())
+    draft.blocks["codec"] = 9
+    (folder / "2.mds").write_bytes(draft.build())
+    with pytest.raises(mds.UnsupportedVersionError, match=r"2\.mds: it uses codec 9"):
+        mds.open(folder)

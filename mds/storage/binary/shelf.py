@@ -10,7 +10,7 @@ from typing import NoReturn
 import numpy as np
 
 from mds.core.cached import cached
-from mds.core.errors import CorruptFileError
+from mds.core.errors import MdsError
 from mds.core.schema import Schema
 from mds.core.sources.base import Source
 from mds.storage.binary.blocks import FileBlockReader
@@ -71,7 +71,7 @@ class Shelf(Stored):
         self.access = max(each.access for each in files)
         try:
             found = checked_index([each.manifest for each in files], schema, self.session.limits)
-        except CorruptFileError:
+        except MdsError:
             for each in files:
                 each.check_index()  # This names the file.
             raise

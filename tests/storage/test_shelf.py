@@ -127,3 +127,13 @@ def test_any_refusal_of_an_index_names_its_file(folder):
     (folder / "2.mds").write_bytes(draft.build())
     with pytest.raises(mds.UnsupportedVersionError, match=r"2\.mds: it uses codec 9"):
         mds.open(folder)
+
+
+def test_each_file_is_held_to_its_own_limits(folder, shard_set):
+    speech(400).save(large := folder / "large.mds")
+    strict, out = mds.Limits(block_bytes=2000), folder / "out.mds"
+    sets = [mds.open(folder / "0.mds", limits=strict), mds.open(large)]
+    assert mds.merge(sets, out=out) == mds.merge([speech(12)[:4], speech(400)])
+    mds.reshard(speech(800), shard_set, shards=2, sync=False)
+    with pytest.raises(mds.LimitError, match="the size of a block"):
+        mds.merge([large, mds.open(shard_set, limits=strict)], out=out)

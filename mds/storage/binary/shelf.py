@@ -69,8 +69,13 @@ class Shelf(Stored):
         self.name, self.session, self.schema = files[0].name, files[0].session, schema
         self.length = sum(each.length for each in files)
         self.access = max(each.access for each in files)
+        # Sets that were opened apart have limits of their own. An index meets only this one.
+        limits = max((each.session.limits for each in files), key=lambda own: own.block_bytes)
+        for each in files:
+            if each.session.limits.block_bytes < limits.block_bytes:
+                each.check_index()
         try:
-            found = checked_index([each.manifest for each in files], schema, self.session.limits)
+            found = checked_index([each.manifest for each in files], schema, limits)
         except MdsError:
             for each in files:
                 each.check_index()  # This names the file.

@@ -14,6 +14,7 @@ import mds
 from mds.core.sources.memory import read_batch
 from mds.dataset.sets import in_memory, source_of
 from mds.storage.io import maps
+from mds.storage.read.session import Session
 from tests.support import flip, run_python, speech
 from tests.support.forge import Draft
 from tests.support.strategies import compressions, shards
@@ -137,3 +138,14 @@ def test_each_file_is_held_to_its_own_limits(folder, shard_set):
     mds.reshard(speech(800), shard_set, shards=2, sync=False)
     with pytest.raises(mds.LimitError, match="the size of a block"):
         mds.merge([large, mds.open(shard_set, limits=strict)], out=out)
+
+
+def test_a_large_raw_file_stays_mapped_beside_a_compressed_one(tmp_path, monkeypatch):
+    data = mds.MultiDataSet(np.arange(2000.0).repeat(100).reshape(-1, 100))
+    data[:1990].save(tmp_path / "0.mds")
+    data[1990:].save(tmp_path / "1.mds", compression="zstd")
+    lazy = mds.open(tmp_path, limits=mds.Limits(cache_bytes=1 << 17))
+    rows = np.arange(2000)[::-50]
+    assert lazy[rows] == data[rows]
+    monkeypatch.setattr(Session, "keep", None)
+    assert lazy[rows] == data[rows]

@@ -12,7 +12,7 @@ import numpy as np
 from mds.core.cached import cached
 from mds.core.errors import MdsError
 from mds.core.schema import Schema
-from mds.core.sources.base import Source
+from mds.core.sources.base import Access, Source
 from mds.storage.binary.blocks import FileBlockReader
 from mds.storage.binary.manifest import Manifest, checked_index
 from mds.storage.io import maps
@@ -21,6 +21,9 @@ from mds.storage.io.readers import ByteFile
 from mds.storage.layout.index import check_attained
 from mds.storage.read.blocks import BlockError
 from mds.storage.read.stored import Stored
+
+# A compressed set may have a small file in which no block shrank.
+_FEW_RAW_BYTES = 1 << 20
 
 
 class Shelvable(Stored):
@@ -32,6 +35,11 @@ class Shelvable(Stored):
     def shelved(self, sources: Sequence[Source], schema: Schema) -> Source | None:
         files = [each for source in sources if isinstance(each := source.opened(), Shelvable)]
         if len(files) < len(sources):
+            return None
+        # Beside a compressed file, those that are mapped would be read through the cache too.
+        raw_bytes = sum(each.stored_bytes() for each in files if each.access == Access.MAP)
+        is_mixed = any(each.access != Access.MAP for each in files)
+        if is_mixed and raw_bytes > max(self.session.limits.cache_bytes, _FEW_RAW_BYTES):
             return None
         check_attained((shelf := Shelf(files, schema)).index)
         return shelf.mapped()

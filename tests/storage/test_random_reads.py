@@ -75,3 +75,13 @@ def test_blocks_are_announced_only_while_reads_reach_the_disk(
     for rows in ([3999, 0, 1], [2000, 2]):
         assert lazy[rows] == DATA[rows]
     assert announced == expected
+
+
+@pytest.mark.filterwarnings("error")
+def test_reading_in_order_is_not_held_against_later_random_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(session, "_WATCHED_BYTES", 1 << 19)
+    DATA.save(path := tmp_path / "set.mds", compression="zstd")
+    lazy = mds.open(path, limits=mds.Limits(cache_bytes=1 << 17))
+    for start in range(0, 4000, 20):
+        lazy[start : start + 20]
+    assert lazy[[5, 3]] == DATA[[5, 3]]

@@ -31,8 +31,11 @@ class Session:
         return bool(sizes.sum() + len(sizes) * _ENTRY_BYTES <= self.limits.cache_bytes)
 
     def note_wanted(self, size: int) -> None:
-        """Count the bytes of scattered rows, and warn once if far more are read to get them."""
+        """Count bytes that are read by way of the cache."""
         self._wanted += size
+
+    def warn_of_waste(self) -> None:
+        """Warn once if far more is read than is wanted."""
         if self._evicted < _WATCHED_BYTES:
             return
         ratio, self._wanted, self._evicted = self._evicted // max(1, self._wanted), 0, 0

@@ -53,10 +53,12 @@ class StoredArray:
         if whole:
             inside = out[edges[whole.start] - start : edges[whole.stop] - start]
             self.block_reader.load_all(self.blocks[whole.start : whole.stop], inside)
+        if keep := len(out) < _SMALL_READ:
+            self.block_reader.session.note_wanted(len(out))
         for edge in {first, last}:
             if edge not in whole:
                 origin = int(edges[edge])
-                block = self._block(edge, keep=len(out) < _SMALL_READ)
+                block = self._block(edge, keep)
                 low, high = max(start, origin), min(stop, origin + len(block))
                 out[low - start : high - start] = block[low - origin : high - origin]
         return out
@@ -157,6 +159,7 @@ class StoredArray:
                 mapped.pages, starts, stops, partial(reader.decoded, blocks)
             )
         reader.session.note_wanted(wanted)
+        reader.session.warn_of_waste()
         if 0 < total <= min(_WINDOW, _SMALL_BLOCK * len(sizes)):
             return np.concatenate(reader.cached(blocks))
         return None

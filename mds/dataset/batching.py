@@ -10,6 +10,7 @@ from mds.core.sources.memory import Memory, read_batch
 from mds.core.sources.streaming import total_bytes
 from mds.dataset import row_keys
 from mds.dataset.prefetch import prefetched
+from mds.dataset.strips import by_strips
 from mds.sampling.cursor import Cursor
 from mds.sampling.orders import to_seed
 from mds.sampling.partial_orders import Buckets, WindowShuffle
@@ -42,9 +43,7 @@ def cursor(
         raise SchemaError(f"rank must be below world_size={world_size}, found {rank}")
     if shuffle and seed is None and world_size > 1:
         raise SchemaError("ranks must agree on each epoch's order", "give all of them one seed")
-    windows = (
-        WindowShuffle.fitting(window_bytes, mean_row_bytes(source)) if shuffle == "blocks" else None
-    )
+    windows = windows_of(source, shuffle, window_bytes)
     buckets = None
     if bucket_by is not None:
         scattered = shuffle and not windows
@@ -62,6 +61,14 @@ def cursor(
     )
 
 
+def windows_of(
+    source: Source, shuffle: Shuffle, window_bytes: int = WINDOW_BYTES
+) -> WindowShuffle | None:
+    if shuffle != "blocks":
+        return None
+    return WindowShuffle.fitting(window_bytes, mean_row_bytes(source))
+
+
 def mean_row_bytes(source: Source) -> int:
     """The mean size in memory, not in a file, so that equal sets get equal orders."""
     return max(1, total_bytes(source) // max(1, source.length))
@@ -72,4 +79,5 @@ def batches(source: Source, pad: bool, wrap: Callable[[Memory], T], cursor: Curs
     schedule, start, stop = cursor.schedule, cursor.position, cursor.per_pass
     if source.access == Access.MEMORY:
         return (wrap(read_batch(source, rows, pad)) for rows in schedule.batches(start, stop))
+    source = by_strips(source, schedule.windows)
     return map(wrap, prefetched(source, schedule.by_epoch(start, stop), pad))

@@ -17,6 +17,7 @@ from mds.dataset.feeding.feed import Feed, refuse_beside_feed
 from mds.dataset.feeding.reading import DamageWatch, Reader, read_shipped
 from mds.dataset.feeding.shapes import Shapes, widened
 from mds.dataset.sets import DataSet, in_memory, source_of
+from mds.dataset.strips import by_strips
 from mds.distributed.workers import Shipped, results_in_order
 from mds.keras.arrays import Roles, keras
 from mds.keras.epochs import Epochs, Fed, Scheduled
@@ -60,8 +61,9 @@ def dataset(
                 f"leave out {refused[0]}: fit counts the epochs, and Keras needs padding"
             )
         batches = ds.batches(check("batch_size", batch_size, Positive), **options)
-        reader = Reader(source_of(ds), Shapes.of(source_of(ds), {}, True, 1))
-        epochs = Scheduled(cursor_of(batches).schedule)
+        schedule = cursor_of(batches).schedule
+        source = by_strips(source_of(ds), schedule.windows)
+        reader, epochs = Reader(source, Shapes.of(source, {}, True, 1)), Scheduled(schedule)
     roles = Roles(*(None if names is None else listed(names) for names in (inputs, outputs)))
     if not reader.transform:
         if not all(reader.shapes.pad.values()):

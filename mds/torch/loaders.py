@@ -14,6 +14,7 @@ from mds.core.sources.base import Source
 from mds.core.sources.memory import read_batch
 from mds.dataset.feeding.feed import Feed, refuse_beside_feed
 from mds.dataset.sets import DataSet, source_of
+from mds.dataset.strips import by_strips
 from mds.sampling.cursor import Cursor, Pass, Resumable, cursor_of
 from mds.torch.batches import Batch, to_batch, torch
 from mds.torch.feeding import FeedLoader, distributed_ranking, feed_loader
@@ -63,7 +64,7 @@ class Loader(Resumable, _DataLoader):  # type: ignore[misc]
         self, source: Source, cursor: Cursor, pad: bool, has_rank: bool, **options: Any
     ) -> None:
         # A view's rows stay here, so that a worker holds nothing that grows with the set.
-        whole, selected = source.as_selection()
+        whole, selected = by_strips(source, cursor.schedule.windows).as_selection()
         sampler = _Sampler(cursor, selected)
         super().__init__(_Reader(whole, pad), batch_size=None, sampler=sampler, **options)
         self._cursor, self._has_rank, self._is_resuming = cursor, has_rank, False

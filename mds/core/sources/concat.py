@@ -27,9 +27,10 @@ def _from_shelf_if_scattered(read: Read) -> Read:
     @wraps(read)
     def either_way(self: "Concat", rows: Rows | Steps, *arguments: Any) -> Any:
         # Once the files have been asked as often as there are files, a shelf is worth its cost.
-        if not isinstance(rows, range) and self._asked >= len(self._sources) and self._shelf:
+        is_worth_it = not isinstance(rows, range) and self._asked >= len(self._sources)
+        if is_worth_it and (shelf := self._shelf):
             with suppress(CorruptFileError):  # Read apart, the error names the file.
-                return getattr(self._shelf, read.__name__)(rows, *arguments)
+                return getattr(shelf, read.__name__)(rows, *arguments)
         return read(self, rows, *arguments)
 
     return cast(Read, either_way)

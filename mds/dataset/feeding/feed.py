@@ -13,12 +13,13 @@ from mds.core.sources.base import Access, Source
 from mds.core.sources.memory import read_batch
 from mds.core.sources.merging import merged
 from mds.core.threads import ordered_map
-from mds.dataset.batching import Shuffle
+from mds.dataset.batching import Shuffle, windows_of
 from mds.dataset.feeding.planning import Order
 from mds.dataset.feeding.reading import DamageWatch, Reader
 from mds.dataset.feeding.shapes import Shapes
 from mds.dataset.prefetch import prefetched
 from mds.dataset.sets import DataSet, in_memory, source_of
+from mds.dataset.strips import by_strips
 from mds.sampling.feeding.bookmark import Bookmark, EpochIterator, Task, tasks_of
 from mds.sampling.feeding.plan import Last, Stint
 
@@ -97,6 +98,10 @@ class Feed(Bookmarked):
             )
         self._ranking = None if rank is None or world_size is None else (rank, world_size)
         sources = _by_name(data)
+        if balance is None:  # It draws rows from anywhere.
+            sources = {
+                name: by_strips(each, windows_of(each, shuffle)) for name, each in sources.items()
+            }
         with concerning("data"):
             whole = merged(list(sources.values()), names=[repr(name) for name in sources])
         shapes = Shapes.of(whole, crop or {}, pad, pad_multiple)

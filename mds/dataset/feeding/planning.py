@@ -15,7 +15,7 @@ from mds.core.errors import ArgumentError, SchemaError, concerning, warn
 from mds.core.rows import offsets_of
 from mds.core.sources.base import Source
 from mds.dataset import row_keys
-from mds.dataset.batching import WINDOW_BYTES, Shuffle, mean_row_bytes
+from mds.dataset.batching import WINDOW_BYTES, Shuffle, mean_row_bytes, windows_of
 from mds.dataset.feeding.shapes import Shapes, require_ragged
 from mds.dataset.operations.columns import row_values
 from mds.dataset.operations.distinct import first_rows
@@ -26,7 +26,6 @@ from mds.sampling.feeding.plan import InOrder, Last, Plan
 from mds.sampling.feeding.pools import Pooled
 from mds.sampling.feeding.quotas import MOST_POOL_ROWS
 from mds.sampling.feeding.state import Facts
-from mds.sampling.partial_orders import WindowShuffle
 
 # Weights become integers that add up to about this.
 _ALL_WEIGHT = 1 << 36
@@ -100,10 +99,8 @@ class Order(NamedTuple):
         key = xxhash.xxh3_64_intdigest(name.encode(), self.seed) >> 1 if self.shuffle else None
         if groups is not None:
             return BalancedLaps(groups, key)
-        if self.shuffle == "blocks":
-            return BlockLaps(
-                source.length, key, WindowShuffle.fitting(WINDOW_BYTES, mean_row_bytes(source))
-            )
+        if windows := windows_of(source, self.shuffle):
+            return BlockLaps(source.length, key, windows)
         return Laps(source.length, key)
 
     def _plan(self, whole: Source, shapes: Shapes) -> tuple[Plan, Facts, dict[str, Ints]]:

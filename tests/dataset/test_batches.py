@@ -312,15 +312,17 @@ class TestDecoding:
         monkeypatch.setitem(prefetch._PREFETCH_BYTES, Access.DISK, 8192)
         rows = np.repeat(np.arange(4096), 32).reshape(4096, 32)
         mds.MultiDataSet(labels={"id": rows}).save(path, compression="zstd", sync=False)
-        calls, decode = [], codecs.decode
-        monkeypatch.setattr(codecs, "decode", lambda *given: calls.append(1) or decode(*given))
+        sizes, fill = [], codecs._fill
+        monkeypatch.setattr(
+            codecs, "_fill", lambda *given: sizes.append(len(given[-1])) or fill(*given)
+        )
 
         def count(cache_bytes, choose=lambda data: data, **options):
             data = choose(mds.open(path, limits=mds.Limits(cache_bytes=cache_bytes)))
-            calls.clear()
+            sizes.clear()
             batches = data.batches(16, seed=0, window_bytes=128 << 10, **options)
             assert sum(map(len, batches)) >= len(data) // options.get("world_size", 1)
-            return len(calls)
+            return sum(sizes) // 4096
 
         return count
 

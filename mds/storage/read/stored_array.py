@@ -117,7 +117,7 @@ class StoredArray:
         positions, counts = self.touched(starts, sizes)
         needed = np.unique(positions)
         needed_sizes = self.edges[needed + 1] - self.edges[needed]
-        if (joined := self._joined(needed, int(needed_sizes.sum()), sizes)) is not None:
+        if (joined := self._joined(needed, needed_sizes, sizes)) is not None:
             home = self.edges[needed].searchsorted(starts, "right") - 1
             moved = starts - self.edges[needed][home] + offsets_of(needed_sizes)[home]
             return joined, moved * (sizes > 0)
@@ -146,12 +146,15 @@ class StoredArray:
                 target[at : at + size] = blocks[position][start : start + size]
         return out, targets[:-1]
 
-    def _joined(self, positions: Ints, total: int, sizes: Ints) -> Bytes | None:
+    def _joined(self, positions: Ints, block_sizes: Ints, sizes: Ints) -> Bytes | None:
         """These blocks end to end, where that costs less than a slice for each span."""
-        reader, blocks, wanted = self.block_reader, self.blocks[positions], int(sizes.sum())
-        # Decoding a small block costs about as much as keeping it, which pays only if all are kept.
+        reader, blocks = self.block_reader, self.blocks[positions]
+        total, wanted = int(block_sizes.sum()), int(sizes.sum())
         is_small = 0 < total <= min(_SMALL_BLOCK * len(blocks), max(_WINDOW, 2 * wanted))
-        if is_small and not reader.fits_cache and (mapped := reader.map()):
+        # Keeping a small block costs about as much as decoding it. That pays if the whole file is
+        # kept, or if the block holds other rows, which the next batches may want.
+        pays = reader.fits_cache or (total > 2 * wanted and reader.session.holds(block_sizes))
+        if is_small and not pays and (mapped := reader.map()):
             starts = reader.map_offsets(blocks)
             assert starts is not None
             stops = starts + reader.index.blocks.stored[blocks]

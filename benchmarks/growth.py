@@ -9,6 +9,11 @@ shards = [wide(500_000, steps) for steps in range(150, 201)]
 for number in range({shards}):
     shards[number % 51].save(f'{folder}/shards/{{number}}.mds', sync=False)
 """
+OWN_CLASSES = """
+for number in range({shards}):
+    speakers = mds.Field(np.arange(100), classes=[f'{{number}} {{code}}' for code in range(100)])
+    mds.MultiDataSet(labels=speakers).save(f'{folder}/shards/{{number}}.mds', sync=False)
+"""
 COMMITS = """
 with mds.Writer('{folder}/set.mds', sync=False) as writer:
     for number in range({shards}):
@@ -88,6 +93,18 @@ CASES = {
     "merge 1,000 or 10,000 shards": (
         SMALL_SHARDS,
         "mds.merge('{folder}/shards', out='{folder}/out.mds', sync=False)",
+    ),
+    "the same, with 100 new classes in each": (
+        OWN_CLASSES,
+        "mds.merge('{folder}/shards', out='{folder}/out.mds', sync=False)",
+    ),
+    "split by 33,000 or 330,000 strata into 100 parts": (
+        "values = np.arange(99 * {shards}) // 3; ds = mds.MultiDataSet(values)",
+        "ds.split([0.01] * 100, stratify=values, seed=0)",
+    ),
+    "a shuffled epoch of 10 or 100 million rows": (
+        "ds = mds.MultiDataSet(np.ones(10_000 * {shards}, np.uint8))",
+        "for batch in ds.batches(10_000, shuffle=True): pass",
     ),
     "merge 10,000 or 100,000 sets of one example": (
         """

@@ -99,9 +99,11 @@ class StoredArray:
     def touched(self, starts: Ints, sizes: Ints | int) -> tuple[Ints, Ints]:
         """The blocks that spans touch, by position in `blocks`, and how many each touches."""
         first = self.edges.searchsorted(starts, "right") - 1
-        last = self.edges.searchsorted(starts + sizes, "left") - 1
-        counts = (last - first + 1) * (sizes > 0)
-        return (first if (counts == 1).all() else expand(first, counts)), counts
+        stops = starts + sizes
+        if ((stops <= self.edges.take(first + 1, mode="clip")) & (stops > starts)).all():
+            return first, np.ones_like(first)
+        counts = (self.edges.searchsorted(stops, "left") - first) * (sizes > 0)
+        return expand(first, counts), counts
 
     def view(self) -> MappedArray | None:
         if self._offsets is None or (mapped := self.block_reader.map()) is None:

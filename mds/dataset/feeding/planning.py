@@ -99,7 +99,7 @@ class Order(NamedTuple):
         key = xxhash.xxh3_64_intdigest(name.encode(), self.seed) >> 1 if self.shuffle else None
         if groups is not None:
             return BalancedLaps(groups, key)
-        if windows := windows_of(source, self.shuffle):
+        if windows := windows_of(source, self.shuffle, WINDOW_BYTES):
             return BlockLaps(source.length, key, windows)
         return Laps(source.length, key)
 

@@ -98,6 +98,7 @@ def test_duckdb_scans_a_set_that_memory_could_not_hold(tmp_path):
         resource.setrlimit(resource.RLIMIT_DATA, (1500 << 20, 1500 << 20))
         lazy = mds.open([sys.argv[1]] * 80)
         duckdb.sql("set threads = 2")  # Each has buffers of its own, and machines differ.
+        duckdb.sql("set enable_progress_bar = false")  # It prints when a query takes two seconds.
         print(lazy.nbytes // 10**9, *duckdb.sql("select sum(strlen(text)) from lazy").fetchall()[0])
     """
     assert run_python(code, tmp_path / "set.mds") == "4 4000000000"

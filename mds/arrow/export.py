@@ -48,10 +48,10 @@ class Export:
         reader = pa.RecordBatchReader.from_batches(self.schema, self.batches())
         return reader.__arrow_c_stream__(requested_schema)
 
-    def table(self) -> Any:
-        return pa.Table.from_batches(self.batches(), self.schema)
+    def table(self, meter: Meter) -> Any:
+        return pa.Table.from_batches(self.batches(meter), self.schema)
 
-    def frame(self) -> Any:
+    def frame(self, meter: Meter) -> Any:
         pandas = import_extra("pandas", "pandas")
 
         def nullable(arrow_type: Any) -> Any:
@@ -60,7 +60,7 @@ class Export:
                 name = str(arrow_type).replace("uint", "UInt").replace("int", "Int")
             return name and pandas.api.types.pandas_dtype(name)
 
-        table = self.table()
+        table = self.table(meter)
         frame = table.to_pandas(types_mapper=nullable)
         for name, column in zip(table.column_names, table.columns, strict=True):
             if str(column.type) in ("float", "double"):  # pandas would take a NaN for a null.

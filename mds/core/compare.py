@@ -3,6 +3,7 @@
 import os
 import reprlib
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +12,11 @@ import xxhash
 from mds.core import messagepack
 from mds.core.dtypes import Array, Ints, as_bytes, canonical_bytes, dtype_name, is_string, kind
 from mds.core.field import pad_bytes
+from mds.core.progress import Meter, Progress, metered
 from mds.core.ragged import Ragged, from_stored, take, unnest
 from mds.core.schema import METADATA, FieldSchema, Key, Schema
 from mds.core.sources.base import Source
-from mds.core.sources.streaming import portions, stream
+from mds.core.sources.streaming import column_bytes, portions, stream, total_bytes
 
 
 class Tolerance(NamedTuple):
@@ -23,9 +25,22 @@ class Tolerance(NamedTuple):
 
 
 def differences(
-    a: Source, b: Source, *, tolerance: Tolerance | None = None, metadata: bool = True
-) -> Iterator[str]:
+    a: Source,
+    b: Source,
+    *,
+    tolerance: Tolerance | None = None,
+    metadata: bool = True,
+    progress: Progress | None = None,
+    most: int | None = None,
+) -> list[str]:
     """What differs, cheapest to find first. Without a tolerance, bits are compared."""
+    with metered(progress, total_bytes(a) if progress else 0) as meter:
+        return list(islice(_differences(a, b, tolerance, metadata, meter), most))
+
+
+def _differences(
+    a: Source, b: Source, tolerance: Tolerance | None, metadata: bool, meter: Meter
+) -> Iterator[str]:
     if a.length != b.length:
         yield f"examples: {a.length} != {b.length}"
     if list(a.schema) != list(b.schema):
@@ -44,7 +59,13 @@ def differences(
         if is_alike and (metadata or key != METADATA):
             is_codes = key.kind == "values" and a.schema[key.field].classes is not None
             is_exact = is_codes or key in a.schema.string_columns
-            yield from _column_differences(a, b, key, None if is_exact else tolerance)
+            rows = _by_rows(meter, a, key)
+            yield from _column_differences(a, b, key, None if is_exact else tolerance, rows)
+
+
+def _by_rows(meter: Meter, source: Source, key: Key) -> Meter:
+    """One column's part of a meter that counts bytes."""
+    return meter.stage(column_bytes(source, key) if meter.progress else 0, source.length)
 
 
 def _options(field: FieldSchema) -> dict[str, Any]:
@@ -86,11 +107,11 @@ def _attr_differences(a: Schema, b: Schema) -> Iterator[str]:
 
 
 def _column_differences(
-    a: Source, b: Source, key: Key, tolerance: Tolerance | None
+    a: Source, b: Source, key: Key, tolerance: Tolerance | None, meter: Meter
 ) -> Iterator[str]:
     count, example = 0, ""
     for portion in portions(a, [key]):
-        for rows in portions(b, [key], portion):
+        for rows in meter.counting(portions(b, [key], portion)):
             ours, theirs = a.take(rows, [key])[key], b.take(rows, [key])[key]
             if key == METADATA:
                 unequal = _unequal_metadata(ours, theirs)
@@ -174,16 +195,16 @@ def schema_digest(schema: Schema) -> str:
     return xxhash.xxh3_128_hexdigest(messagepack.canonical([fields, schema.has_metadata]))
 
 
-def fingerprint(source: Source) -> str:
+def fingerprint(source: Source, progress: Progress | None = None) -> str:
     """Version 1. Users store fingerprints, so any change to this needs a new prefix."""
-    schema = source.schema
+    schema, meter = source.schema, Meter(progress, total_bytes(source) if progress else 0)
     whole = xxhash.xxh3_128(
         messagepack.canonical([source.length, schema_digest(schema), schema.attrs])
     )
     for key, column in schema.columns.items():
         # A digest for each level, so that the result does not depend on where portions end.
         lengths, items = [xxhash.xxh3_128() for _ in range(column.depth)], xxhash.xxh3_128()
-        for portion in stream(source, key):
+        for portion in _by_rows(meter, source, key).counting(stream(source, key)):
             if key == METADATA:
                 items.update(
                     b"".join(map(messagepack.canonical, messagepack.decode_items(portion)))
@@ -195,4 +216,5 @@ def fingerprint(source: Source) -> str:
                 digest.update(as_bytes(np.diff(offsets)).data)
             items.update(canonical_bytes(values).data)
         whole.update(b"".join(digest.digest() for digest in (*lengths, items)))
+    meter.finish()
     return f"v1:{whole.hexdigest()}"

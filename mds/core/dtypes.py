@@ -89,6 +89,11 @@ def kind(dtype: DType) -> str:
     return "f" if dtype.kind == "V" else dtype.kind
 
 
+def without_bfloat16(array: Array) -> Array:
+    """As float32, if it is bfloat16, which NumPy does not sort or search for NaN."""
+    return array.astype(np.float32) if array.dtype.kind == "V" and not array.dtype.names else array
+
+
 def widest(dtypes: Iterable[DType]) -> DType | None:
     """The dtype that holds all of these, if they are of one family."""
     distinct = set(dtypes)

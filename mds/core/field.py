@@ -89,10 +89,6 @@ class Field:
             _pad_nulls(self, present)
             vars(self)["mask"] = mask_with_nulls(self, present)
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        return options_of(self)
-
 
 def _pad_nulls(field: Field, present: Values) -> None:
     """In place, as values with nulls are always a copy."""
@@ -177,6 +173,11 @@ def pad_bytes(value: Any, dtype: DType) -> bytes | None:
     return canonical_bytes(np.array([value], dtype)).tobytes()
 
 
+def with_dtype(field: FieldSchema, dtype: DType) -> FieldSchema:
+    pad = None if field.pad_bytes is None else to_pad(field.pad_value, dtype)
+    return replace(field, dtype=dtype, pad_bytes=pad_bytes(pad, dtype))
+
+
 def _to_classes(classes: Iterable[Any]) -> Classes:
     if isinstance(classes, str | bytes | Set | Mapping) or not isinstance(classes, Iterable):
         raise SchemaError(
@@ -244,7 +245,7 @@ def _check_mask(field: FieldSchema, mask: Column, time_axis_may_follow: bool) ->
         if all(size in (1, full) for size, full in zip(mask.shape, field.shape, strict=True)):
             return
     elif len(mask.shape) == 1 and field.time_axis is not None:
-        if mask.shape[0] == field.shape[field.time_axis - 1]:
+        if mask.shape[0] == field.steps:
             return
     elif len(mask.shape) == 1 and mask.shape[0] in field.shape:
         if time_axis_may_follow:

@@ -1,8 +1,11 @@
 """Telling a caller how far a long job has come."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
+
+S = TypeVar("S", bound=Sized)
 
 Progress: TypeAlias = Callable[[int, int], object]
 """Called with the work done and the work in all, on the caller's thread."""
@@ -21,3 +24,25 @@ class Meter:
 
     def finish(self) -> None:
         self.advance(self.total - self.done)
+
+    def counting(self, portions: Iterable[S]) -> Iterator[S]:
+        """Each counts by its length, once the caller has come back for the next."""
+        for portion in portions:
+            yield portion
+            self.advance(len(portion))
+
+    def stage(self, share: int, total: int) -> "Meter":
+        """A meter for work in other units, whose `total` makes the next `share` of this one."""
+        start = self.done
+
+        def scaled(done: int, _: int) -> None:
+            self.advance(start + share * done // total - self.done)
+
+        return Meter(scaled if self.progress else None, total) if total else Meter()
+
+
+@contextmanager
+def metered(progress: Progress | None, total: int) -> Iterator[Meter]:
+    """A meter that ends at its total if the block succeeds, also when that needed less work."""
+    yield (meter := Meter(progress, total))
+    meter.finish()

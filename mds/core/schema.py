@@ -157,14 +157,21 @@ class FieldSchema(FieldOptions):
         return tuple(steps if axis == self.time_axis else 1 for axis in self.axes)
 
     @property
+    def steps(self) -> int:
+        """The size of a dense field's time axis."""
+        return self.shape[(self.time_axis or 1) - 1]
+
+    @property
     def masks_steps(self) -> bool:
         """Whether it has a mask that may differ from step to step."""
         if self.mask is None or self.time_axis is None:
             return bool(self.mask and self.mask.depth)
-        return (
-            bool(self.mask.shape)
-            and self.mask_axes()[self.time_axis - 1] == self.shape[self.time_axis - 1]
-        )
+        return bool(self.mask.shape) and self.mask_axes()[self.time_axis - 1] == self.steps
+
+    @property
+    def step_keys(self) -> list[Key]:
+        """The columns that have steps: the values, and the mask unless it is of whole rows."""
+        return [self.values_key, self.mask_key] if self.masks_steps else [self.values_key]
 
     def aligned_mask(self, mask: Array | None, length: int) -> Array:
         """The mask of `length` rows, as a view that broadcasts to the values. None is all valid."""
@@ -252,6 +259,11 @@ class Schema:
         for name in names:
             if name not in self:
                 raise SchemaError(f"there is no field {name!r}", f"choose among {list(self)}")
+
+    def with_fields(self, changed: Iterable[FieldSchema]) -> Schema:
+        """Each of these takes the place of the field of its name."""
+        by_name = self.by_role[None] | {field.name: field for field in changed}
+        return replace(self, fields=tuple(by_name.values()))
 
     def only(self, names: Iterable[str]) -> Schema:
         """The schema with just these fields, in the order that it has them."""

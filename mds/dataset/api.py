@@ -9,7 +9,7 @@ from mds.core import compare
 from mds.core.arguments import Names, checked
 from mds.core.errors import ArgumentError, SchemaError
 from mds.core.field import TimeAxis
-from mds.core.progress import Meter, Progress
+from mds.core.progress import Progress, metered
 from mds.core.sources.base import Source
 from mds.core.sources.merging import NO_SOURCES, merged
 from mds.dataset.sets import DataSet, LazyDataSet, MultiDataSet, source_of
@@ -157,10 +157,9 @@ def verify(
         raise ArgumentError(
             "source is empty, so nothing was verified", "check the pattern behind it"
         )
-    meter = Meter(progress, sum(each.length for each in opened))
-    for each in opened:
-        each.verify(meter)
-    meter.finish()
+    with metered(progress, sum(each.length for each in opened)) as meter:
+        for each in opened:
+            each.verify(meter)
 
 
 @checked
@@ -192,6 +191,6 @@ def recover(
 
 
 @checked
-def diff(a: DataSet, b: DataSet) -> list[str]:
+def diff(a: DataSet, b: DataSet, *, progress: Progress | None = None) -> list[str]:
     """How two sets differ, in words. It is empty exactly when `a == b`."""
-    return list(compare.differences(source_of(a), source_of(b)))
+    return compare.differences(source_of(a), source_of(b), progress=progress)

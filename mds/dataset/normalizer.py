@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Literal, SupportsIndex, TypeVar
 
 import msgspec
@@ -12,11 +11,13 @@ import numpy as np
 from mds.core import dtypes
 from mds.core.arguments import Names, checked, listed
 from mds.core.changes import Scale
-from mds.core.errors import ArgumentError, SchemaError, concerning
-from mds.core.field import pad_bytes, to_pad
+from mds.core.errors import ArgumentError, SchemaError
+from mds.core.field import with_dtype
 from mds.core.pickling import _restore, picklable
+from mds.core.progress import Meter, Progress
 from mds.core.schema import FieldSchema
 from mds.core.sources.rewritten import Rewritten
+from mds.dataset.operations.columns import chosen_fields
 from mds.dataset.operations.statistics import Axes, pooled_axes, stats
 from mds.dataset.sets import DataSet, source_of
 
@@ -57,6 +58,7 @@ class Normalizer:
         *,
         kind: Literal["standard", "minmax"] = "standard",
         axis: Axes = None,
+        progress: Progress | None = None,
     ) -> Normalizer:
         """Learn from the valid values of these fields.
 
@@ -64,10 +66,9 @@ class Normalizer:
             kind: `"standard"` gives a mean of 0 and a deviation of 1; `"minmax"` the range 0 to 1.
             axis: The axes to pool, as in `stats`. They must include 0.
         """
-        with concerning("fields"):
-            if not (chosen := ds.schema.only(listed(fields)).fields):
-                raise SchemaError("the list is empty", f"choose among {list(ds.schema)}")
-        scalings = {field.name: _fitted(ds, field, kind, axis) for field in chosen}
+        chosen = chosen_fields(ds.schema, listed(fields))
+        meter = Meter(progress, len(ds) * len(chosen))
+        scalings = {field.name: _fitted(ds, field, kind, axis, meter) for field in chosen}
         return cls.from_state(msgspec.to_builtins(_State(1, kind, scalings)))
 
     @classmethod
@@ -103,23 +104,21 @@ class Normalizer:
         return self._applied(ds, is_inverse=True)
 
     def _applied(self, ds: D, is_inverse: bool) -> D:
-        fields, changes = dict(ds.schema.by_role[None]), {}
+        fields, changes = [], {}
         for name, scaling in self._state.fields.items():
-            if name not in fields:
+            if name not in ds.schema:
                 raise SchemaError(
                     f"the set lacks the field {name!r}, which this Normalizer scales",
                     "fit one for the features and another for the labels, if they come apart",
                 )
-            _require_fit(old := fields[name], scaling)
+            _require_fit(old := ds.schema[name], scaling)
             is_float = dtypes.kind(old.dtype) == "f"
             dtype = old.dtype if is_float else np.result_type(old.dtype, np.float32)
-            pad = None if old.pad_bytes is None else to_pad(old.pad_value, dtype)
-            fields[name] = replace(old, dtype=dtype, pad_bytes=pad_bytes(pad, dtype))
-            # Ragged axes are one with axis 0 among the items.
+            fields.append(with_dtype(old, dtype))
+            # The items of a ragged field have one axis for examples and steps together.
             offset, scale = (each.reshape(each.shape[old.depth :]) for each in _arrays(scaling))
             changes[old.values_key] = Scale(offset, scale, dtype, is_inverse)
-        schema = replace(ds.schema, fields=tuple(fields.values()))
-        return ds._derived(Rewritten(source_of(ds), schema, changes))
+        return ds._derived(Rewritten(source_of(ds), ds.schema.with_fields(fields), changes))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return _restore, ("Normalizer", {"state": self.state_dict()})
@@ -128,11 +127,11 @@ class Normalizer:
         return f"Normalizer({self._state.kind!r}, fields={list(self._state.fields)})"
 
 
-def _fitted(ds: DataSet, field: FieldSchema, kind: str, axis: Axes) -> _Scaling:
+def _fitted(ds: DataSet, field: FieldSchema, kind: str, axis: Axes, meter: Meter) -> _Scaling:
     _require_numbers(field)
     if 0 not in (axes := pooled_axes(field, axis)):
         raise SchemaError(f"axis={axis} leaves out the examples", "add 0")
-    found = stats(source_of(ds), field, axes)
+    found = stats(source_of(ds), field, axes, meter)
     offset, scale = (
         (found.mean, found.std) if kind == "standard" else (found.min, found.max - found.min)
     )

@@ -1,4 +1,8 @@
-"""What `stratify`, `group` and `bucket_by` name, as one integer for each row."""
+"""What the options of `split` and `batches` name, as one integer for each row.
+
+Their seeded orders are released, so unlike `operations/columns.py` this knows no "row with no
+value": a masked value counts as it lies, and a missing metadata key is an error.
+"""
 
 from collections.abc import Hashable, Iterator, Mapping, Set, Sized
 from typing import Any
@@ -6,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from mds.core import messagepack
-from mds.core.dtypes import INT64, Array, Ints, cast_exactly, is_string, to_array
-from mds.core.errors import SchemaError, concerning
+from mds.core.dtypes import INT64, Array, Ints, cast_exactly, is_string, to_array, without_bfloat16
+from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.foreign import is_foreign, unpack
 from mds.core.ragged import Ragged
 from mds.core.schema import FieldSchema
@@ -60,7 +64,7 @@ def steps(source: Source, field: FieldSchema) -> Ints:
     """Those of each row of a field with a time axis: all, or up to its mask's last valid one."""
     if field.masks_steps:
         return lengths(source, field.name)
-    return np.full(source.length, field.shape[(field.time_axis or 1) - 1])
+    return np.full(source.length, field.steps)
 
 
 def ends(valid: Array) -> Ints:
@@ -79,24 +83,26 @@ def _field_lengths(source: Source, field: FieldSchema) -> Ints:
             "name a ragged field or one with a time_axis and a mask, or give an array of lengths",
         )
     others = tuple(axis for axis in field.axes if axis != field.time_axis)
-    steps, parts = field.shape[field.time_axis - 1], []
+    parts = []
     for mask in stream(source, field.mask_key):
         valid = field.aligned_mask(mask, len(mask)).any(axis=others)
-        parts.append(ends(np.broadcast_to(valid, (len(mask), steps))))
+        parts.append(ends(np.broadcast_to(valid, (len(mask), field.steps))))
     return np.concatenate(parts)
+
+
+def require_array(column: Any, *also_refused: type) -> None:
+    is_odd = isinstance(column, (Mapping, Set, bytes, *also_refused))
+    if is_odd or not isinstance(column, Sized) or getattr(column, "ndim", 1) == 0:
+        raise ArgumentError(
+            f"expected a field's name, a metadata key or an array, found {column!r:.40}"
+        )
 
 
 def _per_example(source: Source, criterion: Any) -> Any:
     """The values under a metadata key, or those of an array."""
     if isinstance(criterion, str):
         return _under_key(source, criterion)
-    is_odd = isinstance(criterion, Mapping | Set | bytes | Ragged) or not isinstance(
-        criterion, Sized
-    )
-    if is_odd or getattr(criterion, "ndim", 1) == 0:
-        raise SchemaError(
-            f"expected a field's name, a metadata key or an array, found {criterion!r:.40}"
-        )
+    require_array(criterion, Ragged)
     if len(criterion) != source.length:
         raise SchemaError(
             f"found {len(criterion)} values for {source.length} examples", "give one for each"
@@ -128,8 +134,7 @@ def _key(value: Any) -> Any:
 
 
 def _array_codes(values: Array) -> Ints:
-    if values.dtype.kind == "V" and not values.dtype.names:
-        values = values.astype(np.float32)  # NumPy does not find the NaNs of bfloat16.
+    values = without_bfloat16(values)
     axis = 0 if values.size > len(values) else None  # Whole rows, such as one-hot labels.
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True, axis=axis)
     return first.argsort().argsort()[inverse.ravel()]

@@ -34,6 +34,9 @@ from mds.storage.layout.limits import Limits, check_limit
 from mds.storage.save import Destination, optional_destination
 
 if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+
     from mds.arrow.export import Export
 
 
@@ -197,25 +200,33 @@ class DataSet(Operations):
         """The rows for pyarrow, polars or DuckDB, read afresh at each call and only as needed."""
         return _export(self._source).stream(requested_schema)
 
-    def to_arrow(self) -> Any:
+    @checked
+    def to_arrow(self, *, progress: Progress | None = None) -> pyarrow.Table:
         """All rows as a pyarrow `Table`, from which `from_table` makes the set again."""
-        return _export(self._source).table()
+        return _export(self._source).table(Meter(progress, len(self)))
 
-    def to_pandas(self) -> Any:
+    @checked
+    def to_pandas(self, *, progress: Progress | None = None) -> pandas.DataFrame:
         """All rows as a `DataFrame` with nullable dtypes."""
-        return _export(self._source).frame()
+        return _export(self._source).frame(Meter(progress, len(self)))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, DataSet):
             return NotImplemented
-        return not any(compare.differences(self._source, other._source))
+        return not compare.differences(self._source, other._source, most=1)
 
     __hash__ = None  # type: ignore[assignment]
     __array_ufunc__ = None  # So that `array == ds` is False too, not an attempt to convert.
 
     @checked
     def equals(
-        self, other: Any, *, rtol: Amount = 0, atol: Amount = 0, metadata: bool = True
+        self,
+        other: Any,
+        *,
+        rtol: Amount = 0,
+        atol: Amount = 0,
+        metadata: bool = True,
+        progress: Progress | None = None,
     ) -> bool:
         """As `==`, but numbers are compared by value, within `atol + rtol * abs(other)`.
 
@@ -224,14 +235,19 @@ class DataSet(Operations):
         if not isinstance(other, DataSet):
             return False
         tolerance = compare.Tolerance(rtol, atol)
-        found = compare.differences(
-            self._source, other._source, tolerance=tolerance, metadata=metadata
+        return not compare.differences(
+            self._source,
+            other._source,
+            tolerance=tolerance,
+            metadata=metadata,
+            progress=progress,
+            most=1,
         )
-        return not any(found)
 
-    def fingerprint(self) -> str:
+    @checked
+    def fingerprint(self, *, progress: Progress | None = None) -> str:
         """A digest of the content, which is the same for equal sets in any format."""
-        return compare.fingerprint(self._source)
+        return compare.fingerprint(self._source, progress)
 
     def __repr__(self) -> str:
         return display.summary(type(self).__name__, self.schema, len(self))

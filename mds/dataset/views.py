@@ -12,8 +12,9 @@ from mds.core import messagepack
 from mds.core.dtypes import TEXT, Array, Ints, dtype_name
 from mds.core.errors import ArgumentError, concerning
 from mds.core.pickling import picklable
+from mds.core.progress import Meter
 from mds.core.ragged import Ragged
-from mds.core.rows import Steps, is_single, to_rows
+from mds.core.rows import Rows, Steps, is_single, to_rows
 from mds.core.schema import METADATA, FieldSchema, Key
 from mds.core.sources.base import Source, crop
 from mds.core.sources.streaming import column_bytes, portions
@@ -69,17 +70,11 @@ class Metadata(Sequence[Any]):
         self._source = source
 
     def __getitem__(self, index: Any) -> Any:
-        items = self._decode(to_rows(index, len(self)))
+        items = _decoded(self._source, to_rows(index, len(self)))
         return items[0] if is_single(index) else items
 
-    def _decode(self, rows: Any) -> list[Any]:
-        encoded = self._source.take(rows, [METADATA])[METADATA]
-        with concerning(self._source.name or "the set"):
-            return messagepack.decode_items(encoded)
-
     def __iter__(self) -> Iterator[Any]:
-        for rows in portions(self._source, [METADATA], budget=1 << 18):
-            yield from self._decode(rows)
+        return metadata_items(self._source, Meter())
 
     def __len__(self) -> int:
         return self._source.length
@@ -94,6 +89,17 @@ class Metadata(Sequence[Any]):
     def __repr__(self) -> str:
         shown = ", ".join(f"{item!r:.80}" for item in self[:3])
         return f"[{shown}{f', ... {len(self) - 3:,} more' if len(self) > 3 else ''}]"
+
+
+def metadata_items(source: Source, meter: Meter) -> Iterator[Any]:
+    for rows in meter.counting(portions(source, [METADATA], budget=1 << 18)):
+        yield from _decoded(source, rows)
+
+
+def _decoded(source: Source, rows: Rows) -> list[Any]:
+    encoded = source.take(rows, [METADATA])[METADATA]
+    with concerning(source.name or "the set"):
+        return messagepack.decode_items(encoded)
 
 
 @picklable

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -141,19 +140,19 @@ class _KerasBatches(_PyDataset):  # type: ignore[misc]
 
     def _unlike(self, first: Memory, batch: Memory) -> Memory:
         """The batch, a step wider on each varying axis where it agrees with the first."""
-        fields, arrays = dict(batch.schema.by_role[None]), dict(batch.arrays)
+        fields, arrays = [], dict(batch.arrays)
         for field in self._reader.varying_fields():
-            if field.name in fields and field.name in first.schema:
-                own, other = (each.schema[field.name].shape for each in (batch, first))
+            if field.name in batch.schema and field.name in first.schema:
+                own, other = (each.schema[field.name] for each in (batch, first))
                 sizes = [
                     size + (size == same)
-                    for size, same in zip(own[: field.depth], other, strict=False)
+                    for size, same in zip(own.shape[: field.depth], other.shape, strict=False)
                 ]
-                values = widened(arrays[field.values_key], sizes, fields[field.name].fill())
+                values = widened(arrays[field.values_key], sizes, own.fill())
                 mask = widened(arrays[field.mask_key], sizes, np.array(0))
                 arrays |= {field.values_key: values, field.mask_key: mask}
-                fields[field.name] = fields[field.name].padded(values, mask)
-        return holding(replace(batch.schema, fields=tuple(fields.values())), batch.length, arrays)
+                fields.append(own.padded(values, mask))
+        return holding(batch.schema.with_fields(fields), batch.length, arrays)
 
     def on_epoch_begin(self) -> None:
         self._is_in_epoch = True

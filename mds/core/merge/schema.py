@@ -226,7 +226,7 @@ def _mask_shape(fields: Sequence[FieldSchema], merged: FieldSchema, padded: bool
             for axis, size, sizes in zip(merged.axes, merged.shape, spanned, strict=True)
         )
     if merged.time_axis is not None and (ranks or padded):
-        return (merged.shape[merged.time_axis - 1],)
+        return (merged.steps,)
     return ()
 
 

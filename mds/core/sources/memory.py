@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -150,11 +149,11 @@ def read_batch(source: Source, rows: Rows, pad: bool) -> Memory:
         return holding(schema, len(rows), take_arrays(source, rows, schema.columns))
     padded = {key for field in schema.ragged_fields for key in (field.values_key, field.mask_key)}
     arrays = take_arrays(source, rows, [key for key in schema.columns if key not in padded])
-    fields = {field.name: field for field in schema.fields}
+    fields = []
     for field in schema.ragged_fields:
         arrays[field.values_key], arrays[field.mask_key] = both = read_padded(source, rows, field)
-        fields[field.name] = field.padded(*both)
-    return holding(replace(schema, fields=tuple(fields.values())), len(rows), arrays)
+        fields.append(field.padded(*both))
+    return holding(schema.with_fields(fields), len(rows), arrays)
 
 
 def read_padded(source: Source, rows: Rows, field: FieldSchema) -> tuple[Array, Array]:

@@ -23,14 +23,9 @@ class Windows(Source):
     ) -> None:
         self._source, self._names, self._size, self._stride = source, names, size, stride
         self._first_windows = offsets_of(counts)
-        fields = (_windowed(f, size) if f.name in names else f for f in source.schema.fields)
-        self.schema = replace(source.schema, fields=tuple(fields))
+        self.schema = source.schema.with_fields(_windowed(source.schema[n], size) for n in names)
         self.length, self.access = int(self._first_windows[-1]), source.access
-        self._cut: set[Key] = set()
-        for field in map(source.schema.__getitem__, names):
-            self._cut |= (
-                {field.values_key, field.mask_key} if field.masks_steps else {field.values_key}
-            )
+        self._cut = {key for name in names for key in source.schema[name].step_keys}
 
     @property
     def _counts(self) -> Ints:

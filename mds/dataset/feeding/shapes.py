@@ -1,7 +1,7 @@
 """The options that decide how many steps a batch's rows have: `crop`, `pad` and `pad_multiple`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -78,12 +78,7 @@ class Shapes:
         if not self.crop:
             return read(source, rows)
         fields = list(map(source.schema.__getitem__, self.crop))
-        cut = {
-            k: f.name
-            for f in fields
-            if f.depth
-            for k in [f.values_key, f.mask_key][: 1 + f.masks_steps]
-        }
+        cut = {key: field.name for field in fields if field.depth for key in field.step_keys}
         table = source.take(rows, [key for key in source.schema.columns if key not in cut])
         batch: Source = Memory(source.schema, len(rows), table)
         lengths = {
@@ -95,10 +90,7 @@ class Shapes:
             counts = np.minimum(lengths[name], self.crop[name])
             table[key] = source.take_steps(Steps(rows, starts[name], counts), key)
         for field in fields:
-            if (
-                field.time_axis
-                and (spare := field.shape[field.time_axis - 1] - self.crop[field.name]) > 0
-            ):
+            if field.time_axis and (spare := field.steps - self.crop[field.name]) > 0:
                 windows = Windows(
                     batch, [field.name], self.crop[field.name], 1, np.full(len(rows), spare + 1)
                 )
@@ -115,18 +107,18 @@ class Shapes:
     def padded(self, batch: Source, least: int) -> Memory:
         """As users see it. No ragged axis is padded to less than `least`."""
         schema, rows = batch.schema, range(batch.length)
-        fields, arrays = dict(schema.by_role[None]), Table()
+        fields, arrays = [], Table()
         for field in (each for each in schema.ragged_fields if self.pad[each.name]):
             values, mask = read_padded(batch, rows, field)
             outer, *inner = (max(size, least) for size in values.shape[1 : 1 + field.depth])
             sizes = [int(self.widths(field.name, outer)), *map(self._rounded, inner)]
             values, mask = widened(values, sizes, field.fill()), widened(mask, sizes, np.array(0))
             arrays |= {field.values_key: values, field.mask_key: mask}
-            fields[field.name] = field.padded(values, mask)
+            fields.append(field.padded(values, mask))
         arrays |= {
             key: batch.take_decoded(rows, key) for key in schema.columns if key not in arrays
         }
-        return holding(replace(schema, fields=tuple(fields.values())), batch.length, arrays)
+        return holding(schema.with_fields(fields), batch.length, arrays)
 
 
 def widened(array: Array, sizes: list[int], fill: Array) -> Array:

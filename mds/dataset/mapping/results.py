@@ -16,7 +16,7 @@ from mds.core import foreign, ragged
 from mds.core.changes import Cast
 from mds.core.dtypes import INT64, DType, dtype_name, of_any_width, to_array
 from mds.core.errors import concerning
-from mds.core.field import Field, assemble, column_of, pad_bytes, to_pad
+from mds.core.field import Field, assemble, column_of, with_dtype
 from mds.core.rows import offsets_of
 from mds.core.schema import FieldSchema, Schema
 from mds.core.sources.base import Source, Table
@@ -157,10 +157,8 @@ def _typed(part: Source, form: Form, models: Mapping[str, FieldSchema]) -> Sourc
 
 
 def _cast(part: Source, field: FieldSchema, dtype: DType) -> Source:
-    pad = None if field.pad_bytes is None else to_pad(field.pad_value, dtype)
-    cast = replace(field, dtype=dtype, pad_bytes=pad_bytes(pad, dtype))
-    fields = tuple(cast if each.name == field.name else each for each in part.schema.fields)
-    return Rewritten(part, replace(part.schema, fields=fields), {field.values_key: Cast(dtype)})
+    schema = part.schema.with_fields([with_dtype(field, dtype)])
+    return Rewritten(part, schema, {field.values_key: Cast(dtype)})
 
 
 def _nothing_as(part: Source, field: FieldSchema, model: FieldSchema) -> Field:

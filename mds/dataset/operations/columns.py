@@ -1,7 +1,7 @@
 """What a `column` argument names: a field, else a metadata key, or an array in their place."""
 
 import datetime
-from collections.abc import Hashable, Iterator, Mapping, Set, Sized
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
 from numbers import Number
@@ -11,16 +11,19 @@ import numpy as np
 
 from mds.core import ragged
 from mds.core.dtypes import Array, is_string, to_array
-from mds.core.errors import ArgumentError, SchemaError, concerning
+from mds.core.errors import SchemaError, concerning
 from mds.core.field import Field
 from mds.core.masks import blanks, names_a_class, valid_items
+from mds.core.progress import Meter
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema, Schema
 from mds.core.sources.base import Source
+from mds.core.sources.copying import copy_shares
 from mds.core.sources.memory import no_rows
-from mds.core.sources.streaming import portions
+from mds.core.sources.streaming import column_bytes, portions
 from mds.dataset.building import with_fields
-from mds.dataset.views import Metadata
+from mds.dataset.row_keys import require_array
+from mds.dataset.views import Metadata, metadata_items
 
 
 class RowValues(NamedTuple):
@@ -42,6 +45,13 @@ class RowValues(NamedTuple):
     def stored(self, rows: Rows) -> Any:
         key = self.field.values_key
         return self.source.take(rows, [key])[key]
+
+    def all_stored(self, meter: Meter) -> Any:
+        source, key, rows = self.source, self.field.values_key, range(self.source.length)
+        if not meter.progress:
+            return self.stored(rows)
+        by_bytes = meter.stage(len(rows), column_bytes(source, key))
+        return copy_shares(source, source.shares(rows), rows, [key], by_bytes)[key]
 
     def has_value(self, rows: Rows) -> Array:
         field, present = self.field, np.ones(len(rows), np.bool_)
@@ -68,7 +78,20 @@ def _at(array: Array, positions: Array) -> Array:
     return np.concatenate([array, blanks((1, *array.shape[1:]), array.dtype)]).take(positions, 0)
 
 
-def row_values(source: Source, column: Any) -> RowValues:
+def chosen_fields(schema: Schema, names: list[str]) -> tuple[FieldSchema, ...]:
+    """Those of a `fields` argument that must name at least one."""
+    with concerning("fields"):
+        if not names:
+            raise SchemaError("the list is empty", f"choose among {list(schema)}")
+        return schema.only(names).fields
+
+
+def passes(source: Source, column: Any) -> int:
+    """How often a job on this column goes through the rows: a metadata key is gathered first."""
+    return 1 + (isinstance(column, str) and column not in source.schema)
+
+
+def row_values(source: Source, column: Any, meter: Meter | None = None) -> RowValues:
     if not isinstance(column, str):
         found = of_array(column)
         if found.source.length != source.length:
@@ -77,7 +100,9 @@ def row_values(source: Source, column: Any) -> RowValues:
                 "give one for each, or the name of a single column, not in a list",
             )
         return found
-    return _of_field(source, column) if column in source.schema else _of_metadata(source, column)
+    if column in source.schema:
+        return _of_field(source, column)
+    return _of_metadata(source, column, meter or Meter())
 
 
 def as_array(values: RowValues) -> Any:
@@ -100,9 +125,9 @@ def _of_field(source: Source, name: str) -> RowValues:
     return RowValues(source, field, _objects(field.classes) if names is None else names)
 
 
-def _of_metadata(source: Source, key: str) -> RowValues:
+def _of_metadata(source: Source, key: str, meter: Meter) -> RowValues:
     values, is_known = [], source.schema.has_metadata and not source.length
-    for item in Metadata(source) if source.schema.has_metadata else ():
+    for item in metadata_items(source, meter) if source.schema.has_metadata else ():
         has_key = isinstance(item, dict) and key in item
         values.append(item[key] if has_key else None)
         is_known = is_known or has_key
@@ -117,11 +142,8 @@ def _of_metadata(source: Source, key: str) -> RowValues:
 
 
 def of_array(array: Any) -> RowValues:
-    is_odd = isinstance(array, Mapping | Set | bytes) or not isinstance(array, Sized | Field)
-    if is_odd or getattr(array, "ndim", 1) == 0:
-        raise ArgumentError(
-            f"expected a field's name, a metadata key or an array, found {array!r:.40}"
-        )
+    if not isinstance(array, Field):
+        require_array(array)
     if isinstance(array, list | tuple) or (isinstance(array, np.ndarray) and array.dtype == object):
         return _of_list(list(array) if isinstance(array, list | tuple) else array.tolist())
     if isinstance(array, np.ndarray) and hasattr(array, "filled"):

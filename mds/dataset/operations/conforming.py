@@ -1,6 +1,5 @@
 """A set under another's class codes and dtypes."""
 
-from collections import deque
 from dataclasses import replace
 
 from mds.core.changes import Cast, Recode
@@ -8,13 +7,14 @@ from mds.core.dtypes import BOOL, widest
 from mds.core.errors import SchemaError, concerning
 from mds.core.field import pad_bytes, to_pad
 from mds.core.merge.convert import becomes_text
+from mds.core.progress import Meter, Progress
 from mds.core.schema import FieldSchema, Key, Schema
 from mds.core.sources.base import Source
 from mds.core.sources.rewritten import Change, Rewritten
 from mds.core.sources.streaming import portions
 
 
-def conformed(source: Source, like: Schema) -> Source:
+def conformed(source: Source, like: Schema, progress: Progress | None) -> Source:
     """Fields in which a row may not fit are read once, so that none fails later, in training."""
     if source.schema.fields and not any(name in like for name in source.schema):
         raise SchemaError(
@@ -34,9 +34,11 @@ def conformed(source: Source, like: Schema) -> Source:
             changes[old.mask_key] = Cast(new.mask.dtype)
             doubtful.append(old.mask_key)
     result = Rewritten(source, replace(source.schema, fields=tuple(fields)), changes)
+    meter = Meter(progress, source.length * len(doubtful))
     for key in doubtful:
         with concerning("to conform", _way_out(source.schema[key.field], like[key.field])):
-            deque((result.take(rows, [key]) for rows in portions(source, [key])), maxlen=0)
+            for rows in meter.counting(portions(source, [key])):
+                result.take(rows, [key])
     return result
 
 

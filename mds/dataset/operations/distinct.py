@@ -7,7 +7,16 @@ import numpy as np
 import xxhash
 
 from mds.core import ragged
-from mds.core.dtypes import Array, Ints, as_bytes, canonical_bytes, is_string, kind
+from mds.core.dtypes import (
+    Array,
+    Ints,
+    as_bytes,
+    canonical_bytes,
+    is_string,
+    kind,
+    without_bfloat16,
+)
+from mds.core.progress import Meter
 from mds.core.schema import METADATA, Key
 from mds.core.sources.base import Source
 from mds.core.sources.streaming import portions
@@ -16,24 +25,23 @@ from mds.dataset.operations.columns import RowValues
 _DIGEST = np.dtype("V16")
 
 
-def first_rows(column: RowValues) -> Ints:
+def first_rows(column: RowValues, meter: Meter | None = None) -> Ints:
     """For each row, the first with its value. A row with no value equals no other."""
-    field, rows = column.field, range(column.source.length)
+    field, rows, meter = column.field, range(column.source.length), meter or Meter()
     if column.is_single and not is_string(field.dtype):
-        values = column.stored(rows).reshape(-1)
-        values = values.astype(np.float32) if values.dtype.kind == "V" else values
+        values = without_bfloat16(column.all_stored(meter).reshape(-1))
     else:
         keys = [field.values_key, *[field.mask_key] * bool(field.mask and not column.is_single)]
-        values = _digests(column.source, keys, by_value=True)
+        values = _digests(column.source, keys, meter, by_value=True)
     firsts, present = np.arange(len(rows)), np.flatnonzero(column.has_value(rows))
     firsts[present] = present[_firsts(values[present])]
     return firsts
 
 
-def first_examples(source: Source) -> Ints:
+def first_examples(source: Source, meter: Meter) -> Ints:
     """For each row, the first that equals it in all but its metadata."""
     keys = [key for key in source.schema.columns if key != METADATA]
-    return _firsts(_digests(source, keys, by_value=False))
+    return _firsts(_digests(source, keys, meter, by_value=False))
 
 
 def _firsts(values: Array) -> Ints:
@@ -45,10 +53,10 @@ def _firsts(values: Array) -> Ints:
     return first[inverse]
 
 
-def _digests(source: Source, keys: Collection[Key], by_value: bool) -> Array:
+def _digests(source: Source, keys: Collection[Key], meter: Meter, by_value: bool) -> Array:
     """128 bits for each row. `by_value` makes -0.0 equal to 0.0."""
     digests = np.empty(source.length, _DIGEST)
-    for rows in portions(source, keys):
+    for rows in meter.counting(portions(source, keys)):
         parts, table = [np.empty((len(rows), 0), np.uint8)], source.take(rows, keys)
         for key in keys:  # A table's own order may differ from portion to portion.
             levels, items = ragged.unnest(table[key])

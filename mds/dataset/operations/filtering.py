@@ -32,11 +32,10 @@ def naming_rows(call: str, rows: Rows) -> Iterator[None]:
 
 def kept_rows(source: Source, fn: Callable[[Memory], Any], meter: Meter) -> Ints:
     kept = [np.empty(0, np.int64)]
-    for rows in portions(source, source.schema.columns):
+    for rows in meter.counting(portions(source, source.schema.columns)):
         batch = read_batch(source, to_copy(source, rows), pad=False)
         with naming_rows("filter", rows):
             kept.append(np.flatnonzero(_to_bools(fn(batch), len(rows))) + rows[0])
-        meter.advance(len(rows))
     return np.concatenate(kept)
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from mds.core import ragged
-from mds.core.dtypes import Array, Ints
+from mds.core.dtypes import Array, Ints, without_bfloat16
 from mds.core.errors import MissingKeyError, SchemaError, concerning
+from mds.core.progress import Meter
 from mds.core.sources.base import Source
 from mds.dataset.operations.columns import RowValues, hashable, of_array, row_values
 
@@ -22,9 +23,10 @@ _ATTOSECONDS |= {
 }
 
 
-def keys_of(column: RowValues) -> Iterator[Hashable]:
+def keys_of(column: RowValues, meter: Meter | None = None) -> Iterator[Hashable]:
     """Each row's value as Python's, which compares numbers and text exactly. None for no value."""
-    return chain.from_iterable(_keys(column, rows) for rows in column.portions())
+    portions = (meter or Meter()).counting(column.portions())
+    return chain.from_iterable(_keys(column, rows) for rows in portions)
 
 
 def _keys(column: RowValues, rows: Any) -> list[Hashable]:
@@ -49,7 +51,7 @@ def _as_key(row: Any) -> Hashable:
 def _as_python(items: Array) -> Array:
     """NaN and NaT match nothing. A time is its kind and a count in the finest unit of all."""
     if items.dtype.kind not in "Mm":
-        items = items.astype(np.float32) if items.dtype.kind == "V" else items
+        items = without_bfloat16(items)
         objects = items.astype(object)
         if items.dtype.kind in "fc":
             objects[np.isnan(items)] = None
@@ -86,17 +88,19 @@ def find(source: Source, column: Any, keys: Any) -> Any:
     with concerning("column"):
         values = row_values(source, column)
     with concerning(f"column {column!r}" if isinstance(column, str) else "column"):
-        rows = rows_by_key(values, set(wanted_keys))
+        rows = rows_by_key(values, Meter(), set(wanted_keys))
         found = np.array([rows.get(key, -1) for key in wanted_keys], np.int64)
         if (found < 0).any():
             raise missing_keys(wanted, found, "check it against ds.column()")
     return int(found[0]) if is_one else found
 
 
-def rows_by_key(column: RowValues, wanted: set[Hashable] | None = None) -> dict[Hashable, int]:
+def rows_by_key(
+    column: RowValues, meter: Meter, wanted: set[Hashable] | None = None
+) -> dict[Hashable, int]:
     """For all keys or the wanted ones, none of which may be repeated."""
     rows: dict[Hashable, int] = {}
-    for row, key in enumerate(keys_of(column)):
+    for row, key in enumerate(keys_of(column, meter)):
         if (
             key is not None
             and (wanted is None or key in wanted)

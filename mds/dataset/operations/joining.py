@@ -10,13 +10,14 @@ from mds.core import messagepack
 from mds.core.dtypes import Ints
 from mds.core.errors import SchemaError, concerning
 from mds.core.merge.attrs import UnitedAttrs
+from mds.core.progress import Meter, Progress, metered
 from mds.core.schema import METADATA, Key, Schema
 from mds.core.sources.base import Source
 from mds.core.sources.blanks import with_blank_row
 from mds.core.sources.selection import Selection
 from mds.core.sources.side_by_side import SideBySide, origins_in, under
 from mds.dataset.operations import finding
-from mds.dataset.operations.columns import row_values
+from mds.dataset.operations.columns import passes, row_values
 
 Missing: TypeAlias = Literal["error", "mask", "drop"]
 
@@ -42,7 +43,9 @@ def renamed(source: Source, names: Mapping[str, str]) -> Source:
     return SideBySide(schema, source.length, origins)
 
 
-def joined(ours: Source, other: Source, on: Any, missing: Missing) -> Source:
+def joined(
+    ours: Source, other: Source, on: Any, missing: Missing, progress: Progress | None
+) -> Source:
     own_key, other_key = on if isinstance(on, tuple) and len(on) == 2 else (on, on)
     # As a field, the other's key would hide one in our metadata, and have gaps where that has none.
     left_out = other_key if isinstance(other_key, str) else None
@@ -55,7 +58,9 @@ def joined(ours: Source, other: Source, on: Any, missing: Missing) -> Source:
             )
     theirs = under(other, Schema(added))
     if on is not None:
-        rows = _matching_rows(ours, own_key, other, other_key, missing)
+        total = ours.length * passes(ours, own_key) + other.length * passes(other, other_key)
+        with metered(progress, total) as meter:
+            rows = _matching_rows(ours, own_key, other, other_key, missing, meter)
         if missing == "drop":
             ours, rows = Selection(ours, np.flatnonzero(rows >= 0)), rows[rows >= 0]
         if missing == "mask":
@@ -74,16 +79,16 @@ def joined(ours: Source, other: Source, on: Any, missing: Missing) -> Source:
 
 
 def _matching_rows(
-    ours: Source, own_key: Any, other: Source, other_key: Any, missing: Missing
+    ours: Source, own_key: Any, other: Source, other_key: Any, missing: Missing, meter: Meter
 ) -> Ints:
     """For each of our rows, the other's with its key, or -1."""
     with concerning("on"):
-        keys = row_values(ours, own_key)
+        keys = row_values(ours, own_key, meter)
     with concerning(
         f"on={other_key!r}, in other" if isinstance(other_key, str) else "on, in other"
     ):
-        by_key = finding.rows_by_key(row_values(other, other_key))
-        rows = np.fromiter((by_key.get(key, -1) for key in finding.keys_of(keys)), np.int64)
+        by_key = finding.rows_by_key(row_values(other, other_key, meter), meter)
+        rows = np.fromiter((by_key.get(key, -1) for key in finding.keys_of(keys, meter)), np.int64)
         if (rows < 0).all():
             own, theirs = finding.families(finding.keys_of(keys)), finding.families(by_key)
             if own and theirs and not own & theirs:

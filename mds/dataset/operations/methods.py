@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Annotated, Any, Self, cast, overload
 
 import numpy as np
 
 from mds.core.arguments import OWN_CHECK, Bounds, Count, Names, Positive, Seed, checked, listed
+from mds.core.dtypes import Array, Ints
 from mds.core.errors import concerning
+from mds.core.progress import Meter, Progress, metered
 from mds.core.rows import Rows, to_rows
 from mds.core.sources.base import Source
 from mds.dataset import building, row_keys
@@ -86,29 +89,40 @@ class Operations(Contents):
         )
         return tuple(map(self._selected, parts))
 
-    def column(self, name: Any) -> Any:
-        """A column as an array, with class names for codes, and masked where it has no value."""
-        with concerning("name"):
-            return columns.as_array(columns.row_values(self._source, name))
+    def column(self, name: Any) -> Array:
+        """A column as an array, with class names for codes, and masked where it has no value.
 
+        A ragged field gives a `Ragged`, which type checkers are not told.
+        """
+        with concerning("name"):
+            return cast(Array, columns.as_array(columns.row_values(self._source, name)))
+
+    @overload
+    def find(self, column: Any, keys: str | bytes | float | np.generic) -> int: ...
+    @overload
+    def find(self, column: Any, keys: Iterable[Any]) -> Ints: ...
+    @overload
+    def find(self, column: Any, keys: object) -> int: ...
     def find(self, column: Any, keys: Any) -> Any:
         """The row of each key, or of one. No key may be missing or repeated in the column."""
         return finding.find(self._source, column, keys)
 
     @checked
-    def sort(self, by: Any, *, descending: bool = False) -> Self:
+    def sort(self, by: Any, *, descending: bool = False, progress: Progress | None = None) -> Self:
         """In a stable order of a column, with missing values last. A sequence sorts by length."""
-        with concerning("by"):
-            rows = ordering.order(columns.row_values(self._source, by), descending)
+        with concerning("by"), self._metered(by, progress) as meter:
+            rows = ordering.order(columns.row_values(self._source, by, meter), descending, meter)
         return self._selected(rows)
 
-    def unique(self, by: Any = None) -> Self:
+    @checked
+    def unique(self, by: Any = None, *, progress: Progress | None = None) -> Self:
         """The first row of each value of a column, or of each example without its metadata."""
-        if by is None:
-            firsts = distinct.first_examples(self._source)
-        else:
-            with concerning("by"):
-                firsts = distinct.first_rows(columns.row_values(self._source, by))
+        with self._metered(by, progress) as meter:
+            if by is None:
+                firsts = distinct.first_examples(self._source, meter)
+            else:
+                with concerning("by"):
+                    firsts = distinct.first_rows(columns.row_values(self._source, by, meter), meter)
         return self._selected(np.flatnonzero(firsts == np.arange(len(firsts))))
 
     def replace(
@@ -138,7 +152,12 @@ class Operations(Contents):
 
     @checked
     def join(
-        self, other: Operations, *, on: Any = None, missing: joining.Missing = "error"
+        self,
+        other: Operations,
+        *,
+        on: Any = None,
+        missing: joining.Missing = "error",
+        progress: Progress | None = None,
     ) -> Self:
         """Both sets' fields side by side, with this set's order and metadata.
 
@@ -147,12 +166,12 @@ class Operations(Contents):
                 their positions do.
             missing: A row whose key `other` lacks is an `"error"`; or `"mask"` or `"drop"` it.
         """
-        return self._derived(joining.joined(self._source, other._source, on, missing))
+        return self._derived(joining.joined(self._source, other._source, on, missing, progress))
 
     @checked
-    def conform(self, like: Operations) -> Self:
+    def conform(self, like: Operations, *, progress: Progress | None = None) -> Self:
         """The same examples under another set's class codes and dtypes."""
-        return self._derived(conforming.conformed(self._source, like._source.schema))
+        return self._derived(conforming.conformed(self._source, like._source.schema, progress))
 
     @checked
     def folds(
@@ -179,13 +198,19 @@ class Operations(Contents):
         return self._derived(sequences.packed(self._source, listed(fields), length, overlong))
 
     @checked
-    def stats(self, name: Any, *, axis: statistics.Axes = None) -> statistics.Stats:
+    def stats(
+        self, name: Any, *, axis: statistics.Axes = None, progress: Progress | None = None
+    ) -> statistics.Stats:
         """The count, mean, std, min and max of a column's valid values, over examples and steps.
 
         Args:
             axis: Pool these axes instead.
         """
-        with concerning("name"):
-            source, field, _ = column = columns.row_values(self._source, name)
-            statistics.require_numbers(column, name)
-        return statistics.stats(source, field, statistics.pooled_axes(field, axis))
+        with self._metered(name, progress) as meter:
+            with concerning("name"):
+                source, field, _ = column = columns.row_values(self._source, name, meter)
+                statistics.require_numbers(column, name)
+            return statistics.stats(source, field, statistics.pooled_axes(field, axis), meter)
+
+    def _metered(self, column: Any, progress: Progress | None) -> AbstractContextManager[Meter]:
+        return metered(progress, len(self) * columns.passes(self._source, column))

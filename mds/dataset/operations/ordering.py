@@ -3,16 +3,17 @@
 import numpy as np
 
 from mds.core import strings
-from mds.core.dtypes import TEXT, Array, Ints, is_string
+from mds.core.dtypes import TEXT, Array, Ints, is_string, without_bfloat16
 from mds.core.errors import SchemaError
+from mds.core.progress import Meter
 from mds.dataset import row_keys
 from mds.dataset.operations.columns import RowValues
 from mds.sampling.sorting import ranks, stable_order, string_ranks
 
 
-def order(column: RowValues, descending: bool) -> Ints:
+def order(column: RowValues, descending: bool, meter: Meter) -> Ints:
     """Last come NaN and NaT, and then the rows with no value, in either direction."""
-    keys, is_number = _ranks(column)
+    keys, is_number = _ranks(column, meter)
     keys = -keys if descending else keys
     for is_earlier in (is_number, column.has_value(range(len(keys)))):
         if is_earlier is not None and not is_earlier.all():
@@ -20,9 +21,9 @@ def order(column: RowValues, descending: bool) -> Ints:
     return stable_order(keys)
 
 
-def _ranks(column: RowValues) -> tuple[Ints, Array | None]:
-    field, rows = column.field, range(column.source.length)
-    if not len(rows):
+def _ranks(column: RowValues, meter: Meter) -> tuple[Ints, Array | None]:
+    field = column.field
+    if not column.source.length:
         return np.empty(0, np.int64), None
     if field.depth or (field.time_axis and field.mask and not column.is_single):
         return row_keys.lengths(column.source, field.name), None
@@ -31,7 +32,7 @@ def _ranks(column: RowValues) -> tuple[Ints, Array | None]:
             f"rows of {field.column} have no order",
             "give an array with one number for each example",
         )
-    values = column.stored(rows)
+    values = column.all_stored(meter)
     if is_string(field.dtype):
         values = values.values if field.shape else values
         return string_ranks(values.offsets, values.values), None
@@ -42,7 +43,7 @@ def _ranks(column: RowValues) -> tuple[Ints, Array | None]:
         return keys, keys >= 0
     if values.dtype.kind in "biuUS":
         return ranks(values), None
-    values = values.astype(np.float32) if values.dtype.kind == "V" else values
+    values = without_bfloat16(values)
     is_number = ~np.isnan(values)
     return ranks(np.where(is_number, values, np.zeros((), values.dtype))), is_number
 

@@ -1,11 +1,12 @@
 """From the arguments of `windows` and `packed` to their sources."""
 
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from mds.core.dtypes import Ints
-from mds.core.errors import SchemaError, concerning
+from mds.core.errors import SchemaError
 from mds.core.rows import Steps, expand
 from mds.core.schema import FieldSchema, Schema
 from mds.core.sources.base import Source
@@ -13,13 +14,14 @@ from mds.core.sources.packed import POSITIONS, SEGMENTS, PackedRows
 from mds.core.sources.side_by_side import under
 from mds.core.sources.windows import Windows
 from mds.dataset import row_keys
+from mds.dataset.operations.columns import chosen_fields
 from mds.sampling.best_fit import best_fit
 
 Overlong: TypeAlias = Literal["error", "split", "truncate"]
 
 
 def windows(source: Source, names: list[str], size: int, stride: int) -> Source:
-    fields = _chosen(source.schema, names)
+    fields = chosen_fields(source.schema, names)
     for field in fields:
         if field.depth > 1 or not (field.depth or field.time_axis):
             raise SchemaError(
@@ -32,22 +34,16 @@ def windows(source: Source, names: list[str], size: int, stride: int) -> Source:
     else:  # Padding is where no field has a valid step.
         lengths = np.max([row_keys.steps(source, field) for field in dense], axis=0)
     for field in dense:
-        if (steps := _padded_length(field)) < lengths.max(initial=0) or steps != _padded_length(
-            dense[0]
-        ):
+        if field.steps < lengths.max(initial=0) or field.steps != dense[0].steps:
             raise SchemaError(
-                f"fields: {field.name!r} has {steps} steps, which the others do not match",
+                f"fields: {field.name!r} has {field.steps} steps, which the others do not match",
                 "name only fields with the same steps",
             )
     return Windows(source, names, size, stride, np.maximum((lengths - size) // stride + 1, 0))
 
 
-def _padded_length(field: FieldSchema) -> int:
-    return field.shape[(field.time_axis or 1) - 1]
-
-
 def packed(source: Source, names: list[str], width: int, overlong: Overlong) -> Source:
-    fields = _chosen(source.schema, names)
+    fields = chosen_fields(source.schema, names)
     for field in fields:
         if field.depth != 1:
             raise SchemaError(
@@ -59,7 +55,7 @@ def packed(source: Source, names: list[str], width: int, overlong: Overlong) -> 
             )
     pieces = _pieces(_common_lengths(source, fields), width, overlong)
     order, offsets = best_fit(pieces.counts, width)
-    schema = Schema(tuple(fields), False, source.schema.encoded_attrs)
+    schema = Schema(fields, False, source.schema.encoded_attrs)
     return PackedRows(under(source, schema), width, pieces.at(order), offsets)
 
 
@@ -75,14 +71,7 @@ def _pieces(lengths: Ints, width: int, overlong: Overlong) -> Steps:
     return Steps(rows, starts, np.minimum(lengths[rows] - starts, width))
 
 
-def _chosen(schema: Schema, names: list[str]) -> list[FieldSchema]:
-    with concerning("fields"):
-        if not names:
-            raise SchemaError("the list is empty", f"choose among {list(schema)}")
-        return list(schema.only(names).fields)
-
-
-def _common_lengths(source: Source, fields: list[FieldSchema]) -> Ints:
+def _common_lengths(source: Source, fields: Sequence[FieldSchema]) -> Ints:
     lengths = row_keys.lengths(source, fields[0].name)
     for field in fields[1:]:
         if (differ := (own := row_keys.lengths(source, field.name)) != lengths).any():

@@ -6,11 +6,13 @@ from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mds.core import ragged
-from mds.core.dtypes import Array, kind
+from mds.core.dtypes import Array, Ints, kind
 from mds.core.errors import SchemaError
 from mds.core.masks import names_a_class, valid_items
+from mds.core.progress import Meter
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema
 from mds.core.sources.base import Source
@@ -25,13 +27,16 @@ _BYTES_AT_ONCE = 512 << 10
 
 @dataclass(frozen=True, eq=False)
 class Stats:
-    """Each has the axes that were not pooled. Where `count` is 0, the others are NaN."""
+    """Each has the axes that were not pooled, or is a NumPy scalar if none is left.
 
-    count: Any
-    mean: Any
-    std: Any
-    min: Any
-    max: Any
+    Where `count` is 0, the others are NaN.
+    """
+
+    count: Ints
+    mean: NDArray[np.float64]
+    std: NDArray[np.float64]
+    min: NDArray[np.float64]
+    max: NDArray[np.float64]
 
 
 class _Moments(NamedTuple):
@@ -72,9 +77,9 @@ def pooled_axes(field: FieldSchema, axis: Axes) -> tuple[int, ...]:
     return tuple(sorted(axes))
 
 
-def stats(source: Source, field: FieldSchema, axes: tuple[int, ...]) -> Stats:
+def stats(source: Source, field: FieldSchema, axes: tuple[int, ...], meter: Meter) -> Stats:
     with np.errstate(all="ignore"):
-        parts = _parts(source, field, axes)
+        parts = _parts(source, field, axes, meter)
         if 0 in axes:
             moments = reduce(_combined, parts)
         else:
@@ -86,10 +91,13 @@ def stats(source: Source, field: FieldSchema, axes: tuple[int, ...]) -> Stats:
     )
 
 
-def _parts(source: Source, field: FieldSchema, axes: tuple[int, ...]) -> Iterator[_Moments]:
+def _parts(
+    source: Source, field: FieldSchema, axes: tuple[int, ...], meter: Meter
+) -> Iterator[_Moments]:
     """The first is of no rows, so that there is always one."""
     own_axes = tuple({max(0, axis - field.depth) for axis in axes})
-    for rows in [range(0), *portions(source, [field.values_key], budget=_BYTES_AT_ONCE)]:
+    all_rows = [range(0), *portions(source, [field.values_key], budget=_BYTES_AT_ONCE)]
+    for rows in meter.counting(all_rows):
         levels, items, valid = _read(source, field, rows)
         if 0 in axes or not field.depth:
             # One ragged row may be far larger than a portion.

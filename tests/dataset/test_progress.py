@@ -1,0 +1,85 @@
+"""Each call that reads a whole set says how far it has come, and gives what it gives without."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import mds
+
+ROWS = 3000
+
+
+@pytest.fixture(scope="module", params=["memory", "file"])
+def data(request, tmp_path_factory):
+    """Each of its large columns is several portions."""
+    random = np.random.default_rng(0)
+    data = mds.MultiDataSet(
+        {
+            "vector": random.random((ROWS, 500)),
+            "text": np.array([f"{row % 2000:4000}" for row in range(ROWS)], object),
+            "code": mds.Field(np.arange(ROWS) % 2, classes=["a", "b"]),
+        },
+        metadata=[{"id": row, "note": "x" * 300} for row in range(ROWS)],
+    )
+    if request.param == "memory":
+        return data
+    return mds.merge(data, out=tmp_path_factory.mktemp("progress") / "set.mds", sync=False)
+
+
+def narrow(data):
+    return data[:1].replace(features={"vector": np.zeros((1, 500), np.float32)})
+
+
+CALLS = {
+    "conform": lambda data, **more: data.conform(narrow(data), **more),
+    "diff": lambda data, **more: mds.diff(data, data.shuffle(seed=0), **more),
+    "equals": lambda data, **more: data.equals(data, **more),
+    "equals, with an early answer": lambda data, **more: data.equals(data.shuffle(seed=0), **more),
+    "filter": lambda data, **more: data.filter(lambda batch: batch.column("id") > 5, **more),
+    "fingerprint": lambda data, **more: data.fingerprint(**more),
+    "fit": lambda data, **more: mds.Normalizer.fit(data, "vector", **more).state_dict(),
+    "join": lambda data, **more: data.join(
+        mds.from_table({"id": np.arange(ROWS), "n": np.arange(ROWS)}), on="id", **more
+    ),
+    "sort by a key": lambda data, **more: data.sort("id", descending=True, **more),
+    "stats": lambda data, **more: data.stats("vector", **more).mean.tolist(),
+    "to_arrow": lambda data, **more: data.to_arrow(**more),
+    "to_pandas": lambda data, **more: data.to_pandas(**more)["text"].tolist(),
+    "unique": lambda data, **more: data.unique(**more),
+    "unique by text": lambda data, **more: data.unique("text", **more),
+}
+
+
+def check_reports(call, data):
+    reports = []
+    result = call(data, progress=lambda *report: reports.append((*report, threading.get_ident())))
+    done, totals, threads = zip(*reports, strict=True)
+    assert 0 < done[0] < done[-1]
+    assert list(done) == sorted(set(done))
+    assert (set(totals), set(threads)) == ({done[-1]}, {threading.get_ident()})
+    return result
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_progress_rises_to_its_total(data, name, monkeypatch):
+    monkeypatch.setattr("mds.arrow.export._BATCH_BYTES", 4 << 20)
+    assert check_reports(CALLS[name], data) == CALLS[name](data)
+
+
+def test_sorting_a_file_by_text_reports_as_it_reads(data, tmp_path):
+    lazy = mds.merge(data, out=tmp_path / "set.mds", sync=False)
+    assert check_reports(lambda ds, **more: ds.sort("text", **more), lazy) == data.sort("text")
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_an_error_from_progress_ends_the_call(data, name):
+    with pytest.raises(ZeroDivisionError):
+        CALLS[name](data, progress=lambda done, total: done / 0)
+
+
+@pytest.mark.parametrize("name", ["diff", "fingerprint", "sort by a key", "to_arrow", "unique"])
+def test_no_work_gives_no_report(data, name):
+    reports = []
+    CALLS[name](data[:0], progress=lambda *report: reports.append(report))
+    assert reports == []

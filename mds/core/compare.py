@@ -34,7 +34,7 @@ def differences(
     most: int | None = None,
 ) -> list[str]:
     """What differs, cheapest to find first. Without a tolerance, bits are compared."""
-    with metered(progress, total_bytes(a) if progress else 0) as meter:
+    with metered(progress, _work(a, progress)) as meter:
         return list(islice(_differences(a, b, tolerance, metadata, meter), most))
 
 
@@ -61,6 +61,11 @@ def _differences(
             is_exact = is_codes or key in a.schema.string_columns
             rows = _by_rows(meter, a, key)
             yield from _column_differences(a, b, key, None if is_exact else tolerance, rows)
+
+
+def _work(source: Source, progress: Progress | None) -> int:
+    """The bytes to read. Counting them reads lengths, so that is done only if someone asks."""
+    return total_bytes(source) if progress and source.length else 0
 
 
 def _by_rows(meter: Meter, source: Source, key: Key) -> Meter:
@@ -197,7 +202,7 @@ def schema_digest(schema: Schema) -> str:
 
 def fingerprint(source: Source, progress: Progress | None = None) -> str:
     """Version 1. Users store fingerprints, so any change to this needs a new prefix."""
-    schema, meter = source.schema, Meter(progress, total_bytes(source) if progress else 0)
+    schema, meter = source.schema, Meter(progress, _work(source, progress))
     whole = xxhash.xxh3_128(
         messagepack.canonical([source.length, schema_digest(schema), schema.attrs])
     )

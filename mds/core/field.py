@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from mds.core.dtypes import (
 )
 from mds.core.errors import SchemaError, concerning, worded
 from mds.core.foreign import is_foreign, unpack
+from mds.core.generics import V
 from mds.core.masks import restricted
 from mds.core.messagepack import to_plain
 from mds.core.pickling import picklable
@@ -34,7 +35,7 @@ TimeAxis: TypeAlias = int | Mapping[str, int | None] | None
 
 
 @dataclass(frozen=True, eq=False, init=False)
-class Field:
+class Field(Generic[V]):
     """An array or a `Ragged`, with what it takes to pad and read it.
 
     Args:
@@ -46,8 +47,8 @@ class Field:
         classes: The names of an integer field's codes. A negative code means "no class".
     """
 
-    values: Any
-    mask: Any
+    values: V
+    mask: V | None
     time_axis: int | None
     pad_value: Any
     classes: Classes | None
@@ -90,7 +91,7 @@ class Field:
             vars(self)["mask"] = mask_with_nulls(self, present)
 
 
-def _pad_nulls(field: Field, present: Values) -> None:
+def _pad_nulls(field: Field[Any], present: Values) -> None:
     """In place, as values with nulls are always a copy."""
     if field.pad_value is None and (field.classes is None or field.values.dtype.kind == "u"):
         return
@@ -101,7 +102,7 @@ def _pad_nulls(field: Field, present: Values) -> None:
         values[np.logical_not(present)] = describe(field, "", "feature").fill()
 
 
-def mask_with_nulls(field: Field, present: Values) -> Any:
+def mask_with_nulls(field: Field[Any], present: Values) -> Any:
     """The field's mask, with zeros at the nulls. `present` is for rows, steps or all elements."""
     mask, spec = field.mask, describe(field, "", "feature")
     if mask is None or spec.depth or len(present.shape) == 1:
@@ -110,7 +111,7 @@ def mask_with_nulls(field: Field, present: Values) -> Any:
     return restricted(spec.aligned_mask(mask, len(mask)), present)
 
 
-def assemble(spec: FieldSchema, values: Any, mask: Any) -> Field:
+def assemble(spec: FieldSchema, values: Any, mask: Any) -> Field[Any]:
     """The `Field` for columns that are known to fit `spec`, without checking them again."""
     return _unchecked(values, mask, options_of(spec))
 
@@ -124,7 +125,7 @@ def _unchecked(values: Any, mask: Any, options: dict[str, Any]) -> Field:
 picklable(Field, _unchecked)
 
 
-def describe(field: Field, name: str, role: Role) -> FieldSchema:
+def describe(field: Field[Any], name: str, role: Role) -> FieldSchema:
     column, mask = column_of(field.values), None if field.mask is None else column_of(field.mask)
     options = options_of(field) | {"pad_value": pad_bytes(field.pad_value, column.dtype)}
     return FieldSchema(name, role, *column, mask).with_stored_options(options)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -114,6 +114,10 @@ class Ragged:
     def __len__(self) -> int:
         return len(self._offsets) - 1
 
+    @overload
+    def __getitem__(self, index: slice | list[int]) -> Ragged: ...
+    @overload
+    def __getitem__(self, index: Any) -> Values: ...
     def __getitem__(self, index: Any) -> Values:
         """One row, or `[row, steps]` of it; a `Ragged` for a slice, integers or booleans."""
         if isinstance(index, tuple) and len(index) > 1 and is_single(index[0]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias, TypedDict, Unpack, overload
+from typing import Any, TypeAlias, Unpack, overload
 
 from mds.core import compare
 from mds.core.arguments import Names, checked
@@ -12,6 +12,7 @@ from mds.core.field import TimeAxis
 from mds.core.progress import Progress, metered
 from mds.core.sources.base import Source
 from mds.core.sources.merging import NO_SOURCES, merged
+from mds.dataset.options import MergeOptions
 from mds.dataset.sets import DataSet, LazyDataSet, MultiDataSet, source_of
 from mds.storage.formats import FormatName
 from mds.storage.io.locations import Location
@@ -83,24 +84,12 @@ def load(
     ).load(progress=progress)
 
 
-class _MergeOptions(TypedDict, total=False):
-    time_axis: TimeAxis
-    promote: bool
-    format: FormatName
-    compression: Compression
-    block_bytes: BlockBytes
-    sync: bool
-    storage_options: StorageOptions
-    limits: Limits | None
-    progress: Progress | None
-
-
 @overload
 def merge(
-    sources: Sources, *, out: None = None, **options: Unpack[_MergeOptions]
+    sources: Sources, *, out: None = None, **options: Unpack[MergeOptions]
 ) -> MultiDataSet: ...
 @overload
-def merge(sources: Sources, *, out: Target, **options: Unpack[_MergeOptions]) -> LazyDataSet: ...
+def merge(sources: Sources, *, out: Target, **options: Unpack[MergeOptions]) -> LazyDataSet: ...
 @checked
 def merge(
     sources: Sources,

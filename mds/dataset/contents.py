@@ -3,19 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Literal, overload
+from typing import Any, Generic, Literal, overload
 
 from mds.core.arguments import checked
 from mds.core.cached import computed
 from mds.core.errors import SchemaError
 from mds.core.field import Field, assemble
+from mds.core.generics import V
 from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema
 from mds.core.sources.base import Source
 from mds.core.sources.streaming import column_bytes
 from mds.dataset.views import ByField, Metadata
 
 
-class Contents(ABC):
+class Contents(ABC, Generic[V]):
     _source: Source
 
     @abstractmethod
@@ -36,27 +37,27 @@ class Contents(ABC):
         return self._source.schema.by_role[role]
 
     @computed
-    def features(self) -> ByField[Any]:
+    def features(self) -> ByField[V]:
         """The features' values, by name or by position."""
         return ByField(self._fields_of("feature"), self._values)
 
     @computed
-    def labels(self) -> ByField[Any]:
+    def labels(self) -> ByField[V]:
         """The labels' values, by name or by position."""
         return ByField(self._fields_of("label"), self._values)
 
     @computed
-    def features_masks(self) -> ByField[Any]:
+    def features_masks(self) -> ByField[V | None]:
         """For each feature, its mask or `None`."""
         return ByField(self._fields_of("feature"), self._mask)
 
     @computed
-    def labels_masks(self) -> ByField[Any]:
+    def labels_masks(self) -> ByField[V | None]:
         """For each label, its mask or `None`."""
         return ByField(self._fields_of("label"), self._mask)
 
     @computed
-    def fields(self) -> ByField[Field]:
+    def fields(self) -> ByField[Field[V]]:
         """Every feature and label, with its mask and options."""
         return ByField(self._fields_of(None), lambda f: assemble(f, self._values(f), self._mask(f)))
 
@@ -70,7 +71,7 @@ class Contents(ABC):
         """Facts about the whole set."""
         return MappingProxyType(self.schema.attrs)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, V]:
         """Each field's values by its name, and each mask as `<name>_mask`."""
         fields = self.schema.fields
         return flattened(
@@ -102,7 +103,7 @@ class Contents(ABC):
         return self._source.length
 
 
-def flattened(values: Mapping[str, Any], masks: Mapping[str, Any]) -> dict[str, Any]:
+def flattened(values: Mapping[Any, Any], masks: Mapping[Any, Any]) -> dict[str, Any]:
     flat = {}
     for name, array in values.items():
         flat[name] = array

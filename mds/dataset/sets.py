@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias, Unpack, overload
 
 from mds.core import compare, display
 from mds.core.arguments import OWN_CHECK, Amount, Count, Names, Positive, Seed, checked, listed
+from mds.core.dtypes import Array
 from mds.core.errors import concerning
 from mds.core.field import TimeAxis
+from mds.core.generics import AnyV, V
 from mds.core.pickling import picklable
 from mds.core.progress import Meter, Progress
 from mds.core.rows import Rows, to_rows
@@ -23,6 +25,7 @@ from mds.core.sources.streaming import portions, total_bytes
 from mds.dataset import batching, building
 from mds.dataset.operations import filtering, sequences
 from mds.dataset.operations.methods import Operations
+from mds.dataset.options import BatchOptions, MapOptions
 from mds.dataset.views import LazyArray
 from mds.distributed.executors import ExecutorChoice
 from mds.sampling.cursor import Batches
@@ -40,7 +43,10 @@ if TYPE_CHECKING:
     from mds.arrow.export import Export
 
 
-class DataSet(Operations):
+OfBatch: TypeAlias = Callable[["MultiDataSet[Any]"], object]
+
+
+class DataSet(Operations[AnyV]):
     """What a set can do, wherever its rows are."""
 
     _limits = Limits()
@@ -60,6 +66,14 @@ class DataSet(Operations):
         """One set for each example."""
         return list(self)
 
+    @overload
+    def batches(
+        self, batch_size: int, *, pad: Literal[True] = True, **options: Unpack[BatchOptions]
+    ) -> Batches[MultiDataSet[Array]]: ...
+    @overload
+    def batches(
+        self, batch_size: int, *, pad: bool, **options: Unpack[BatchOptions]
+    ) -> Batches[MultiDataSet]: ...
     @checked
     def batches(
         self,
@@ -74,7 +88,7 @@ class DataSet(Operations):
         rank: Count = 0,
         world_size: Positive = 1,
         window_bytes: Positive = batching.WINDOW_BYTES,
-    ) -> Batches[MultiDataSet]:
+    ) -> Batches[MultiDataSet[Any]]:
         """A resumable iterator over writable batches. A lazy set reads ahead on a thread.
 
         Args:
@@ -104,7 +118,7 @@ class DataSet(Operations):
     @checked
     def filter(
         self,
-        fn: Callable[[Any], Any],
+        fn: OfBatch,
         *,
         fields: Names | None = None,
         progress: Progress | None = None,
@@ -113,10 +127,16 @@ class DataSet(Operations):
         seen, meter = _seen(self._source, fields), Meter(progress, self._source.length)
         return self._selected(filtering.kept_rows(seen, lambda rows: fn(in_memory(rows)), meter))
 
+    @overload
+    def map(
+        self, fn: OfBatch, *, out: None = None, **options: Unpack[MapOptions]
+    ) -> MultiDataSet: ...
+    @overload
+    def map(self, fn: OfBatch, *, out: PathLike, **options: Unpack[MapOptions]) -> LazyDataSet: ...
     @checked
     def map(
         self,
-        fn: Callable[[Any], Any],
+        fn: OfBatch,
         *,
         fields: Names | None = None,
         batch_size: Positive = 1000,
@@ -167,7 +187,7 @@ class DataSet(Operations):
         """The set in memory of its own."""
         return in_memory(materialize(self._source))
 
-    def padded(self) -> MultiDataSet:
+    def padded(self) -> MultiDataSet[Array]:
         """The set in memory, with each ragged field as a dense array and a mask."""
         return in_memory(read_batch(self._source, range(len(self)), pad=True))
 
@@ -256,10 +276,11 @@ class DataSet(Operations):
         return display.summary_html(type(self).__name__, self.schema, len(self))
 
 
-class MultiDataSet(DataSet):
+class MultiDataSet(DataSet[V]):
     """Features and labels that agree on the number of examples, in memory.
 
-    It shares memory with the arrays that it is given. Its structure never changes.
+    It shares memory with the arrays that it is given. Its structure never changes. In annotations,
+    `MultiDataSet[np.ndarray]` is a set with no ragged field.
 
     Args:
         features, labels: One array, a list of arrays, or a dict by name. An array is a `Field`,
@@ -314,7 +335,7 @@ class MultiDataSet(DataSet):
 
 
 @picklable
-class LazyDataSet(DataSet):
+class LazyDataSet(DataSet[LazyArray]):
     """A set whose rows stay in their files until they are indexed. `mds.open` returns one.
 
     It can be shared between threads, and pickles as paths and row numbers, never as data.
@@ -367,7 +388,7 @@ def _export(source: Source) -> Export:
     return Export(source)
 
 
-def in_memory(source: Memory) -> MultiDataSet:
+def in_memory(source: Memory) -> MultiDataSet[Any]:
     """A set of columns that are known to fit their schema, without checking them again."""
     result = object.__new__(MultiDataSet)
     result._source = _for_users(source)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from types import EllipsisType
+from typing import Any, SupportsIndex, TypeVar, overload
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -13,13 +14,14 @@ from mds.core.dtypes import TEXT, Array, Ints, dtype_name
 from mds.core.errors import ArgumentError, concerning
 from mds.core.pickling import picklable
 from mds.core.progress import Meter
-from mds.core.ragged import Ragged
+from mds.core.ragged import Ragged, Values
 from mds.core.rows import Rows, Steps, is_single, to_rows
 from mds.core.schema import METADATA, FieldSchema, Key
 from mds.core.sources.base import Source, crop
 from mds.core.sources.streaming import column_bytes, portions
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
+D = TypeVar("D")
 
 
 class ByField(Mapping[str, T]):
@@ -37,6 +39,10 @@ class ByField(Mapping[str, T]):
             raise KeyError(f"{key!r} is not among {list(self)}")
         return self._get(self._fields[key])
 
+    @overload
+    def get(self, key: str | int) -> T | None: ...
+    @overload
+    def get(self, key: str | int, default: D) -> T | D: ...
     def get(self, key: str | int, default: Any = None) -> Any:
         try:
             return self[key]
@@ -130,6 +136,10 @@ class LazyArray(NDArrayOperatorsMixin):
         lengths: Ints = self._source.lengths(range(len(self)), self._key)[0]
         return lengths
 
+    @overload
+    def __getitem__(self, index: slice | list[int] | Array) -> Values: ...
+    @overload
+    def __getitem__(self, index: SupportsIndex | EllipsisType | tuple[Any, ...]) -> Any: ...
     def __getitem__(self, index: Any) -> Any:
         first, *rest = index if isinstance(index, tuple) and index else (index,)
         if first is Ellipsis:

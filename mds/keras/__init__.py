@@ -24,8 +24,6 @@ from mds.sampling.cursor import cursor_of
 
 __all__ = ["dataset"]
 
-_PyDataset: Any = keras.utils.PyDataset
-
 
 @checked
 def dataset(
@@ -38,7 +36,7 @@ def dataset(
     use_multiprocessing: bool = False,
     max_queue_size: Count = 10,
     **options: Any,
-) -> Any:
+) -> keras.utils.PyDataset:
     """A `PyDataset` of `(inputs, targets)`, dicts by name, and sample weights if labels have masks.
 
     It takes a `Feed`, or a set with a batch size. Ragged fields are padded, and time comes second.
@@ -74,7 +72,7 @@ def dataset(
     )
 
 
-class _KerasBatches(_PyDataset):  # type: ignore[misc]
+class _KerasBatches(keras.utils.PyDataset):
     """It has its own workers, as Keras's hand out again what they read to build the model."""
 
     def __init__(

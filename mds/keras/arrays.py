@@ -1,7 +1,7 @@
 """A batch as Keras takes it: named inputs and outputs, with label masks as sample weights."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,10 @@ from mds.core.errors import SchemaError, concerning, import_extra
 from mds.core.schema import FieldSchema, Key, Schema
 from mds.core.sources.memory import Memory
 
-keras = import_extra("keras", "keras")
+if TYPE_CHECKING:
+    import keras as keras
+else:
+    keras = import_extra("keras", "keras")
 
 
 class Roles(NamedTuple):

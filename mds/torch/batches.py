@@ -4,20 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self
 
 import numpy as np
+import torch
 
 from mds.core import messagepack
 from mds.core.arguments import checked
 from mds.core.dtypes import dtype_name
-from mds.core.errors import ArgumentError, import_extra
+from mds.core.errors import ArgumentError
 from mds.core.ragged import Ragged
 from mds.core.schema import METADATA
 from mds.core.sources.memory import Memory
 from mds.dataset.contents import flattened
 
-torch = import_extra("torch", "torch")
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    T = TypeVar("T", default=torch.Tensor)  # See `core/generics.py`.
+else:
+    from typing import TypeVar
+
+    T = TypeVar("T")
+
 
 GROUPS = ("features", "labels", "features_masks", "labels_masks")
 
@@ -25,8 +34,8 @@ GROUPS = ("features", "labels", "features_masks", "labels_masks")
 class RaggedTensor(NamedTuple):
     """A `Ragged` that was not padded: row `i` is `values[offsets[i]:offsets[i + 1]]`."""
 
-    values: Any
-    offsets: Any
+    values: torch.Tensor
+    offsets: torch.Tensor
 
 
 class _Tensors(dict[str, Any]):
@@ -39,13 +48,16 @@ class _Tensors(dict[str, Any]):
 
 
 @dataclass(eq=False)
-class Batch:
-    """Tensors by name or by position. Strings and times, which torch lacks, stay NumPy arrays."""
+class Batch(Generic[T]):
+    """Tensors by name or by position.
 
-    features: dict[Any, Any]
-    labels: dict[Any, Any]
-    features_masks: dict[Any, Any]
-    labels_masks: dict[Any, Any]
+    Strings and times, which torch lacks, stay NumPy arrays, though type checkers are not told.
+    """
+
+    features: dict[str | int, T]
+    labels: dict[str | int, T]
+    features_masks: dict[str | int, T | None]
+    labels_masks: dict[str | int, T | None]
     _length: int = field(repr=False)
     _metadata: Ragged | list[Any] | None = field(repr=False)
 
@@ -60,7 +72,7 @@ class Batch:
         return self._length
 
     @checked
-    def to(self, device: Any, non_blocking: bool = False) -> Batch:
+    def to(self, device: Any, non_blocking: bool = False) -> Self:
         """The batch with every tensor on `device`."""
         try:
             device = torch.device(device)  # Not a dtype, which would convert labels and masks too.
@@ -68,14 +80,14 @@ class Batch:
             raise ArgumentError(f"device must name a device, found {device!r:.40}") from error
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, T]:
         """Each field's values by its name, and each mask as `<name>_mask`."""
         return flattened(self.features | self.labels, self.features_masks | self.labels_masks)
 
-    def pin_memory(self) -> Batch:
+    def pin_memory(self) -> Self:
         return self._map(lambda tensor: tensor.pin_memory())
 
-    def _map(self, change: Callable[[Any], Any]) -> Batch:
+    def _map(self, change: Callable[[Any], Any]) -> Self:
         def changed(value: Any) -> Any:
             if isinstance(value, RaggedTensor):
                 return RaggedTensor(*map(changed, value))

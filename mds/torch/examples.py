@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 
 from mds.core import messagepack
 from mds.core.arguments import checked
@@ -18,14 +19,12 @@ from mds.core.schema import METADATA, FieldSchema
 from mds.core.sources.memory import read
 from mds.dataset.contents import flattened
 from mds.dataset.sets import DataSet, MultiDataSet, source_of
-from mds.torch.batches import GROUPS, Batch, RaggedTensor, _Tensors, columns_of, to_torch, torch
-
-_TorchDataset: Any = torch.utils.data.Dataset
+from mds.torch.batches import GROUPS, Batch, RaggedTensor, _Tensors, columns_of, to_torch
 
 Example: TypeAlias = dict[str, Any]
 
 
-class Dataset(_TorchDataset):  # type: ignore[misc]
+class Dataset(torch.utils.data.Dataset[Example]):
     """A set as single examples, for a stock `DataLoader` and its samplers.
 
     An example is a dict of "features", "labels", "features_masks" and "labels_masks", each a dict

@@ -7,11 +7,14 @@ all ranks. When ours is iterated, it reads only this rank's, through an inner lo
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
 
 from mds.core.errors import MisuseError, warn
+from mds.core.generics import B
 from mds.core.ragged import Ragged
 from mds.core.sources.memory import read_batch
 from mds.dataset.feeding.feed import Bookmarked, Feed
@@ -20,10 +23,7 @@ from mds.dataset.sets import source_of
 from mds.sampling.feeding.bookmark import EpochIterator, Task, tasks_of
 from mds.sampling.feeding.permutation import hashed
 from mds.sampling.feeding.plan import Stint
-from mds.torch.batches import to_batch, to_torch, torch
-
-_DataLoader: Any = torch.utils.data.DataLoader
-_DistributedSampler: Any = torch.utils.data.DistributedSampler
+from mds.torch.batches import to_batch, to_torch
 
 _WORKER_OPTIONS = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
@@ -75,7 +75,7 @@ class _Collate:
         return batch
 
 
-class _AllRanks(_DistributedSampler):  # type: ignore[misc]
+class _AllRanks(DistributedSampler[Task]):
     def __init__(self, feed: Feed) -> None:
         self.feed = feed
 
@@ -110,12 +110,12 @@ class _OwnTasks:
         return self.tasks
 
 
-class FeedLoader(Bookmarked, _DataLoader):  # type: ignore[misc]
+class FeedLoader(Bookmarked, DataLoader[B]):
     """The `DataLoader` that `loader` returns for a `Feed`. Each iteration is the next epoch."""
 
-    def __init__(self, dataset: _Tasks, **options: Any) -> None:
+    def __init__(self, dataset: Any, **options: Any) -> None:
         super().__init__(dataset, **options)
-        self._ranks: _AllRanks = self.batch_sampler.sampler
+        self._ranks: _AllRanks = cast(Any, self.batch_sampler).sampler
         if not isinstance(self._ranks, _AllRanks):
             raise MisuseError(
                 "a Feed chooses its own rows, so its loader takes no other sampler",
@@ -125,12 +125,12 @@ class FeedLoader(Bookmarked, _DataLoader):  # type: ignore[misc]
         self._inner: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_inner": None}
+        return {**vars(self), "_inner": None}
 
     def __len__(self) -> int:
         return self._bookmark.steps(self._ranks.ranking()[1])
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[B]:  # type: ignore[override, unused-ignore]
         return EpochIterator(self._bookmark, self._ranks.ranking, self._read)
 
     def _read(self, stints: Iterator[Stint], rank: int) -> Iterator[Any]:
@@ -152,11 +152,12 @@ class FeedLoader(Bookmarked, _DataLoader):  # type: ignore[misc]
             raise
 
     def _inner_loader(self) -> Any:
-        return _DataLoader(
+        collate: Any = self.collate_fn
+        return DataLoader(
             self.dataset,
             batch_size=None,
             sampler=_OwnTasks(),
-            collate_fn=self.collate_fn.keeping_damage,
+            collate_fn=collate.keeping_damage,
             generator=self.generator,
             **{name: getattr(self, name) for name in _WORKER_OPTIONS},
         )

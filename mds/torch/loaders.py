@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, Literal, TypeAlias, TypeVar, overload
+
+from torch import Tensor
+from torch.utils.data import DataLoader
 
 from mds.core.arguments import Count, Positive, check, checked
+from mds.core.dtypes import Array
 from mds.core.errors import SchemaError, warn
+from mds.core.generics import B
 from mds.core.rows import Rows, pick
 from mds.core.sources.base import Source
 from mds.core.sources.memory import read_batch
 from mds.dataset.feeding.feed import Feed, refuse_beside_feed
-from mds.dataset.sets import DataSet, source_of
+from mds.dataset.sets import DataSet, MultiDataSet, source_of
 from mds.dataset.strips import by_strips
 from mds.sampling.cursor import Cursor, Pass, Resumable, cursor_of
-from mds.torch.batches import Batch, to_batch, torch
+from mds.torch.batches import Batch, RaggedTensor, to_batch
 from mds.torch.feeding import FeedLoader, distributed_ranking, feed_loader
 
-_DataLoader: Any = torch.utils.data.DataLoader
+R = TypeVar("R")
+Unpadded: TypeAlias = Batch[Tensor | RaggedTensor]
+
 
 _BATCH_OPTIONS = inspect.signature(DataSet.batches).parameters.keys()
 # With these, a count of batches would no longer say which rows were seen.
@@ -54,7 +61,7 @@ class _Sampler:
         return (pick(self.selected, rows) for rows in batches)
 
 
-class Loader(Resumable, _DataLoader):  # type: ignore[misc]
+class Loader(Resumable, DataLoader[B]):
     """The `DataLoader` that `loader` returns for a set.
 
     Each iteration goes on after the last batch consumed, so one after the end starts a new epoch.
@@ -66,10 +73,11 @@ class Loader(Resumable, _DataLoader):  # type: ignore[misc]
         # A view's rows stay here, so that a worker holds nothing that grows with the set.
         whole, selected = by_strips(source, cursor.schedule.windows).as_selection()
         sampler = _Sampler(cursor, selected)
-        super().__init__(_Reader(whole, pad), batch_size=None, sampler=sampler, **options)
+        reader: Any = _Reader(whole, pad)
+        super().__init__(reader, batch_size=None, sampler=sampler, **options)
         self._cursor, self._has_rank, self._is_resuming = cursor, has_rank, False
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[B]:  # type: ignore[override, unused-ignore]
         cursor = self._cursor
         if cursor.position % max(1, cursor.schedule.per_epoch) and not self._is_resuming:
             warn(
@@ -94,9 +102,23 @@ class Loader(Resumable, _DataLoader):  # type: ignore[misc]
 
 
 @overload
-def loader(ds: Feed, *, num_workers: int = 0, **options: Any) -> FeedLoader: ...
+def loader(ds: Feed, *, collate_fn: Callable[[Any], R], **options: Any) -> FeedLoader[R]: ...
 @overload
-def loader(ds: DataSet, batch_size: int, *, num_workers: int = 0, **options: Any) -> Loader: ...
+def loader(ds: Feed[MultiDataSet[Array]], **options: Any) -> FeedLoader[Batch]: ...
+@overload
+def loader(ds: Feed[DataSet], **options: Any) -> FeedLoader[Unpadded]: ...
+@overload
+def loader(ds: Feed[Mapping[str, Any]], **options: Any) -> FeedLoader[dict[str, Tensor]]: ...
+@overload
+def loader(
+    ds: DataSet, batch_size: int, *, collate_fn: Callable[[Any], R], **options: Any
+) -> Loader[R]: ...
+@overload
+def loader(
+    ds: DataSet, batch_size: int, *, pad: Literal[False], **options: Any
+) -> Loader[Unpadded]: ...
+@overload
+def loader(ds: DataSet, batch_size: int, **options: Any) -> Loader[Batch]: ...
 @checked
 def loader(
     ds: Feed | DataSet,

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeAlias, Unpack, overload
+
+import numpy as np
 
 from mds.core.arguments import Amount, Count, Positive, Seed, checked
+from mds.core.dtypes import Array
 from mds.core.errors import ArgumentError, SchemaError, concerning
+from mds.core.generics import B
 from mds.core.messagepack import checked_text
 from mds.core.sources.base import Access, Source
 from mds.core.sources.memory import read_batch
@@ -17,11 +21,15 @@ from mds.dataset.batching import Shuffle, windows_of
 from mds.dataset.feeding.planning import Order
 from mds.dataset.feeding.reading import DamageWatch, Reader
 from mds.dataset.feeding.shapes import Shapes
+from mds.dataset.options import FeedOptions
 from mds.dataset.prefetch import prefetched
-from mds.dataset.sets import DataSet, in_memory, source_of
+from mds.dataset.sets import DataSet, MultiDataSet, in_memory, source_of
 from mds.dataset.strips import by_strips
 from mds.sampling.feeding.bookmark import Bookmark, EpochIterator, Task, tasks_of
 from mds.sampling.feeding.plan import Last, Stint
+
+Data: TypeAlias = DataSet | Mapping[str, DataSet]
+Pad: TypeAlias = bool | Mapping[str, Positive | bool]
 
 
 class Bookmarked:
@@ -48,7 +56,7 @@ class Bookmarked:
         self._bookmark.restore(state)
 
 
-class Feed(Bookmarked):
+class Feed(Bookmarked, Generic[B]):
     """Batches for any number of ranks, which resume exactly. Each iteration is the next epoch.
 
     Args:
@@ -70,10 +78,40 @@ class Feed(Bookmarked):
 
     _described_as = "a Feed"
 
+    @overload
+    def __init__(
+        self: Feed[MultiDataSet[Array]],
+        data: Data,
+        batch_size: int | None = None,
+        *,
+        pad: Literal[True] = True,
+        transform: None = None,
+        **options: Unpack[FeedOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Feed[MultiDataSet],
+        data: Data,
+        batch_size: int | None = None,
+        *,
+        pad: Pad,
+        transform: None = None,
+        **options: Unpack[FeedOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        data: Data,
+        batch_size: int | None = None,
+        *,
+        pad: Pad = True,
+        transform: Callable[[MultiDataSet[Any], np.random.Generator], B] | None,
+        **options: Unpack[FeedOptions],
+    ) -> None: ...
     @checked
     def __init__(
         self,
-        data: DataSet | Mapping[str, DataSet],
+        data: Data,
         batch_size: Positive | None = None,
         *,
         max_tokens: Mapping[str, Positive] | None = None,
@@ -83,7 +121,7 @@ class Feed(Bookmarked):
         balance: Any = None,
         bucket_by: Any = None,
         crop: Mapping[str, Positive] | None = None,
-        pad: bool | Mapping[str, Positive | bool] = True,
+        pad: Pad = True,
         pad_multiple: Positive = 1,
         transform: Callable[[Any, Any], Any] | None = None,
         last: Last = "repeat",
@@ -118,7 +156,7 @@ class Feed(Bookmarked):
         """This rank's batches in a whole epoch."""
         return self._bookmark.steps(self._own_ranking()[1])
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[B]:
         return EpochIterator(self._bookmark, self._own_ranking, self._read)
 
     def _own_ranking(self) -> tuple[int, int]:
@@ -153,7 +191,7 @@ def refuse_beside_feed(batch_size: int | None, options: Mapping[str, Any]) -> No
         )
 
 
-def _by_name(data: DataSet | Mapping[str, DataSet]) -> dict[str, Source]:
+def _by_name(data: Data) -> dict[str, Source]:
     if isinstance(data, DataSet):
         return {"": source_of(data)}
     if not data:

@@ -12,6 +12,7 @@ import numpy as np
 from mds.core.arguments import OWN_CHECK, Bounds, Count, Names, Positive, Seed, checked, listed
 from mds.core.dtypes import Array, Ints
 from mds.core.errors import concerning
+from mds.core.generics import V
 from mds.core.progress import Meter, Progress, metered
 from mds.core.rows import Rows, to_rows
 from mds.core.sources.base import Source
@@ -32,7 +33,7 @@ from mds.dataset.operations import (
 from mds.sampling import orders, splits
 
 
-class Operations(Contents):
+class Operations(Contents[V]):
     """A `column` is a field, else a metadata key; an array may stand in its place.
 
     A row has no value if its per-example mask is zero or its class code negative.
@@ -153,7 +154,7 @@ class Operations(Contents):
     @checked
     def join(
         self,
-        other: Operations,
+        other: Operations[Any],
         *,
         on: Any = None,
         missing: joining.Missing = "error",
@@ -169,7 +170,7 @@ class Operations(Contents):
         return self._derived(joining.joined(self._source, other._source, on, missing, progress))
 
     @checked
-    def conform(self, like: Operations, *, progress: Progress | None = None) -> Self:
+    def conform(self, like: Operations[Any], *, progress: Progress | None = None) -> Self:
         """The same examples under another set's class codes and dtypes."""
         return self._derived(conforming.conformed(self._source, like._source.schema, progress))
 

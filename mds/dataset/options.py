@@ -1,0 +1,73 @@
+"""The keyword arguments of calls with overloads, so that no overload has to list them again."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict
+
+from mds.core.arguments import Names
+from mds.core.field import TimeAxis
+from mds.core.progress import Progress
+from mds.dataset.batching import Shuffle
+from mds.distributed.executors import ExecutorChoice
+from mds.sampling import schedule
+from mds.sampling.feeding import plan
+from mds.storage.formats import FormatName
+from mds.storage.io.targets import StorageOptions
+from mds.storage.layout.codecs import BlockBytes, Compression
+from mds.storage.layout.limits import Limits
+
+
+class SaveOptions(TypedDict, total=False):
+    format: FormatName
+    compression: Compression
+    block_bytes: BlockBytes
+    sync: bool
+    storage_options: StorageOptions
+    progress: Progress | None
+
+
+class MergeOptions(SaveOptions, total=False):
+    time_axis: TimeAxis
+    promote: bool
+    limits: Limits | None
+
+
+class MapOptions(SaveOptions, total=False):
+    fields: Names | None
+    batch_size: int
+    workers: int
+    executor: ExecutorChoice
+    resume: bool
+
+
+class TableOptions(SaveOptions, total=False):
+    labels: Names
+    classes: Names
+    ragged: Names
+    metadata: Names
+    limits: Limits | None
+
+
+class BatchOptions(TypedDict, total=False):
+    shuffle: Shuffle
+    seed: int | None
+    epochs: int | None
+    last: schedule.Last
+    bucket_by: Any
+    rank: int
+    world_size: int
+    window_bytes: int
+
+
+class FeedOptions(TypedDict, total=False):
+    max_tokens: Mapping[str, int] | None
+    shuffle: Shuffle
+    seed: int
+    weights: Mapping[str, float] | None
+    balance: Any
+    bucket_by: Any
+    crop: Mapping[str, int] | None
+    pad_multiple: int
+    last: plan.Last
+    on_damage: Literal["error", "mask"]
+    rank: int | None
+    world_size: int | None

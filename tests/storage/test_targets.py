@@ -158,6 +158,16 @@ def test_a_save_leaves_alone_one_that_is_still_running(path):
     assert os.listdir(path.parent) == [path.name]
 
 
+@pytest.mark.parametrize("scheme", ["", "local://"])
+def test_saves_to_long_names_that_begin_alike_leave_each_other_alone(tmp_path, scheme):
+    names = [f"{'librispeech-' * 5}{rank}.mds" for rank in range(2)]
+    first, second = (f"{scheme}{tmp_path / name}" for name in names)
+    inner = []
+    speech(5).save(first, progress=lambda *_: inner or inner.append(speech(2).save(second)))
+    assert (mds.load(first), mds.load(second)) == (speech(5), speech(2))
+    assert sorted(os.listdir(tmp_path)) == names
+
+
 @posix_only("links")
 def test_a_staging_folder_that_is_not_ours_is_left_alone(tmp_path):
     (tmp_path / "theirs").mkdir()

@@ -21,6 +21,8 @@ from mds.storage.io.syscalls import Descriptor, Locking
 TEMPORARY_SUFFIX = ".tmp"
 _ASIDE_SUFFIX = ".aside"
 _NEW_FOLDER, _OLD_FOLDER = ".new", ".old"
+# A temporary name keeps this much of the target's, to stay within 255 bytes of UTF-8.
+_KEPT_CHARACTERS = 48
 _WAITS_FOR_READERS = (0.01, 0.05, 0.2, 0.5, 1, 0)
 _STAGED_FILE = re.compile(r"[0-9a-f]{12}-(?P<host>[0-9a-f]{8})-(?P<process>[0-9]{1,9})")
 
@@ -41,12 +43,15 @@ def _host() -> str:
 
 def temporary_name(name: str, tag: str) -> str:
     """A name that is hidden, and never taken for data."""
-    return f".{name[:48]}.{tag}{TEMPORARY_SUFFIX}"
+    return f".{name[:_KEPT_CHARACTERS]}.{tag}{TEMPORARY_SUFFIX}"
 
 
 def staging_name(name: str) -> str:
     """The folder in which all saves to `name` work, so that each finds what a killed one left."""
-    return temporary_name(name, "saving")
+    if len(name) <= _KEPT_CHARACTERS:
+        return temporary_name(name, "saving")
+    # Long names may differ only in what is cut off, as numbered shards do.
+    return temporary_name(name, f"{zlib.crc32(os.fsencode(name)):08x}.saving")
 
 
 def is_temporary(name: str) -> bool:

@@ -22,8 +22,9 @@ from mds.storage.io.readers import ByteFile
 from mds.storage.io.sinks import DescriptorSink, Sink
 from mds.storage.io.syscalls import Descriptor, Locking
 from mds.storage.layout.codecs import Encoding
+from mds.storage.layout.errors import needs_upgrade
 from mds.storage.layout.limits import Limits
-from mds.storage.layout.schema_json import ITEMLESS_PARTS, VERSIONS, needs_upgrade, requirements
+from mds.storage.layout.schema_json import ITEMLESS_PARTS, VERSIONS, requirements
 from mds.storage.read.session import Session
 
 # They hold only where the copies of the schema are over a quarter of the file.

@@ -31,21 +31,10 @@ from mds.storage.binary.records import (
 )
 from mds.storage.io.readers import ByteFile
 from mds.storage.layout.codecs import Codec
-from mds.storage.layout.index import (
-    MAX_COUNT,
-    BlockTable,
-    Index,
-    check_index,
-    require,
-)
+from mds.storage.layout.errors import damaged, malformed, needs_upgrade, require
+from mds.storage.layout.index import MAX_COUNT, BlockTable, Index, check_index
 from mds.storage.layout.limits import Limits, check_limit
-from mds.storage.layout.schema_json import (
-    damaged,
-    decode_layouts,
-    decode_schema,
-    malformed,
-    needs_upgrade,
-)
+from mds.storage.layout.schema_json import decode_layouts, decode_schema
 from mds.storage.read.blocks import checksum
 
 

@@ -16,8 +16,9 @@ from mds.storage.binary.shelf import Shelvable
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile, changed
 from mds.storage.layout.codecs import Codec
+from mds.storage.layout.errors import damaged
 from mds.storage.layout.index import check_attained
-from mds.storage.layout.schema_json import damaged, version_of
+from mds.storage.layout.schema_json import version_of
 from mds.storage.read.deferred import Opener
 from mds.storage.read.session import Session
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from mds.core.errors import CorruptFileError, FormatError, worded
 from mds.core.pickling import picklable
-from mds.storage.layout.schema_json import VERSIONS, check_version, damaged
+from mds.storage.layout.errors import damaged
+from mds.storage.layout.schema_json import VERSIONS, check_version
 from mds.storage.read.blocks import checksum
 
 MAGIC = b"\x89MDS\r\n\x1a\n"

@@ -11,8 +11,8 @@ from mds.core.merge.schema import fits
 from mds.core.rows import expand, offsets_of
 from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.storage.layout.codecs import MAX_EXPANSION
+from mds.storage.layout.errors import malformed, require
 from mds.storage.layout.limits import Limits, check_limit
-from mds.storage.layout.schema_json import malformed
 
 # Counts below this can be added and scaled without overflow.
 MAX_COUNT = 1 << 48
@@ -139,8 +139,3 @@ def _check_itemless(index: Index, field: FieldSchema) -> None:
                 index.run_counts[runs[index.part_layouts == number]] == is_string(part.dtype),
                 f"field {field.name!r}: {part.column} does not merge to {field.column}",
             )
-
-
-def require(condition: Array | np.bool_ | bool, problem: str) -> None:
-    if not np.all(condition):
-        raise malformed("the manifest", problem)

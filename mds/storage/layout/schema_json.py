@@ -1,4 +1,4 @@
-"""Schemas and layouts as JSON, and the errors of a manifest that cannot be used."""
+"""Schemas and layouts as JSON, with the versions and features that a reader must know."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,9 +12,7 @@ from mds.core import messagepack
 from mds.core.dtypes import dtype_name, is_string, parse_dtype
 from mds.core.errors import (
     CorruptFileError,
-    FormatError,
     SchemaError,
-    UnsupportedVersionError,
     concerning,
     problem_of,
 )
@@ -22,6 +20,7 @@ from mds.core.field import check_field, pad_bytes
 from mds.core.merge.itemless import typed_as
 from mds.core.merge.schema import fits
 from mds.core.schema import OPTIONS, Column, FieldOptions, FieldSchema, Role, Schema
+from mds.storage.layout.errors import malformed, needs_upgrade
 from mds.storage.layout.limits import Limits, check_limit, check_schema
 
 T = TypeVar("T")
@@ -35,8 +34,6 @@ _FEATURES: dict[str, Callable[[FieldSchema], object]] = {
     "bytes": lambda field: field.dtype.kind == "O",
     "ragged-masks": lambda field: field.depth and field.mask,
 }
-# A flipped bit can make a manifest look foreign or newer, as well as damaged.
-UNREADABLE_MANIFEST = (CorruptFileError, FormatError, UnsupportedVersionError)
 
 
 class _Mask(msgspec.Struct, omit_defaults=True):
@@ -90,26 +87,6 @@ def check_version(major: int) -> None:
         raise CorruptFileError(f"there is no format version {major}", "restore it from a copy")
 
 
-def needs_upgrade(what: str) -> UnsupportedVersionError:
-    return UnsupportedVersionError(
-        f"it uses {what}, which this release does not know", "upgrade multidataset"
-    )
-
-
-def malformed(what: str, problem: object) -> CorruptFileError:
-    """For bytes that pass their checksum and still break a rule."""
-    return CorruptFileError(
-        f"{what} is malformed ({problem})", "write the file again from its source"
-    )
-
-
-def damaged(problem: str) -> CorruptFileError:
-    return CorruptFileError(
-        problem,
-        "restore it from a copy, or try `mds recover`, which needs a manifest that is still whole",
-    )
-
-
 @contextmanager
 def _parsing(what: str) -> Iterator[None]:
     try:
@@ -136,7 +113,7 @@ def _features_of(schema: Schema) -> list[str]:
 
 
 def version_of(schema: Schema) -> tuple[int, int]:
-    """The lowest that holds it."""
+    """The lowest format version that can store this schema."""
     return VERSIONS[bool(_features_of(schema))]
 
 
@@ -204,9 +181,7 @@ def _decode_field(document: _Field) -> FieldSchema:
         check_field(field)
         if field.pad_bytes is None:
             return field
-        if is_string(field.dtype):
-            return replace(field, pad_bytes=pad_bytes(field.pad_value, field.dtype))
-        if len(field.pad_bytes) != field.dtype.itemsize:
+        if not is_string(field.dtype) and len(field.pad_bytes) != field.dtype.itemsize:
             raise SchemaError("pad_value is not one element")
         if field.dtype.kind == "U":
             field.pad_bytes.decode("utf-32-le", "surrogatepass")  # NumPy's error is unclear.
@@ -223,7 +198,7 @@ def encode_layout(layout: Schema) -> bytes:
 
 def decode_layouts(data: bytes, schema: Schema) -> list[Schema]:
     """How parts are stored: `schema`, but for dtypes, lengths, masks and metadata."""
-    documents: Any = parse(data, list[_Layout], "a layout")
+    documents = parse(data, list[_Layout], "a layout")
     with _parsing("a layout"):
         return [_decode_layout(document, schema) for document in documents]
 

@@ -20,8 +20,8 @@ from mds.core.schema import METADATA, Key
 from mds.core.sources.base import Source, Table
 from mds.core.sources.memory import no_rows
 from mds.core.sources.streaming import stream
+from mds.storage.layout.errors import malformed
 from mds.storage.layout.index import Index
-from mds.storage.layout.schema_json import malformed
 from mds.storage.read import damage
 from mds.storage.read.blocks import BlockError, BlockReader
 from mds.storage.read.columns import ColumnReaders

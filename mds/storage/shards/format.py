@@ -7,8 +7,8 @@ from mds.core.errors import CorruptFileError, FormatError, RefusedError, warn
 from mds.core.sources.merging import merged
 from mds.storage.binary.salvage import salvage
 from mds.storage.io.locations import Location
+from mds.storage.layout.errors import UNREADABLE_MANIFEST
 from mds.storage.layout.limits import Limits
-from mds.storage.layout.schema_json import UNREADABLE_MANIFEST
 from mds.storage.read.deferred import Deferred
 from mds.storage.read.format import Format, Salvage
 from mds.storage.read.session import Session

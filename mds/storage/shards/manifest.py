@@ -15,7 +15,8 @@ from mds.core.merge.schema import resolve
 from mds.core.pickling import picklable
 from mds.core.schema import Schema
 from mds.storage.io.locations import Location
-from mds.storage.layout.index import MAX_COUNT, require
+from mds.storage.layout.errors import require
+from mds.storage.layout.index import MAX_COUNT
 from mds.storage.layout.limits import Limits, check_limit
 from mds.storage.layout.schema_json import (
     ITEMLESS_PARTS,

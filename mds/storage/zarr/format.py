@@ -6,7 +6,7 @@ from functools import partial
 from mds.core.errors import concerning
 from mds.core.sources.base import Source
 from mds.storage.io.locations import Location
-from mds.storage.layout.schema_json import UNREADABLE_MANIFEST, damaged
+from mds.storage.layout.errors import UNREADABLE_MANIFEST, damaged
 from mds.storage.read.format import Salvage, SavedFormat, WriteOptions
 from mds.storage.read.session import Session
 from mds.storage.zarr.manifest import ROOT, plain_zarr

@@ -12,14 +12,9 @@ import numpy as np
 from mds.core.errors import CorruptFileError, FormatError, MdsError, worded
 from mds.core.schema import METADATA, Column, Schema
 from mds.storage.layout.codecs import Codec
+from mds.storage.layout.errors import damaged, malformed
 from mds.storage.layout.index import ArrayId
-from mds.storage.layout.schema_json import (
-    StoredCount,
-    check_version,
-    damaged,
-    malformed,
-    parse,
-)
+from mds.storage.layout.schema_json import StoredCount, check_version, parse
 from mds.storage.read.blocks import checksum
 
 ROOT = "zarr.json"

@@ -26,9 +26,10 @@ from mds.core.sources.base import Access
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import changed
 from mds.storage.layout.codecs import MAX_EXPANSION, Codec
-from mds.storage.layout.index import MAX_COUNT, BlockTable, Index, arrays_of, check_index, require
+from mds.storage.layout.errors import damaged, needs_upgrade, require
+from mds.storage.layout.index import MAX_COUNT, BlockTable, Index, arrays_of, check_index
 from mds.storage.layout.limits import check_limit
-from mds.storage.layout.schema_json import damaged, decode_schema, needs_upgrade
+from mds.storage.layout.schema_json import decode_schema
 from mds.storage.read.blocks import BlockError, BlockReader
 from mds.storage.read.deferred import Opener
 from mds.storage.read.session import Session

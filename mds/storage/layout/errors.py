@@ -1,0 +1,36 @@
+"""The errors of stored bytes that cannot be used, worded alike for every format."""
+
+import numpy as np
+
+from mds.core.dtypes import Array
+from mds.core.errors import CorruptFileError, FormatError, UnsupportedVersionError
+
+# A flipped bit can make a manifest look foreign or newer, as well as damaged.
+UNREADABLE_MANIFEST = (CorruptFileError, FormatError, UnsupportedVersionError)
+
+
+def needs_upgrade(what: str) -> UnsupportedVersionError:
+    return UnsupportedVersionError(
+        f"it uses {what}, which this release does not know", "upgrade multidataset"
+    )
+
+
+def malformed(what: str, problem: object) -> CorruptFileError:
+    """For bytes that pass their checksum and still break a rule."""
+    return CorruptFileError(
+        f"{what} is malformed ({problem})", "write the file again from its source"
+    )
+
+
+def damaged(problem: str) -> CorruptFileError:
+    """For bytes that are missing or fail their checksum."""
+    return CorruptFileError(
+        problem,
+        "restore it from a copy, or try `mds recover`, which needs a manifest that is still whole",
+    )
+
+
+def require(condition: Array | np.bool_ | bool, problem: str) -> None:
+    """Refuse the manifest unless the condition holds for every entry."""
+    if not np.all(condition):
+        raise malformed("the manifest", problem)

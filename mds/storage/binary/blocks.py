@@ -10,7 +10,7 @@ import numpy as np
 from mds.core.dtypes import Bytes, Ints
 from mds.core.rows import offsets_of
 from mds.core.sources.base import Access
-from mds.storage.binary.manifest import FileIndex
+from mds.storage.binary.file_index import FileIndex
 from mds.storage.binary.records import ALIGNMENT
 from mds.storage.io.maps import Map
 from mds.storage.io.readers import ByteFile

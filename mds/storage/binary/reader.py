@@ -10,7 +10,8 @@ from mds.core.pickling import picklable
 from mds.core.progress import Meter
 from mds.core.sources.base import Access
 from mds.storage.binary.blocks import FileBlockReader
-from mds.storage.binary.manifest import Manifest, ManifestReader, checked_index
+from mds.storage.binary.file_index import checked_index
+from mds.storage.binary.manifest import Manifest, ManifestReader
 from mds.storage.binary.records import HEADER_SIZE, Header, Trailer
 from mds.storage.binary.shelf import Shelvable
 from mds.storage.io.locations import Location

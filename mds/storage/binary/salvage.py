@@ -12,7 +12,8 @@ from mds.core.schema import Schema
 from mds.core.sources.base import Access
 from mds.core.threads import PORTION_BYTES
 from mds.storage.binary.blocks import FileBlockReader
-from mds.storage.binary.manifest import Commit, FileIndex, Manifest, ManifestReader, build_index
+from mds.storage.binary.file_index import FileIndex, build_index
+from mds.storage.binary.manifest import Commit, Manifest, ManifestReader
 from mds.storage.binary.records import (
     END_MAGIC,
     HEADER_SIZE,

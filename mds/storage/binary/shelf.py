@@ -14,7 +14,8 @@ from mds.core.errors import MdsError
 from mds.core.schema import Schema
 from mds.core.sources.base import Access, Source
 from mds.storage.binary.blocks import FileBlockReader
-from mds.storage.binary.manifest import Manifest, checked_index
+from mds.storage.binary.file_index import checked_index
+from mds.storage.binary.manifest import Manifest
 from mds.storage.io import maps
 from mds.storage.io.maps import Map
 from mds.storage.io.readers import ByteFile

@@ -99,7 +99,7 @@ class Appender:
         counted, before = self._schemas
         chain = self._manifest_reader().chain(self.published)
         new = takewhile(lambda trailer: trailer.end > counted, chain)
-        size = before + sum(each.schema_size for each in new if each.schema_offset >= each.start)
+        size = before + sum(each.schema_size for each in new if each.has_own_schema)
         self._schemas = self.published.end, size
         if 4 * size < self.published.end:
             return

@@ -14,8 +14,9 @@ from mds.storage.binary.file_index import FileIndex
 from mds.storage.binary.records import ALIGNMENT
 from mds.storage.io.maps import Map
 from mds.storage.io.readers import ByteFile
+from mds.storage.layout.checksums import checksum
 from mds.storage.layout.codecs import Codec, decode_frames
-from mds.storage.read.blocks import BlockReader, checksum
+from mds.storage.read.blocks import BlockReader
 from mds.storage.read.session import Session
 
 # Longer requests would leave other connections idle.

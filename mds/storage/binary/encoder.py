@@ -30,11 +30,11 @@ from mds.storage.binary.records import (
 from mds.storage.io.sinks import AlignedWriter, Sink
 from mds.storage.io.syscalls import Buffer
 from mds.storage.layout import codecs
+from mds.storage.layout.checksums import checksum
 from mds.storage.layout.codecs import Codec, Encoding
 from mds.storage.layout.limits import SPARE_FROM_BYTES
 from mds.storage.layout.schema_json import encode_layout, encode_schema, version_of
 from mds.storage.layout.serialize import Run, in_multiples, serialize
-from mds.storage.read.blocks import checksum
 
 # Small enough that a random row costs little to check or fetch; large enough to compress well.
 BLOCK_BYTES = 64 << 10

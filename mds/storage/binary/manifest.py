@@ -21,11 +21,11 @@ from mds.storage.binary.records import (
     Trailer,
 )
 from mds.storage.io.readers import ByteFile
+from mds.storage.layout.checksums import checksum
 from mds.storage.layout.errors import damaged, malformed, require
 from mds.storage.layout.index import MAX_COUNT
 from mds.storage.layout.limits import Limits, check_limit
 from mds.storage.layout.schema_json import decode_schema
-from mds.storage.read.blocks import checksum
 
 
 class Commit(NamedTuple):
@@ -91,13 +91,13 @@ class ManifestReader:
                 f"the trailer for byte {trailer.end:,} is at {end:,}, so bytes were moved"
             )
         check_limit(self._limits, "examples", trailer.rows, "the number of examples")
-        schema_end, own_schema = trailer.schema_offset + trailer.schema_size, end - TRAILER_SIZE
+        schema_end = trailer.schema_offset + trailer.schema_size
         in_order = (
             HEADER_SIZE <= trailer.start <= trailer.tables_start
             and trailer.schema_offset >= HEADER_SIZE
             and (
-                schema_end == own_schema
-                if trailer.schema_offset >= trailer.start
+                schema_end == end - TRAILER_SIZE
+                if trailer.has_own_schema
                 else schema_end < trailer.start
             )
             and trailer.rows < MAX_COUNT

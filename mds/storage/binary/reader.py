@@ -49,7 +49,7 @@ class BinaryFile(Shelvable):
         with concerning(self.name):
             self.schema = self._manifest_reader.schema(self.trailer)
         self.version, self.length = max(header.version, version_of(self.schema)), self.trailer.rows
-        self.digest = f"{self.trailer.digest:016x}"
+        self.digest = self.trailer.hex_digest
         # A remote manifest waits for the first read, to keep opening cheap.
         if self.access != Access.NETWORK and self.manifest.codecs - {Codec.RAW}:
             self.access = Access.DISK
@@ -101,7 +101,7 @@ class BinaryFile(Shelvable):
             )
         reader = ManifestReader(self.file, self.session.limits)
         for trailer in reader.chain(self.trailer):
-            if trailer.schema_offset >= trailer.start:
+            if trailer.has_own_schema:
                 reader.schema_bytes(trailer)
         gaps = [(a, b - a) for a, b in self.block_reader.file_index.padding.T.tolist() if b > a]
         for (start, _), padding in zip(gaps, self.file.read_many(gaps), strict=True):

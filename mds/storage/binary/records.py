@@ -11,9 +11,9 @@ import numpy as np
 
 from mds.core.errors import CorruptFileError, FormatError, worded
 from mds.core.pickling import picklable
+from mds.storage.layout.checksums import checksum, to_hex
 from mds.storage.layout.errors import damaged
 from mds.storage.layout.schema_json import VERSIONS, check_version
-from mds.storage.read.blocks import checksum
 
 MAGIC = b"\x89MDS\r\n\x1a\n"
 END_MAGIC = MAGIC[::-1]
@@ -123,6 +123,15 @@ class Trailer(NamedTuple):
         return checksum(_TRAILER.pack(*self))
 
     @property
+    def hex_digest(self) -> str:
+        return to_hex(self.digest)
+
+    @property
+    def has_own_schema(self) -> bool:
+        """Whether the commit stores a schema, and does not point to an earlier commit's."""
+        return self.schema_offset >= self.start
+
+    @property
     def table_sizes(self) -> tuple[int, int, int, int]:
         return (
             self.layouts_size,
@@ -133,8 +142,8 @@ class Trailer(NamedTuple):
 
     @property
     def tables_end(self) -> int:
-        """A commit that changes the schema has it between the tables and the trailer."""
-        return self.schema_offset if self.schema_offset >= self.start else self.end - TRAILER_SIZE
+        """A commit's own schema lies between its tables and its trailer."""
+        return self.schema_offset if self.has_own_schema else self.end - TRAILER_SIZE
 
     @property
     def tables_start(self) -> int:

@@ -55,7 +55,7 @@ def salvage(file: ByteFile, session: Session) -> Salvage:
     # An appender pins the end first, so a file that is not pinned has only its first commit.
     is_last = last.end == size or (slot is not None and (slot.end or last.start == HEADER_SIZE))
     rows = max(slot.rows if slot else 0, last.rows)
-    digest = f"{last.digest:016x}" if last.end == size else None
+    digest = last.hex_digest if last.end == size else None
     return Salvage(schema, readable, rows, not is_last, digest)
 
 

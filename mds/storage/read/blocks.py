@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from itertools import count, pairwise
 
 import numpy as np
-from xxhash import xxh3_64_intdigest as checksum
 
 from mds.core.dtypes import Bytes, Ints
 from mds.core.rows import in_budgets, offsets_of
@@ -13,11 +12,10 @@ from mds.core.sources.base import Access
 from mds.core.threads import CPU_THREADS, PORTION_BYTES, ordered_map, run_all
 from mds.storage.io.maps import Map
 from mds.storage.layout import codecs
+from mds.storage.layout.checksums import checksum
 from mds.storage.layout.codecs import Codec
 from mds.storage.layout.index import Index
 from mds.storage.read.session import Session
-
-__all__ = ["BlockError", "BlockReader", "checksum"]
 
 # Fetched in one round of parallel requests.
 _NETWORK_BYTES = 16 << 20

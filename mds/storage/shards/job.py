@@ -57,7 +57,7 @@ class Job:
             for part in parts:
                 encoder.add_source(part, Meter())
             trailer = encoder.finish(schema)
-        return Shard(number, trailer.rows, f"{trailer.digest:016x}")
+        return Shard(number, trailer.rows, trailer.hex_digest)
 
     def commit(self, schemas: list[Schema], shards: Iterable[Shard]) -> None:
         """Make these shards the folder's set, and delete the set that they replace."""

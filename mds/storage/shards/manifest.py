@@ -15,6 +15,7 @@ from mds.core.merge.schema import resolve
 from mds.core.pickling import picklable
 from mds.core.schema import Schema
 from mds.storage.io.locations import Location
+from mds.storage.layout.checksums import hex_checksum
 from mds.storage.layout.errors import require
 from mds.storage.layout.index import MAX_COUNT
 from mds.storage.layout.limits import Limits, check_limit
@@ -30,7 +31,6 @@ from mds.storage.layout.schema_json import (
     requirements,
     version_of,
 )
-from mds.storage.read.blocks import checksum
 
 NAME = "mds-shards.json"
 # Release 1.0 deletes this name when it begins a job, so it never leaves a stale copy.
@@ -80,14 +80,15 @@ class ShardManifest:
         requires = [] if _merge_strictly(self.schemas) else [ITEMLESS_PARTS]
         body = msgspec.json.encode(_Set(requires, self.subfolder, schemas, self.shards))
         version = max(VERSIONS[bool(requires)], *map(version_of, self.schemas))
-        return msgspec.json.encode(_Envelope(version, _digest(body), msgspec.Raw(body))) + b"\n"
+        envelope = _Envelope(version, hex_checksum(body), msgspec.Raw(body))
+        return msgspec.json.encode(envelope) + b"\n"
 
     @classmethod
     def decode(cls, data: bytes, limits: Limits) -> ShardManifest:
         check_version(parse(data, _ShardsVersion, "the manifest").mds_shards[0])
         envelope = parse(data, _Envelope, "the manifest")
         body = bytes(envelope.set)
-        if _digest(body) != envelope.checksum:
+        if hex_checksum(body) != envelope.checksum:
             raise CorruptFileError(
                 "the manifest fails its checksum, so it was damaged, edited or reformatted"
             )
@@ -110,10 +111,6 @@ def _merge_strictly(schemas: list[Schema]) -> bool:
     except SchemaError:
         return False
     return True
-
-
-def _digest(body: bytes) -> str:
-    return f"{checksum(body):016x}"
 
 
 def read_manifest(folder: Location, limits: Limits, name: str = NAME) -> ShardManifest:

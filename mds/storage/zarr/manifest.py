@@ -11,11 +11,11 @@ import numpy as np
 
 from mds.core.errors import CorruptFileError, FormatError, MdsError, worded
 from mds.core.schema import METADATA, Column, Schema
+from mds.storage.layout.checksums import hex_checksum
 from mds.storage.layout.codecs import Codec
 from mds.storage.layout.errors import damaged, malformed
 from mds.storage.layout.index import ArrayId
 from mds.storage.layout.schema_json import StoredCount, check_version, parse
-from mds.storage.read.blocks import checksum
 
 ROOT = "zarr.json"
 # The copy of the root, in the first array's folder. No chunk has this name, but release 1.0 takes
@@ -104,10 +104,6 @@ class Root(_RootVersion, omit_defaults=True):
 
 def _manifest_checksum(document: dict[str, Any]) -> str:
     return hex_checksum(msgspec.json.encode(document, order="sorted"))
-
-
-def hex_checksum(data: bytes) -> str:
-    return f"{checksum(data):016x}"
 
 
 def plain_zarr() -> FormatError:

@@ -25,6 +25,7 @@ from mds.core.schema import Key
 from mds.core.sources.base import Access
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import changed
+from mds.storage.layout.checksums import hex_checksum
 from mds.storage.layout.codecs import MAX_EXPANSION, Codec
 from mds.storage.layout.errors import damaged, needs_upgrade, require
 from mds.storage.layout.index import MAX_COUNT, BlockTable, Index, arrays_of, check_index
@@ -45,7 +46,6 @@ from mds.storage.zarr.manifest import (
     Chunking,
     Root,
     array_path,
-    hex_checksum,
 )
 
 

@@ -12,6 +12,7 @@ from mds.core.sources.base import Access, Source
 from mds.core.threads import CPU_THREADS, NETWORK_THREADS, ordered_map
 from mds.storage.io.locations import Location
 from mds.storage.layout import codecs
+from mds.storage.layout.checksums import hex_checksum
 from mds.storage.layout.codecs import Codec
 from mds.storage.layout.limits import SPARE_FROM_BYTES
 from mds.storage.layout.schema_json import encode_schema, version_of
@@ -29,7 +30,6 @@ from mds.storage.zarr.manifest import (
     Root,
     StoreManifest,
     array_path,
-    hex_checksum,
 )
 
 # Each chunk is a file or an object, so they are larger than the blocks of an .mds file.

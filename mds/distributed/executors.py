@@ -33,8 +33,8 @@ def to_runner(executor: ExecutorChoice, memory: int) -> Runner:
 
 
 def _run_on_threads(tasks: Iterable[Callable[[], R]], collect: Callable[[R], object]) -> None:
-    # None may still be writing when the caller cleans up.
-    with closing(ordered_map(_call, tasks, patience=None)) as results:
+    # Wait for running tasks however long they take, or they would write during the clean-up.
+    with closing(ordered_map(run_task, tasks, patience=None)) as results:
         for result in results:
             collect(result)
 
@@ -55,8 +55,12 @@ def _run_on_executor(
             running.remove(future := finished.get())
             collect(future.result())
     finally:
-        # None may still be writing when the caller cleans up.
-        wait([future for future in running if not future.cancel()])
+        cancel_or_await(running)
+
+
+def cancel_or_await(futures: Iterable[Future[Any]]) -> None:
+    """Cancel the tasks that have not begun and wait for the rest, so the caller can clean up."""
+    wait([future for future in futures if not future.cancel()])
 
 
 def connected_ray() -> ModuleType:
@@ -72,7 +76,7 @@ def connected_ray() -> ModuleType:
     return ray
 
 
-def _call(task: Callable[[], R]) -> R:
+def run_task(task: Callable[[], R]) -> R:
     return task()
 
 
@@ -81,7 +85,7 @@ def _run_on_ray(
 ) -> None:
     # Ray would wait for ever for a node with more memory than any has.
     largest = max(node["Resources"].get("memory", 0) for node in ray.nodes() if node["Alive"])
-    remote = ray.remote(memory=min(memory, int(largest)))(_call)
+    remote = ray.remote(memory=min(memory, int(largest)))(run_task)
     tasks = iter(tasks)
     running: list[Any] = []
     try:

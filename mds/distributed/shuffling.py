@@ -45,9 +45,10 @@ _BUCKETS_PER_LOAD = 8
 # reads are only as large as it takes to hide the fixed cost of a record or a request.
 _SMALL_BUCKET, _AMPLE_RECORD = 8 << 20, 512 << 10
 _AMPLE_READ = {Access.DISK: 1 << 20, Access.NETWORK: 64 << 20}
-# A set is cut into this many loads to keep workers busy, unless that makes them smaller than this.
+# To keep workers busy a set is cut into `_WANTED_LOADS`, unless each would be below `_SMALL_LOAD`.
 _WANTED_LOADS, _SMALL_LOAD = 8, 32 << 20
-# Each load is read from every spill. Past this many, those reads must not be smaller than this.
+# The second pass reads a part of every spill for each load, so more loads mean smaller reads. With
+# more than `_FEW_LOADS`, the memory must allow reads of `_LEAST_READ`.
 _FEW_LOADS, _LEAST_READ = 256, 16 << 10
 
 
@@ -144,8 +145,9 @@ def _check_memory(total: int, memory: int) -> None:
 class _Spilled(NamedTuple):
     number: int
     rows: Ints
-    """For each bucket."""
+    """How many rows each bucket got."""
     offsets: Ints
+    """Those of the spill's records."""
 
 
 def _scatter(

@@ -46,7 +46,10 @@ def write_spill(location: Location, buckets: Iterable[Keyed], least_bytes: int) 
                 if max(len(piece), len(small)) >= _LARGE_BYTES:
                     sink.write(small)
                     small = bytearray()
-                sink.write(piece) if len(piece) >= _LARGE_BYTES else small.extend(piece)
+                if len(piece) >= _LARGE_BYTES:
+                    sink.write(piece)
+                else:
+                    small.extend(piece)
         offsets = offsets_of(sizes)
         sink.write(small + offsets.tobytes())
     return offsets

@@ -7,14 +7,14 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import BrokenExecutor, Executor, Future, wait
+from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NoReturn, TypeVar
 
 from mds.core.cached import cached
 from mds.core.errors import SchemaError, WorkerDiedError
-from mds.distributed.executors import ExecutorChoice, connected_ray
+from mds.distributed.executors import ExecutorChoice, cancel_or_await, connected_ray, run_task
 
 R = TypeVar("R")
 
@@ -26,7 +26,7 @@ _THREAD_SETTINGS = (
 )
 # In a worker: what its latest job shipped, by token.
 _arrived: dict[str, "Shipped"] = {}
-_KEPT = 2
+_MOST_ARRIVED = 2  # A job ships at most its function and its set.
 _SMALL_BYTES = 1 << 20
 
 
@@ -69,7 +69,7 @@ def _arrive(token: str, pickled: bytes | None) -> Shipped:
     if (shipped := _arrived.get(token)) is None:
         shipped = _arrived[token] = object.__new__(Shipped)
         vars(shipped)["pickled"] = pickled
-        for old in list(_arrived)[:-_KEPT]:
+        for old in list(_arrived)[:-_MOST_ARRIVED]:
             _arrived.pop(old, None)
     return shipped
 
@@ -77,25 +77,25 @@ def _arrive(token: str, pickled: bytes | None) -> Shipped:
 class Failure:
     """An error on its way to the caller, with its traceback, whether or not it pickles."""
 
-    def __init__(self, error: Exception | bytes | None, told: str = "") -> None:
-        self._error, self._told = error, told
+    def __init__(self, error: Exception | bytes | None, trace: str = "") -> None:
+        self._error, self._trace = error, trace
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle
 
         assert isinstance(self._error, Exception)
-        told, pickled = "".join(traceback.format_exception(self._error)), None
+        trace, pickled = "".join(traceback.format_exception(self._error)), None
         with suppress(Exception):
             pickled = cloudpickle.dumps(self._error)
-        return Failure, (pickled, told)
+        return Failure, (pickled, trace)
 
     def raise_here(self) -> NoReturn:
         if isinstance(self._error, Exception):
             raise self._error
-        error: Exception = RuntimeError(self._told)
+        error: Exception = RuntimeError(self._trace)
         with suppress(Exception):  # As when its class needs two arguments.
             error = pickle.loads(self._error or b"")
-        raise error from _WorkerTracebackError(f"\n{self._told}")
+        raise error from _WorkerTracebackError(f"\n{self._trace}")
 
 
 class _WorkerTracebackError(Exception):
@@ -113,7 +113,7 @@ def results_in_order(
         yield from _on_processes(tasks, workers, shipped)
     elif isinstance(executor, Executor):
         ahead = 2 * getattr(executor, "_max_workers", os.cpu_count() or 1)
-        yield from _in_order(tasks, executor.submit, ahead, _cancel)
+        yield from _in_order(tasks, executor.submit, ahead, cancel_or_await)
     elif executor == "ray":
         yield from _on_ray(tasks)
     else:
@@ -127,6 +127,7 @@ def _in_order(
     stop: Callable[[list[Any]], object],
     result: Callable[[Any], R] = Future.result,
 ) -> Generator[R, None, None]:
+    """Keep `ahead` tasks submitted. At any end, `stop` gets those whose results were not taken."""
     tasks, running = iter(tasks), deque[Any]()
     try:
         while True:
@@ -143,10 +144,6 @@ def _in_order(
         stop(list(running))
 
 
-def _cancel(futures: list[Future[Any]]) -> None:
-    wait([future for future in futures if not future.cancel()])
-
-
 def _on_processes(
     tasks: Iterable[Callable[[], R]], workers: int, shipped: Sequence[Shipped]
 ) -> Generator[R, None, None]:
@@ -154,24 +151,25 @@ def _on_processes(
     import loky
 
     threads = str(max(1, loky.cpu_count() // workers))
-    parcels = [(each._token, each.pickled) for each in shipped]
+    pickles = {each._token: each.pickled for each in shipped}
     pool = loky.ProcessPoolExecutor(
         workers,
         initializer=_start_worker,
-        initargs=(os.getpid(), parcels),
+        initargs=(os.getpid(), pickles),
         env={name: threads for name in _THREAD_SETTINGS if name not in os.environ},
     )
     for each in shipped:
         each.is_installed = True
     try:
-        yield from _in_order(tasks, pool.submit, 2 * workers, len)
+        # Nothing needs cancelling, since the workers are killed.
+        yield from _in_order(tasks, pool.submit, 2 * workers, stop=lambda running: None)
     finally:
         pool.shutdown(kill_workers=True)
 
 
-def _start_worker(parent: int, parcels: list[tuple[str, bytes]]) -> None:
-    for parcel in parcels:
-        _arrive(*parcel)
+def _start_worker(parent: int, pickles: dict[str, bytes]) -> None:
+    for token, pickled in pickles.items():
+        _arrive(token, pickled)
     if os.name == "posix":
         threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
 
@@ -185,10 +183,8 @@ def _end_with(parent: int) -> None:
 
 def _on_ray(tasks: Iterable[Callable[[], R]]) -> Generator[R, None, None]:
     ray = connected_ray()
-    submit, ahead = (
-        ray.remote(lambda task: task()).remote,
-        2 * max(1, int(ray.cluster_resources().get("CPU", 1))),
-    )
+    submit = ray.remote(run_task).remote
+    ahead = 2 * max(1, int(ray.cluster_resources().get("CPU", 1)))
     try:
         yield from _in_order(
             tasks, submit, ahead, lambda running: list(map(ray.cancel, running)), ray.get

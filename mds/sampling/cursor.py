@@ -66,7 +66,7 @@ class Cursor:
                 for name, value in ours.items()
                 if name not in free and state[name] != value
             ]:
-                raise SchemaError(f"{'; '.join(differences)}", "use the same set and settings")
+                raise SchemaError("; ".join(differences), "use the same set and settings")
             position = check("its position", state["position"], Count)
             if most is not None and position > most:
                 raise SchemaError(f"its position is {position}, past all {most} batches")

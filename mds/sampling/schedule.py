@@ -24,7 +24,7 @@ class Epoch:
     """One rank's batches: batch `i` is `rows[edges[i]:edges[i + 1]]`."""
 
     rows: Rows
-    edges: range | Ints
+    edges: range
     overlap: int = 0
     """How many rows before its edge the last batch starts."""
 
@@ -55,7 +55,7 @@ class Schedule:
 
     @property
     def _share(self) -> range:
-        """This rank's positions in an epoch's order. They are adjacent, and so are its blocks."""
+        """This rank's positions in an epoch's order. They are adjacent, so ranks share few blocks."""
         start, stop = (n * self.length // self.world_size for n in (self.rank, self.rank + 1))
         if self.last == "drop":
             whole = self.length // self.world_size // self.batch_size
@@ -91,7 +91,7 @@ class Schedule:
             start += self.per_epoch - first
 
     def _rest_of(self, number: int, first: int) -> Iterator[Ints]:
-        """Its order is freed at its end, before the next is made. A view would keep it."""
+        """Batches are copies, so that an epoch's order is freed before the next one is made."""
         epoch = self.epoch(number)
         for batch in range(first, len(epoch)):
             yield epoch.batch(batch).copy()

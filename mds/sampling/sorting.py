@@ -10,10 +10,11 @@ from mds.core.rows import in_budgets
 from mds.core.spans import gather
 from mds.core.threads import ordered_map
 
-# Python sorts so few ties, or those this many bytes in, faster than further passes of NumPy do.
+# Python's sort beats further passes of NumPy once few strings are tied, or they share a long start.
 _FEW_TIES, _DEEPEST = 200, 256
-# So many stay in the processor's cache from pass to pass.
+# This many tied strings stay in the processor's cache from pass to pass.
 _CACHED_TIES = 1 << 15
+# Entry `n` masks the first `n` bytes of a big-endian word.
 _FIRST_BYTES = np.array([2**64 - 2 ** (64 - 8 * count) for count in range(8)], np.uint64)
 
 
@@ -67,7 +68,7 @@ class _StringSorter:
         self._starts, self._sizes = offsets[:-1].copy(), np.diff(offsets)
 
     def advance(self, ties: _Ties) -> list[_Ties]:
-        """Finish few ties. Give many one pass, and cut them into few or into single groups."""
+        """Sort ties that fit the cache to the end. Else make one pass, and return what is left."""
         if len(ties.places) <= _CACHED_TIES or ties.depth > _DEEPEST:
             self._finish(ties)
             return []
@@ -77,6 +78,7 @@ class _StringSorter:
         return [_Ties(ties.places[firsts[s.start] : firsts[s.stop]], ties.depth) for s in spans]
 
     def _refined(self, ties: _Ties) -> _Ties:
+        """Sort each group by its next few bytes, and return the strings that are still tied."""
         places, keys = ties.places, self.starts_group[ties.places].cumsum(dtype=np.uint64)
         # A key is the group, then the next bytes, then in 3 bits how many of those there are.
         width = (61 - int(keys[-1]).bit_length()) // 8

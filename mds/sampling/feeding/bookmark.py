@@ -14,7 +14,7 @@ from mds.sampling.feeding.state import Facts
 T = TypeVar("T")
 
 Position: TypeAlias = Place | tuple[Stint, int]
-"""A stint and how many of its steps are done are cheaper to note than their place."""
+"""A place; or a stint and how many of its steps are done, which is cheaper to note at each step."""
 
 
 class Task(NamedTuple):
@@ -105,7 +105,7 @@ def tasks_of(stints: Iterator[Stint], ranks: range) -> Iterator[Task]:
 
 
 class EpochIterator(Iterator[T]):
-    """One rank's batches to the end of an epoch. It learns both at its first `next`.
+    """One rank's batches to the end of an epoch. The first `next` settles the rank and the epoch.
 
     A batch that raises an error or is interrupted is not counted, so the next call reads it again.
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from mds.core.dtypes import Array, Ints
 from mds.core.rows import offsets_of
-from mds.sampling import orders
-from mds.sampling.feeding.permutation import hashed, permuted
+from mds.sampling.feeding.permutation import hashed, hashed_generator, permuted
 from mds.sampling.partial_orders import WindowShuffle
 from mds.sampling.sorting import stable_order
 
@@ -20,7 +19,7 @@ class Laps:
     """`None` keeps the rows in order."""
 
     def rows(self, start: int, count: int) -> Ints:
-        """Those of `count` draws from draw `start` on."""
+        """The rows of `count` draws, from draw `start` on."""
         lap, first = divmod(start, self.length)
         positions = np.arange(first, first + count, dtype=np.int64)
         if first + count <= self.length:
@@ -46,6 +45,8 @@ class Laps:
 
 @dataclass(eq=False)
 class BlockLaps(Laps):
+    """Laps under `shuffle="blocks"`. It keeps the order of the latest lap."""
+
     windows: WindowShuffle
     _latest: tuple[int, Ints] | None = field(default=None, init=False)
 
@@ -65,7 +66,8 @@ class BlockLaps(Laps):
 
     def _lap(self, lap: int) -> Ints:
         if (latest := self._latest) is None or latest[0] != lap:
-            random = orders.generator(*divmod(int(hashed(self.key, lap)[0]), 1 << 32))
+            assert self.key is not None
+            random = hashed_generator(self.key, lap)
             latest = self._latest = lap, self.windows.permutation(self.length, random)
         return latest[1]
 

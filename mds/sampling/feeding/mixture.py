@@ -58,6 +58,7 @@ class Mixture:
         )
 
     def _number(self, epoch: int, offset: int) -> int:
+        """The number of a draw, counted from `since`."""
         return (epoch - self.since[0]) * self.per_epoch + offset - self.since[1]
 
     def counts(self, epoch: int, offset: int) -> Counts:
@@ -93,6 +94,7 @@ def _halved(weights: Sequence[int], draws: int) -> tuple[int, int, int]:
 
 
 def _shares(weights: Sequence[int], draws: int) -> list[int]:
+    """How many of the first `draws` draws each source gives."""
     if len(weights) == 1:
         return [draws]
     middle, first, _ = _halved(weights, draws)
@@ -100,12 +102,12 @@ def _shares(weights: Sequence[int], draws: int) -> list[int]:
 
 
 def _owners(weights: Sequence[int], start: int, count: int) -> Ints:
+    """The source of each of `count` draws, from draw `start` on."""
     owners = np.zeros(count, np.int64)
     if len(weights) > 1 and count:
         middle, first, remainder = _halved(weights, start)
-        firsts = (remainder + np.arange(count + 1, dtype=np.int64) * sum(weights[:middle])) // sum(
-            weights
-        )
+        draws = np.arange(count + 1, dtype=np.int64)
+        firsts = (remainder + draws * sum(weights[:middle])) // sum(weights)
         is_first, taken = np.diff(firsts) > 0, int(firsts[-1])
         owners[is_first] = _owners(weights[:middle], first, taken)
         owners[~is_first] = middle + _owners(weights[middle:], start - first, count - taken)

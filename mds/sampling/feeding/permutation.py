@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from mds.core.dtypes import Array, Ints
+from mds.sampling import orders
 
 _DOUBLE_ROUNDS = 4
 # With fewer bits, the rounds have too little to work on for all orders to be about equally likely.
@@ -20,6 +21,11 @@ def hashed(*parts: Any) -> Array:
         state = (state ^ state >> 27) * np.uint64(0x94D049BB133111EB)
         state ^= state >> 31
     return state
+
+
+def hashed_generator(*parts: int) -> "np.random.RandomState":
+    """A random stream, seeded by the hash of these integers."""
+    return orders.generator(*divmod(int(hashed(*parts)[0]), 1 << 32))
 
 
 def permuted(positions: Ints, lengths: Any, keys: Array) -> Ints:

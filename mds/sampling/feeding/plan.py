@@ -25,7 +25,7 @@ class Deal(NamedTuple):
     """One way in which a pool was dealt out. There is another after each change of world size."""
 
     counts: Counts
-    """Up to these, draws have been added to the pool."""
+    """How many draws each source had given when the pool was filled for this deal."""
     world_size: int
     steps: int
     done: int
@@ -38,6 +38,7 @@ class Place(NamedTuple):
     offset: int = 0
     """The draws of this epoch that were consumed, or are in the open pool."""
     pool_start: Counts = ()
+    """How many draws each source had given before the open pool, if there is one."""
     deals: tuple[Deal, ...] = ()
 
 
@@ -58,7 +59,7 @@ class Plan(ABC):
 
     @abstractmethod
     def steps(self, mixture: Mixture, world_size: int) -> int:
-        """Those of a whole epoch. They are the same in each, since trainers ask only once."""
+        """The steps of an epoch. Every epoch has as many, since trainers ask only once."""
 
     @abstractmethod
     def stints(self, mixture: Mixture, world_size: int, place: Place) -> Iterator[Stint]:
@@ -80,7 +81,8 @@ class InOrder(Plan):
     def stints(self, mixture: Mixture, world_size: int, place: Place) -> Iterator[Stint]:
         (epoch, offset, *_), per_step, most = place, self.batch_size * world_size, 1
         while steps := self._steps_for(left := mixture.per_epoch - offset, per_step):
-            # The last two steps may be short, so they come alone. The first ones come soon.
+            # The last two steps may be short, so each is a stint of its own. Stints start small
+            # and grow, so that the first batch comes soon.
             count = max(1, min(steps - 2, most))
             most = min(8 * most, ceil_divide(_DRAWS_AT_ONCE, per_step))
             size = count * per_step

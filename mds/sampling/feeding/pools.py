@@ -10,9 +10,8 @@ import numpy as np
 from mds.core.dtypes import Ints
 from mds.core.errors import SchemaError
 from mds.core.rows import ceil_divide
-from mds.sampling import orders
 from mds.sampling.feeding.mixture import Mixture
-from mds.sampling.feeding.permutation import hashed
+from mds.sampling.feeding.permutation import hashed_generator
 from mds.sampling.feeding.plan import Deal, Place, Stint, filled
 from mds.sampling.feeding.quotas import Quotas, full_batches
 
@@ -20,6 +19,7 @@ from mds.sampling.feeding.quotas import Quotas, full_batches
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pooled(Quotas):
     lengths: Ints
+    """For each row, what a pool is sorted by."""
 
     def stints(self, mixture: Mixture, world_size: int, place: Place) -> Iterator[Stint]:
         epoch = place.epoch
@@ -43,13 +43,15 @@ class Pooled(Quotas):
             size, quota = left if left < size + unit else size, 0
         else:
             start, size = mixture.counts(epoch, offset), self._pool_size(mixture, world_size, left)
-            quota = (
-                self._quota(mixture, world_size, size) if quotas is None else quotas.get(offset, 0)
-            )
+            if quotas is None:
+                quota = self._quota(mixture, world_size, size)
+            else:
+                quota = quotas.get(offset, 0)
         deal = Deal(mixture.counts(epoch, offset + size), world_size, quota, 0)
         return Place(epoch, offset + size, start, (*deals, deal))
 
     def _rows_left(self, mixture: Mixture, place: Place) -> Ints:
+        """The open pool's rows that no step has consumed, found by replaying its deals."""
         rows, counts = np.empty(0, np.int64), place.pool_start
         for number, deal in enumerate(place.deals):
             rows, counts = np.append(rows, mixture.between(counts, deal.counts)), deal.counts
@@ -87,8 +89,8 @@ class Pooled(Quotas):
 
     def _batches(self, rows: Ints, deal: Deal, spot: tuple[int, ...]) -> list[Ints]:
         """Positions in `rows`, for each rank of each step."""
-        world_size, key = deal.world_size, int(hashed(self.seed or 0, *spot)[0])
-        random = None if self.seed is None else orders.generator(*divmod(key, 1 << 32))
+        world_size = deal.world_size
+        random = None if self.seed is None else hashed_generator(self.seed, *spot)
         order = np.arange(len(rows)) if random is None else random.permutation(len(rows))
         if self.last == "drop":
             order = order[: len(order) - len(order) % self._unit(world_size)]

@@ -13,20 +13,20 @@ from mds.sampling.feeding.plan import Plan
 
 # A larger pool pads less, but its batches vary less between epochs.
 _POOL_BATCHES, _FEWEST_POOL_STEPS, MOST_POOL_ROWS = 1024, 32, 1 << 21
-# Under a budget, the batches that a pool needs vary by chance. Each gets as many as a typical one
-# needs, plus these deviations and batches, so that every epoch has the same length.
+# Under a token budget, the batches that a pool needs vary by chance. So that all epochs are equally
+# long, each pool gets what a typical one needs, plus so many standard deviations and batches.
 _SPARE_DEVIATIONS, _SPARE_BATCHES = 5, 2
 
 
 @dataclass(frozen=True, eq=False)
 class Quotas(Plan):
-    """The part of a pooled plan that counts, and deals out no row."""
+    """The half of `Pooled` that counts rows and steps. A pool's quota is the steps that it gets."""
 
     capacities: Ints | int
-    """The most rows that a batch may have: for all, or for each row that is in it."""
+    """The most rows in a batch: one number, or for each row the most in a batch that holds it."""
     seed: int | None
     most_rows: int | None
-    """What a pool should keep to, if rows are best read near each other."""
+    """The size that a pool should stay within, if rows are best read near each other."""
     _spreads: dict[tuple[int, ...], tuple[Ints, Array]] = field(default_factory=dict)
     _totals: dict[tuple[Mixture, int], int] = field(default_factory=dict)
 
@@ -47,6 +47,7 @@ class Quotas(Plan):
         return self.capacities[rows]
 
     def _pool_size(self, mixture: Mixture, world_size: int, left: int) -> int:
+        """The draws of the next pool, when the epoch has `left` more."""
         capacities, chances = self._spread(mixture)
         per_batch = round(1 / math.fsum(chances / capacities))
         wanted = min(_POOL_BATCHES * per_batch, self.most_rows or MOST_POOL_ROWS)
@@ -58,7 +59,7 @@ class Quotas(Plan):
         return left if left < size + unit else size
 
     def _pool_sizes(self, mixture: Mixture, world_size: int) -> dict[int, int]:
-        """Those of a whole epoch, by the offset of each."""
+        """The sizes of an epoch's pools, by the offset of each."""
         sizes, offset = {}, 0
         while offset < mixture.per_epoch:
             sizes[offset] = self._pool_size(mixture, world_size, mixture.per_epoch - offset)
@@ -94,10 +95,8 @@ class Quotas(Plan):
 
     def _uneven_quotas(self, mixture: Mixture, world_size: int, epoch: int) -> dict[int, int]:
         """What each pool needs, and a share of the steps that the epoch has to spare."""
-        quotas, sizes = (
-            self._needs(mixture, world_size, epoch),
-            self._pool_sizes(mixture, world_size),
-        )
+        quotas = self._needs(mixture, world_size, epoch)
+        sizes = self._pool_sizes(mixture, world_size)
         room = {at: self._steps_for(sizes[at], world_size) - quotas[at] for at in quotas}
         spare = max(0, self.steps(mixture, world_size) - sum(quotas.values()))
         for done, offset in enumerate(sorted(room, key=room.__getitem__)):

@@ -56,17 +56,17 @@ def find_intact(location: Location, session: Session) -> tuple[Source, Recovery]
     for first, source in found.readable:
         blocks = (error.block for error in source.damaged_blocks(Meter()))
         lost = damage.united(chain.from_iterable(damage.lost_rows(source.arrays, blocks).values()))
-        for good in _others(lost, source.length):
+        for good in _gaps(lost, source.length):
             pieces.append(Selection(source, good))
             kept.append(range(first + good.start, first + good.stop))
     intact = Concat(pieces, schema) if pieces else no_rows(schema)
-    return intact, Recovery(intact.length, tuple(_others(kept, found.rows)), found.tail_unknown)
+    return intact, Recovery(intact.length, tuple(_gaps(kept, found.rows)), found.tail_unknown)
 
 
-def _others(readable: list[range], length: int) -> Iterator[range]:
-    """The rows below `length` that these ordered readable leave out."""
+def _gaps(ranges: list[range], length: int) -> Iterator[range]:
+    """The rows below `length` that these ordered ranges leave out."""
     start = 0
-    for stretch in [*readable, range(length, length)]:
-        if start < stretch.start:
-            yield range(start, stretch.start)
-        start = stretch.stop
+    for rows in [*ranges, range(length, length)]:
+        if start < rows.start:
+            yield range(start, rows.start)
+        start = rows.stop

@@ -106,7 +106,7 @@ class Destination:
             encoding = encoding if self.format is DEFAULT else Encoding()
             DEFAULT.write_parts(parts, StreamSink(file), encoding, completed)
             file.seek(0)
-            (source,) = DEFAULT.open(FileObject(file), Session(None)) or []
+            (source,) = DEFAULT.open(FileObject(file), Session()) or []
             schema = recoded(source.schema) if recoded else source.schema
             self.save(Concat([source], schema), keeps_parts=True)
 

@@ -27,7 +27,8 @@ from mds.storage.layout.limits import Limits
 from mds.storage.layout.schema_json import ITEMLESS_PARTS, VERSIONS, requirements
 from mds.storage.read.session import Session
 
-# They hold only where the copies of the schema are over a quarter of the file.
+# Copies of the schema that take over a quarter of a file cause a warning past the first of these
+# sizes, and an error past the second.
 _QUIET_SCHEMA_BYTES, _MOST_SCHEMA_BYTES = 32 * 10**6, 10**9
 
 
@@ -42,11 +43,12 @@ class Appender:
         self._path, self._sync = path, sync
         self._new = atomic.NewFile(path, sync) if replace else None
         self._replaces = _identity(path)
+        """The file that was at the path when this began."""
         self.published: Trailer | None = None
         """The newest commit that readers see."""
         self._kept_end: int | None = None
         """Once the end is pinned: the furthest end that a slot may name."""
-        self._schemas = 0, 0
+        self._schema_copies = 0, 0
         """Up to which end the copies of the schema have been counted, and their size."""
 
     def open(self) -> Schema:
@@ -96,11 +98,11 @@ class Appender:
         """A commit that adds classes stores all of them again, so the file grows quadratically."""
         if self.published is None or self.published.end < _QUIET_SCHEMA_BYTES:
             return
-        counted, before = self._schemas
+        counted, before = self._schema_copies
         chain = self._manifest_reader().chain(self.published)
         new = takewhile(lambda trailer: trailer.end > counted, chain)
         size = before + sum(each.schema_size for each in new if each.has_own_schema)
-        self._schemas = self.published.end, size
+        self._schema_copies = self.published.end, size
         if 4 * size < self.published.end:
             return
         problem = (
@@ -119,7 +121,7 @@ class Appender:
     def committed(self) -> BinaryFile:
         """The rows that readers see. There must be some."""
         file = _LockedFile(self._descriptor, self._path)
-        return BinaryFile(file, LocalLocation(self._path), Session(None), self.published)
+        return BinaryFile(file, LocalLocation(self._path), Session(), self.published)
 
     def _manifest_reader(self) -> ManifestReader:
         return ManifestReader(_LockedFile(self._descriptor, self._path), Limits(), look_behind=0)

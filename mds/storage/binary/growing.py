@@ -56,9 +56,11 @@ class _State(NamedTuple):
     """The newest commit that is written in full. It may not be published yet."""
     encoder: Encoder
     written: Mark
+    """How far the next commit is written."""
     waiting: _Waiting
     has_changes: bool
     last_batch: Schema | None = None
+    """The latest batch's schema, if another batch with the same needs no merging."""
     filled: frozenset[str] = frozenset()
     """The ragged fields to which this writer has added an item."""
     never_text: frozenset[str] = frozenset()
@@ -66,7 +68,7 @@ class _State(NamedTuple):
     has_itemless_parts: bool = False
     """Whether a ragged field has changed its type since a part with no items was written."""
     set_attrs: Mapping[str, Any] = {}
-    """They hold whatever the batches say. None stands for a key that is removed."""
+    """Attrs that the caller set, which override those of the batches. None removes a key."""
 
     def united_attrs(self) -> dict[str, Any]:
         return dict(messagepack.decode(self.attrs.encoded())) if self.rows else self.schema.attrs

@@ -37,7 +37,7 @@ class Shelvable(Stored):
         files = [each for source in sources if isinstance(each := source.opened(), Shelvable)]
         if len(files) < len(sources):
             return None
-        # Beside a compressed file, those that are mapped would be read through the cache too.
+        # With one compressed file on it, a shelf reads its raw files through the cache too.
         raw_bytes = sum(each.stored_bytes() for each in files if each.access == Access.MAP)
         is_mixed = any(each.access != Access.MAP for each in files)
         if is_mixed and raw_bytes > max(self.session.limits.cache_bytes, _FEW_RAW_BYTES):
@@ -51,19 +51,19 @@ class _FilesSideBySide(ByteFile):
 
     def __init__(self, files: Sequence[Shelvable]) -> None:
         self.files = [each.file for each in files]
-        self.places = maps.places_side_by_side([each.stored_bytes() for each in files])
+        self.starts = maps.starts_side_by_side([each.stored_bytes() for each in files])
         self.name, self.access = files[0].name, max(each.access for each in self.files)
 
     def size(self) -> int:
-        return self.places[-1]
+        return self.starts[-1]
 
     def read_some(self, offset: int, out: memoryview) -> int:
         if self.mapped:
             out[:] = self.mapped.buffer.data[offset : offset + len(out)]
             return len(out)
         # No read spans two files, as a manifest and a header lie between their blocks.
-        number = bisect_right(self.places, offset) - 1
-        self.files[number].read_into(offset - self.places[number], out)
+        number = bisect_right(self.starts, offset) - 1
+        self.files[number].read_into(offset - self.starts[number], out)
         return len(out)
 
     def map(self) -> Map | None:
@@ -78,7 +78,8 @@ class Shelf(Stored):
         self.name, self.session, self.schema = files[0].name, files[0].session, schema
         self.length = sum(each.length for each in files)
         self.access = max(each.access for each in files)
-        # Sets that were opened apart have limits of their own. An index meets only this one.
+        # Sets that were opened apart have limits of their own, of which an index checks only
+        # `block_bytes`. So use the largest, and check the files with a smaller one alone.
         limits = max((each.session.limits for each in files), key=lambda own: own.block_bytes)
         for each in files:
             if each.session.limits.block_bytes < limits.block_bytes:
@@ -92,14 +93,14 @@ class Shelf(Stored):
         index = found.index
         self.file_parts = found.file_parts
         self._first_blocks = index.run_block_starts[index.part_run_starts[found.file_parts]]
-        shifts = np.repeat(self._bytes.places[:-1], np.diff(self._first_blocks))
+        shifts = np.repeat(self._bytes.starts[:-1], np.diff(self._first_blocks))
         found = replace(found, block_offsets=found.block_offsets + shifts)
         self.block_reader = FileBlockReader(self._bytes, found, self.session)
 
     def mapped(self) -> Shelf | None:
         """This shelf, with all its files in one map, if the system allows it."""
         own = self._bytes
-        own.mapped = maps.side_by_side(own.places, [each.map_at for each in own.files])
+        own.mapped = maps.side_by_side(own.starts, [each.map_at for each in own.files])
         return self if own.mapped else None
 
     def open_blocks(self) -> FileBlockReader:

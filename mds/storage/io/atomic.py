@@ -212,10 +212,9 @@ def _remove_if_abandoned(staging: str, name: str) -> None:
     path = os.path.join(staging, name)
     with suppress(OSError), syscalls.open_to_update(path) as descriptor:
         outcome = syscalls.try_lock(descriptor)
-        if outcome == Locking.UNSUPPORTED:  # Then only a process of this machine can be asked for.
-            is_abandoned = found["host"] == _host() and not syscalls.is_running(
-                int(found["process"])
-            )
+        if outcome == Locking.UNSUPPORTED:  # Then ask whether its process still runs.
+            is_local = found["host"] == _host()
+            is_abandoned = is_local and not syscalls.is_running(int(found["process"]))
         else:
             is_abandoned = outcome == Locking.TAKEN
         if is_abandoned:

@@ -12,7 +12,7 @@ class FileLock:
         self._path, self._process = path, os.getpid()
         self._descriptor: Descriptor | None = None
         self.is_held = False
-        """It stays False where the file system has no locks."""
+        """Stays False where the file system has no locks, though `try_acquire` returns True."""
 
     def try_acquire(self) -> bool:
         """False if another holds it."""

@@ -59,17 +59,17 @@ class PerMap(Generic[T]):
         return value
 
 
-def places_side_by_side(sizes: Sequence[int]) -> list[int]:
+def starts_side_by_side(sizes: Sequence[int]) -> list[int]:
     """Where files of these sizes start in one map, and where the last one ends."""
-    places, end = [], 0
+    starts, end = [], 0
     for size in sizes:
         # A large file keeps its huge pages only if they stay aligned.
-        places.append(end + -end % (HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else mmap.PAGESIZE))
-        end = places[-1] + size
-    return [*places, end]
+        starts.append(end + -end % (HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else mmap.PAGESIZE))
+        end = starts[-1] + size
+    return [*starts, end]
 
 
-def side_by_side(places: Sequence[int], mappers: Sequence[Callable[[int], bool]]) -> Map | None:
+def side_by_side(starts: Sequence[int], mappers: Sequence[Callable[[int], bool]]) -> Map | None:
     """One map that holds no descriptor, or None where that cannot be had.
 
     Each mapper maps its file at the address that it is given, and says whether it could.
@@ -77,10 +77,10 @@ def side_by_side(places: Sequence[int], mappers: Sequence[Callable[[int], bool]]
     in_use = syscalls.bookkeeping.call(lambda: sum(_file_counts.values()))
     if in_use + len(mappers) > _MOST_FILES_SIDE_BY_SIDE:
         return None
-    if (room := syscalls.reserve_addresses(places[-1] + HUGE_PAGE_BYTES)) is None:
+    if (room := syscalls.reserve_addresses(starts[-1] + HUGE_PAGE_BYTES)) is None:
         return None
     syscalls.bookkeeping.call(lambda: _file_counts.setdefault(room, len(mappers)))
     mapped = Map(room, -np.frombuffer(room, np.uint8).ctypes.data % HUGE_PAGE_BYTES)
     first = mapped.buffer.ctypes.data
-    is_whole = all(mapper(first + place) for mapper, place in zip(mappers, places, strict=False))
+    is_whole = all(mapper(first + start) for mapper, start in zip(mappers, starts, strict=False))
     return mapped if is_whole else None

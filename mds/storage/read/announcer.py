@@ -11,9 +11,10 @@ T = TypeVar("T")
 
 
 class Announcer:
-    """Tells the system of all blocks first, or it would fetch them in turn, with much around each.
+    """Tells the system which blocks a read will need, before any of them is touched.
 
-    That is a call for each block, so it is made only while reads turn out to reach the disk.
+    Otherwise the system fetches them one by one, each with much that lies around it. Announcing
+    costs a call for each block, so it is done only while reads turn out to reach the disk.
     """
 
     _is_cold = True

@@ -45,7 +45,7 @@ class ColumnReaders:
         ]
         return Concat(ranges, self._index.schema)
 
-    def plain(self, key: Key) -> Source:
+    def source_of(self, key: Key) -> Source:
         """A source for any rows of a column. One that all parts store alike needs no conversion."""
         return self._whole if key in self.alike else self.merged
 
@@ -69,7 +69,7 @@ class ColumnReaders:
         by_source: dict[Source, list[Key]] = {}
         for key in keys:
             if key not in table:
-                by_source.setdefault(self.plain(key), []).append(key)
+                by_source.setdefault(self.source_of(key), []).append(key)
         for source, own in by_source.items():
             table |= source.take(rows, own)
         return table

@@ -24,7 +24,7 @@ class Salvage(NamedTuple):
     rows: int
     tail_unknown: bool = False
     digest: str | None = None
-    """That of the whole file, if it is known."""
+    """The digest of the whole file, if its last trailer is still there."""
 
 
 class Format(ABC):

@@ -70,7 +70,7 @@ class Stored(Source):
         return self.arrays.block_reader.index
 
     def check_index(self) -> None:
-        """Raise now what the first read would raise of the manifest."""
+        """Build the index now, so that a fault in the manifest does not wait for the first read."""
         _ = self.arrays
 
     @cached
@@ -89,7 +89,7 @@ class Stored(Source):
         if not len(rows):
             return np.empty((self.schema.columns[key].depth, 0), np.int64)
         try:
-            return self._readers.plain(key).lengths(rows, key)
+            return self._readers.source_of(key).lengths(rows, key)
         except _READ_ERRORS as error:
             self.fail(error)
 
@@ -97,7 +97,7 @@ class Stored(Source):
         if not len(rows) or key not in self.schema.string_columns:
             return super().take_decoded(rows, key)
         try:
-            return self._readers.plain(key).take_decoded(rows, key)
+            return self._readers.source_of(key).take_decoded(rows, key)
         except _READ_ERRORS as error:
             self.fail(error)
 
@@ -105,13 +105,13 @@ class Stored(Source):
         if not len(rows):
             return super().take_padded(rows, key, fill)
         try:
-            return self._readers.plain(key).take_padded(rows, key, fill)
+            return self._readers.source_of(key).take_padded(rows, key, fill)
         except _READ_ERRORS as error:
             self.fail(error)
 
     def take_steps(self, steps: Steps, key: Key) -> Ragged:
         try:
-            return self._readers.plain(key).take_steps(steps, key)
+            return self._readers.source_of(key).take_steps(steps, key)
         except _READ_ERRORS as error:
             self.fail(error)
 
@@ -158,14 +158,16 @@ class Stored(Source):
     def verify(self, meter: Meter) -> None:
         if errors := self.damaged_blocks(meter):
             raise damage.report(self.name, self.arrays, errors)
+        if not self.length:
+            return
         # A faulty writer stores wrong offsets or metadata under right checksums, so read those.
-        for parts in self._readers.merged.children() if self.length else ():
+        for parts in self._readers.merged.children():
             try:
                 self._verify_ragged(parts)
             except _READ_ERRORS as error:
                 self.fail(error)
-
-        for key in self.schema.string_columns.keys() - self._readers.alike if self.length else ():
+        # Strings that some part stores in another type may still fail to convert.
+        for key in self.schema.string_columns.keys() - self._readers.alike:
             deque(stream(self, key), maxlen=0)
 
     def _verify_ragged(self, parts: Source) -> None:

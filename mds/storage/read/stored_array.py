@@ -20,7 +20,8 @@ from mds.storage.read.blocks import BlockReader
 # A read below this size caches its block, since the next such read is likely to be nearby.
 _SMALL_READ = 256 << 10
 # Decoded blocks that one scattered read holds at a time.
-_WINDOW = 16 << 20
+_HELD_BYTES = 16 << 20
+# Blocks of about this size cost more to handle one by one than to copy.
 _SMALL_BLOCK = 4096
 
 
@@ -139,8 +140,8 @@ class StoredArray:
             ]
         )
         target = out.data
-        for window in in_budgets(needed_sizes, _WINDOW):
-            some = needed[window.start : window.stop]
+        for group in in_budgets(needed_sizes, _HELD_BYTES):
+            some = needed[group.start : group.stop]
             decoded = (block.data for block in self.block_reader.cached(self.blocks[some]))
             blocks = dict(zip(some.tolist(), decoded, strict=True))
             first, last = positions.searchsorted([some[0], some[-1] + 1])
@@ -152,7 +153,7 @@ class StoredArray:
         """These blocks end to end, where that costs less than a slice for each span."""
         reader, blocks = self.block_reader, self.blocks[positions]
         total, wanted = int(block_sizes.sum()), int(sizes.sum())
-        is_small = 0 < total <= min(_SMALL_BLOCK * len(blocks), max(_WINDOW, 2 * wanted))
+        is_small = 0 < total <= min(_SMALL_BLOCK * len(blocks), max(_HELD_BYTES, 2 * wanted))
         # Keeping a small block costs about as much as decoding it. That pays if the whole file is
         # kept, or if the block holds other rows, which the next batches may want.
         pays = reader.fits_cache or (total > 2 * wanted and reader.session.holds(block_sizes))
@@ -165,7 +166,7 @@ class StoredArray:
             )
         reader.session.note_wanted(wanted)
         reader.session.warn_of_waste()
-        if 0 < total <= min(_WINDOW, _SMALL_BLOCK * len(sizes)):
+        if 0 < total <= min(_HELD_BYTES, _SMALL_BLOCK * len(sizes)):
             return np.concatenate(reader.cached(blocks))
         return None
 

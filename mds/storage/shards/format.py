@@ -43,10 +43,8 @@ class ShardsFormat(Format):
         for shard in manifest.shards:
             with suppress(CorruptFileError, FormatError, FileNotFoundError):
                 found = salvage(subfolder.child(shard_name(shard.number)).file(), session)
-                is_alike = (found.rows, found.schema) == (
-                    shard.rows,
-                    manifest.schemas[shard.schema],
-                )
+                schema = manifest.schemas[shard.schema]
+                is_alike = found.rows == shard.rows and found.schema == schema
                 if is_alike and found.digest in (None, shard.digest):
                     readable += [(first + start, source) for start, source in found.readable]
             first += shard.rows
@@ -62,7 +60,7 @@ class ShardsFormat(Format):
             raise _unfinished(folder.name)
 
     def without_unfinished(self, found: list[Location], session: Session) -> list[Location]:
-        """It is an error if nothing else is there."""
+        """Drop shards that no manifest names. If they are all that matched, raise."""
         folders = {folder.name: folder for folder in (each.parent() for each in found)}
         stray = {
             name

@@ -105,7 +105,7 @@ def _committed(folder: Location, limits: Limits) -> str | None:
 def new_job(
     folder: Location, encoding: Encoding, sync: bool, limits: Limits, inputs: Iterable[str]
 ) -> Iterator[Job]:
-    """Clear what killed jobs left, except the files `inputs`. On an error, clear its own."""
+    """Delete what killed jobs left, but no subfolder of `inputs`. On an error, delete our own."""
     _require_usable(folder)
     subfolder = folder.child(f"mds-shards-{os.urandom(8).hex()}")
     lock = claims.folder_lock(folder)
@@ -165,7 +165,10 @@ def _remove_ours(subfolder: Location) -> None:
     with suppress(NotADirectoryError):
         entries = subfolder.entries()
         ours = [name for name in entries if _SHARD.fullmatch(name) or _is_scratch(name)]
-        subfolder.remove() if ours == entries else _remove(subfolder, ours)
+        if ours == entries:
+            subfolder.remove()
+        else:
+            _remove(subfolder, ours)
 
 
 def _remove(folder: Location, names: Iterable[str]) -> None:

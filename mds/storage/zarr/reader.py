@@ -97,12 +97,8 @@ class ZarrStore(Stored):
     format = "zarr"
 
     def __init__(self, location: Location, found: FoundRoot, session: Session) -> None:
-        self._location, self.session, self.name, self.access = (
-            location,
-            session,
-            location.name,
-            location.access,
-        )
+        self._location, self.session = location, session
+        self.name, self.access = location.name, location.access
         data = found.data
         with concerning(self.name):
             check_limit(session.limits, "manifest_bytes", len(data), "the size of the manifest")
@@ -113,7 +109,7 @@ class ZarrStore(Stored):
             check_limit(session.limits, "examples", self.length, "the number of examples")
         self.version, self.digest = self._snapshot.root.version, str(self._snapshot.root.checksum)
         self._root_bytes = len(data)
-        _ = self.arrays
+        self.check_index()
 
     def open_blocks(self) -> _ChunkReader:
         manifest, arrays = self._manifest, arrays_of(self.schema)
@@ -150,10 +146,8 @@ class ZarrStore(Stored):
         """Check an entry, and say how many of the array's bytes each chunk holds."""
         is_text, text_bytes = chunking.column.dtype.kind == "T", entry.text_bytes or []
         if is_text:
-            full, chunks = (
-                text.framed_bytes(chunking.strings, max(text_bytes, default=0)),
-                len(text_bytes),
-            )
+            full = text.framed_bytes(chunking.strings, max(text_bytes, default=0))
+            chunks = len(text_bytes)
         else:
             full, size = chunking.chunk_bytes, entry.count * chunking.column.item_bytes
             chunks = ceil_divide(size, max(1, full))
@@ -273,9 +267,8 @@ class _ChunkReader(BlockReader):
             return False
         digest = xxhash.xxh3_64(out.data)
         digest.update(crc)
-        return len(crc) == CRC_SIZE and digest.intdigest() == self.index.blocks.checksums.item(
-            block
-        )
+        expected: int = self.index.blocks.checksums.item(block)
+        return len(crc) == CRC_SIZE and digest.intdigest() == expected
 
     def check_unchanged(self) -> None:
         self._snapshot.check_unchanged()

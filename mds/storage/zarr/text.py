@@ -20,7 +20,8 @@ from mds.storage.layout.index import ArrayId
 from mds.storage.layout.limits import Limits
 
 _NUMBER_BYTES = 4
-# Every chunk has as many rows, so one of long rows may be this many times the usual size.
+# All chunks of an array have equally many rows. One of long rows may be at most this many times
+# the usual size.
 _MOST_EXCESS = 256
 
 

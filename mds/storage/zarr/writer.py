@@ -63,10 +63,8 @@ def _write_array(
         chunking = Chunking(path, as_text, rows)
         chunks = text.chunks(run.portions, max(1, chunking.strings), key)
     else:
-        count, rows = (
-            run.count,
-            max(1, min(run.count, CHUNK_BYTES // max(1, run.column.item_bytes))),
-        )
+        count = run.count
+        rows = max(1, min(count, CHUNK_BYTES // max(1, run.column.item_bytes)))
         chunking = Chunking(path, run.column, rows)
         chunks = _chunks(run, chunking.chunk_bytes)
     is_by_example = not (schema.column(key) if as_text else schema.columns[key]).depth
@@ -131,7 +129,7 @@ def _data_type(dtype: DType) -> tuple[object, object]:
 
 
 def _array_document(chunking: Chunking, count: int, is_by_example: bool, codec: Codec) -> bytes:
-    """Not by zarr-python, which needs threads that Python does not start at shutdown."""
+    """An array's zarr.json. zarr-python is not used, as its threads cannot start at shutdown."""
     dtype, shape = _portable(chunking.column.dtype), chunking.column.shape
     data_type, to_bytes = _data_type(dtype)
     document = {

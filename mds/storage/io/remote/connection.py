@@ -79,7 +79,7 @@ class Connection:
             if self._url.link.startswith(("s3://", "s3a://")):
                 import_extra("s3fs", "s3")
             if self._url.is_web:
-                driver = web.driver(self._options)
+                driver = web.new_driver(self._options)
             else:
                 driver, _ = fsspec.url_to_fs(self._url.in_full, **self._options)
             self._drivers[os.getpid()] = driver

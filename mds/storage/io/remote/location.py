@@ -179,7 +179,9 @@ class RemoteLocation(Location):
         )
 
     def make_folder(self, sync: bool) -> None:
-        self.call(lambda driver, path: _holds_back(driver) or driver.makedirs(path, exist_ok=True))
+        self.call(
+            lambda driver, path: _is_object_store(driver) or driver.makedirs(path, exist_ok=True)
+        )
 
     def put(self, pieces: Sequence[Buffer], sync: bool) -> None:
         self.parent().make_folder(sync)
@@ -195,7 +197,8 @@ class RemoteLocation(Location):
 
     @contextmanager
     def replacing(self, sync: bool) -> Iterator[Sink]:
-        upload = (HeldUpload if self.call(lambda d, _: _holds_back(d)) else RenamedUpload)(self)
+        is_held = self.call(lambda driver, _: _is_object_store(driver))
+        upload = HeldUpload(self) if is_held else RenamedUpload(self)
         try:
             upload.open()
             yield upload
@@ -219,10 +222,10 @@ class WebLocation(RemoteLocation):
     def exists(self) -> bool:
         try:
             self._remote_file().read(0, 1)
-        except OSError as error:
-            if not isinstance(error, FileNotFoundError | IsADirectoryError):
-                raise
-            return isinstance(error, IsADirectoryError)
+        except FileNotFoundError:
+            return False
+        except IsADirectoryError:
+            return True
         return True
 
     def _remote_file(self) -> RemoteFile:
@@ -242,8 +245,8 @@ class WebLocation(RemoteLocation):
 _NO_FILE = (*MISSING, IsADirectoryError)
 
 
-def _holds_back(driver: Any) -> bool:
-    """Whether it is an object store: it has no folders, and a file appears when it is complete."""
+def _is_object_store(driver: Any) -> bool:
+    """Such a store has no folders, and a file appears in it only when it is complete."""
     return is_asynchronous(driver) or "hf" in protocols_of(driver)
 
 
@@ -269,7 +272,7 @@ def _remove(driver: Any, path: str) -> None:
     found = driver.find(path, withdirs=True, detail=True)
     folders = {name for name in found if found[name].get("type") == "directory"}
     names = found.keys() - folders
-    if _holds_back(driver):
+    if _is_object_store(driver):
         if plain := [name for name in names if not is_pattern(name)]:
             driver.rm(plain)  # Many at a time.
         run_all(driver.rm_file, filter(is_pattern, names), NETWORK_THREADS)

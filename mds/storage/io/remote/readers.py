@@ -136,13 +136,13 @@ class WebFile(RemoteFile):
     def _fetch(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
         if self._copy is None:
             url = self._url.in_full
-            pieces = self._call(lambda driver, _: web.read_spans(driver, url, spans))
-            self._last_size = pieces[0].file_size
-            for piece in pieces:
-                if piece.whole:
-                    self._keep(piece.whole)
+            answers = self._call(lambda driver, _: web.read_spans(driver, url, spans))
+            self._last_size = answers[0].file_size
+            for answer in answers:
+                if answer.whole:
+                    self._keep(answer.whole)
             if self._copy is None:
-                return [piece.data for piece in pieces]
+                return [answer.data for answer in answers]
         return [self._copy.read(*span) for span in spans]
 
     def _keep(self, path: str) -> None:

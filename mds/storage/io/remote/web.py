@@ -19,11 +19,11 @@ FIRST_WAIT_SECONDS = 0.25
 # No wait is longer, whatever a server's Retry-After asks for.
 _LONGEST_WAIT_SECONDS = 8
 _SILENCE_SECONDS = 60
-_PASSING = {408, 429, 500, 502, 503, 504}
+_TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 _REQUESTS_AT_ONCE = 16
 
 
-class Piece(NamedTuple):
+class Answer(NamedTuple):
     """The answer to a request for a span."""
 
     data: bytes
@@ -39,7 +39,7 @@ class StatusError(OSError):
         self.retry_after = int(asked) if asked.isdecimal() else 0
 
 
-def driver(options: Mapping[str, Any]) -> Any:
+def new_driver(options: Mapping[str, Any]) -> Any:
     import fsspec
 
     timeout = import_extra("aiohttp", "http").ClientTimeout(
@@ -50,36 +50,36 @@ def driver(options: Mapping[str, Any]) -> Any:
     return fsspec.filesystem("http", **{**options, "encoded": True, "client_kwargs": client})
 
 
-def read_spans(files: Any, url: str, spans: Sequence[tuple[int, int]]) -> list[Piece]:
+def read_spans(driver: Any, url: str, spans: Sequence[tuple[int, int]]) -> list[Answer]:
     """At most `size` bytes from each `(offset, size)`. An HTML page is taken for a folder's."""
 
-    async def piece(response: Any) -> Piece:
+    async def answer(response: Any) -> Answer:
         total = response.headers.get("Content-Range", "").rpartition("/")[2]
         size = int(total) if total.isdecimal() else None
         if response.status == 416:
-            return Piece(b"", size)
+            return Answer(b"", size)
         if response.status != 206:
             return await _whole(response)
         data = await response.read()
         if response.headers.get("Content-Range", "").startswith("bytes 0-"):
             _refuse_page(response, data)
-        return Piece(data, size)
+        return Answer(data, size)
 
     ranges = [{"Range": f"bytes={start}-{start + size - 1}"} for start, size in spans]
-    return _get_all(files, [(url, each) for each in ranges], piece)
+    return _get_all(driver, [(url, each) for each in ranges], answer)
 
 
-def read_files(files: Any, urls: Sequence[str]) -> list[bytes | None]:
+def read_files(driver: Any, urls: Sequence[str]) -> list[bytes | None]:
     """Whole files, with None for a missing one. Some servers answer those with their home page."""
 
     async def content(response: Any) -> bytes | None:
         data: bytes = await response.read()
         return None if _is_page(response, data) else data
 
-    return _get_all(files, [(url, {}) for url in urls], content, missing=lambda: None)
+    return _get_all(driver, [(url, {}) for url in urls], content, missing=lambda: None)
 
 
-async def _whole(response: Any) -> Piece:
+async def _whole(response: Any) -> Answer:
     import tempfile
 
     with tempfile.NamedTemporaryFile(prefix="mds-", delete=False) as copy:
@@ -92,7 +92,7 @@ async def _whole(response: Any) -> Piece:
             copy.close()
             os.unlink(copy.name)
             raise
-        return Piece(b"", copy.tell(), copy.name)
+        return Answer(b"", copy.tell(), copy.name)
 
 
 def _is_page(response: Any, start: bytes) -> bool:
@@ -109,7 +109,7 @@ def _raise_missing() -> Any:
 
 
 def _get_all(
-    files: Any,
+    driver: Any,
     requests: Sequence[tuple[str, dict[str, str]]],
     read: Callable[[Any], Awaitable[R]],
     missing: Callable[[], R] = _raise_missing,
@@ -119,9 +119,9 @@ def _get_all(
     from fsspec.asyn import sync
 
     async def get(url: str, headers: dict[str, str]) -> R:
-        headers = {**files.kwargs.get("headers", {}), "Accept-Encoding": "identity", **headers}
-        session, options = await files.set_session(), {**files.kwargs, "headers": headers}
-        async with session.get(files.encode_url(_quoted(url)), **options) as response:
+        headers = {**driver.kwargs.get("headers", {}), "Accept-Encoding": "identity", **headers}
+        session, options = await driver.set_session(), {**driver.kwargs, "headers": headers}
+        async with session.get(driver.encode_url(_quoted(url)), **options) as response:
             if response.status in (404, 410):
                 return missing()
             if response.status >= 300 and response.status != 416:
@@ -143,7 +143,7 @@ def _get_all(
             for task in tasks:  # After one has failed for good, the others need not go on.
                 task.cancel()
 
-    results: list[R] = sync(files.loop, get_all)
+    results: list[R] = sync(driver.loop, get_all)
     return results
 
 
@@ -157,9 +157,9 @@ def _retrying() -> Any:
     import aiohttp
     import tenacity
 
-    def is_passing(error: BaseException) -> bool:
+    def is_transient(error: BaseException) -> bool:
         if isinstance(error, StatusError):
-            return error.status in _PASSING
+            return error.status in _TRANSIENT_STATUSES
         is_dropped = isinstance(error, aiohttp.ClientConnectionError | aiohttp.ClientPayloadError)
         return is_dropped and not isinstance(error, aiohttp.ClientSSLError)
 
@@ -169,5 +169,5 @@ def _retrying() -> Any:
         asked = getattr(state.outcome.exception(), "retry_after", 0)
         return min(max(backoff(state), asked), _LONGEST_WAIT_SECONDS)
 
-    stop, retry = tenacity.stop_after_attempt(TRIES), tenacity.retry_if_exception(is_passing)
+    stop, retry = tenacity.stop_after_attempt(TRIES), tenacity.retry_if_exception(is_transient)
     return tenacity.AsyncRetrying(stop=stop, wait=wait, retry=retry, reraise=True)

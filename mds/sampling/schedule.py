@@ -55,7 +55,7 @@ class Schedule:
 
     @property
     def _share(self) -> range:
-        """This rank's positions in an epoch's order. They are adjacent, so ranks share few blocks."""
+        """This rank's positions in an epoch's order. Being adjacent, they touch few blocks."""
         start, stop = (n * self.length // self.world_size for n in (self.rank, self.rank + 1))
         if self.last == "drop":
             whole = self.length // self.world_size // self.batch_size

@@ -16,6 +16,7 @@ from mds.storage.binary.growing import GrowingFile
 from mds.storage.io.local import naming_os_errors
 from mds.storage.io.targets import PathLike
 from mds.storage.layout.codecs import BlockBytes, Compression, to_encoding
+from mds.storage.layout.padding import PaddingWatch
 from mds.storage.save import appendable_path
 
 # What a call meets when it goes on after a signal handler has closed the file.
@@ -56,6 +57,7 @@ class Writer:
         encoding = to_encoding(compression, block_bytes)
         self._file = GrowingFile(self._path, encoding, replace=mode == "w", sync=sync)
         self._lock, self._process = Lock(), os.getpid()
+        self._padding = None if compression else PaddingWatch()
         try:
             with naming_os_errors(self._path):
                 self._file.open()
@@ -112,6 +114,8 @@ class Writer:
             raise
         if self._file.committed_rows != rows:
             self._require_open()  # A handler may have closed it just before these rows came in.
+        if self._padding:
+            self._padding.note(source)
 
     def _set_attrs(self, attrs: Mapping[str, Any] | None) -> None:
         self._require_open()

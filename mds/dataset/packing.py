@@ -1,4 +1,4 @@
-"""Sequences side by side, for recurrent layers that take data and clip inputs."""
+"""Time-major batches for recurrent layers. Packing for language models is `PackedRows`."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -57,6 +57,8 @@ def pack(
     ignore_label: float | bool | str = -1,
 ) -> Packed:
     """Lay a batch out for a recurrent layer such as Caffe's LSTM.
+
+    To pack documents into full rows for a language model, use `ds.packed` instead.
 
     Args:
         feature: A field that is ragged or has a `time_axis`.

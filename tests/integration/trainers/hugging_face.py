@@ -67,7 +67,7 @@ def with_feed(name):
     return recipe["FeedTrainer"](feed, Noting(), arguments(name, ignore_data_skip=True))
 
 
-blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)
+blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.DOTALL)
 exec(next(block for block in blocks if "class FeedTrainer" in block), recipe := {"mds": mds})
 for make in (with_examples, with_feed):
     seen = []

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from enum import StrEnum
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -32,10 +33,13 @@ class Split(StrEnum):
     test = "test"
 
 
-def _import(read: Callable[[], MultiDataSet], inputs: Iterable[str | None], out: SetOutput) -> None:
+def _import(
+    read: Callable[..., MultiDataSet], inputs: Iterable[str | None], out: SetOutput
+) -> None:
+    """`read` is a reader with all its arguments but `progress`."""
     out.require_apart_from(inputs)
-    with terminal.progress("reading"):
-        dataset = read()
+    with terminal.progress("reading") as progress:
+        dataset = read(progress=progress)
     out.save(dataset)
     out.tell_written(len(dataset))
 
@@ -53,7 +57,7 @@ def mnist(
     """
     from mds.interop.idx import read_mnist
 
-    _import(lambda: read_mnist(folder, split.value, normalize=normalize), [folder], out)
+    _import(partial(read_mnist, folder, split.value, normalize=normalize), [folder], out)
 
 
 def idx(
@@ -69,7 +73,7 @@ def idx(
     """
     from mds.interop.idx import read_idx
 
-    _import(lambda: read_idx(images, labels, normalize=normalize), [images, labels], out)
+    _import(partial(read_idx, images, labels, normalize=normalize), [images, labels], out)
 
 
 def sequences(
@@ -91,7 +95,7 @@ def sequences(
     from mds.interop.sequences import read_sequences
 
     _import(
-        lambda: read_sequences(path, vocabulary, nested=nested, unknown=unknown),
+        partial(read_sequences, path, vocabulary, nested=nested, unknown=unknown),
         [path, vocabulary],
         out,
     )
@@ -105,7 +109,7 @@ def vectors(paths: Files, out: SetOutput, labels: KeyLabels = None) -> None:
     """
     from mds.interop.vectors import read_vectors
 
-    _import(lambda: read_vectors(paths, labels=labels), [*paths, labels], out)
+    _import(partial(read_vectors, paths, labels=labels), [*paths, labels], out)
 
 
 def kaldi(paths: Files, out: SetOutput, labels: KeyLabels = None) -> None:
@@ -116,7 +120,7 @@ def kaldi(paths: Files, out: SetOutput, labels: KeyLabels = None) -> None:
     """
     from mds.interop.kaldi import read_kaldi
 
-    _import(lambda: read_kaldi(paths, labels=labels), [*paths, labels], out)
+    _import(partial(read_kaldi, paths, labels=labels), [*paths, labels], out)
 
 
 def arrays(
@@ -144,7 +148,8 @@ def arrays(
         return pairs((each if "=" in each else f"{each}={each}" for each in given or ()), option)
 
     _import(
-        lambda: read_arrays(
+        partial(
+            read_arrays,
             path,
             features=by_field(feature, "--feature"),
             labels=by_field(label, "--label"),
@@ -175,7 +180,7 @@ def nd4j(
     from mds.interop.nd4j import read_nd4j
 
     axes = to_time_axis(time_axis) or 2
-    _import(lambda: read_nd4j(path, time_axis=axes, only=only or None), [path], out)
+    _import(partial(read_nd4j, path, time_axis=axes, only=only or None), [path], out)
 
 
 def table(

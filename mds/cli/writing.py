@@ -186,8 +186,8 @@ def convert(
     elif format == OutputFormat.nd4j:
         from mds.interop.nd4j import write_nd4j
 
-        with terminal.progress("writing"), out.location.replacing(sync=True) as sink:
-            write_nd4j(dataset, sink)  # type: ignore[arg-type]
+        with terminal.progress("writing") as progress, out.location.replacing(sync=True) as sink:
+            write_nd4j(dataset, sink, progress=progress)  # type: ignore[arg-type]
     else:
         out.save(dataset, format=format.value)
     out.tell_written(len(dataset))

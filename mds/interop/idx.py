@@ -9,7 +9,9 @@ import numpy as np
 from mds.core.arguments import checked
 from mds.core.dtypes import BYTE, Array, dtype_name
 from mds.core.errors import CorruptFileError, FormatError, LimitError, SchemaError
+from mds.core.progress import Progress
 from mds.dataset.sets import MultiDataSet
+from mds.interop.metering import CallMeter, file_meter
 from mds.interop.paths import local_path
 from mds.interop.streams import FETCH_AGAIN, open_bytes, read_array, require_end
 from mds.storage.io.targets import PathLike
@@ -21,15 +23,22 @@ _PREFIXES = {"train": "train", "test": "t10k", "t10k": "t10k"}
 
 @checked
 def read_idx(
-    images: PathLike, labels: PathLike | None = None, *, normalize: bool = False
+    images: PathLike,
+    labels: PathLike | None = None,
+    *,
+    normalize: bool = False,
+    progress: Progress | None = None,
 ) -> MultiDataSet:
     """Read IDX files (plain, gzip or xz) as the feature `image` and the label `label`.
 
     Args:
         normalize: Turn uint8 images into float32 in 0..1.
+        progress: Called with the bytes of the files that are read, and their bytes in all.
     """
-    image = _read(local_path(images))
-    label = None if labels is None else _read(local_path(labels))
+    image_file, label_file = local_path(images), None if labels is None else local_path(labels)
+    with file_meter(progress, [image_file, label_file]) as meter:
+        image = _read(image_file, meter)
+        label = None if label_file is None else _read(label_file, meter)
     if label is not None and len(label) != len(image):
         raise SchemaError(
             f"{images} has {len(image):,} images, but {labels} has {len(label):,} labels",
@@ -49,13 +58,19 @@ def read_idx(
 
 
 @checked
-def read_mnist(folder: PathLike, split: str = "train", *, normalize: bool = False) -> MultiDataSet:
+def read_mnist(
+    folder: PathLike,
+    split: str = "train",
+    *,
+    normalize: bool = False,
+    progress: Progress | None = None,
+) -> MultiDataSet:
     """Read `"train"` or `"test"` from a folder of MNIST files, or of a set named like them."""
     if split not in _PREFIXES:
         raise SchemaError(f'split must be "train" or "test", found {split!r:.40}')
     images = _find(local_path(folder), f"{_PREFIXES[split]}-images-idx3-ubyte")
     labels = _find(local_path(folder), f"{_PREFIXES[split]}-labels-idx1-ubyte")
-    return read_idx(images, labels, normalize=normalize)
+    return read_idx(images, labels, normalize=normalize, progress=progress)
 
 
 def _find(folder: Path, name: str) -> Path:
@@ -71,8 +86,8 @@ def _find(folder: Path, name: str) -> Path:
     )
 
 
-def _read(path: Path) -> Array:
-    with open_bytes(path) as file:
+def _read(path: Path, meter: CallMeter) -> Array:
+    with open_bytes(path, meter) as file:
         magic = file.read(4)
         if len(magic) < 4 and not any(magic[:2]):
             raise CorruptFileError(f"it is cut short at byte {len(magic)}", FETCH_AGAIN)

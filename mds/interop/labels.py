@@ -16,6 +16,7 @@ from mds.core.ragged import Values
 from mds.dataset.sets import MultiDataSet
 from mds.interop.layouts import is_column_name, warn_of_header
 from mds.interop.lines import open_lines, split_at_ascii_spaces
+from mds.interop.metering import CallMeter
 from mds.interop.paths import local_path
 from mds.storage.io.targets import PathLike
 
@@ -28,10 +29,16 @@ def class_codes(names: Iterable[Name]) -> dict[Name, int]:
     return {name: code for code, name in enumerate(sorted(set(names), key=natural_order))}
 
 
+def labels_file(labels: Labels) -> Path | None:
+    if labels is None or isinstance(labels, Mapping) or labels == "filename":
+        return None
+    return local_path(labels)
+
+
 class KeyedExamples:
     """The key and the class of each example that a reader meets in `paths`."""
 
-    def __init__(self, labels: Labels, paths: list[Path]) -> None:
+    def __init__(self, labels: Labels, paths: list[Path], meter: CallMeter) -> None:
         self._by_file: dict[Path, Name] = {}
         self._by_key: Mapping[str, Name] = {}
         self._source, self._paths = "the labels", paths
@@ -39,8 +46,8 @@ class KeyedExamples:
             self._by_key = labels
         elif labels == "filename":
             self._by_file = {path: _bare_name(path) for path in paths}
-        elif labels is not None:
-            self._by_key, self._source = _read_classes(local_path(labels)), str(labels)
+        elif file := labels_file(labels):
+            self._by_key, self._source = _read_classes(file, meter), str(labels)
             self._warn_of_header()
         self._labelled = labels is not None
         self._codes = class_codes((self._by_file or self._by_key).values())
@@ -94,9 +101,9 @@ def _bare_name(path: Path) -> str:
     return Path(path.name.removesuffix(".gz").removesuffix(".xz")).stem
 
 
-def _read_classes(path: Path) -> dict[str, str]:
+def _read_classes(path: Path, meter: CallMeter) -> dict[str, str]:
     classes: dict[str, str] = {}
-    with open_lines(path) as lines:
+    with open_lines(path, meter) as lines:
         for line in filter(str.strip, lines):
             if len(words := split_at_ascii_spaces(line)) != 2:
                 words = line.split()

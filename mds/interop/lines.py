@@ -12,6 +12,7 @@ import numpy as np
 
 from mds.core.dtypes import cast_exactly
 from mds.core.errors import FormatError, LimitError, MdsError, concerning
+from mds.interop.metering import CallMeter
 from mds.interop.streams import open_bytes
 
 LONGEST_LINE = 1 << 26
@@ -26,9 +27,9 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
-def open_lines(path: Path, *, keeps_bom: bool = False) -> Iterator[Iterator[str]]:
+def open_lines(path: Path, meter: CallMeter, *, keeps_bom: bool = False) -> Iterator[Iterator[str]]:
     """Every line, blank ones too. Errors from the block name the file and the line being read."""
-    with open_bytes(path) as file, lines_of(file, keeps_bom) as lines:
+    with open_bytes(path, meter) as file, lines_of(file, keeps_bom) as lines:
         yield lines
 
 

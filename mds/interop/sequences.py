@@ -2,6 +2,7 @@
 
 import re
 from array import array
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -11,13 +12,15 @@ from mds.core.display import printable
 from mds.core.dtypes import Ints
 from mds.core.errors import FormatError
 from mds.core.field import Field
+from mds.core.progress import Progress
 from mds.core.ragged import nest
 from mds.dataset.sets import MultiDataSet
 from mds.interop.labels import Name, class_codes
 from mds.interop.layouts import SWAP_COLUMNS, LabelledLines
 from mds.interop.lines import is_number, open_lines
+from mds.interop.metering import CallMeter, file_meter
 from mds.interop.paths import local_path, warn_of_empty
-from mds.interop.vocabulary import Vocabulary, Words
+from mds.interop.vocabulary import Vocabulary, Words, vocabulary_file
 from mds.storage.io.targets import PathLike
 
 _MOST_DIGITS = 15  # A float holds these exactly.
@@ -32,6 +35,7 @@ def read_sequences(
     *,
     nested: bool = False,
     unknown: str | int = "drop",
+    progress: Progress | None = None,
 ) -> MultiDataSet:
     """Read lines of `label<TAB>words` as the ragged feature `tokens` and the label `label`.
 
@@ -44,12 +48,18 @@ def read_sequences(
         nested: Blank lines end an example, which is then a sequence of labelled lines.
         unknown: For a word that is not in the vocabulary: `"drop"` it, with one warning for the
             file; raise an `"error"`; or use this word of the vocabulary in its place.
+        progress: Called with the bytes of the files that are read, and their bytes in all.
     """
     path = local_path(path)
-    known, labels, layout = Vocabulary(vocabulary, unknown), _Labels(), LabelledLines()
+    with file_meter(progress, [vocabulary_file(vocabulary), path]) as meter:
+        return _read(path, Vocabulary(vocabulary, unknown, meter), nested, meter)
+
+
+def _read(path: Path, known: Vocabulary, nested: bool, meter: CallMeter) -> MultiDataSet:
+    labels, layout = _Labels(), LabelledLines()
     tokens, line_offsets, example_starts = array("i"), array("q", [0]), array("q")
     after_blank = True
-    with open_lines(path) as lines:
+    with open_lines(path, meter) as lines:
         for line in lines:
             if not line.strip():
                 after_blank = True

@@ -15,23 +15,35 @@ import numpy as np
 from mds.core.display import format_bytes, printable
 from mds.core.dtypes import Array, DType, dtype_name
 from mds.core.errors import CorruptFileError, LimitError, concerning
+from mds.interop.metering import CallMeter, MeteredStream
 from mds.storage.io import syscalls
 
 FETCH_AGAIN = "copy or download it again"
 
 _PIECE_BYTES = 1 << 20
 # Python 3.14's default is 128 KiB, which a `peek` copies. It reads no faster.
-_BUFFER_BYTES = 8 << 10
+BUFFER_BYTES = 8 << 10
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+def open_bytes(
+    path: Path, meter: CallMeter | None, count_every: int = BUFFER_BYTES
+) -> Iterator[io.BufferedReader]:
     """The content of a plain, gzip or xz file. Errors from the block name the file."""
     with (
-        open(path, "rb", _BUFFER_BYTES) as file,
-        unpacked(cast(io.BufferedReader, file), str(path)) as plain,
+        open(path, "rb", BUFFER_BYTES) as file,
+        unpacked(metered(cast(io.BufferedReader, file), meter, count_every), str(path)) as plain,
     ):
         yield plain
+
+
+def metered(
+    file: io.BufferedReader, meter: CallMeter | None, count_every: int = BUFFER_BYTES
+) -> io.BufferedReader:
+    """`file`, advancing the meter as it is read. With no `progress` to call, the file itself."""
+    if meter is None or not meter.progress:
+        return file
+    return io.BufferedReader(MeteredStream(file, meter), count_every)
 
 
 @contextmanager

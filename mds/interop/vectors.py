@@ -13,8 +13,9 @@ import numpy as np
 from mds.core.arguments import checked
 from mds.core.display import counted, printable
 from mds.core.errors import CorruptFileError, FormatError, MdsError, SchemaError, warn, worded
+from mds.core.progress import Progress
 from mds.dataset.sets import MultiDataSet
-from mds.interop.labels import KeyedExamples, Labels
+from mds.interop.labels import KeyedExamples, Labels, labels_file
 from mds.interop.layouts import is_column_name, warn_of_header
 from mds.interop.lines import (
     BOM,
@@ -24,6 +25,7 @@ from mds.interop.lines import (
     parse_floats,
     split_at_ascii_spaces,
 )
+from mds.interop.metering import CallMeter, file_meter
 from mds.interop.paths import expand, warn_of_empty
 from mds.interop.streams import FETCH_AGAIN
 from mds.storage.io.targets import PathLike
@@ -38,7 +40,9 @@ _ONLY_NUMBERS = f"{WRITE_NUMBERS}; remove any header, and join the words of a ke
 
 
 @checked
-def read_vectors(paths: PathLike | Iterable[PathLike], *, labels: Labels = None) -> MultiDataSet:
+def read_vectors(
+    paths: PathLike | Iterable[PathLike], *, labels: Labels = None, progress: Progress | None = None
+) -> MultiDataSet:
     """Read lines of `key v1 v2 ...` or `key [ v1 v2 ... ]` as the float32 feature `vector`.
 
     Each example's metadata is `{"key": key}`. A file may start with the line `count width`, as
@@ -48,11 +52,13 @@ def read_vectors(paths: PathLike | Iterable[PathLike], *, labels: Labels = None)
         paths: A file, a glob, a folder, or a list of them.
         labels: Where `label` gets its classes: a file of `key class` lines, a mapping from key
             to class, or `"filename"` when there is one file for each class.
+        progress: Called with the bytes of the files that are read, and their bytes in all.
     """
     files = expand(paths, in_folder="*")
-    vectors = _Vectors(KeyedExamples(labels, files))
-    for path in files:
-        vectors.read(path)
+    with file_meter(progress, [labels_file(labels), *files]) as meter:
+        vectors = _Vectors(KeyedExamples(labels, files, meter))
+        for path in files:
+            vectors.read(path, meter)
     width = vectors.width
     values = np.frombuffer(vectors.values, FLOAT32).reshape(-1 if width else 0, width)
     return vectors.examples.with_feature("vector", values)
@@ -68,9 +74,9 @@ class _Vectors:
         self.examples, self.values, self.width = examples, array("f"), 0
         self._width_from = ""
 
-    def read(self, path: Path) -> None:
+    def read(self, path: Path, meter: CallMeter) -> None:
         name, count, float_keys, promised = printable(str(path)), 0, 0, None
-        with open_lines(path, keeps_bom=True) as every_line:
+        with open_lines(path, meter, keeps_bom=True) as every_line:
             lines: Iterator[str] = (line for line in every_line if line.lstrip(BOM).strip())
             if not (first := next(lines, "").lstrip(BOM)):
                 warn_of_empty(path)

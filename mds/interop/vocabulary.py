@@ -12,6 +12,7 @@ from mds.core.display import counted, printable
 from mds.core.errors import FormatError, LimitError, SchemaError, warn, worded
 from mds.interop.labels import Name
 from mds.interop.lines import ASCII_SPACES, open_lines, split_at_ascii_spaces
+from mds.interop.metering import CallMeter
 from mds.interop.paths import local_path
 from mds.storage.io.targets import PathLike
 
@@ -21,13 +22,17 @@ _MOST_UNUSED_IDS = 1_000_000
 _DROPPED_SHOWN = 5
 
 
+def vocabulary_file(words: Words) -> Path | None:
+    return local_path(words) if isinstance(words, str | os.PathLike) else None
+
+
 class Vocabulary:
-    def __init__(self, words: Words, unknown: Name) -> None:
+    def __init__(self, words: Words, unknown: Name, meter: CallMeter) -> None:
         self._grows, self._unknown = words is None, unknown
         self._dropped, self._first_dropped = 0, dict[str, None]()
         self._codes: dict[Name, int] = {}
-        if isinstance(words, str | os.PathLike):
-            self._read(local_path(words))
+        if path := vocabulary_file(words):
+            self._read(path, meter)
         elif isinstance(words, Set):
             raise SchemaError("a vocabulary needs an order, but found a set", "pass sorted(words)")
         elif words is not None:
@@ -54,9 +59,9 @@ class Vocabulary:
             )
         self._codes[word] = len(self._codes)
 
-    def _read(self, path: Path) -> None:
+    def _read(self, path: Path, meter: CallMeter) -> None:
         first_blank, shifted = 0, ""
-        with open_lines(path) as lines:
+        with open_lines(path, meter) as lines:
             for number, line in enumerate(lines, 1):
                 # A line of only U+2028, say, is a word in some vocabularies, and holds its id.
                 word = line.strip(ASCII_SPACES) or line.strip(" \t\n")

@@ -463,3 +463,5 @@ def test_only_a_terminal_gets_a_progress_bar(run, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     mds.cli.terminal._console.cache_clear()
     assert re.search("writing.*100%", run("convert a.mds -o c.mds").err)
+    assert re.search("writing.*100%", run("convert a.mds --field audio -o d.nd4j").err)
+    assert re.search("reading[^\n]*100%", run("import nd4j d.nd4j -o e.mds").err)

@@ -1,7 +1,9 @@
 """What the three kinds of container have in common."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import product
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from mds.core.display import printable
 from mds.core.dtypes import TEXT, Array
 from mds.core.errors import CorruptFileError, FormatError, MdsError
+from mds.interop.metering import CallMeter
 from mds.interop.streams import FETCH_AGAIN, claimed_bytes
 
 
@@ -24,7 +27,10 @@ class Found(NamedTuple):
 class Container(Protocol):
     def names(self) -> Iterable[str]: ...
 
-    def read(self, name: str) -> Found | None: ...
+    def size(self, name: str) -> int:
+        """The bytes by which reading this array advances the meter."""
+
+    def read(self, name: str, meter: CallMeter) -> Found | None: ...
 
     def close(self) -> None: ...
 
@@ -54,6 +60,36 @@ def unsupported(error: Exception) -> FormatError:
 
 def _words_of(error: Exception) -> str:
     return f"{printable(str(error) or type(error).__name__):.300}"
+
+
+def nominal_bytes(array: Any) -> int:
+    """Of an HDF5 or Zarr array. An item of variable length counts only as a reference to it."""
+    return int(math.prod(array.shape) * array.dtype.itemsize)
+
+
+def read_whole(array: Any, meter: CallMeter) -> Array:
+    """`array[...]` of an HDF5 or Zarr array. To show progress, it is read in pieces."""
+    if not meter.progress or nominal_bytes(array) <= meter.piece_bytes:
+        values = np.asarray(array[...])
+        meter.advance(nominal_bytes(array))
+        return values
+    shape, item_bytes = array.shape, array.dtype.itemsize
+    # A piece is made of whole chunks, so that none is decoded twice. Its last axes grow first.
+    edges = list(array.chunks or [1] * len(shape))
+    for axis in reversed(range(len(shape))):
+        times = max(1, meter.piece_bytes // (math.prod(edges) * item_bytes))
+        edges[axis] = min(shape[axis], edges[axis] * times)
+    slices = (
+        [slice(start, start + edge) for start in range(0, size, edge)]
+        for size, edge in zip(shape, edges, strict=True)
+    )
+    for number, where in enumerate(product(*slices)):
+        piece = np.asarray(array[where])
+        if not number:  # An HDF5 array dtype adds axes to the piece.
+            values = np.empty(shape + piece.shape[len(shape) :], piece.dtype)
+        values[where] = piece
+        meter.advance(math.prod(piece.shape[: len(shape)]) * item_bytes)
+    return values
 
 
 def fixed_width(texts: Array) -> Array:

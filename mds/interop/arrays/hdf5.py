@@ -13,8 +13,9 @@ from mds.core.errors import FormatError, LockedError, SchemaError, import_extra
 from mds.core.ragged import Values, nest
 from mds.core.rows import offsets_of
 from mds.interop.arrays import matlab
-from mds.interop.arrays.container import Found, fixed_width, unsupported
+from mds.interop.arrays.container import Found, fixed_width, nominal_bytes, read_whole, unsupported
 from mds.interop.arrays.packed import AMBIGUOUS_FILL
+from mds.interop.metering import CallMeter
 from mds.interop.streams import claimed_bytes
 
 _MOST_SOFT_LINKS = 16  # As in the HDF5 library.
@@ -46,7 +47,12 @@ class Hdf5:
         names = [name for name in names if not str(name).startswith(_MATLAB_INTERNALS)]
         return [name for name in names if isinstance(self._file[name], self._h5py.Dataset)]
 
-    def read(self, name: str) -> Found | None:
+    def size(self, name: str) -> int:
+        dataset = self._find(name)
+        # Even the shape of a virtual dataset may come from other files.
+        return 0 if dataset.is_virtual else nominal_bytes(dataset)
+
+    def read(self, name: str, meter: CallMeter) -> Found | None:
         if (dataset := self._find(name)) is None:
             return None
         attributes = _attributes(dataset)
@@ -60,7 +66,7 @@ class Hdf5:
         if matlab.OCTAVE in dataset.parent.attrs:
             attributes[matlab.OCTAVE] = True
         try:
-            values = self._values(dataset, attributes)
+            values = self._values(dataset, attributes, meter)
         except OSError:
             self._require_filters(dataset)
             raise
@@ -71,7 +77,7 @@ class Hdf5:
             attributes[AMBIGUOUS_FILL] = fill  # Loud audio, for one, reaches it.
         return Found(values, _absent(dataset), attributes)
 
-    def _values(self, dataset: Any, attributes: dict[str, Any]) -> Values:
+    def _values(self, dataset: Any, attributes: dict[str, Any], meter: CallMeter) -> Values:
         try:
             dtype = dataset.dtype.base  # h5py gives the axes of an array dtype after the dataset's.
         except (TypeError, ValueError) as error:
@@ -81,16 +87,16 @@ class Hdf5:
         if self._h5py.check_ref_dtype(dtype):
             raise FormatError("it holds references to other arrays", "name those instead")
         if (text := self._h5py.check_string_dtype(dtype)) and text.length is None:
-            return fixed_width(_decoded(dataset[...]))
+            return fixed_width(_decoded(read_whole(dataset, meter)))
         if (item := self._h5py.check_vlen_dtype(dtype)) is not None:
             if attributes.get("PSEUDOATOM"):
                 raise FormatError("it holds PyTables' pickles or text", "read it with PyTables")
-            return _ragged(dataset[...], item)
+            return _ragged(read_whole(dataset, meter), item)
         if matlab.CLASS in attributes and dtype.names == ("real", "imag"):
-            return np.asarray(dataset[...])
+            return read_whole(dataset, meter)
         require_storable(dtype)
         # By its name, the dtype comes without the notes that h5py attaches to it.
-        return np.asarray(dataset[...].view(np.dtype(dtype.str)))
+        return np.asarray(read_whole(dataset, meter).view(np.dtype(dtype.str)))
 
     def _require_filters(self, dataset: Any) -> None:
         options = dataset.id.get_create_plist()

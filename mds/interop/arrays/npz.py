@@ -10,7 +10,8 @@ from numpy.lib import format as npy
 from mds.core.dtypes import require_storable
 from mds.core.errors import FormatError
 from mds.interop.arrays.container import Found
-from mds.interop.streams import read_array, require_end
+from mds.interop.metering import CallMeter
+from mds.interop.streams import metered, read_array, require_end
 
 _ENCRYPTED = 1
 
@@ -22,14 +23,18 @@ class Npz:
     def names(self) -> list[str]:
         return [name.removesuffix(".npy") for name in self._zip.namelist() if name.endswith(".npy")]
 
-    def read(self, name: str) -> Found | None:
+    def size(self, name: str) -> int:
+        return self._zip.getinfo(f"{name}.npy").file_size
+
+    def read(self, name: str, meter: CallMeter) -> Found | None:
         try:
             member = self._zip.getinfo(f"{name}.npy")
         except KeyError:
             return None
         if member.flag_bits & _ENCRYPTED:
             raise FormatError("it is encrypted", "unpack it, and zip it without a password")
-        with cast(io.BufferedIOBase, self._zip.open(member)) as file:
+        with cast(io.BufferedReader, self._zip.open(member)) as unzipped:
+            file = metered(unzipped, meter)
             is_first_version = npy.read_magic(file) == (1, 0)
             header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
             shape, is_fortran, dtype = header(file)

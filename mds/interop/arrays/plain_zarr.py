@@ -13,8 +13,9 @@ import numpy as np
 
 from mds.core.dtypes import require_storable
 from mds.core.errors import CorruptFileError, FormatError, LimitError, SchemaError
-from mds.interop.arrays.container import Found, fixed_width, unsupported
+from mds.interop.arrays.container import Found, fixed_width, nominal_bytes, read_whole, unsupported
 from mds.interop.arrays.packed import AMBIGUOUS_FILL
+from mds.interop.metering import CallMeter
 from mds.interop.paths import OPEN_IT
 from mds.interop.streams import FETCH_AGAIN, claimed_bytes
 from mds.storage.zarr.manifest import ATTRIBUTE, ROOT
@@ -49,29 +50,16 @@ class PlainZarr:
                 children.clear()
                 yield Path(folder).relative_to(self._path).as_posix()
 
-    def read(self, name: str) -> Found | None:
-        import zarr
+    def size(self, name: str) -> int:
+        found = _array_document(folder := self._folder(name))
+        return nominal_bytes(_open_safely(folder, *found)) if found else 0
 
-        folder = self._path / name.lstrip("/")
+    def read(self, name: str, meter: CallMeter) -> Found | None:
+        folder = self._folder(name)
         if not (found := _array_document(folder)):
             return None
         version, document = found
-        codecs = _codec_names(document)
-        if unsafe := [codec for codec in codecs if codec not in _SAFE_CODECS]:
-            raise FormatError(
-                f"it uses the codec {unsafe[0]!r:.40}, which is not among those known to run no "
-                "code (reading never unpickles)",
-                "write it as numbers or text with a standard codec",
-            )
-        if (grid := document.get("chunk_grid", {}).get("name", "regular")) != "regular":
-            raise FormatError(
-                f"its chunk grid is {grid!r:.40}, and only regular grids are read",
-                "copy it into an array with chunks of one shape",
-            )
-        try:
-            array = zarr.open_array(folder, mode="r", zarr_format=version)
-        except (ValueError, KeyError, TypeError) as error:  # Such as a type that zarr lacks.
-            raise unsupported(error) from error
+        array, codecs = _open_safely(folder, version, document), _codec_names(document)
         is_text = "vlen-utf8" in codecs
         require_storable(array.dtype)
         if not array.shape:
@@ -81,13 +69,36 @@ class PlainZarr:
         absent = _check_chunks(
             array, folder, is_blosc=not array.shards and codecs[-1:] == ["blosc"]
         )
-        values = np.asarray(array[...])
+        values = read_whole(array, meter)
         return Found(
             fixed_width(values) if is_text else values, absent, _attributes(array, document)
         )
 
     def close(self) -> None:
         """Nothing stays open between reads."""
+
+    def _folder(self, name: str) -> Path:
+        return self._path / name.lstrip("/")
+
+
+def _open_safely(folder: Path, version: Literal[2, 3], document: Any) -> Any:
+    import zarr
+
+    if unsafe := [codec for codec in _codec_names(document) if codec not in _SAFE_CODECS]:
+        raise FormatError(
+            f"it uses the codec {unsafe[0]!r:.40}, which is not among those known to run no "
+            "code (reading never unpickles)",
+            "write it as numbers or text with a standard codec",
+        )
+    if (grid := document.get("chunk_grid", {}).get("name", "regular")) != "regular":
+        raise FormatError(
+            f"its chunk grid is {grid!r:.40}, and only regular grids are read",
+            "copy it into an array with chunks of one shape",
+        )
+    try:
+        return zarr.open_array(folder, mode="r", zarr_format=version)
+    except (ValueError, KeyError, TypeError) as error:  # Such as a type that zarr lacks.
+        raise unsupported(error) from error
 
 
 def _attributes(array: Any, document: Any) -> dict[str, Any]:

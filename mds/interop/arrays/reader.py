@@ -1,7 +1,7 @@
 """From the arrays of a container to a set."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -12,6 +12,7 @@ from mds.core.display import printable
 from mds.core.errors import FormatError, SchemaError, concerning, warn, worded
 from mds.core.field import Field, TimeAxis, mask_with_nulls
 from mds.core.foreign import Unpacked
+from mds.core.progress import Progress
 from mds.core.ragged import Ragged
 from mds.dataset.sets import MultiDataSet
 from mds.interop.arrays import matlab, packed
@@ -19,6 +20,7 @@ from mds.interop.arrays.container import Container, Found, decoding
 from mds.interop.arrays.hdf5 import Hdf5
 from mds.interop.arrays.npz import Npz
 from mds.interop.arrays.plain_zarr import PlainZarr
+from mds.interop.metering import CallMeter
 from mds.interop.paths import OPEN_IT, local_path
 from mds.storage.io.targets import PathLike
 
@@ -43,6 +45,7 @@ def read_arrays(
     labels: Choice | None = (),
     masks: Mapping[str, str | None] | None = None,
     time_axis: TimeAxis = None,
+    progress: Progress | None = None,
 ) -> MultiDataSet:
     """Read named arrays from an npz file, an HDF5 file or a plain Zarr folder.
 
@@ -52,6 +55,7 @@ def read_arrays(
         features, labels: An array's name, a list of names, or a dict from field to array.
         masks: A dict from a field's name to the name of the array that masks it.
         time_axis: As in `MultiDataSet`. A per-step mask on a rank-3 array needs it.
+        progress: Called with the uncompressed bytes read, and those of all the chosen arrays.
     """
     path = local_path(path)
     shown = printable(str(path))
@@ -61,11 +65,11 @@ def read_arrays(
         raise SchemaError(
             f"masks must be a dict from fields among {fields} to arrays, found {masks!r:.80}"
         )
-    with concerning(shown), closing(_open(path)) as container:
+    with CallMeter(progress) as meter, concerning(shown), closing(_open(path)) as container:
         if not fields:
             raise SchemaError("no array was chosen", f"{_choices(container)}")
         names = [*features.values(), *labels.values(), *filter(None, masks.values())]
-        arrays = _read_all(container, names, shown)
+        arrays = _read_all(container, list(dict.fromkeys(names)), shown, meter)
 
         def field(name: str, array: str) -> Field:
             mask = masks.get(name)
@@ -112,9 +116,14 @@ def _kind_of_file(path: Path) -> type[Npz | Hdf5]:
     raise FormatError(f"it is not an npz or HDF5 file: byte 0 starts {start!r}", way_out)
 
 
-def _read_all(container: Container, names: list[str], shown: str) -> dict[str, Unpacked]:
+def _read_all(
+    container: Container, names: list[str], shown: str, meter: CallMeter
+) -> dict[str, Unpacked]:
     """Each array, as the conventions of its file mean it."""
-    found = {name: _read(container, name, shown) for name in dict.fromkeys(names)}
+    for name in names if meter.progress else ():
+        with suppress(Exception):  # Reading the array says what is wrong with it.
+            meter.total += container.size(name)
+    found = {name: _read(container, name, shown, meter) for name in names}
     arrays = {}
     for name, (stored, _, attributes) in found.items():
         tell = partial(_warn_of, shown, name)
@@ -141,9 +150,9 @@ def _warn_of(shown: str, name: str, problem: str, remedy: str) -> None:
     warn(f"{shown}: array {name!r} {problem}", remedy)
 
 
-def _read(container: Container, name: str, shown: str) -> Found:
+def _read(container: Container, name: str, shown: str, meter: CallMeter) -> Found:
     with concerning(f"array {name!r}"), decoding():
-        found = container.read(name)
+        found = container.read(name, meter)
     if found is None:
         raise SchemaError(f"there is no array {name!r}", f"{_choices(container)}")
     if found.absent:

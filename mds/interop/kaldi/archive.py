@@ -13,9 +13,12 @@ from mds.core.dtypes import Array
 from mds.core.errors import CorruptFileError, FormatError, MdsError, concerning
 from mds.interop.kaldi.binary import read_binary
 from mds.interop.lines import BOM, FLOAT32, LONGEST_LINE, checked_line, parse_floats
-from mds.interop.streams import FETCH_AGAIN, open_bytes
+from mds.interop.metering import CallMeter
+from mds.interop.streams import BUFFER_BYTES, FETCH_AGAIN, open_bytes
 
 _LONGEST_KEY = 4096
+# Each line of an scp file stands for a whole matrix, so its progress is counted in finer steps.
+_SCP_BYTES = 512
 _CONTROL = re.compile("[\0-\x1f\udc80-\udcff]")
 _KEYLESS = re.compile(rb"\0B|(\xef\xbb\xbf)?\s*\[\s+[-+.0-9]")
 _VALUE = re.compile(
@@ -24,10 +27,14 @@ _VALUE = re.compile(
 _INTEGERS = re.compile(r"(?:[-+]?[0-9]++(?:\s++|$))*+")
 
 
+def is_named_scp(path: Path) -> bool:
+    return ".scp" in path.suffixes
+
+
 @contextmanager
-def open_archive(path: Path) -> Iterator["Archive"]:
+def open_archive(path: Path, meter: CallMeter | None = None) -> Iterator["Archive"]:
     """Errors from the block name the file, and the line or byte that was reached."""
-    with open_bytes(path) as file:
+    with open_bytes(path, meter, _SCP_BYTES if is_named_scp(path) else BUFFER_BYTES) as file:
         archive = Archive(file)
         try:
             yield archive

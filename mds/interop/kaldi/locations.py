@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mds.core.dtypes import Array
 from mds.core.errors import FormatError, MdsError, SchemaError
-from mds.interop.kaldi.archive import open_archive
+from mds.interop.kaldi.archive import is_named_scp, open_archive
 from mds.interop.lines import is_number
 
 _LOCATION = re.compile(r"(.+?)(?::([0-9]{1,13}))?(?:\[([^][]*)\])?")
@@ -18,7 +18,7 @@ _SPARE_ROWS = 3
 
 def is_scp(table: Path, line: str) -> bool:
     """Whether a table says where its values are. `line` is the text after its first key."""
-    if ".scp" in table.suffixes:
+    if is_named_scp(table):
         return True
     return bool(line) and not line.startswith("[") and not is_number(line.split(maxsplit=1)[0])
 

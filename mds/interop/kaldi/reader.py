@@ -2,24 +2,29 @@
 
 from array import array
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 
 from mds.core.arguments import checked
 from mds.core.dtypes import Array, cast_exactly
 from mds.core.errors import SchemaError
+from mds.core.progress import Progress
 from mds.core.ragged import Ragged
 from mds.dataset.sets import MultiDataSet
 from mds.interop.kaldi.archive import open_archive
 from mds.interop.kaldi.locations import fetch, is_scp
-from mds.interop.labels import KeyedExamples, Labels
+from mds.interop.labels import KeyedExamples, Labels, labels_file
 from mds.interop.lines import FLOAT32
+from mds.interop.metering import CallMeter, file_meter
 from mds.interop.paths import expand, warn_of_empty
 from mds.storage.io.targets import PathLike
 
 
 @checked
-def read_kaldi(path: PathLike | Iterable[PathLike], *, labels: Labels = None) -> MultiDataSet:
+def read_kaldi(
+    path: PathLike | Iterable[PathLike], *, labels: Labels = None, progress: Progress | None = None
+) -> MultiDataSet:
     """Read the vectors, matrices or alignments of an ark or scp file as the ragged `feats`.
 
     Each example's metadata is `{"key": key}`. A command in an scp file is refused, never run.
@@ -27,25 +32,30 @@ def read_kaldi(path: PathLike | Iterable[PathLike], *, labels: Labels = None) ->
     Args:
         path: A file, a glob, a folder of `*.ark` files, or a list of them.
         labels: As in `read_vectors`; usually the path of `utt2spk`.
+        progress: Called with the bytes of the files that are read, and their bytes in all.
+            An scp file counts, and the files that it points to do not.
     """
     files = expand(path, in_folder="*.ark")
-    examples, rows = KeyedExamples(labels, files), _Rows()
-    for table in files:
-        with open_archive(table) as archive:
-            is_list = None
-            while (key := archive.next_key()) is not None:
-                value = archive.next_value()
-                if is_list is None:
-                    is_list = isinstance(value, str) and is_scp(table, value)
-                if isinstance(value, str):
-                    value = (
-                        fetch(value, table, archive.where()) if is_list else archive.parse(value)
-                    )
-                rows.add(value)
-                examples.add(key, table)
-        if is_list is None:
-            warn_of_empty(table)
+    with file_meter(progress, [labels_file(labels), *files]) as meter:
+        examples, rows = KeyedExamples(labels, files, meter), _Rows()
+        for table in files:
+            _read_table(table, examples, rows, meter)
     return examples.with_feature("feats", rows.ragged())
+
+
+def _read_table(table: Path, examples: KeyedExamples, rows: "_Rows", meter: CallMeter) -> None:
+    with open_archive(table, meter) as archive:
+        is_list = None
+        while (key := archive.next_key()) is not None:
+            value = archive.next_value()
+            if is_list is None:
+                is_list = isinstance(value, str) and is_scp(table, value)
+            if isinstance(value, str):
+                value = fetch(value, table, archive.where()) if is_list else archive.parse(value)
+            rows.add(value)
+            examples.add(key, table)
+    if is_list is None:
+        warn_of_empty(table)
 
 
 class _Rows:

@@ -59,6 +59,10 @@ class SavedArray:
     def __str__(self) -> str:
         return f"{dtype_name(self.dtype)} {list(self.shape)}"
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def load(self, file: ByteFile) -> Array:
         width = self.dtype.itemsize
         words = np.empty(math.prod(self.shape), f">u{width}")
@@ -111,8 +115,8 @@ def scan_array(scanner: Scanner) -> SavedArray:
             start, f"the strides {list(strides)} do not reach each element of {list(shape)} once"
         )
     array = SavedArray(scanner.offset, parse_dtype(_TYPES[name][0]), shape, strides)
-    scanner.require(count * array.dtype.itemsize)
-    scanner.offset += count * array.dtype.itemsize
+    scanner.require(array.nbytes)
+    scanner.offset += array.nbytes
     return array
 
 

@@ -21,7 +21,9 @@ from mds.core.errors import (
     worded,
 )
 from mds.core.field import TimeAxis
+from mds.core.progress import Progress
 from mds.dataset.sets import MultiDataSet
+from mds.interop.metering import CallMeter, MeteredFile
 from mds.interop.nd4j.arrays import (
     LATER_MODES,
     MODES,
@@ -57,7 +59,11 @@ _PARTS_SHOWN = 20
 
 @checked
 def read_nd4j(
-    source: Target, *, time_axis: TimeAxis = 2, only: Names | None = None
+    source: Target,
+    *,
+    time_axis: TimeAxis = 2,
+    only: Names | None = None,
+    progress: Progress | None = None,
 ) -> MultiDataSet:
     """Read what ND4J's `MultiDataSet.save`, `DataSet.save` or `Nd4j.saveBinary` wrote.
 
@@ -70,9 +76,10 @@ def read_nd4j(
         only: The parts to read, for a file whose parts do not fit one set: fields, masks such
             as `"labels_0_mask"`, `"metadata"` and `"label_names"`. A mask without its field
             becomes a field itself.
+        progress: Called with the bytes read, and those of all the chosen parts.
     """
     file = to_location(source).file()
-    with closing(file), concerning(printable(file.name)):
+    with CallMeter(progress) as meter, closing(file), concerning(printable(file.name)):
         scanner = Scanner(file)
         arrays, lists = _scan(scanner)
         parts = [*arrays, *lists]
@@ -81,8 +88,13 @@ def read_nd4j(
             raise SchemaError(
                 f"only: there is no part {name!r:.40}", f"{_inventory(arrays, lists)}"
             )
+        wanted = {name: array for name, array in arrays.items() if name in chosen}
+        if progress:
+            meter.total = sum(array.nbytes for array in wanted.values())
+            meter.total += 0 if chosen.isdisjoint(lists) else scanner.left
+            scanner.file = MeteredFile(file, meter)
         items = _read_lists(scanner, lists, chosen)
-        loaded = {name: array.load(file) for name, array in arrays.items() if name in chosen}
+        loaded = {name: array.load(scanner.file) for name, array in wanted.items()}
         try:
             return _to_set(loaded, items, time_axis, lone_masks=only is not None)
         except SchemaError as error:

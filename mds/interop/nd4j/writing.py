@@ -1,8 +1,10 @@
 """From a set to a file that ND4J's `MultiDataSet.load` reads."""
 
+import math
 import struct
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,12 +12,14 @@ from mds.core import messagepack
 from mds.core.arguments import checked
 from mds.core.dtypes import Array, DType
 from mds.core.errors import concerning, warn
+from mds.core.progress import Progress
 from mds.core.schema import METADATA, FieldSchema, Role, Shape
+from mds.core.sources import streaming
 from mds.core.sources.base import Source
 from mds.core.sources.memory import check_unaltered, read_padded
-from mds.core.sources.streaming import stream
 from mds.core.threads import PORTION_BYTES
 from mds.dataset.sets import DataSet, source_of
+from mds.interop.metering import CallMeter
 from mds.interop.nd4j.arrays import (
     check_holds,
     could_be_placeholder,
@@ -30,6 +34,8 @@ METADATA_MARKER = struct.pack(">i", 1)
 
 _ROLES: tuple[Role, ...] = ("feature", "label")
 _NAMES_SHOWN = 8
+# Metadata is encoded an item at a time, which is slow, so its portions are small.
+_METADATA_BYTES = 256 << 10
 
 
 class _Outgoing(NamedTuple):
@@ -41,7 +47,7 @@ class _Outgoing(NamedTuple):
 
 
 @checked
-def write_nd4j(ds: DataSet, target: Target) -> None:
+def write_nd4j(ds: DataSet, target: Target, *, progress: Progress | None = None) -> None:
     """Write a set, lazy or not, for `MultiDataSet.load` in ND4J 1.0.0-beta4 or later.
 
     Series of rank 3 are written time last, and ragged fields padded. One warning lists all that
@@ -49,6 +55,7 @@ def write_nd4j(ds: DataSet, target: Target) -> None:
 
     Args:
         target: A path or a URL, which is replaced all or nothing, or a binary file object.
+        progress: Called with the bytes of arrays and metadata that are written, and those in all.
     """
     location = to_location(target)
     require_file_name(target)
@@ -57,8 +64,10 @@ def write_nd4j(ds: DataSet, target: Target) -> None:
     plan = _Plan(source_of(ds))
     if plan.changes:
         warn(f"ND4J's format cannot hold all of this set: {plan.summary()}")
-    with location.replacing(sync=True) as sink:
-        plan.write(sink)
+    total = plan.total_bytes() if progress else 0
+    with CallMeter(progress, total) as meter, location.replacing(sync=True) as sink:
+        plan.write(sink, meter)
+        meter.finish()  # While cancelling still leaves the old file.
 
 
 class _Plan:
@@ -102,8 +111,8 @@ class _Plan:
         """The field with no ragged axis, its values, and its mask if it has one."""
         source = self._source
         if not field.depth:
-            masks = stream(source, field.mask_key) if field.mask else ()
-            return field, stream(source, field.values_key), masks
+            masks = streaming.stream(source, field.mask_key) if field.mask else ()
+            return field, streaming.stream(source, field.values_key), masks
         self._note("ragged rows are padded and masked", field.name)
         values, mask = read_padded(source, range(source.length), field)
         return field.padded(values, mask), [values], [mask]
@@ -150,7 +159,13 @@ class _Plan:
         portions = (np.broadcast_to(each, (len(each), *(1, *shape)[-2:])) for each in turned)
         return _Outgoing(mask.dtype, (mask.shape[0], *shape), portions)
 
-    def write(self, sink: Sink) -> None:
+    def total_bytes(self) -> int:
+        """Metadata counts by its size in the set, since its size in Java's form is not known."""
+        source, arrays = self._source, chain.from_iterable(self._groups)
+        metadata = streaming.column_bytes(source, METADATA) if source.schema.has_metadata else 0
+        return metadata + sum(math.prod(each.shape) * each.dtype.itemsize for each in arrays)
+
+    def write(self, sink: Sink, meter: CallMeter) -> None:
         source = self._source
         sink.write(struct.pack(">4i", *map(len, self._groups)))
         for group in self._groups:
@@ -159,11 +174,17 @@ class _Plan:
                 for portion in array.portions:
                     for rows in _in_pieces(portion):
                         sink.write(encode_elements(rows))
+                        meter.advance(rows.nbytes)
         if source.schema.has_metadata:
             sink.write(METADATA_MARKER)
-            batches = map(messagepack.decode_items, stream(source, METADATA))
-            for piece in encode_list(source.length, batches):
+            for piece in encode_list(source.length, self._metadata(meter)):
                 sink.write(piece)
+
+    def _metadata(self, meter: CallMeter) -> Iterator[list[Any]]:
+        for rows in streaming.portions(self._source, [METADATA], budget=_METADATA_BYTES):
+            encoded = self._source.take(rows, [METADATA])[METADATA]
+            yield messagepack.decode_items(encoded)
+            meter.advance(encoded.nbytes)
 
 
 def _is_series(field: FieldSchema) -> bool:

@@ -1,12 +1,12 @@
 """From any table to a set, in memory or streamed to a file."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from contextlib import ExitStack, closing
 from typing import Any
 
 from mds.core.arguments import Names, checked, listed
 from mds.core.errors import SchemaError
-from mds.core.progress import Meter, Progress
+from mds.core.progress import Progress
 from mds.core.sources.base import Source
 from mds.core.sources.converted import Converted
 from mds.core.sources.copying import materialize
@@ -15,6 +15,7 @@ from mds.core.sources.merging import merged
 from mds.core.sources.streaming import total_bytes
 from mds.dataset import api
 from mds.dataset.sets import LazyDataSet, MultiDataSet, in_memory
+from mds.interop.metering import CallMeter
 from mds.interop.tables import files, json_lines, objects, rows
 from mds.interop.tables.fields import Converter
 from mds.interop.tables.leaves import BATCH_BYTES, Batch, Choices
@@ -59,10 +60,9 @@ def from_table(
     """
     choices = _choices(labels, classes, ragged, metadata, None)
     destination = optional_destination(out, format, compression, block_bytes, sync, storage_options)
-    batches = objects.batches(table, choices, _scratch(destination))
-    if progress:
-        batches = _counted(batches, Meter(progress, objects.length(table)))
-    return _collected(batches, choices, destination, limits)
+    meter = CallMeter(progress)
+    with meter, closing(objects.batches(table, choices, _scratch(destination), meter)) as batches:
+        return _collected(batches, choices, destination, limits)
 
 
 @checked
@@ -88,20 +88,26 @@ def read_table(
     Args:
         paths: A path, a URL, a glob, a folder or a binary file object; or a list of them.
         fields: Read only these columns, and those that the other arguments name.
+        progress: Called with the bytes of the files that are read, and their bytes in all. JSON
+            Lines count twice: once as they are parsed, and once as they are converted.
     """
     choices = _choices(labels, classes, ragged, metadata, fields)
     destination = optional_destination(out, format, compression, block_bytes, sync, storage_options)
     names: list[Any] = paths if isinstance(paths, list) else [paths]
     found = files.find(to_location(name, storage_options) for name in names)
-    meter = Meter(progress, sum(each.file.size() for each in found) if progress else 0)
-    if found[0].format == "json":
-        groups = chain.from_iterable(json_lines.groups(each, meter) for each in found)
-        batches = rows.batches(groups, choices, _scratch(destination), found[0].name)
-    else:
-        from mds.interop.tables import arrow_files
+    with CallMeter(progress) as meter, ExitStack() as opened:
+        for each in found:
+            opened.callback(each.file.close)
+        meter.total = sum(each.file.size() for each in found) if progress else 0
+        if found[0].format == "json":
+            meter.total *= 2
+            groups = opened.enter_context(closing(json_lines.groups(found, meter)))
+            batches = rows.batches(groups, choices, _scratch(destination), found[0].name, meter)
+        else:
+            from mds.interop.tables import arrow_files
 
-        batches = arrow_files.batches(found, choices, meter)
-    result = _collected(batches, choices, destination, limits)
+            batches = arrow_files.batches(found, choices, meter)
+        result = _collected(opened.enter_context(closing(batches)), choices, destination, limits)
     files.warn_of_partitions(found, choices.seen)
     return result
 
@@ -118,13 +124,6 @@ def _choices(
 
 def _scratch(destination: Destination | None) -> str | None:
     return destination.scratch_folder() if destination else None
-
-
-def _counted(batches: Iterator[Batch], meter: Meter) -> Iterator[Batch]:
-    for batch in batches:
-        yield batch
-        meter.total = max(meter.total, meter.done + batch.length)
-        meter.advance(batch.length)
 
 
 def _collected(

@@ -1,65 +1,80 @@
 """Parquet and Arrow files as one table. Importing this module imports pyarrow."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mds.arrow.export import pa
 from mds.core.errors import CorruptFileError, MdsError
-from mds.core.progress import Meter
 from mds.core.rows import in_budgets, offsets_of
 from mds.core.threads import chain_ahead
+from mds.interop.metering import CallMeter
 from mds.interop.streams import FETCH_AGAIN
 from mds.interop.tables.arrow import Reader
 from mds.interop.tables.files import TableFile
-from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Choices
+from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Batches, Choices
 
 _BUFFER_BYTES = 1 << 20
-# Two stretches are decoded at once, and each this far ahead. Memory grows with both.
+# Two ranges are decoded at once, and each this far ahead. Memory grows with both.
 _BATCHES_AHEAD = 12
-_STRETCH_BYTES = 8 * BATCH_BYTES
+_RANGE_BYTES = 8 * BATCH_BYTES
 _PROBED_ROWS = 64
 
 
-class _Stretch(NamedTuple):
+class _Range(NamedTuple):
     """Consecutive rows of a file, which can be read on their own."""
 
     first_row: int
-    size: int
-    """Its share of the file's bytes."""
-    read: Callable[[list[str]], Iterator[Any]]
-    """Record batches with at least these columns."""
+    read: Callable[[list[str]], Iterator[tuple[Any, float]]]
+    """Record batches with at least these columns, each with its share of the file's bytes."""
 
 
-_Opened: TypeAlias = tuple[Any, int | None, list[_Stretch]]
-"""A file's schema, its number of rows if that is known, and its stretches."""
+class _Contents(NamedTuple):
+    schema: Any
+    length: int | None
+    """Its number of rows, if that is known."""
+    ranges: list[_Range]
 
 
-def batches(files: Sequence[TableFile], choices: Choices, meter: Meter) -> Iterator[Batch]:
-    opened = [(file, *(_parquet if file.format == "parquet" else _ipc)(file)) for file in files]
+def batches(files: Sequence[TableFile], choices: Choices, meter: CallMeter) -> Batches:
+    found = [(file.name, (_parquet if file.format == "parquet" else _ipc)(file)) for file in files]
     # A file with no rows has no say in the types.
-    opened = [each for each in opened if each[2] != 0] or opened[:1]
-    readers = [Reader(schema, choices, file.name, length) for file, schema, length, _ in opened]
+    found = [(name, each) for name, each in found if each.length != 0] or found[:1]
+    readers = [Reader(each.schema, choices, name, each.length) for name, each in found]
     siblings = [reader.no_rows() for reader in readers] if len(readers) > 1 else []
-
-    def stream(reader: Reader, names: list[str], stretch: _Stretch) -> Iterator[Batch | int]:
-        yield from reader.batches(stretch.read(names), stretch.first_row)
-        yield stretch.size
-
     streams = [
-        stream(reader, list(filter(reader.reads, schema.names)), stretch)
-        for reader, (_, schema, _, stretches) in zip(readers, opened, strict=True)
-        for stretch in stretches
+        _sized_batches(reader, list(filter(reader.reads, contents.schema.names)), rows)
+        for reader, (_, contents) in zip(readers, found, strict=True)
+        for rows in contents.ranges
     ]
-    for item in chain_ahead(streams, _BATCHES_AHEAD):
-        if isinstance(item, int):
-            meter.advance(item)
-        else:
-            yield item._replace(siblings=siblings)
+    try:
+        for batch, size in chain_ahead(streams, _BATCHES_AHEAD):
+            yield batch._replace(siblings=siblings)
+            meter.advance(size)
+    finally:
+        for stream in streams:
+            with suppress(ValueError):  # A thread is still stuck in it.
+                stream.close()
     meter.finish()
+
+
+def _sized_batches(
+    reader: Reader, names: list[str], rows: _Range
+) -> Generator[tuple[Batch, int], None, None]:
+    """Each batch with its share of the file's bytes. A large record batch becomes several."""
+    row_bytes = 0.0
+
+    def record_batches() -> Iterator[Any]:
+        nonlocal row_bytes
+        for record_batch, size in rows.read(names):
+            row_bytes = size / max(1, len(record_batch))
+            yield record_batch
+
+    for batch in reader.batches(record_batches(), rows.first_row):
+        yield batch, int(batch.length * row_bytes)
 
 
 @contextmanager
@@ -77,7 +92,7 @@ def _opened(file: TableFile) -> Iterator[Any]:
         raise CorruptFileError(problem, FETCH_AGAIN) from None
 
 
-def _parquet(file: TableFile) -> _Opened:
+def _parquet(file: TableFile) -> _Contents:
     from pyarrow.parquet import ParquetFile
 
     with _opened(file) as source:
@@ -85,12 +100,10 @@ def _parquet(file: TableFile) -> _Opened:
         schema, metadata = parquet.schema_arrow, parquet.metadata
     groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
     sizes = np.array([group.total_byte_size for group in groups], np.int64)
-    starts, scale = (
-        offsets_of([group.num_rows for group in groups]),
-        file.file.size() / max(1, sizes.sum()),
-    )
+    starts = offsets_of([group.num_rows for group in groups])
+    stored_row = file.file.size() / max(1, metadata.num_rows)
 
-    def read(numbers: range, names: list[str]) -> Iterator[Any]:
+    def read(numbers: range, names: list[str]) -> Iterator[tuple[Any, float]]:
         with _opened(file) as source:
             # With these options, memory does not grow with a row group.
             own = ParquetFile(
@@ -105,32 +118,30 @@ def _parquet(file: TableFile) -> _Opened:
             decoded_row = probe.nbytes // len(probe) if probe else 1
             for number in numbers:
                 row = max(1, decoded_row, sizes.item(number) // max(1, groups[number].num_rows))
-                yield from own.iter_batches(
-                    max(1, min(BATCH_BYTES // row, BATCH_ROWS)), [number], names
-                )
+                rows = max(1, min(BATCH_BYTES // row, BATCH_ROWS))
+                for batch in own.iter_batches(rows, [number], names):
+                    yield batch, len(batch) * stored_row
 
-    return (
-        schema,
-        metadata.num_rows,
-        [
-            _Stretch(starts.item(each.start), int(scale * sizes[each].sum()), partial(read, each))
-            for each in list(in_budgets(sizes, _STRETCH_BYTES)) or [range(0)]
-        ],
-    )
+    runs = list(in_budgets(sizes, _RANGE_BYTES)) or [range(0)]
+    ranges = [_Range(starts.item(numbers.start), partial(read, numbers)) for numbers in runs]
+    return _Contents(schema, metadata.num_rows, ranges)
 
 
-def _ipc(file: TableFile) -> _Opened:
+def _ipc(file: TableFile) -> _Contents:
     is_stream = file.format == "arrow stream"
+    size = file.file.size()
     open_reader = pa.ipc.open_stream if is_stream else pa.ipc.open_file
 
-    def read(names: list[str]) -> Iterator[Any]:
+    def read(names: list[str]) -> Iterator[tuple[Any, float]]:
         with _opened(file) as source:
-            own = open_reader(source)
+            own, start = open_reader(source), 0
             for batch in own if is_stream else map(own.get_batch, range(own.num_record_batches)):
                 batch.validate(full=True)  # Nothing else checks the offsets in the file.
-                yield batch
+                end = source.tell() if is_stream else start + size / own.num_record_batches
+                yield batch, end - start
+                start = end
 
     with _opened(file) as source:
         own = open_reader(source)
         is_empty = next(iter(own), None) is None if is_stream else not own.num_record_batches
-        return own.schema, 0 if is_empty else None, [_Stretch(0, file.file.size(), read)]
+        return _Contents(own.schema, 0 if is_empty else None, [_Range(0, read)])

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from mds.core.errors import FormatError, warn, worded
-from mds.core.progress import Meter
 from mds.interop.lines import lines_of
-from mds.interop.streams import unpacked
+from mds.interop.metering import CallMeter
+from mds.interop.streams import metered, unpacked
 from mds.interop.tables.files import TableFile
 from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS
 from mds.interop.tables.rows import Rows
@@ -27,10 +27,15 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _decode = json.JSONDecoder(object_pairs_hook=_object).decode
 
 
-def groups(file: TableFile, meter: Meter) -> Iterator[Rows]:
+def groups(files: list[TableFile], meter: CallMeter) -> Generator[Rows, None, None]:
+    for file in files:
+        yield from _groups(file, meter)
+
+
+def _groups(file: TableFile, meter: CallMeter) -> Iterator[Rows]:
     name = file.name
     dicts, numbers, size, is_first = list[Any](), list[int](), 0, True
-    with unpacked(file.stream(), name) as plain, lines_of(plain) as lines:
+    with unpacked(metered(file.stream(), meter), name) as plain, lines_of(plain) as lines:
         for number, line in enumerate(lines, 1):
             if not line or line.isspace():
                 continue
@@ -43,7 +48,6 @@ def groups(file: TableFile, meter: Meter) -> Iterator[Rows]:
                 dicts, numbers, size = [], [], 0
     if dicts:
         yield Rows(dicts, numbers, "line", name)
-    meter.advance(file.file.size())
     if is_first:
         warn(f"{name} holds no rows; if it should, the job that wrote it failed")
 

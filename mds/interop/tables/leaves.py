@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -238,6 +238,10 @@ class Batch(NamedTuple):
     """The schema of the set that the table was made from."""
     siblings: Sequence[Batch] = ()
     """If the table has several files, a batch of no rows for each."""
+
+
+Batches: TypeAlias = Generator[Batch, None, None]
+"""All of a table. Closing it releases the files and threads that it reads with."""
 
 
 def blaming(work: Callable[[range], T], length: int, place: Callable[[int], str], file: str) -> T:

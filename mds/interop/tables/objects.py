@@ -1,19 +1,31 @@
 """Telling what kind of table an object is."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from mds.core.errors import ArgumentError
 from mds.dataset.sets import DataSet, source_of
+from mds.interop.metering import CallMeter
 from mds.interop.tables import by_column, rows
-from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Choices
+from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Batches, Choices
 
 # Of a Hugging Face set whose size is not known.
 _STREAMED_ROWS = 1000
 
 
-def batches(table: Any, choices: Choices, scratch: str | None) -> Iterator[Batch]:
+def batches(table: Any, choices: Choices, scratch: str | None, meter: CallMeter) -> Batches:
+    """The meter counts rows, and gets its total here."""
+    meter.total = _length(table) if meter.progress else 0
+    if (typed := _by_columns(table, choices)) is not None:
+        return _counted(typed, meter)
+    if isinstance(table, Iterable) and not isinstance(table, str | bytes):
+        return rows.batches(rows.in_groups(table, meter), choices, scratch, "the table", meter)
+    raise _no_table(table, "for files use mds.read_table, and of a polars LazyFrame its collect()")
+
+
+def _by_columns(table: Any, choices: Choices) -> Iterator[Batch] | None:
+    """None if the table has no columns of its own, and so may be an iterable of dicts."""
     pandas, polars, hub = map(sys.modules.get, ("pandas", "polars", "datasets"))
     if pandas and isinstance(table, pandas.DataFrame):
         return by_column.batches(by_column.frame_columns(table), choices)
@@ -29,17 +41,25 @@ def batches(table: Any, choices: Choices, scratch: str | None) -> Iterator[Batch
             return _hub_batches(table, choices)
     elif hasattr(table, "__arrow_c_stream__"):
         return _arrow_batches(table, choices)
-    if isinstance(table, Mapping):
-        return by_column.batches(table, choices)
-    if isinstance(table, Iterable) and not isinstance(table, str | bytes):
-        return rows.batches(rows.in_groups(table), choices, scratch, "the table")
-    raise _no_table(table, "for files use mds.read_table, and of a polars LazyFrame its collect()")
+    return by_column.batches(table, choices) if isinstance(table, Mapping) else None
 
 
-def length(table: Any) -> int:
-    """Its rows, or 0 if it does not tell."""
-    rows = next(iter(table.values()), ()) if isinstance(table, Mapping) else table
-    return len(rows) if isinstance(rows, Sized) else 0
+def _length(table: Any) -> int:
+    """Its rows, or 0 if it cannot tell them without reading them."""
+    if hasattr(type(table), "fetchall"):  # The `len` of a DuckDB query runs the query.
+        return 0
+    try:
+        return len(next(iter(table.values()), ()) if isinstance(table, Mapping) else table)
+    except (TypeError, NotImplementedError):  # A wrapper, such as tqdm, may fail to have one.
+        return 0
+
+
+def _counted(batches: Iterator[Batch], meter: CallMeter) -> Batches:
+    for batch in batches:
+        yield batch
+        meter.total = max(meter.total, meter.done + batch.length)
+        meter.advance(batch.length)
+    meter.finish()
 
 
 def _no_table(table: object, remedy: str) -> ArgumentError:

@@ -5,8 +5,9 @@ from typing import Any
 
 from mds.core.arguments import checked
 from mds.core.errors import SchemaError
-from mds.core.progress import Meter, Progress
+from mds.core.progress import Progress
 from mds.dataset.sets import DataSet, source_of
+from mds.interop.metering import CallMeter
 from mds.storage.io.sinks import Sink
 from mds.storage.io.targets import StorageOptions, Target, require_file_name, to_location
 from mds.storage.layout.codecs import Compression
@@ -25,7 +26,7 @@ def write_parquet(
 ) -> None:
     """Stream a set to a Parquet file, all or nothing. `read_table` makes the set again.
 
-    The options are those of `save`.
+    The options are those of `save`. `progress` counts rows.
     """
     from mds.arrow.export import Export, pa  # isort: skip (it says how to install pyarrow)
     from pyarrow.parquet import ParquetWriter
@@ -40,13 +41,13 @@ def write_parquet(
                 f"Parquet cannot hold {key}, {column}", "leave out what has no values"
             )
     export = Export(source)
-    with location.replacing(sync) as sink:
+    with CallMeter(progress, source.length) as meter, location.replacing(sync) as sink:
         file = _SinkFile(sink)
         try:
             writer = ParquetWriter(
                 file, export.schema, compression=compression or "none", write_page_checksum=True
             )
-            for batch in export.batches(Meter(progress, source.length)):
+            for batch in export.batches(meter):
                 writer.write_batch(batch)
             writer.close()
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

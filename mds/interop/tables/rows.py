@@ -7,7 +7,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from mds.core.errors import SchemaError
-from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Choices, Columns, blaming
+from mds.interop.metering import CallMeter
+from mds.interop.tables.leaves import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    Batch,
+    Batches,
+    Choices,
+    Columns,
+    blaming,
+)
 from mds.interop.tables.values import ValueType
 
 
@@ -23,23 +32,30 @@ class Rows(NamedTuple):
 
 
 def batches(
-    groups: Iterable[Rows], choices: Choices, scratch: str | None, name: str
-) -> Iterator[Batch]:
-    """`scratch` is the folder for the temporary file."""
-    found, count = ValueType((), choices), 0
+    groups: Iterable[Rows], choices: Choices, scratch: str | None, name: str, meter: CallMeter
+) -> Batches:
+    """`scratch` is the folder for the temporary file.
+
+    Making `groups` is the first half of the meter's work, and converting them here is the rest.
+    """
+    found, lengths = ValueType((), choices), []
     with tempfile.SpooledTemporaryFile(4 * BATCH_BYTES, dir=scratch) as spool:
         for rows in groups:
             found = blaming(
                 partial(found.observing, rows.dicts), len(rows.dicts), rows.place, rows.file
             )
             pickle.dump(rows, spool, pickle.HIGHEST_PROTOCOL)
-            count += 1
-        if not count:
+            lengths.append(len(rows.dicts))
+        if not lengths:
             raise SchemaError(f"{name} has no rows, and so no columns", "check what made it")
         spool.seek(0)
-        for _ in range(count):
+        left = sum(lengths)
+        meter.total = meter.total or left
+        for length in lengths:
             rows = pickle.load(spool)
-            yield Batch(len(rows.dicts), partial(_read, found, rows), rows.place, rows.file)
+            yield Batch(length, partial(_read, found, rows), rows.place, rows.file)
+            meter.advance((meter.total - meter.done) * length // left)
+            left -= length
 
 
 def _read(found: ValueType, rows: Rows, chosen: range) -> Columns:
@@ -47,7 +63,7 @@ def _read(found: ValueType, rows: Rows, chosen: range) -> Columns:
     return columns
 
 
-def in_groups(dicts: Iterable[Any]) -> Iterator[Rows]:
+def in_groups(dicts: Iterable[Any], meter: CallMeter) -> Iterator[Rows]:
     """Each row is copied as it comes, since a generator may fill the same dict or array again."""
     copies, size, first = list[Any](), 0, 0
     for number, row in enumerate(dicts):
@@ -63,6 +79,7 @@ def in_groups(dicts: Iterable[Any]) -> Iterator[Rows]:
         size += len(pickled)
         if size >= BATCH_BYTES // 4 or len(copies) == BATCH_ROWS:
             yield Rows(copies, range(first, number + 1), "row", "the table")
+            meter.advance(len(copies) // 2)
             copies, size, first = [], 0, number + 1
     if copies:
         yield Rows(copies, range(first, first + len(copies)), "row", "the table")

@@ -1,0 +1,271 @@
+"""One contract for the `progress` of every call that reads or writes another format."""
+
+import gzip
+import json
+import lzma
+import os
+import struct
+import threading
+from functools import partial
+from itertools import pairwise
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zarr
+
+import mds
+
+ROWS = 4000
+VALUES = np.random.default_rng(0).random((ROWS, 16), np.float32)
+KEYS = [f"k{row}" for row in range(ROWS)]
+TEXTS = [" ".join(map(str, row)) for row in VALUES]
+ARK_HEADER = b"\0BFV \4" + struct.pack("<i", 16)
+CONTENTS = {
+    "idx": struct.pack(">3I", 0xD02, *VALUES.shape) + VALUES.astype(">f4").tobytes(),
+    "sequences": "".join(f"1\t{text}\n" for text in TEXTS).encode(),
+    "vectors": "".join(map("{} {}\n".format, KEYS, TEXTS)).encode(),
+    "kaldi": b"".join(f"k{n} ".encode() + ARK_HEADER + v.tobytes() for n, v in enumerate(VALUES)),
+    "table": "".join(json.dumps({"x": text}) + "\n" for text in TEXTS).encode(),
+}
+PACKERS = {"plain": bytes, "gzip": gzip.compress, "xz": partial(lzma.compress, preset=0)}
+CASES = {}
+"""Each makes its files in the working folder, and returns a call that lacks only `progress`."""
+
+
+def case(make):
+    CASES[make.__name__] = make
+    return make
+
+
+def written(name, content):
+    with open(name, "wb") as file:
+        file.write(content)
+    return name
+
+
+def one_file(kind, pack):
+    return partial(getattr(mds, f"read_{kind}"), written("data", pack(CONTENTS[kind])))
+
+
+for kind in CONTENTS:
+    CASES |= {f"{kind}_{name}": partial(one_file, kind, pack) for name, pack in PACKERS.items()}
+
+
+@case
+def mnist():
+    written("train-images-idx3-ubyte.gz", gzip.compress(CONTENTS["idx"]))
+    written("train-labels-idx1-ubyte", struct.pack(">2I", 0x801, ROWS) + bytes(ROWS))
+    return partial(mds.read_mnist, ".")
+
+
+@case
+def vocabulary():
+    words = written("words", "\n".join(KEYS + TEXTS[0].split()).encode())
+    return partial(mds.read_sequences, written("data", CONTENTS["sequences"]), words, unknown="k0")
+
+
+@case
+def several_files_and_labels():
+    lines = CONTENTS["vectors"].splitlines(keepends=True)
+    paths = [written("a", b"".join(lines[:99])), written("b", gzip.compress(b"".join(lines[99:])))]
+    labels = written("labels", "".join(f"{key} a\n" for key in KEYS).encode())
+    return partial(mds.read_vectors, paths, labels=labels)
+
+
+@case
+def short_scp():
+    written("value", ARK_HEADER + VALUES[0].tobytes())
+    lines = "".join(f"{key} value:0\n" for key in KEYS[:300])
+    return partial(mds.read_kaldi, written("feats.scp", lines.encode()))
+
+
+@case
+def npz():
+    np.savez_compressed("data.npz", x=np.asfortranarray(VALUES), y=np.arange(ROWS))
+    return partial(mds.read_arrays, "data.npz", features="x", labels={"y": "y", "again": "y"})
+
+
+def hdf5(values, **options):
+    with h5py.File("data.h5", "w") as file:
+        file.create_dataset("x", len(values) if "dtype" in options else values.shape, **options)
+        file["x"][...] = values
+    return partial(mds.read_arrays, "data.h5", features="x")
+
+
+def plain_zarr(values, **options):
+    zarr.open_group("data").create_array("x", data=values, **options)
+    return partial(mds.read_arrays, "data", features="x")
+
+
+WORDS = np.array(KEYS * 10, object)
+CASES |= {
+    "hdf5": partial(hdf5, VALUES, data=VALUES.astype(">f4")),
+    "hdf5_one_row": partial(hdf5, VALUES.reshape(1, -1), data=VALUES.reshape(1, -1)),
+    "hdf5_chunks": partial(hdf5, VALUES, data=VALUES, chunks=(ROWS, 3), compression="gzip"),
+    "hdf5_array_dtype": partial(hdf5, VALUES, dtype=np.dtype(("f4", (16,)))),
+    "hdf5_text": partial(hdf5, WORDS, dtype=h5py.string_dtype()),
+    "hdf5_ragged": partial(
+        hdf5,
+        np.array([np.arange(n % 3) for n in range(30_000)], object),
+        dtype=h5py.vlen_dtype(int),
+    ),
+    "zarr": partial(plain_zarr, VALUES, chunks=(300, 7)),
+    "zarr_one_shard": partial(plain_zarr, VALUES, chunks=(500, 16), shards=VALUES.shape),
+    "zarr_text": partial(plain_zarr, WORDS.astype("T"), chunks=(3000,)),
+}
+
+
+def read_nd4j(data, **options):
+    mds.write_nd4j(data, "data.bin")
+    return partial(mds.read_nd4j, "data.bin", **options)
+
+
+def writing(write, data):
+    def call(**options):
+        write(data, "out", **options)
+        with open("out", "rb") as file:
+            return file.read()
+
+    return call
+
+
+def large():
+    return np.zeros((ROWS, 4096), np.uint8)
+
+
+def with_metadata():
+    return mds.MultiDataSet(np.zeros(ROWS, bool), metadata=TEXTS)
+
+
+def arrow_file(open_writer):
+    table = pa.table({"x": pa.FixedSizeListArray.from_arrays(large().ravel(), 4096)})
+    with open_writer("data", table.schema) as writer:
+        writer.write_table(table)
+    return partial(mds.read_table, "data", out="out")
+
+
+CASES |= {
+    "nd4j": lambda: read_nd4j(mds.MultiDataSet(VALUES)),
+    "nd4j_part": lambda: read_nd4j(mds.MultiDataSet(VALUES, large()), only="features_0"),
+    "nd4j_metadata": lambda: read_nd4j(with_metadata()),
+    "write_nd4j": lambda: writing(mds.write_nd4j, mds.MultiDataSet(large())),
+    "write_nd4j_metadata": lambda: writing(mds.write_nd4j, with_metadata()),
+    "write_parquet": lambda: writing(mds.write_parquet, mds.MultiDataSet(large())),
+    "parquet_one_row_group": partial(arrow_file, pq.ParquetWriter),
+    "arrow_one_batch": partial(arrow_file, pa.ipc.new_file),
+    "arrow_stream": partial(arrow_file, pa.ipc.new_stream),
+    "columns": lambda: partial(mds.from_table, {"x": large()}, out="out"),
+    "dicts": lambda: partial(mds.from_table, [{"x": row} for row in large()], out="out"),
+    "generator": lambda: lambda **more: mds.from_table(({"x": row} for row in large()), **more),
+}
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mds.arrow.export._BATCH_BYTES", 4 << 20)
+
+
+def recorded(call):
+    """The result, and the arguments of each call of `progress`."""
+    calls, caller = [], threading.current_thread()
+
+    def progress(done, total):
+        assert threading.current_thread() is caller
+        assert type(done) is type(total) is int
+        calls.append((done, total))
+
+    return call(progress=progress), calls
+
+
+def open_files(folder):
+    """Those in the folder, with or without a name. Only Linux tells."""
+    listing = "/proc/self/fd"
+    numbers = os.listdir(listing) if os.path.isdir(listing) else []
+    paths = (os.path.realpath(f"{listing}/{number}") for number in numbers)
+    return [path for path in paths if path.startswith(str(folder))]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_progress_rises_in_steps_to_one_total(name):
+    call = CASES[name]()
+    result, calls = recorded(call)
+    assert result == call()
+    (total,), counts = {total for _, total in calls}, [done for done, _ in calls]
+    assert counts == sorted(set(counts))
+    assert counts[-1] == total
+    assert max(after - before for before, after in pairwise([0, *counts])) <= 0.6 * total
+    assert len(calls) <= 101
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_what_progress_raises_passes_through_and_leaves_nothing(name, tmp_path):
+    call, inputs = CASES[name](), os.listdir()
+    # Each is of a type that some reader takes for a sign of damage, or rewords.
+    kinds = EOFError, ValueError, OSError, mds.FormatError, StopIteration, KeyboardInterrupt
+    for number, kind in enumerate(kinds):
+        error, left = kind("stop"), [number % 2]
+
+        def cancel(done, total, error=error, left=left, at_end=kind is KeyboardInterrupt):
+            left[0] -= 1
+            if done == total if at_end else left[0] < 0:
+                raise error
+
+        with pytest.raises(kind) as raised:
+            call(progress=cancel)
+        assert raised.value is error
+        assert (error.args, error.__context__) == (("stop",), None)
+        assert not open_files(tmp_path)
+        assert os.listdir() == inputs
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@pytest.mark.parametrize("pack", ["plain", "gzip"])
+@pytest.mark.parametrize("kind", CONTENTS)
+def test_a_pipe_is_read(kind, pack):
+    expected = one_file(kind, PACKERS[pack])()
+    os.mkfifo("pipe")
+    content = PACKERS[pack](CONTENTS[kind])
+    (writer := threading.Thread(target=written, args=("pipe", content), daemon=True)).start()
+    result, calls = recorded(partial(getattr(mds, f"read_{kind}"), "pipe"))
+    writer.join()
+    assert result == expected
+    assert {total for _, total in calls} == {calls[-1][0]}
+
+
+@pytest.mark.parametrize("pack", PACKERS)
+@pytest.mark.parametrize("kind", ["idx", "kaldi"])
+def test_damage_is_described_as_without_progress(kind, pack):
+    call = one_file(kind, lambda content: PACKERS[pack](content)[:-9])
+    with pytest.raises(mds.CorruptFileError) as plain:
+        call()
+    with pytest.raises(mds.CorruptFileError) as metered:
+        recorded(call)
+    assert str(metered.value) == str(plain.value)
+
+
+class Query:
+    """As DuckDB's, which cannot be counted while it is being read."""
+
+    fetchall = None
+
+    def __len__(self):
+        raise RuntimeError("the connection is in use")
+
+    def __arrow_c_stream__(self, requested_schema=None):
+        return pa.table({"x": [1, 2]}).__arrow_c_stream__(requested_schema)
+
+
+class Wrapper(list):
+    """As tqdm around a generator."""
+
+    def __len__(self):
+        return None
+
+
+@pytest.mark.parametrize("table", [Query(), Wrapper([{"x": 1}, {"x": 2}])], ids=["query", "tqdm"])
+def test_a_table_need_not_tell_its_length(table):
+    assert recorded(partial(mds.from_table, table)) == (mds.MultiDataSet({"x": [1, 2]}), [(2, 2)])

@@ -390,3 +390,12 @@ def test_two_levels_of_an_index_with_one_name_are_refused():
     index = pd.MultiIndex.from_arrays([[1], [2]], names=["id", "id"])
     with pytest.raises(mds.SchemaError, match="'id' is used twice"):
         mds.from_table(pd.DataFrame({"x": [3]}, index))
+
+
+@pytest.mark.parametrize("null", [np.ma.masked, np.ma.array(3, mask=True)], ids=["constant", "own"])
+def test_a_masked_value_is_a_null(null):
+    rows = [{"x": null, "m": null}, {"x": np.ma.array(1, mask=False), "m": 2}]
+    expected = MultiDataSet(
+        {"x": Field([0, 1], mask=[False, True])}, metadata=[{"m": None}, {"m": 2}]
+    )
+    assert mds.from_table(rows, metadata="m") == expected

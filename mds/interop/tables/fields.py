@@ -18,6 +18,7 @@ from mds.interop.tables import known_fields, uniting
 from mds.interop.tables.class_codes import ClassCodes
 from mds.interop.tables.known_fields import Typed
 from mds.interop.tables.leaves import Batch, Choices, Leaf, blaming, is_among
+from mds.interop.tables.plain_values import is_masked_value
 
 
 class Converter:
@@ -128,7 +129,7 @@ def _metadata(encoded: Leaf | None, columns: dict[str, list[Any]], rows: int) ->
 
 def _without_arrays(value: Any) -> Any:
     """pandas holds a list as an array. Times stay what they are, and are refused."""
-    if value is np.ma.masked:
+    if is_masked_value(value):
         return None
     if isinstance(value, np.ndarray) and value.ndim:
         return list(map(_without_arrays, value))

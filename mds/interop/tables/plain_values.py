@@ -23,7 +23,7 @@ DTYPES = {
     str: TEXT,
     bytes: BYTES,
 }
-_NULLS = [("pandas", "NA"), ("pandas", "NaT"), ("numpy.ma", "masked")]
+_NULLS = [("pandas", "NA"), ("pandas", "NaT")]
 _PLAIN = {*DTYPES, list, dict, NoneType}
 
 
@@ -32,6 +32,11 @@ def normalized(values: list[Any]) -> tuple[list[Any], set[type]]:
         values = [value if type(value) in _PLAIN else _plain(value) for value in values]
         types = set(map(type, values))
     return values, types
+
+
+def is_masked_value(value: Any) -> bool:
+    """Whether it is `np.ma.masked`, or another array of no axes whose one value is masked."""
+    return isinstance(value, np.ma.MaskedArray) and not value.ndim and bool(np.ma.is_masked(value))
 
 
 def _plain(value: Any) -> Any:
@@ -49,6 +54,8 @@ def _plain(value: Any) -> Any:
             return convert(value)
     if isinstance(value, ragged.Ragged) or getattr(value, "dtype", None) == BYTES:
         return list(value)
+    if is_masked_value(value):
+        return None
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         return to_array(value) if np.ndim(value) else _plain(np.asarray(value)[()])
     raise SchemaError(

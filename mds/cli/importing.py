@@ -8,9 +8,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from mds.cli import terminal
-from mds.cli.options import TimeAxes, pairs, to_storage_options, to_time_axis
+from mds.cli.options import TimeAxes, pairs, to_time_axis
 from mds.cli.outputs import SetOutput
 from mds.dataset.sets import MultiDataSet
+from mds.storage.io.targets import to_location
 
 File = Annotated[str, Argument(metavar="FILE", help="The file to read.")]
 Files = Annotated[list[str], Argument(metavar="FILE...", help="Files, folders or patterns.")]
@@ -177,10 +178,10 @@ def nd4j(
     Example:
       mds import nd4j train.bin -o train.mds
     """
-    from mds.interop.nd4j import read_nd4j
+    from mds.interop.nd4j.reading import read_location
 
-    axes = to_time_axis(time_axis) or 2
-    _import(partial(read_nd4j, path, time_axis=axes, only=only or None), [path], out)
+    location, axes = to_location(path, out.storage_options), to_time_axis(time_axis or ["2"])
+    _import(partial(read_location, location, axes, only or None), [path], out)
 
 
 def table(
@@ -213,7 +214,7 @@ def table(
             ragged=ragged or (),
             metadata=metadata or (),
             out=out.output,
-            storage_options=to_storage_options(out.storage_option),
+            storage_options=out.storage_options,
             progress=progress,
             **out.options(),
         )

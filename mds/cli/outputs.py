@@ -55,9 +55,13 @@ class Output:
     def name(self) -> str:
         return shown(self.output)
 
+    @property
+    def storage_options(self) -> dict[str, Any]:
+        return to_storage_options(self.storage_option)
+
     @cached
     def location(self) -> Location:
-        return to_location(self.output, to_storage_options(self.storage_option))
+        return to_location(self.output, self.storage_options)
 
     @cached
     def is_stream(self) -> bool:
@@ -73,9 +77,8 @@ class Output:
         return os.path.splitext(self.location.base_name)[1].lower()
 
     def require_apart_from(self, inputs: Iterable[str | None]) -> None:
-        options = to_storage_options(self.storage_option)
         for name in filter(None, inputs if self.is_taken else ()):
-            if to_location(name, options).resolved() == self.location.resolved():
+            if to_location(name, self.storage_options).resolved() == self.location.resolved():
                 raise BadParameter(
                     f"{self.name} is also an input; write to another path", param_hint="--output"
                 )
@@ -125,7 +128,7 @@ class SetOutput(Output):
     @contextmanager
     def staged(self, dataset: DataSet, *, format: Any = None) -> Iterator[None]:
         """Write `dataset` now, and let it appear only if the block ends well."""
-        options = to_storage_options(self.storage_option)
+        options = self.storage_options
         with self.clearing_up(), ExitStack() as staged:
             with terminal.progress("writing") as progress:
                 destination = Destination(

@@ -11,7 +11,7 @@ from typer import Argument, BadParameter, Exit, Option
 from mds.cli import terminal
 from mds.cli.failures import FAILURE
 from mds.cli.inspecting import file_names
-from mds.cli.options import Inputs, Merging, Reading, Seed, Sources, to_storage_options
+from mds.cli.options import Inputs, Merging, Reading, Seed, Sources
 from mds.cli.outputs import (
     BlockBytes,
     Compression,
@@ -22,7 +22,7 @@ from mds.cli.outputs import (
 )
 from mds.core.display import counted
 from mds.dataset import api
-from mds.dataset.sets import LazyDataSet
+from mds.dataset.sets import LazyDataSet, source_of
 from mds.sampling.orders import to_seed
 
 
@@ -174,20 +174,19 @@ def convert(
     if format == OutputFormat.parquet:
         from mds.interop.tables import write_parquet
 
-        options = to_storage_options(out.storage_option)
         with terminal.progress("writing") as progress:
             write_parquet(
                 dataset,
                 out.output,
                 compression=out.codec,
-                storage_options=options,
+                storage_options=out.storage_options,
                 progress=progress,
             )
     elif format == OutputFormat.nd4j:
-        from mds.interop.nd4j import write_nd4j
+        from mds.interop.nd4j.writing import write_location
 
-        with terminal.progress("writing") as progress, out.location.replacing(sync=True) as sink:
-            write_nd4j(dataset, sink, progress=progress)  # type: ignore[arg-type]
+        with terminal.progress("writing") as progress:
+            write_location(source_of(dataset), out.location, progress)
     else:
         out.save(dataset, format=format.value)
     out.tell_written(len(dataset))

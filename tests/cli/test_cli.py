@@ -7,6 +7,7 @@ import signal
 import struct
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -465,3 +466,12 @@ def test_only_a_terminal_gets_a_progress_bar(run, monkeypatch):
     assert re.search("writing.*100%", run("convert a.mds -o c.mds").err)
     assert re.search("writing.*100%", run("convert a.mds --field audio -o d.nd4j").err)
     assert re.search("reading[^\n]*100%", run("import nd4j d.nd4j -o e.mds").err)
+
+
+def test_import_nd4j_heeds_its_options(run):
+    mds.write_nd4j(series := mds.MultiDataSet(np.ones((3, 2, 4)), time_axis=2), "a.bin")
+    with zipfile.ZipFile("all.zip", "w") as archive:
+        archive.write("a.bin")
+    run("import nd4j zip://a.bin -S fo=all.zip -o b.mds")
+    assert mds.load("b.mds") == series
+    assert "time_axis=0" in run("import nd4j a.bin --time-axis 0 -o c.mds", code=1).err

@@ -517,3 +517,10 @@ def test_metadata_at_the_limit_of_depth():
     assert list(found.metadata) == [item, item]
     mapped = mds.MultiDataSet([1], metadata=[json.loads('{"a":' * 64 + "1" + "}" * 64)])
     assert read(written(mapped)) == mapped
+
+
+def test_an_empty_list_of_sources_replaces_nothing(tmp_path):
+    mds.write_nd4j(ds := mds.MultiDataSet(counting(2, 3)), path := tmp_path / "a.bin")
+    with pytest.raises(mds.SchemaError, match="the list of sources is empty"):
+        mds.write_nd4j(mds.open([]), path)
+    assert mds.read_nd4j(path) == ds

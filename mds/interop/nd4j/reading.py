@@ -5,7 +5,7 @@ from contextlib import closing
 from itertools import islice
 from typing import Any, TypeAlias
 
-from mds.core.arguments import Names, checked
+from mds.core.arguments import Names, checked, listed
 from mds.core.display import counted, printable
 from mds.core.dtypes import Array
 from mds.core.errors import (
@@ -35,6 +35,7 @@ from mds.interop.nd4j.java_writing import STREAM_MAGIC
 from mds.interop.nd4j.scanner import Scanner, damaged
 from mds.interop.nd4j.writing import METADATA_MARKER
 from mds.interop.paths import OPEN_IT
+from mds.storage.io.locations import Location
 from mds.storage.io.targets import Target, to_location
 
 _Arrays: TypeAlias = dict[str, SavedArray]
@@ -78,16 +79,20 @@ def read_nd4j(
             becomes a field itself.
         progress: Called with the bytes read, and those of all the chosen parts.
     """
-    file = to_location(source).file()
+    return read_location(to_location(source), time_axis, only, progress)
+
+
+def read_location(
+    location: Location, time_axis: TimeAxis, only: Names | None, progress: Progress | None
+) -> MultiDataSet:
+    file = location.file()
     with CallMeter(progress) as meter, closing(file), concerning(printable(file.name)):
         scanner = Scanner(file)
         arrays, lists = _scan(scanner)
         parts = [*arrays, *lists]
-        chosen = set(parts if only is None else [only] if isinstance(only, str) else only)
+        chosen = set(parts if only is None else listed(only))
         for name in chosen.difference(parts):
-            raise SchemaError(
-                f"only: there is no part {name!r:.40}", f"{_inventory(arrays, lists)}"
-            )
+            raise SchemaError(f"only: there is no part {name!r:.40}", _inventory(arrays, lists))
         wanted = {name: array for name, array in arrays.items() if name in chosen}
         if progress:
             meter.total = sum(array.nbytes for array in wanted.values())

@@ -27,8 +27,10 @@ from mds.interop.nd4j.arrays import (
     encode_header,
 )
 from mds.interop.nd4j.java_writing import encode_list
+from mds.storage.io.locations import Location
 from mds.storage.io.sinks import Sink
 from mds.storage.io.targets import Target, require_file_name, to_location
+from mds.storage.save import check_replaceable
 
 METADATA_MARKER = struct.pack(">i", 1)
 
@@ -59,9 +61,14 @@ def write_nd4j(ds: DataSet, target: Target, *, progress: Progress | None = None)
     """
     location = to_location(target)
     require_file_name(target)
+    write_location(source_of(ds), location, progress)
+
+
+def write_location(source: Source, location: Location, progress: Progress | None) -> None:
     location.require_writable()
-    check_unaltered(source_of(ds))
-    plan = _Plan(source_of(ds))
+    check_replaceable(source, location)
+    check_unaltered(source)
+    plan = _Plan(source)
     if plan.changes:
         warn(f"ND4J's format cannot hold all of this set: {plan.summary()}")
     total = plan.total_bytes() if progress else 0

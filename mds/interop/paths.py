@@ -14,6 +14,8 @@ from mds.storage.open import matches_of
 OPEN_IT = worded(
     "{}", "read it with mds.load or mds.open", "it needs no import, so use `mds convert`"
 )
+LOAD_NPY = "pass np.load(path) to mds.MultiDataSet"
+NO_MATCH = "No such file, and nothing matches it"
 
 
 def local_path(path: PathLike) -> Path:
@@ -27,11 +29,17 @@ def warn_of_empty(path: Path) -> None:
     warn(f"{printable(str(path))} holds no examples; if it should, the job that wrote it failed")
 
 
+def one_or_more(paths: Any) -> list[Any]:
+    """An argument that is a path or a list of them. `checked` has made any iterable a list."""
+    if isinstance(paths, list) and not paths:
+        raise SchemaError("the list of paths is empty", "name at least one file")
+    return paths if isinstance(paths, list) else [paths]
+
+
 def expand(paths: PathLike | Iterable[PathLike], in_folder: str) -> list[Path]:
     """Files, the matches of globs, and for a folder the files in it that match `in_folder`."""
     files = []
-    names: list[Any] = paths if isinstance(paths, list) else [paths]
-    for path in map(local_path, names):
+    for path in map(local_path, one_or_more(paths)):
         if path.is_dir():
             path /= in_folder
         elif path.exists():
@@ -39,8 +47,6 @@ def expand(paths: PathLike | Iterable[PathLike], in_folder: str) -> list[Path]:
             continue
         matches = [Path(location.name) for location in matches_of(LocalLocation(str(path)))]
         if not (found := [match for match in matches if match.is_file()]):
-            raise FileNotFoundError(errno.ENOENT, "No such file, and nothing matches it", str(path))
+            raise FileNotFoundError(errno.ENOENT, NO_MATCH, str(path))
         files += sorted(found, key=natural_order)
-    if not files:
-        raise SchemaError("the list of paths is empty", "name at least one file")
     return files

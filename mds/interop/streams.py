@@ -58,10 +58,13 @@ def unpacked(file: io.BufferedReader, name: str) -> Iterator[io.BufferedReader]:
                 yield cast(io.BufferedReader, plain)
             except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
                 problem = "is cut short" if isinstance(error, EOFError) else f"is damaged ({error})"
-                where = f" at byte {file.tell():,}" if file.seekable() else ""
                 raise CorruptFileError(
-                    f"the compressed data {problem}{where}", FETCH_AGAIN
+                    f"the compressed data {problem}{_at_byte(file)}", FETCH_AGAIN
                 ) from None
+
+
+def _at_byte(file: io.BufferedIOBase) -> str:
+    return f" at byte {file.tell():,}" if file.seekable() else ""
 
 
 def _described(dtype: DType, shape: Sequence[int]) -> str:
@@ -87,9 +90,8 @@ def read_array(file: io.BufferedIOBase, dtype: DType, shape: Sequence[int]) -> A
     size, data = claimed_bytes(dtype, shape), bytearray()
     while len(data) < size:
         if not (piece := file.read(min(size - len(data), _PIECE_BYTES))):
-            where = f" at byte {file.tell():,}" if file.seekable() else ""
             raise CorruptFileError(
-                f"it is cut short{where}: {_described(dtype, shape)} takes {size:,} bytes, but "
+                f"it is cut short{_at_byte(file)}: {_described(dtype, shape)} takes {size:,} bytes, but "
                 f"only {len(data):,} follow",
                 FETCH_AGAIN,
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mds.core.arguments import Names, Positive, checked
+from mds.core.arguments import Names, Positive, checked, listed
 from mds.core.errors import ArgumentError
 from mds.core.field import TimeAxis
 from mds.core.schema import Schema
@@ -21,7 +21,7 @@ from mds.storage.shards.job import new_job
 
 __all__ = ["read", "write"]
 
-# Ray's batches have no location for a schema, but a dataset's context passes to those made from it.
+# Ray's batches cannot carry a schema, so it is kept in the context, which derived datasets inherit.
 _SCHEMA_SETTING, _INPUTS_SETTING = "mds.schema", "mds.inputs"
 # The least that a read task takes on, where an input has that much.
 _RANGE_BYTES, _RANGE_ROWS = 32 << 20, 1 << 20
@@ -95,7 +95,7 @@ def write(
             f"dataset must be a Ray Dataset, found a {type(dataset).__name__}",
             "for a set, use mds.reshard",
         )
-    names = frozenset([labels] if isinstance(labels, str) else labels)
+    names = frozenset(listed(labels))
     if like is None:
         schema = dataset.context.get_config(_SCHEMA_SETTING, Schema())
         template = Template(schema, names, schema_mark(schema))

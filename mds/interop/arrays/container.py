@@ -10,7 +10,9 @@ import numpy as np
 
 from mds.core.display import printable
 from mds.core.dtypes import TEXT, Array
-from mds.core.errors import CorruptFileError, FormatError, MdsError
+from mds.core.errors import CorruptFileError, FormatError, MdsError, SchemaError
+from mds.core.rows import ceil_divide
+from mds.core.schema import Shape
 from mds.interop.metering import CallMeter
 from mds.interop.streams import FETCH_AGAIN, claimed_bytes
 
@@ -20,7 +22,7 @@ class Found(NamedTuple):
 
     values: Any
     absent: str | None = None
-    """Which of its parts the file lacks."""
+    """The parts that the file lacks, in words, such as "3 of its 8 chunks"."""
     attributes: Mapping[str, Any] = {}
 
 
@@ -62,6 +64,16 @@ def _words_of(error: Exception) -> str:
     return f"{printable(str(error) or type(error).__name__):.300}"
 
 
+def require_axes(array: Any) -> None:
+    if not array.shape:
+        raise SchemaError("it has no axes", "choose arrays that have the examples on axis 0")
+
+
+def chunk_grid(shape: Shape, chunk: Shape) -> list[int]:
+    """The number of chunks along each axis."""
+    return [ceil_divide(size, max(1, edge)) for size, edge in zip(shape, chunk, strict=True)]
+
+
 def nominal_bytes(array: Any) -> int:
     """Of an HDF5 or Zarr array. An item of variable length counts only as a reference to it."""
     return int(math.prod(array.shape) * array.dtype.itemsize)
@@ -93,7 +105,7 @@ def read_whole(array: Any, meter: CallMeter) -> Array:
 
 
 def fixed_width(texts: Array) -> Array:
-    """Text of variable length at a fixed width, as release 1.0 read it, unless that drops a NUL."""
+    """Text as a fixed-width dtype, as release 1.0 read it, unless that would drop a final NUL."""
     if any(text.endswith("\0") for text in texts.flat):
         return texts.astype(TEXT)
     dtype = np.dtype(f"U{max(map(len, texts.flat), default=0) or 1}")

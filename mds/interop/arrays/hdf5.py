@@ -9,17 +9,25 @@ from typing import Any
 import numpy as np
 
 from mds.core.dtypes import Array, DType, require_storable, to_array
-from mds.core.errors import FormatError, LockedError, SchemaError, import_extra
+from mds.core.errors import FormatError, LockedError, import_extra
 from mds.core.ragged import Values, nest
 from mds.core.rows import offsets_of
 from mds.interop.arrays import matlab
-from mds.interop.arrays.container import Found, fixed_width, nominal_bytes, read_whole, unsupported
+from mds.interop.arrays.container import (
+    Found,
+    chunk_grid,
+    fixed_width,
+    nominal_bytes,
+    read_whole,
+    require_axes,
+    unsupported,
+)
 from mds.interop.arrays.packed import AMBIGUOUS_FILL
 from mds.interop.metering import CallMeter
 from mds.interop.streams import claimed_bytes
 
 _MOST_SOFT_LINKS = 16  # As in the HDF5 library.
-_NETCDF_FILL = 9.969209968386869e36  # What it fills gaps with, unless `_FillValue` says otherwise.
+_NETCDF_FILL = 9.969209968386869e36  # For gaps in floats, unless `_FillValue` names another.
 _NETCDF_INTEGER_FILLS = {
     "int16": 1 - 2**15,
     "int32": 1 - 2**31,
@@ -61,8 +69,7 @@ class Hdf5:
             return None
         if dataset.external or dataset.is_virtual:
             raise _outside("is virtual" if dataset.is_virtual else "has external storage")
-        if not dataset.shape:
-            raise SchemaError("it has no axes", "choose arrays that have the examples on axis 0")
+        require_axes(dataset)
         if matlab.OCTAVE in dataset.parent.attrs:
             attributes[matlab.OCTAVE] = True
         try:
@@ -74,7 +81,7 @@ class Hdf5:
             attributes.setdefault("_FillValue", _NETCDF_FILL)
         fill = _NETCDF_INTEGER_FILLS.get(dataset.dtype.name)
         if fill and "_FillValue" not in attributes and dataset.fillvalue == fill:
-            attributes[AMBIGUOUS_FILL] = fill  # Loud audio, for one, reaches it.
+            attributes[AMBIGUOUS_FILL] = fill  # Real data, such as loud audio, may hold it too.
         return Found(values, _absent(dataset), attributes)
 
     def _values(self, dataset: Any, attributes: dict[str, Any], meter: CallMeter) -> Values:
@@ -95,7 +102,7 @@ class Hdf5:
         if matlab.CLASS in attributes and dtype.names == ("real", "imag"):
             return read_whole(dataset, meter)
         require_storable(dtype)
-        # By its name, the dtype comes without the notes that h5py attaches to it.
+        # Rebuild the dtype from its name, to drop the metadata that h5py attaches to it.
         return np.asarray(read_whole(dataset, meter).view(np.dtype(dtype.str)))
 
     def _require_filters(self, dataset: Any) -> None:
@@ -132,7 +139,7 @@ class Hdf5:
 
 
 def _attributes(node: Any) -> dict[str, Any]:
-    """Those that are numbers or text."""
+    """The attributes that h5py can read, with bytes decoded as text."""
     attributes = {}
     for name in node.attrs:
         with suppress(OSError, TypeError):  # h5py cannot read every type.
@@ -171,8 +178,7 @@ def _ragged(rows: Array, item: DType) -> Values:
 def _absent(dataset: Any) -> str | None:
     if dataset.chunks is None:
         return "all its values" if dataset.size and not dataset.id.get_storage_size() else None
-    edges = zip(dataset.shape, dataset.chunks, strict=True)
-    chunks = math.prod(-(-size // edge) for size, edge in edges)
+    chunks = math.prod(chunk_grid(dataset.shape, dataset.chunks))
     absent = chunks - dataset.id.get_num_chunks()
     return f"{absent:,} of its {chunks:,} chunks" if absent > 0 else None
 

@@ -12,8 +12,16 @@ from typing import Any, Literal
 import numpy as np
 
 from mds.core.dtypes import require_storable
-from mds.core.errors import CorruptFileError, FormatError, LimitError, SchemaError
-from mds.interop.arrays.container import Found, fixed_width, nominal_bytes, read_whole, unsupported
+from mds.core.errors import CorruptFileError, FormatError, LimitError
+from mds.interop.arrays.container import (
+    Found,
+    chunk_grid,
+    fixed_width,
+    nominal_bytes,
+    read_whole,
+    require_axes,
+    unsupported,
+)
 from mds.interop.arrays.packed import AMBIGUOUS_FILL
 from mds.interop.metering import CallMeter
 from mds.interop.paths import OPEN_IT
@@ -62,8 +70,7 @@ class PlainZarr:
         array, codecs = _open_safely(folder, version, document), _codec_names(document)
         is_text = "vlen-utf8" in codecs
         require_storable(array.dtype)
-        if not array.shape:
-            raise SchemaError("it has no axes", "choose arrays that have the examples on axis 0")
+        require_axes(array)
         claimed_bytes(array.dtype, array.shape)
         claimed_bytes(array.dtype, array.shards or array.chunks)
         absent = _check_chunks(
@@ -147,8 +154,7 @@ def _codec_names(document: Any) -> list[str]:
 
 def _check_chunks(array: Any, folder: Path, *, is_blosc: bool) -> str | None:
     """Say which chunks are absent: Zarr reads a lost one as it reads one that was never written."""
-    edges = zip(array.shape, array.shards or array.chunks, strict=True)
-    grid = [-(-size // max(1, edge)) for size, edge in edges]
+    grid = chunk_grid(array.shape, array.shards or array.chunks)
     if (chunks := math.prod(grid)) > _MOST_CHUNKS:
         raise LimitError(
             f"it has {chunks:,} chunks, past the limit of {_MOST_CHUNKS:,}", "write larger chunks"

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from mds.core.arguments import checked
+from mds.core.arguments import checked, listed
 from mds.core.display import printable
 from mds.core.errors import FormatError, SchemaError, concerning, warn, worded
 from mds.core.field import Field, TimeAxis, mask_with_nulls
@@ -67,7 +67,7 @@ def read_arrays(
         )
     with CallMeter(progress) as meter, concerning(shown), closing(_open(path)) as container:
         if not fields:
-            raise SchemaError("no array was chosen", f"{_choices(container)}")
+            raise SchemaError("no array was chosen", _choices(container))
         names = [*features.values(), *labels.values(), *filter(None, masks.values())]
         arrays = _read_all(container, list(dict.fromkeys(names)), shown, meter)
 
@@ -92,7 +92,7 @@ def read_arrays(
 def _by_field(names: Choice | None) -> dict[str, str]:
     if isinstance(names, Mapping):
         return dict(names)
-    return {name: name for name in ([names] if isinstance(names, str) else names or ())}
+    return {name: name for name in listed(() if names is None else names)}
 
 
 def _open(path: Path) -> Container:
@@ -154,7 +154,7 @@ def _read(container: Container, name: str, shown: str, meter: CallMeter) -> Foun
     with concerning(f"array {name!r}"), decoding():
         found = container.read(name, meter)
     if found is None:
-        raise SchemaError(f"there is no array {name!r}", f"{_choices(container)}")
+        raise SchemaError(f"there is no array {name!r}", _choices(container))
     if found.absent:
         _warn_of(
             shown,

@@ -34,7 +34,7 @@ from mds.interop.nd4j.arrays import (
 from mds.interop.nd4j.java_writing import STREAM_MAGIC
 from mds.interop.nd4j.scanner import Scanner, damaged
 from mds.interop.nd4j.writing import METADATA_MARKER
-from mds.interop.paths import OPEN_IT
+from mds.interop.paths import LOAD_NPY, OPEN_IT
 from mds.storage.io.locations import Location
 from mds.storage.io.targets import Target, to_location
 
@@ -51,7 +51,7 @@ _DATASET_PARTS = (
 _OTHER_FILES = {
     b"PK\x03\x04": ("it is a zip, such as a saved model", "unpack it and read an array from it"),
     b"\x89MDS": ("it is an .mds file", OPEN_IT),
-    b"\x93NUMPY": ("it is an .npy file", "pass np.load(path) to mds.MultiDataSet"),
+    b"\x93NUMPY": ("it is an .npy file", LOAD_NPY),
     b"\x00\x0aNORMALIZER": ("it is a saved normaliser, which holds no examples", None),
     STREAM_MAGIC: ("it is a serialised Java object", "in Java, write the set with its save method"),
 }

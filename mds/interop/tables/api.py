@@ -16,6 +16,7 @@ from mds.core.sources.streaming import total_bytes
 from mds.dataset import api
 from mds.dataset.sets import LazyDataSet, MultiDataSet, in_memory
 from mds.interop.metering import CallMeter
+from mds.interop.paths import one_or_more
 from mds.interop.tables import files, json_lines, objects, rows
 from mds.interop.tables.fields import Converter
 from mds.interop.tables.leaves import BATCH_BYTES, Batch, Choices
@@ -93,8 +94,7 @@ def read_table(
     """
     choices = _choices(labels, classes, ragged, metadata, fields)
     destination = optional_destination(out, format, compression, block_bytes, sync, storage_options)
-    names: list[Any] = paths if isinstance(paths, list) else [paths]
-    found = files.find(to_location(name, storage_options) for name in names)
+    found = files.find(to_location(name, storage_options) for name in one_or_more(paths))
     with CallMeter(progress) as meter, ExitStack() as opened:
         for each in found:
             opened.callback(each.file.close)

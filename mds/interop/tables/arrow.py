@@ -1,6 +1,5 @@
 """Arrow's record batches as batches of leaves. Importing this module imports pyarrow."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,7 +17,16 @@ from mds.core.schema import Schema
 from mds.interop.tables import tensors
 from mds.interop.tables.arrow_values import is_text, leaf_of, present_in
 from mds.interop.tables.hub_features import HubFeatures
-from mds.interop.tables.leaves import BATCH_BYTES, Batch, Choices, Columns, Leaf, Path, dotted
+from mds.interop.tables.leaves import (
+    BATCH_BYTES,
+    Batch,
+    Choices,
+    Columns,
+    Leaf,
+    Path,
+    dotted,
+    require_distinct,
+)
 from mds.interop.tables.pandas_index import PandasIndex
 from mds.storage.layout.limits import Limits
 from mds.storage.layout.schema_json import decode_schema
@@ -39,9 +47,8 @@ class Reader:
         metadata, self.known = schema.metadata or {}, Schema()
         self._index = PandasIndex(schema.names, metadata, length, file)
         self._dictionaries: dict[Path, tuple[Any, Leaf]] = {}
-        for name, count in Counter(schema.names).most_common(1):
-            if count > 1:
-                raise SchemaError(f"{file}: two columns have the name {name!r}", "rename one")
+        with concerning(file):
+            require_distinct(schema.names)
         self.features = HubFeatures.of_schema(metadata)
         if mapping.SCHEMA_KEY in metadata:
             with concerning(f"{file}: the mds schema in its metadata"):

@@ -19,6 +19,7 @@ from mds.interop.tables.leaves import (
     Columns,
     array_leaf,
     blaming,
+    require_distinct,
 )
 from mds.interop.tables.values import ValueType
 
@@ -36,10 +37,9 @@ def frame_columns(frame: Any) -> dict[str, Any]:
         if name is not None
     ]
     own = [(str(name), column) for name, column in frame.items()]
-    if len(columns := dict(own)) < len(own):
-        repeated = next(name for name, _ in own if sum(name == other for other, _ in own) > 1)
-        raise SchemaError(f"table: two columns have the name {repeated!r}", "rename one")
-    indexes = {str(name): index for name, index in named}
+    with concerning("table"):
+        require_distinct(name for name, _ in own)
+    columns, indexes = dict(own), {str(name): index for name, index in named}
     for name, index in named:
         if not index.array.equals((indexes | columns)[str(name)].array):
             raise SchemaError(f"table: the index's name {name!r} is used twice", "rename one")

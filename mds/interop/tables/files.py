@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 
 from mds.core.display import natural_order
 from mds.core.errors import CorruptFileError, FormatError, SchemaError, warn, worded
-from mds.interop.paths import OPEN_IT
+from mds.interop.paths import LOAD_NPY, NO_MATCH, OPEN_IT
 from mds.storage.io import atomic, globs
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile
 from mds.storage.open import matches_of
 
-_IN_FOLDER = re.compile(
-    r"[^._].*\.(parquet|pq|arrows?|feather|ipc|(jsonl|ndjson)(\.gz|\.xz)?)", re.I
-)
+_BINARY_SUFFIXES = "parquet|pq|arrows?|feather|ipc"
+_IN_FOLDER = re.compile(rf"[^._].*\.({_BINARY_SUFFIXES}|(jsonl|ndjson)(\.gz|\.xz)?)", re.I)
+# Beside the files above, a .json file is more likely to describe them than to hold rows.
 _ELSE_IN_FOLDER = re.compile(r"[^._].*\.json(\.gz|\.xz)?", re.I)
 _FORMATS = {b"PAR1": "parquet", b"ARROW1": "arrow", b"\xff\xff\xff\xff": "arrow stream"}
 _ARRAYS = "mds.read_arrays", "`mds import arrays`"
 _OTHERS = {
     b"\x89MDS": ("an .mds file", OPEN_IT),
     b"\x89HDF": ("an HDF5 file", worded("read it with {}", *_ARRAYS)),
-    b"\x93NUMPY": ("an .npy file", "pass np.load(path) to mds.MultiDataSet"),
+    b"\x93NUMPY": ("an .npy file", LOAD_NPY),
     b"\x28\xb5\x2f\xfd": ("compressed with zstd", "unpack it with `zstd -d`"),
     b"BZh": ("compressed with bzip2", "unpack it with `bzip2 -d`"),
     b"PK\x03\x04": (
@@ -52,8 +52,6 @@ class TableFile(NamedTuple):
 
 def find(locations: Iterable[Location]) -> list[TableFile]:
     files = [_table_file(each) for location in locations for each in _expand(location)]
-    if not files:
-        raise SchemaError("the list of paths is empty", "name at least one file")
     for one in files:
         if (one.format == "json") != (files[0].format == "json"):
             raise SchemaError(
@@ -71,7 +69,7 @@ def _expand(location: Location) -> list[Location]:
             for each in found
             if not atomic.is_temporary(each.base_name) and each.base_name[0] != "_"
         ]
-        problem = "No such file, and nothing matches it"
+        problem = NO_MATCH
     elif _is_folder(location):
         names = location.entries()
         names = list(filter(_IN_FOLDER.fullmatch, names)) or list(
@@ -101,7 +99,7 @@ def _is_folder(location: Location) -> bool:
 def _table_file(location: Location) -> TableFile:
     file = location.pinned().file()
     start = file.read(0, 8)
-    if not start and re.search(r"\.(parquet|pq|arrows?|feather|ipc)$", location.name, re.I):
+    if not start and re.search(rf"\.({_BINARY_SUFFIXES})$", location.name, re.I):
         raise CorruptFileError(f"{location.name} is empty", "write it again, or leave it out")
     for magic, (seems_to_be, remedy) in _OTHERS.items():
         if start.startswith(magic):

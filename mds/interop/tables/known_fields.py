@@ -4,7 +4,6 @@ The set's schema rides with the table, and outlives edits. So it applies only to
 whose type is still the one that the export gave them.
 """
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from mds.core import ragged
 from mds.core.dtypes import INT64, TEXT, Array, is_string, of_any_width
 from mds.core.errors import SchemaError, concerning
 from mds.core.schema import Column, FieldSchema, Schema
-from mds.interop.tables.leaves import Leaf, dotted
+from mds.interop.tables.leaves import Leaf, dotted, require_distinct
 
 
 class Typed(NamedTuple):
@@ -26,13 +25,10 @@ class Typed(NamedTuple):
     mask: Leaf | None = None
 
 
-def typed(found: Iterable[Leaf], schema: Schema) -> dict[str, Typed]:
+def typed(found: list[Leaf], schema: Schema) -> dict[str, Typed]:
     """By name, without the columns that are masks."""
-    columns: dict[str, Typed] = {}
-    for leaf in found:
-        if (name := dotted(leaf.path)) in columns:
-            raise SchemaError(f"two columns have the name {name!r}", "rename one")
-        columns[name] = Typed(leaf)
+    if len(columns := {dotted(leaf.path): Typed(leaf) for leaf in found}) < len(found):
+        require_distinct(dotted(leaf.path) for leaf in found)
     for field in (field for field in schema.fields if field.name in columns):
         leaf, mask = columns[field.name].leaf, None
         if _matches(leaf, field.column) if field.classes is None else _names(leaf, field):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -49,6 +50,12 @@ def names_of(path: Path) -> list[str]:
 
 def is_among(path: Path, names: Collection[str]) -> bool:
     return any(name in names for name in names_of(path))
+
+
+def require_distinct(names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise SchemaError(f"two columns have the name {name!r}", "rename one")
 
 
 @dataclass(frozen=True)

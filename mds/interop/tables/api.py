@@ -18,8 +18,9 @@ from mds.dataset.sets import LazyDataSet, MultiDataSet, in_memory
 from mds.interop.metering import CallMeter
 from mds.interop.paths import one_or_more
 from mds.interop.tables import files, json_lines, objects, rows
+from mds.interop.tables.batches import BATCH_BYTES, Batch
+from mds.interop.tables.choices import Choices
 from mds.interop.tables.fields import Converter
-from mds.interop.tables.leaves import BATCH_BYTES, Batch, Choices
 from mds.storage.formats import FormatName
 from mds.storage.io.targets import PathLike, StorageOptions, Target, to_location
 from mds.storage.layout.codecs import BlockBytes, Compression

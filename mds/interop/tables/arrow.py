@@ -16,17 +16,10 @@ from mds.core.rows import ceil_divide, in_steps, offsets_of
 from mds.core.schema import Schema
 from mds.interop.tables import tensors
 from mds.interop.tables.arrow_values import is_text, leaf_of, present_in
+from mds.interop.tables.batches import BATCH_BYTES, Batch, Columns
+from mds.interop.tables.choices import Choices, Path, dotted, require_distinct
 from mds.interop.tables.hub_features import HubFeatures
-from mds.interop.tables.leaves import (
-    BATCH_BYTES,
-    Batch,
-    Choices,
-    Columns,
-    Leaf,
-    Path,
-    dotted,
-    require_distinct,
-)
+from mds.interop.tables.leaves import Leaf
 from mds.interop.tables.pandas_index import PandasIndex
 from mds.storage.layout.limits import Limits
 from mds.storage.layout.schema_json import decode_schema

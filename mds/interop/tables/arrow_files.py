@@ -14,8 +14,9 @@ from mds.core.threads import chain_ahead
 from mds.interop.metering import CallMeter
 from mds.interop.streams import FETCH_AGAIN
 from mds.interop.tables.arrow import Reader
+from mds.interop.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch, Batches
+from mds.interop.tables.choices import Choices
 from mds.interop.tables.files import TableFile
-from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Batches, Choices
 
 _BUFFER_BYTES = 1 << 20
 # Two ranges are decoded at once, and each this far ahead. Memory grows with both.

@@ -8,7 +8,8 @@ from mds.arrow.export import pa
 from mds.core import ragged
 from mds.core.dtypes import BYTES, INT64, TEXT, Array
 from mds.core.errors import SchemaError
-from mds.interop.tables.leaves import Leaf, Path
+from mds.interop.tables.choices import Path
+from mds.interop.tables.leaves import Leaf
 
 types = pa.types
 

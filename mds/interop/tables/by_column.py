@@ -11,16 +11,9 @@ from mds.core import ragged
 from mds.core.dtypes import BYTES, to_array
 from mds.core.errors import SchemaError, concerning
 from mds.dataset.views import in_memory_form
-from mds.interop.tables.leaves import (
-    BATCH_BYTES,
-    BATCH_ROWS,
-    Batch,
-    Choices,
-    Columns,
-    array_leaf,
-    blaming,
-    require_distinct,
-)
+from mds.interop.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch, Columns, blaming
+from mds.interop.tables.choices import Choices, require_distinct
+from mds.interop.tables.leaves import array_leaf
 from mds.interop.tables.values import ValueType
 
 _Add: TypeAlias = Callable[[Columns, slice], None]

@@ -15,9 +15,11 @@ from mds.core.schema import METADATA, FieldSchema, Schema
 from mds.core.sources.base import Table
 from mds.core.sources.memory import Memory
 from mds.interop.tables import known_fields, uniting
+from mds.interop.tables.batches import Batch, blaming
+from mds.interop.tables.choices import Choices, is_among
 from mds.interop.tables.class_codes import ClassCodes
 from mds.interop.tables.known_fields import Typed
-from mds.interop.tables.leaves import Batch, Choices, Leaf, blaming, is_among
+from mds.interop.tables.leaves import Leaf
 from mds.interop.tables.plain_values import is_masked_value
 
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from mds.core.dtypes import INT64, cast_exactly
 from mds.core.field import check_codes
-from mds.interop.tables.leaves import Leaf, Path, dotted
+from mds.interop.tables.choices import Path, dotted
+from mds.interop.tables.leaves import Leaf
 
 
 class HubFeatures:

@@ -9,8 +9,8 @@ from mds.core.errors import FormatError, warn, worded
 from mds.interop.lines import lines_of
 from mds.interop.metering import CallMeter
 from mds.interop.streams import metered, unpacked
+from mds.interop.tables.batches import BATCH_BYTES, BATCH_ROWS
 from mds.interop.tables.files import TableFile
-from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS
 from mds.interop.tables.rows import Rows
 
 _DOCUMENT = re.compile(r"\{$|\[\s*(\{|\]|$)")  # A list of anything but objects holds no rows.

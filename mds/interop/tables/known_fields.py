@@ -14,7 +14,8 @@ from mds.core import ragged
 from mds.core.dtypes import INT64, TEXT, Array, is_string, of_any_width
 from mds.core.errors import SchemaError, concerning
 from mds.core.schema import Column, FieldSchema, Schema
-from mds.interop.tables.leaves import Leaf, dotted, require_distinct
+from mds.interop.tables.choices import dotted, require_distinct
+from mds.interop.tables.leaves import Leaf
 
 
 class Typed(NamedTuple):

@@ -1,14 +1,10 @@
-"""What every kind of table is turned into first: batches of flat columns with their nulls."""
+"""A leaf: some rows of one column, flat, with its nulls."""
 
 from __future__ import annotations
 
 import math
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import accumulate
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -25,70 +21,13 @@ from mds.core.dtypes import (
     of_any_width,
     widest,
 )
-from mds.core.errors import MdsError, SchemaError, concerning
+from mds.core.errors import SchemaError
 from mds.core.rows import offsets_of
-from mds.core.schema import Classes, Column, Schema
+from mds.core.schema import Classes, Column
+from mds.interop.tables.choices import Path
 
-T = TypeVar("T")
-Path: TypeAlias = tuple[str, ...]
-"""The names of the structs around a column, and its own."""
-
-# A batch is cut to about this size, and a part gathers as much.
-BATCH_BYTES, BATCH_ROWS = 4 << 20, 1 << 16
 UINT64 = np.dtype(np.uint64)
 _FAMILIES = {"b": "bools", "T": "text", "O": "bytes", "M": "times", "m": "durations"}
-
-
-def dotted(path: Path) -> str:
-    return ".".join(path)
-
-
-def names_of(path: Path) -> list[str]:
-    """Each name by which a user may choose this column."""
-    return list(accumulate(path, lambda outer, name: f"{outer}.{name}"))
-
-
-def is_among(path: Path, names: Collection[str]) -> bool:
-    return any(name in names for name in names_of(path))
-
-
-def require_distinct(names: Iterable[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise SchemaError(f"two columns have the name {name!r}", "rename one")
-
-
-@dataclass(frozen=True)
-class Choices:
-    """The columns that the arguments of a call name."""
-
-    labels: Collection[str]
-    classes: Collection[str]
-    ragged: Collection[str]
-    metadata: Collection[str]
-    fields: Collection[str] | None
-    seen: dict[str, None] = field(default_factory=dict)
-    """The name of every column and struct that was met, read or not."""
-
-    def __deepcopy__(self, memo: object) -> Choices:
-        return self  # There is one record of what was seen.
-
-    def reads(self, path: Path) -> bool:
-        """Whether anything at or below `path` is wanted."""
-        self.seen[dotted(path)] = None
-        if self.fields is None:
-            return True
-        named = [*self.fields, *self.labels, *self.classes, *self.ragged, *self.metadata]
-        return is_among(path, named) or any(name.startswith(f"{dotted(path)}.") for name in named)
-
-    def require_seen(self) -> None:
-        for option in ("fields", "labels", "classes", "ragged", "metadata"):
-            for name in getattr(self, option) or ():
-                if name not in self.seen:
-                    raise SchemaError(
-                        f"{option}: there is no column {name!r}",
-                        f"choose among {list(self.seen)!r:.400}",
-                    )
 
 
 @dataclass(frozen=True)
@@ -225,48 +164,3 @@ def family(dtype: DType) -> str:
 
 def zero(dtype: DType) -> Array:
     return np.array(b"", BYTES) if dtype == BYTES else np.zeros((), dtype)
-
-
-class Columns(NamedTuple):
-    leaves: list[Leaf]
-    metadata: dict[str, list[Any]]
-
-
-class Batch(NamedTuple):
-    """Consecutive rows of a table."""
-
-    length: int
-    read: Callable[[range], Columns]
-    """Some of them. It is called again, on fewer, to find the row that an error is about."""
-    place: Callable[[int], str]
-    """Such as "line 7", for a row of the batch."""
-    file: str = "the table"
-    known: Schema = Schema()
-    """The schema of the set that the table was made from."""
-    siblings: Sequence[Batch] = ()
-    """If the table has several files, a batch of no rows for each."""
-
-
-Batches: TypeAlias = Generator[Batch, None, None]
-"""All of a table. Closing it releases the files and threads that it reads with."""
-
-
-def blaming(work: Callable[[range], T], length: int, place: Callable[[int], str], file: str) -> T:
-    """`work` on all rows. An error names the first row with which it arises."""
-
-    def fails(count: int) -> bool:
-        try:
-            work(range(count))
-        except MdsError:
-            return True
-        return False
-
-    with concerning(file):
-        try:
-            return work(range(length))
-        except MdsError:
-            count = bisect_left(range(length), True, key=fails)
-            if not count:
-                raise
-        with concerning(place(count - 1)):
-            return work(range(count))  # It raises.

@@ -8,7 +8,8 @@ from mds.core.errors import ArgumentError
 from mds.dataset.sets import DataSet, source_of
 from mds.interop.metering import CallMeter
 from mds.interop.tables import by_column, rows
-from mds.interop.tables.leaves import BATCH_BYTES, BATCH_ROWS, Batch, Batches, Choices
+from mds.interop.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch, Batches
+from mds.interop.tables.choices import Choices
 
 # Of a Hugging Face set whose size is not known.
 _STREAMED_ROWS = 1000

@@ -8,15 +8,8 @@ from typing import Any, NamedTuple
 
 from mds.core.errors import SchemaError
 from mds.interop.metering import CallMeter
-from mds.interop.tables.leaves import (
-    BATCH_BYTES,
-    BATCH_ROWS,
-    Batch,
-    Batches,
-    Choices,
-    Columns,
-    blaming,
-)
+from mds.interop.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch, Batches, Columns, blaming
+from mds.interop.tables.choices import Choices
 from mds.interop.tables.values import ValueType
 
 

@@ -20,19 +20,9 @@ from mds.core.errors import LimitError, SchemaError, concerning
 from mds.core.messagepack import checked_text
 from mds.core.rows import offsets_of
 from mds.core.schema import Column
-from mds.interop.tables.leaves import (
-    UINT64,
-    Choices,
-    Columns,
-    Leaf,
-    Path,
-    array_leaf,
-    common_dtype,
-    dotted,
-    family,
-    is_among,
-    zero,
-)
+from mds.interop.tables.batches import Columns
+from mds.interop.tables.choices import Choices, Path, dotted, is_among
+from mds.interop.tables.leaves import UINT64, Leaf, array_leaf, common_dtype, family, zero
 from mds.interop.tables.plain_values import DTYPES, elements, normalized
 
 # Keys that are data, such as ids, would each become a column as long as the table.

@@ -93,7 +93,7 @@ class Output:
 
 @dataclass(frozen=True, kw_only=True)
 class SetOutput(Output):
-    """An output that is an `.mds` file or a Zarr store."""
+    """An output that holds a set, with the options for storing one."""
 
     compression: Compression = CompressionName.none
     block_bytes: BlockBytes = None

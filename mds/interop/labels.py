@@ -84,9 +84,8 @@ class KeyedExamples:
         hashes = np.frombuffer(self._hashes, np.int64)
         in_order = np.sort(hashes)
         if len(repeats := in_order[1:][in_order[1:] == in_order[:-1]]):
-            first, second = np.flatnonzero(hashes == hashes[np.isin(hashes, repeats).argmax()])[
-                :2
-            ].tolist()
+            repeated = hashes[np.isin(hashes, repeats).argmax()]
+            first, second = np.flatnonzero(hashes == repeated)[:2].tolist()
             self._keys.seek(0)
             key = next(islice(self._keys, first, None))[:-1].decode()
             files = printable(str(self._paths[0])) + " and the rest" * (len(self._paths) > 1)

@@ -54,7 +54,7 @@ class LabelledLines:
         if len(self._texts) > _MOST_CLASSES or not self._words or all(map(is_number, self._labels)):
             return False
         label_words = sum(len(label.split()) * count for label, count in self._labels.items())
-        are_numbers = self._numbers >= max(2, self._labels.total() - 1)  # But for a header.
+        are_numbers = self._numbers >= max(2, self._labels.total() - 1)  # One may be a header.
         are_fewer = len(self._labels) > max(2, len(self._texts))
         return label_words >= self._words and (
             are_numbers or are_fewer or label_words > 2 * self._words

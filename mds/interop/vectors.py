@@ -129,7 +129,7 @@ class _Vectors:
 
 
 def _is_count_line(width: int, second: str) -> bool:
-    """Two integers are also a key and a vector of one value."""
+    """Whether two integers on line 1 are `count width`, and not a key and its one value."""
     widths = _widths(second)
     if 1 not in widths:
         return True
@@ -147,7 +147,7 @@ def _widths(line: str) -> set[int]:
 
 
 def _readings(line: str) -> list[_Entry]:
-    """With any space that is not ASCII's as a part of the key, and then as its end."""
+    """The ways to parse a line: a non-ASCII space may be a part of the key, or may end it."""
     splits = [split_at_ascii_spaces(line, 1)]
     if splits[0][0].split() != splits[0][:1]:
         splits.append(line.split(maxsplit=1))

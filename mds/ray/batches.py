@@ -138,7 +138,7 @@ def _to_items(column: Any, keeps_lengths: bool = False) -> Array:
 
 
 def _restored(items: Array, known: Column) -> Array:
-    """Undo what travel did to the dtype. What a function did to it stays."""
+    """Undo the change of dtype that `to_block` made. A change by a user's function is kept."""
     dtype = known.dtype
     carrier = INT64 if dtype.kind in "Mm" else mapping.carrier(dtype)
     if not items.size and not (len(items) and all(known.shape)):

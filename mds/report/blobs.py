@@ -1,4 +1,4 @@
-"""What a value of bytes is, by its first ones."""
+"""Telling the kind of file that a bytes value holds, from its first bytes."""
 
 import re
 import struct
@@ -21,7 +21,7 @@ _KINDS = {
     "npy": rb"\x93NUMPY",
 }
 _SPELLED_OUT_BYTES = 24
-# The markers that begin a JPEG's frame. Three others lie among them.
+# The markers that begin a JPEG's frame. The three that are left out mean other things.
 _JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 

@@ -177,7 +177,7 @@ class Codes:
 
 
 class DistinctValues:
-    """Counts labels that are their own names, unless they are too many to be classes."""
+    """Counts each value of a label with no `classes`, unless there are too many to be classes."""
 
     def __init__(self) -> None:
         self.is_counting, self._longest = True, 1

@@ -14,7 +14,7 @@ Warn: TypeAlias = Callable[[str, str], None]
 """Takes what is odd about the array, and the way out."""
 
 AMBIGUOUS_FILL = "a fill value that its writer did not choose, and that may be a real value"
-"""An attribute of our own making."""
+"""The key of an attribute that the containers add, and that no file has."""
 
 _FILLS = ("_FillValue", "missing_value")
 _BOUNDS = ("valid_min", "valid_max", "valid_range")

@@ -69,7 +69,7 @@ def _numbers(array: Any) -> Array:
         )
     if not (types.is_boolean(kind) or types.is_integer(kind) or types.is_floating(kind)):
         raise SchemaError(f"no dtype holds {kind} exactly", "cast it to floats or to text")
-    if types.is_float16(kind):  # Arrow cannot fill those.
+    if types.is_float16(kind):  # Arrow has no `fill_null` for float16.
         return _numbers(array.view(pa.uint16())).view(np.float16)
     if array.null_count:
         array = array.fill_null(False if types.is_boolean(kind) else 0)

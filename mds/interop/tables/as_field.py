@@ -54,7 +54,7 @@ def unpack(data: Any, keeps_classes: bool) -> Unpacked:
 
 
 def _columns_of(data: Any) -> dict[str, Any] | None:
-    """Those of a table, by names that differ. None for one column."""
+    """A table's columns by name, or by position if names repeat. None if `data` is one column."""
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.MultiIndex):
         data = data.to_frame(index=False, allow_duplicates=True)

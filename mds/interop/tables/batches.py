@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
     length: int
     read: Callable[[range], Columns]
-    """Some of them. It is called again, on fewer, to find the row that an error is about."""
+    """Converts some of the rows. After an error it is called on fewer, to find the row at fault."""
     place: Callable[[int], str]
     """Such as "line 7", for a row of the batch."""
     file: str = "the table"
@@ -41,7 +41,7 @@ Batches: TypeAlias = Generator[Batch, None, None]
 
 
 def blaming(work: Callable[[range], T], length: int, place: Callable[[int], str], file: str) -> T:
-    """`work` on all rows. An error names the first row with which it arises."""
+    """`work` on all rows. If it fails, bisect for the first bad row, and name that in the error."""
 
     def fails(count: int) -> bool:
         try:

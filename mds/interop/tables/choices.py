@@ -46,7 +46,7 @@ class Choices:
     """The name of every column and struct that was met, read or not."""
 
     def __deepcopy__(self, memo: object) -> Choices:
-        return self  # There is one record of what was seen.
+        return self  # Copies of a `ValueType` must all add to the same `seen`.
 
     def reads(self, path: Path) -> bool:
         """Whether anything at or below `path` is wanted."""

@@ -22,7 +22,7 @@ class ClassCodes:
     def __init__(self) -> None:
         self.has_order, self._codes = True, dict[Any, int]()
         self._pad_bytes: bytes | None = None
-        # Batches mostly share their names, and those of a file the set's.
+        # Most batches have the same classes as the one before, so its translation is kept.
         self._known: object = None
         self._own_names: dict[Any, Any] = {}
         self._names: object = None

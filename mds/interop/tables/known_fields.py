@@ -19,7 +19,7 @@ from mds.interop.tables.leaves import Leaf
 
 
 class Typed(NamedTuple):
-    """A column in the dtype of its field, and what is known of that."""
+    """A column, with the field that it was exported from and its mask's column, if it has those."""
 
     leaf: Leaf
     known: FieldSchema | None = None

@@ -75,7 +75,7 @@ class Leaf:
         return strings.split(self.elements.offsets, self.elements.values, self.dtype)
 
     def own_nulls(self, axis: int) -> Array | None:
-        """Those along an axis that do not just lie in another null. The rows are axis 0."""
+        """The nulls along an axis, but for those inside an outer null. The rows are axis 0."""
         if (present := self.present[axis]) is None:
             return None
         nulls, outer = ~present, self.present[axis - 1] if axis else None
@@ -84,7 +84,7 @@ class Leaf:
         return nulls if nulls.any() else None
 
     def mask(self, rows: int) -> Any:
-        """The smallest kind that shows every null."""
+        """The coarsest mask that marks every null: one for each row, step or element."""
         axes = [axis for axis in range(len(self.present)) if self.own_nulls(axis) is not None]
         if not axes:
             return None

@@ -11,7 +11,7 @@ from mds.interop.tables import by_column, rows
 from mds.interop.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch, Batches
 from mds.interop.tables.choices import Choices
 
-# Of a Hugging Face set whose size is not known.
+# The rows in a batch of a Hugging Face set whose size is not known.
 _STREAMED_ROWS = 1000
 
 
@@ -87,7 +87,7 @@ def _arrow_batches(table: Any, choices: Choices) -> Iterator[Batch]:
 
 
 def _hub_batches(dataset: Any, choices: Choices) -> Iterator[Batch]:
-    """Its own Arrow table would leave out a `select`, `filter` or `shuffle`."""
+    """It is iterated, since its Arrow table does not reflect a `select`, `filter` or `shuffle`."""
     from mds.interop.tables.arrow import Reader
 
     size = _STREAMED_ROWS

@@ -59,7 +59,11 @@ def write_parquet(
 
 
 class _SinkFile(io.RawIOBase):
-    """pyarrow ends its file even after an error, when it is collected. By then nothing listens."""
+    """A sink as a file for pyarrow.
+
+    After an error, pyarrow still writes a footer when its writer is garbage collected. `sink` is
+    None by then, so that write is dropped.
+    """
 
     def __init__(self, sink: Sink) -> None:
         self.sink: Sink | None = sink

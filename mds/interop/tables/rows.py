@@ -1,4 +1,4 @@
-"""Tables of dicts, which come once: they wait in a temporary file until their types are known."""
+"""Rows of dicts. One pass finds their types and spools them to a file; a second converts them."""
 
 import pickle
 import tempfile

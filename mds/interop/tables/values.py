@@ -32,7 +32,7 @@ _FORMS = {list: "lists", dict: "dicts", np.ndarray: "NumPy arrays"}
 
 
 class ValueType:
-    """All that has been seen at one place in the rows."""
+    """The type of one column, or of a part of one, as far as its values have been observed."""
 
     def __init__(self, path: Path, choices: Choices, depth: int = 0) -> None:
         if depth > _DEEPEST:
@@ -41,7 +41,7 @@ class ValueType:
         self._form: type | None = None if path else dict
         """`list`, `dict`, `ndarray`, or `object` for single values."""
         self._inner: ValueType | None = None
-        """That of the entries of lists."""
+        """If the values are lists, the type of their entries."""
         self._members: dict[str, ValueType] = {}
         self._shape: tuple[int, ...] | None = None
         self._dtypes: set[DType] = set()
@@ -72,7 +72,10 @@ class ValueType:
             self._observe_members(found)
 
     def _counts(self, value: Any) -> bool:
-        """An empty row of a ragged column fits any other. Its type is used only for want of one."""
+        """Whether the value has a say in the column's type.
+
+        An empty row of a ragged column has none. Its type is noted, in case all rows are empty.
+        """
         if not (self._is_ragged and type(value) in (list, np.ndarray)) or len(value):
             return True
         if isinstance(value, np.ndarray):

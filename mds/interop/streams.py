@@ -91,8 +91,8 @@ def read_array(file: io.BufferedIOBase, dtype: DType, shape: Sequence[int]) -> A
     while len(data) < size:
         if not (piece := file.read(min(size - len(data), _PIECE_BYTES))):
             raise CorruptFileError(
-                f"it is cut short{_at_byte(file)}: {_described(dtype, shape)} takes {size:,} bytes, but "
-                f"only {len(data):,} follow",
+                f"it is cut short{_at_byte(file)}: {_described(dtype, shape)} takes {size:,} "
+                f"bytes, but only {len(data):,} follow",
                 FETCH_AGAIN,
             )
         data += piece

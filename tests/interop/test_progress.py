@@ -236,6 +236,16 @@ def test_a_pipe_is_read(kind, pack):
     assert {total for _, total in calls} == {calls[-1][0]}
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_long_pipe_gives_chances_to_cancel():
+    os.mkfifo("pipe")
+    content = struct.pack(">2I", 0x801, 3 << 20) + bytes(3 << 20)
+    threading.Thread(target=written, args=("pipe", content), daemon=True).start()
+    _, calls = recorded(partial(mds.read_idx, "pipe"))
+    assert calls[:2] == [(0, 1), (0, 1)]
+    assert calls[-1] == (1, 1)
+
+
 @pytest.mark.parametrize("pack", PACKERS)
 @pytest.mark.parametrize("kind", ["idx", "kaldi"])
 def test_damage_is_described_as_without_progress(kind, pack):

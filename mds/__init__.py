@@ -16,7 +16,7 @@ from mds.core.field import Field
 from mds.core.pickling import _restore as _restore
 from mds.core.ragged import Ragged
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 __all__ = [
     "CorruptFileError",

@@ -11,6 +11,7 @@ import io
 import re
 from dataclasses import fields, is_dataclass
 from pathlib import Path
+from typing import get_args, get_overloads, get_type_hints
 
 import mds
 from mds.cli.app import build
@@ -165,6 +166,20 @@ def test_the_reference_has_every_name_and_signature():
         if name not in OPERATORS and not re.search(pattern, page):
             missing.append(line)
     assert missing == []
+
+
+def test_overloads_take_every_keyword():
+    for call in (
+        *(mds.merge, mds.from_table, mds.read_table, mds.Feed.__init__),
+        *(mds.MultiDataSet.map, mds.MultiDataSet.batches),
+    ):
+        first, second, *_ = get_overloads(call)
+        for each in (first, second):
+            (options,) = get_args(get_type_hints(each)["options"])
+            named = inspect.signature(each).parameters.keys() - {"options"}
+            assert (
+                named | options.__annotations__.keys() == inspect.signature(call).parameters.keys()
+            )
 
 
 def test_dir_lists_the_public_names():

@@ -6,8 +6,10 @@ A page's Python blocks run in order, as one script, in an empty folder. To leave
 
 import re
 
+import numpy as np
 import pytest
 
+import mds
 from tests.support import ROOT
 from tests.support.manual import PAGES, pages_with_code, run_page
 
@@ -26,6 +28,28 @@ def test_a_failing_block_is_reported_at_its_line(tmp_path):
     )
     with pytest.raises(AssertionError, match=r"(?s)line 10.*ZeroDivisionError"):
         run_page(page, tmp_path)
+
+
+def test_our_side_of_the_comparisons_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    table = [
+        {"id": f"u{n}", "text": "a" * n, "speaker": "ab"[n % 2], "score": n / 10}
+        | {"input_ids": [n] * n, "audio": np.ones(n), "frames": np.ones(250).tolist()}
+        for n in range(1, 11)
+    ]
+    ds = mds.from_table(table, ragged="audio", metadata="id")
+    mds.write_parquet(ds, "docs.parquet")
+    names = {"mds": mds, "ds": ds, "a": ds, "b": ds, "feed": mds.Feed(ds, 8), "rows": [0]}
+    names |= {"path": "new.mds", "files": "docs.parquet", "values": np.arange(10)}
+    names |= {"table": [row | {"audio": np.ones(2)} for row in table], "augment": lambda b, _: b}
+    names["fn"] = lambda batch: {"n": np.arange(len(batch))}
+
+    page = (ROOT / "docs/coming-from.md").read_text("utf-8").partition("## ND4J")[0]
+    ours = " ".join(re.findall(r"(?m)^\|.*\| (.*) \|$", page))
+    calls = [call for call in re.findall(r"`([^`]*\(.*?)`", ours) if "torch" not in call]
+    assert len(calls) > 30
+    for call in calls:
+        eval(call, names)
 
 
 def prose(page):

@@ -38,7 +38,7 @@ def _import(
     read: Callable[..., MultiDataSet], inputs: Iterable[str | None], out: SetOutput
 ) -> None:
     """`read` is a reader with all its arguments but `progress`."""
-    out.require_apart_from(inputs)
+    out.require_outside(inputs)
     with terminal.progress("reading") as progress:
         dataset = read(progress=progress)
     out.save(dataset)
@@ -204,7 +204,7 @@ def table(
     """
     from mds.interop.tables import read_table
 
-    out.require_apart_from(paths)
+    out.require_outside(paths)
     with out.clearing_up(), terminal.progress("reading") as progress:
         written = read_table(
             paths,

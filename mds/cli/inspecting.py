@@ -193,9 +193,9 @@ def diff(
       mds diff train.mds train.zarr
     """
     tolerance = compare.Tolerance(rtol, atol) if rtol or atol else None
-    with _failing_as_json(as_json), terminal.progress("comparing"):
+    with _failing_as_json(as_json), terminal.progress("comparing") as progress:
         a, b = (source_of(api.open(name, **merging.options())) for name in (first, second))
-        found = list(compare.differences(a, b, tolerance=tolerance, metadata=metadata))
+        found = compare.differences(a, b, tolerance=tolerance, metadata=metadata, progress=progress)
     if as_json:
         terminal.show_json({"equal": not found, "differences": found})
     elif not found:

@@ -47,6 +47,10 @@ class TableOptions(SaveOptions, total=False):
     limits: Limits | None
 
 
+class ReadOptions(TableOptions, total=False):
+    fields: Names | None
+
+
 class BatchOptions(TypedDict, total=False):
     shuffle: Shuffle
     seed: int | None

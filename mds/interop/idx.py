@@ -28,7 +28,7 @@ def read_idx(
     *,
     normalize: bool = False,
     progress: Progress | None = None,
-) -> MultiDataSet:
+) -> MultiDataSet[Array]:
     """Read IDX files (plain, gzip or xz) as the feature `image` and the label `label`.
 
     Args:
@@ -64,7 +64,7 @@ def read_mnist(
     *,
     normalize: bool = False,
     progress: Progress | None = None,
-) -> MultiDataSet:
+) -> MultiDataSet[Array]:
     """Read `"train"` or `"test"` from a folder of MNIST files, or of a set named like them."""
     if split not in _PREFIXES:
         raise SchemaError(f'split must be "train" or "test", found {split!r:.40}')

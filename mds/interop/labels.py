@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -70,7 +70,7 @@ class KeyedExamples:
             raise SchemaError(f"the key {key!r:.80} has no class in {self._source}", "add it there")
         self._labels.append(self._codes[name])
 
-    def with_feature(self, name: str, values: Values) -> MultiDataSet:
+    def with_feature(self, name: str, values: Values) -> MultiDataSet[Any]:
         self._warn_of_repeats()
         self._keys.seek(0)
         codes = np.frombuffer(self._labels, np.int64)

@@ -9,13 +9,12 @@ from mds.core.display import natural_order, printable
 from mds.core.errors import SchemaError, warn, worded
 from mds.storage.io.local import LocalLocation
 from mds.storage.io.targets import PathLike, to_location
-from mds.storage.open import matches_of
+from mds.storage.open import NO_MATCH, matches_of
 
 OPEN_IT = worded(
     "{}", "read it with mds.load or mds.open", "it needs no import, so use `mds convert`"
 )
 LOAD_NPY = "pass np.load(path) to mds.MultiDataSet"
-NO_MATCH = "No such file, and nothing matches it"
 
 
 def local_path(path: PathLike) -> Path:

@@ -12,6 +12,7 @@ import numpy as np
 
 from mds.core.arguments import checked
 from mds.core.display import counted, printable
+from mds.core.dtypes import Array
 from mds.core.errors import CorruptFileError, FormatError, MdsError, SchemaError, warn, worded
 from mds.core.progress import Progress
 from mds.dataset.sets import MultiDataSet
@@ -42,7 +43,7 @@ _ONLY_NUMBERS = f"{WRITE_NUMBERS}; remove any header, and join the words of a ke
 @checked
 def read_vectors(
     paths: PathLike | Iterable[PathLike], *, labels: Labels = None, progress: Progress | None = None
-) -> MultiDataSet:
+) -> MultiDataSet[Array]:
     """Read lines of `key v1 v2 ...` or `key [ v1 v2 ... ]` as the float32 feature `vector`.
 
     Each example's metadata is `{"key": key}`. A file may start with the line `count width`, as

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mds.core.arguments import Names, Positive, checked, listed
 from mds.core.errors import ArgumentError
@@ -18,6 +18,9 @@ from mds.storage.layout.codecs import BlockBytes, Compression, to_encoding
 from mds.storage.layout.limits import Limits
 from mds.storage.read.session import Session
 from mds.storage.shards.job import new_job
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 __all__ = ["read", "write"]
 
@@ -36,7 +39,7 @@ def read(
     promote: bool = False,
     storage_options: StorageOptions = None,
     limits: Limits | None = None,
-) -> Any:
+) -> Dataset:
     """Whatever `mds.open` takes, with its options, as a Ray `Dataset` that keeps its order.
 
     It has a column for each field, and `<field>.mask` for each mask. `mds.metadata` holds each

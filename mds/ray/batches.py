@@ -20,8 +20,8 @@ from mds.core.schema import Column, Key, Role, Schema, options_of
 from mds.core.sources.base import Source
 from mds.core.sources.memory import Memory
 from mds.dataset import building
+from mds.storage.layout.checksums import checksum
 from mds.storage.layout.schema_json import encode_schema
-from mds.storage.read.blocks import checksum
 
 _MARK = "mds.schema"
 

@@ -17,6 +17,8 @@ from mds.storage.io import atomic, globs
 from mds.storage.io.locations import Location
 from mds.storage.read.session import Session
 
+NO_MATCH = "No such file, and nothing matches it"
+
 
 @dataclass(frozen=True)
 class Finder:
@@ -50,8 +52,7 @@ class Finder:
             with suppress(FileNotFoundError):
                 return self._open(location)
         if not (sources := self._open_all(_outermost(matches_of(location)))):
-            problem = "No such file, and nothing matches it"
-            raise FileNotFoundError(errno.ENOENT, problem, location.name)
+            raise FileNotFoundError(errno.ENOENT, NO_MATCH, location.name)
         return sources
 
     def _open(self, location: Location) -> list[Source]:

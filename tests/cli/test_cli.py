@@ -306,6 +306,8 @@ def test_urls_and_storage_options(run, monkeypatch, folder):
         ("report a.mds -o ./a.mds -f", 2, "also an input"),
         ("recover bad.mds -o bad.mds -f", 2, "also an input"),
         ("import vectors notes.txt -o notes.txt -f", 2, "also an input"),
+        ("import vectors . -o notes.txt -f", 2, "among the inputs"),
+        ("import table *.txt -o notes.txt -f", 2, "among the inputs"),
         ("split a.mds --sizes 4,8 -o a.mds -o new.mds -f", 2, "also an input"),
         ("split a.mds --sizes 4,8 -o x.mds -o ./x.mds", 2, "different paths"),
         ("split a.mds --sizes .5,.6 -o x.mds -o y.mds", 2, "add up to 1"),

@@ -65,7 +65,7 @@ def read_nd4j(
     time_axis: TimeAxis = 2,
     only: Names | None = None,
     progress: Progress | None = None,
-) -> MultiDataSet:
+) -> MultiDataSet[Array]:
     """Read what ND4J's `MultiDataSet.save`, `DataSet.save` or `Nd4j.saveBinary` wrote.
 
     The fields are `features_0`, ..., `labels_0`, ... A bare array is one feature. Metadata and
@@ -84,7 +84,7 @@ def read_nd4j(
 
 def read_location(
     location: Location, time_axis: TimeAxis, only: Names | None, progress: Progress | None
-) -> MultiDataSet:
+) -> MultiDataSet[Array]:
     file = location.file()
     with CallMeter(progress) as meter, closing(file), concerning(printable(file.name)):
         scanner = Scanner(file)
@@ -207,7 +207,7 @@ def _read_lists(scanner: Scanner, names: list[str], chosen: set[str]) -> dict[st
 
 def _to_set(
     arrays: dict[str, Array], lists: dict[str, list[Any]], time_axis: TimeAxis, lone_masks: bool
-) -> MultiDataSet:
+) -> MultiDataSet[Array]:
     values: dict[str, dict[str, Array]] = {"features": {}, "labels": {}}
     masks: dict[str, dict[str, Array]] = {"features": {}, "labels": {}}
     for name, array in arrays.items():

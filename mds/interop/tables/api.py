@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from typing import Any
+from typing import Any, TypeAlias, Unpack, overload
 
 from mds.core.arguments import Names, checked, listed
 from mds.core.errors import SchemaError
@@ -14,6 +14,7 @@ from mds.core.sources.memory import Memory, read
 from mds.core.sources.merging import merged
 from mds.core.sources.streaming import total_bytes
 from mds.dataset import api
+from mds.dataset.options import ReadOptions, TableOptions
 from mds.dataset.sets import LazyDataSet, MultiDataSet, in_memory
 from mds.interop.metering import CallMeter
 from mds.interop.paths import one_or_more
@@ -27,10 +28,18 @@ from mds.storage.layout.codecs import BlockBytes, Compression
 from mds.storage.layout.limits import Limits, check_gathered
 from mds.storage.save import Destination, optional_destination
 
+Paths: TypeAlias = Target | Iterable[Target]
+
 # What Python spends on a waiting batch, for each of its columns.
 _COLUMN_BYTES = 1000
 
 
+@overload
+def from_table(
+    table: Any, *, out: None = None, **options: Unpack[TableOptions]
+) -> MultiDataSet: ...
+@overload
+def from_table(table: Any, *, out: PathLike, **options: Unpack[TableOptions]) -> LazyDataSet: ...
 @checked
 def from_table(
     table: Any,
@@ -67,9 +76,15 @@ def from_table(
         return _collected(batches, choices, destination, limits)
 
 
+@overload
+def read_table(
+    paths: Paths, *, out: None = None, **options: Unpack[ReadOptions]
+) -> MultiDataSet: ...
+@overload
+def read_table(paths: Paths, *, out: PathLike, **options: Unpack[ReadOptions]) -> LazyDataSet: ...
 @checked
 def read_table(
-    paths: Target | Iterable[Target],
+    paths: Paths,
     *,
     fields: Names | None = None,
     labels: Names = (),

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from mds.core.display import natural_order
 from mds.core.errors import CorruptFileError, FormatError, SchemaError, warn, worded
-from mds.interop.paths import LOAD_NPY, NO_MATCH, OPEN_IT
+from mds.interop.paths import LOAD_NPY, OPEN_IT
 from mds.storage.io import atomic, globs
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile
-from mds.storage.open import matches_of
+from mds.storage.open import NO_MATCH, matches_of
 
 _BINARY_SUFFIXES = "parquet|pq|arrows?|feather|ipc"
 _IN_FOLDER = re.compile(rf"[^._].*\.({_BINARY_SUFFIXES}|(jsonl|ndjson)(\.gz|\.xz)?)", re.I)

@@ -17,8 +17,6 @@ from mds.storage.layout.codecs import Codec
 from mds.storage.layout.index import Index
 from mds.storage.read.session import Session
 
-__all__ = ["BlockError", "BlockReader", "checksum"]
-
 # Fetched in one round of parallel requests.
 _NETWORK_BYTES = 16 << 20
 _reader_numbers = count()

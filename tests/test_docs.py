@@ -46,7 +46,7 @@ def test_our_side_of_the_comparisons_runs(tmp_path, monkeypatch):
 
     page = (ROOT / "docs/coming-from.md").read_text("utf-8").partition("## ND4J")[0]
     ours = " ".join(re.findall(r"(?m)^\|.*\| (.*) \|$", page))
-    calls = [call for call in re.findall(r"`([^`]*\(.*?)`", ours) if "torch" not in call]
+    calls = [code for code in ours.split("`")[1::2] if "(" in code and "torch" not in code]
     assert len(calls) > 30
     for call in calls:
         eval(call, names)

@@ -15,7 +15,6 @@ from typing import get_args, get_overloads, get_type_hints
 
 import mds
 from mds.cli.app import build
-from mds.sampling.cursor import Resumable
 from tests.support import ROOT, speech
 
 PINNED = Path(__file__).with_name("api.txt")
@@ -109,8 +108,6 @@ def parsed_class(name, cls):
         decorators = map(ast.unparse, methods[member].decorator_list)
         is_method = "property" not in decorators and member not in OPERATORS
         yield f"{name}.{member}{parsed_signature(methods[member]) if is_method else ''}"
-    if Resumable.__name__ in map(ast.unparse, cls.bases):
-        yield from members(name, Resumable)
 
 
 def frameworks():

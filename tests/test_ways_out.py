@@ -256,3 +256,50 @@ def test_padded_batches_in_a_writer(monkeypatch):
         MultiDataSet(Field(np.ones((300, 1000)), mask=np.eye(1000)[[-1] * 300], time_axis=1)),
         True,
     )
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_arrays_of_unequal_length_from_map(batch_size):
+    def arrays(batch):
+        return [np.ones(length, np.int16) for length in batch.features["n"]]
+
+    data = MultiDataSet({"n": [1, 2, 3]})
+    advice = message(lambda: data.map(lambda b: {"x": arrays(b)}, batch_size=batch_size))
+    assert "mds.Ragged.from_rows(arrays)" in advice
+    result = data.map(lambda b: {"x": Ragged.from_rows(arrays(b))}, batch_size=batch_size)
+    assert result.features["x"] == Ragged.from_rows(arrays(data))
+
+
+def test_a_metadata_key_among_the_fields_that_fn_sees():
+    def is_first(batch):
+        return batch.column("id") == 0
+
+    data = MultiDataSet({"x": [5, 6]}, metadata=[{"id": 0}, {"id": 1}])
+    assert "sees the metadata" in message(lambda: data.filter(is_first, fields="id"))
+    assert data.filter(is_first, fields=[]) == data[0]
+
+
+def test_resuming_on_another_split():
+    def feed(seed):
+        train, _ = data.split([30, 10], seed=seed)
+        return mds.Feed(mds.Normalizer.fit(data, "x")(train), 4)
+
+    data = mds.open(save("all.mds", x=np.arange(40.0)))
+    next(iter(first := feed(0)))
+    assert re.search(
+        "chosen otherwise.*a seed", message(feed(1).load_state_dict, first.state_dict())
+    )
+    feed(0).load_state_dict(first.state_dict())
+
+    # A saved copy of the same rows holds no row numbers to compare.
+    mds.Feed(
+        mds.Normalizer.fit(data, "x")(data.split([30, 10], seed=0)[0].load()), 4
+    ).load_state_dict(first.state_dict())
+
+
+def test_a_feed_with_no_rank_among_several_processes(monkeypatch):
+    data = MultiDataSet({"x": np.arange(8)})
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "rank and world_size (0 and 1" in message(list, mds.Feed(data, 2))
+    assert len(list(mds.Feed(data, 2, rank=1, world_size=2))) == 2
+    assert len(list(mds.Feed(data, 2, rank=0, world_size=1))) == 4

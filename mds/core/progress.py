@@ -8,7 +8,7 @@ from typing import TypeAlias, TypeVar
 S = TypeVar("S", bound=Sized)
 
 Progress: TypeAlias = Callable[[int, int], object]
-"""Called with the work done and the work in all, on the caller's thread."""
+"""Called as `progress(done, total)`, on the caller's thread."""
 
 
 @dataclass

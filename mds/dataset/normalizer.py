@@ -109,7 +109,7 @@ class Normalizer:
             if name not in ds.schema:
                 raise SchemaError(
                     f"the set lacks the field {name!r}, which this Normalizer scales",
-                    "fit one for the features and another for the labels, if they come apart",
+                    f"rename one of {list(ds.schema)!r:.400}, or fit a Normalizer for those alone",
                 )
             _require_fit(old := ds.schema[name], scaling)
             is_float = dtypes.kind(old.dtype) == "f"

@@ -156,7 +156,7 @@ class DataSet(Operations[AnyV]):
         Args:
             fields: Those that `fn` sees. Only what it returns is kept; `join` adds that to a set.
             out: Stream to this path or URL, with the options of `save`, and return it opened.
-            workers: Run `fn` in so many new processes.
+            workers: Run `fn` in this many new processes.
             executor: Or on a `concurrent.futures.Executor`, or on `"ray"`.
             resume: Go on from the batches that an earlier call for this `out` finished.
         """
@@ -211,7 +211,7 @@ class DataSet(Operations[AnyV]):
             block_bytes: The size that the blocks of an `.mds` file aim for; by default 64 KiB.
             sync: `False` skips `fsync`. The save stays atomic, but may not outlive a power cut.
             storage_options: Passed to fsspec for a URL.
-            progress: Called with the work done and the work in all.
+            progress: Called as `progress(done, total)`.
         """
         options = format, compression, block_bytes, sync, storage_options, progress
         Destination(target, *options).save(self._source)
@@ -378,7 +378,8 @@ class LazyDataSet(DataSet[LazyArray]):
 
 
 def _seen(source: Source, fields: Names | None) -> Source:
-    with concerning("fields"):
+    remedy = f"choose among {list(source.schema)}; fn sees the metadata in any case"
+    with concerning("fields", remedy if source.schema.has_metadata else None):
         return source if fields is None else under(source, source.schema.only(listed(fields)))
 
 

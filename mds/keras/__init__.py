@@ -51,6 +51,7 @@ def dataset(
     epochs: Epochs
     if isinstance(ds, Feed):
         refuse_beside_feed(batch_size, options)
+        ds._warn_if_one_of_several(1)
         reader, epochs = ds._reader, Fed(ds._bookmark, *ds._own_ranking())
     else:
         if refused := sorted({"epochs", "pad"} & options.keys()):

@@ -24,6 +24,7 @@ from mds.sampling.feeding.bookmark import EpochIterator, Task, tasks_of
 from mds.sampling.feeding.permutation import hashed
 from mds.sampling.feeding.plan import Stint
 from mds.torch.batches import to_batch, to_torch
+from mds.torch.resumable import Loader
 
 _WORKER_OPTIONS = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
@@ -110,7 +111,7 @@ class _OwnTasks:
         return self.tasks
 
 
-class FeedLoader(Bookmarked, DataLoader[B]):
+class FeedLoader(Bookmarked, Loader[B]):
     """The `DataLoader` that `loader` returns for a `Feed`. Each iteration is the next epoch."""
 
     def __init__(self, dataset: Any, **options: Any) -> None:
@@ -135,6 +136,7 @@ class FeedLoader(Bookmarked, DataLoader[B]):
 
     def _read(self, stints: Iterator[Stint], rank: int) -> Iterator[Any]:
         feed = self._ranks.feed
+        feed._warn_if_one_of_several(self._ranks.ranking()[1])
         if self._inner is None:  # Not before now, since Lightning sets worker_init_fn late.
             self._inner = self._inner_loader()
         self._inner.sampler.tasks = tasks_of(stints, range(rank, rank + 1))

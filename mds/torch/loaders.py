@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 from torch import Tensor
-from torch.utils.data import DataLoader
 
 from mds.core.arguments import Count, Positive, check, checked
 from mds.core.dtypes import Array
@@ -23,6 +22,7 @@ from mds.dataset.strips import by_strips
 from mds.sampling.cursor import Cursor, Pass, Resumable, cursor_of
 from mds.torch.batches import Batch, RaggedTensor, to_batch
 from mds.torch.feeding import FeedLoader, distributed_ranking, feed_loader
+from mds.torch.resumable import Loader
 
 R = TypeVar("R")
 Unpadded: TypeAlias = Batch[Tensor | RaggedTensor]
@@ -61,7 +61,7 @@ class _Sampler:
         return (pick(self.selected, rows) for rows in batches)
 
 
-class Loader(Resumable, DataLoader[B]):
+class SetLoader(Resumable, Loader[B]):
     """The `DataLoader` that `loader` returns for a set.
 
     Each iteration goes on after the last batch consumed, so one after the end starts a new epoch.
@@ -126,7 +126,7 @@ def loader(
     *,
     num_workers: Count = 0,
     **options: Any,
-) -> FeedLoader | Loader:
+) -> Loader[Any]:
     """A `DataLoader` of `Batch`es, each read in one call.
 
     It takes a `Feed`, or a set with a batch size and the options of `batches`; and those options of
@@ -147,6 +147,6 @@ def loader(
         return feed_loader(ds, num_workers=num_workers, **options)
     source, batch_size = source_of(ds), check("batch_size", batch_size, Positive)
     cursor = cursor_of(ds.batches(batch_size, **ours))
-    return Loader(
+    return SetLoader(
         source, cursor, ours.get("pad", True), "rank" in ours, num_workers=num_workers, **options
     )

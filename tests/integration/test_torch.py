@@ -330,3 +330,11 @@ def test_flat_examples():
         ["id", "speaker"],
         [{"utt": "u1"}, {"utt": "u3"}],
     )
+
+
+def test_a_loader_warns_under_torchrun_with_no_process_group(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    loader = mds.torch.loader(mds.Feed(mds.MultiDataSet(np.arange(8)), 2))
+    assert isinstance(loader, mds.torch.Loader)
+    with pytest.warns(UserWarning, match="init_process_group"):
+        assert len(list(loader)) == 4

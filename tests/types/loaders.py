@@ -10,6 +10,8 @@ import mds
 
 def loaders(data: mds.LazyDataSet) -> None:
     loader = mds.torch.loader(mds.Feed(data, 2), num_workers=2)
+    either: list[mds.torch.Loader] = [loader, mds.torch.loader(data, 2)]
+    assert_type(next(iter(either[0])), mds.torch.Batch)
     stock: DataLoader[mds.torch.Batch] = loader
     assert_type(stock.num_workers, int)
     assert_type(loader.epochs_completed, int)

@@ -10,7 +10,7 @@ import numpy as np
 
 from mds.core.arguments import Amount, Count, Positive, Seed, checked
 from mds.core.dtypes import Array
-from mds.core.errors import ArgumentError, SchemaError, concerning
+from mds.core.errors import ArgumentError, SchemaError, concerning, warn
 from mds.core.generics import B
 from mds.core.messagepack import checked_text
 from mds.core.sources.base import Access, Source
@@ -39,7 +39,7 @@ class Bookmarked:
 
     @property
     def epochs_completed(self) -> int:
-        """The number of the epoch that is under way or comes next."""
+        """The number, from 0, of the epoch that the state is in. It rises with each last batch."""
         return self._bookmark.place.epoch
 
     @checked
@@ -157,10 +157,21 @@ class Feed(Bookmarked, Generic[B]):
         return self._bookmark.steps(self._own_ranking()[1])
 
     def __iter__(self) -> Iterator[B]:
+        self._warn_if_one_of_several(1)
         return EpochIterator(self._bookmark, self._own_ranking, self._read)
 
     def _own_ranking(self) -> tuple[int, int]:
         return self._ranking or (0, 1)
+
+    def _warn_if_one_of_several(self, world_size: int) -> None:
+        """Launchers such as torchrun set this variable."""
+        if not self._ranking and world_size == 1 and os.environ.get("WORLD_SIZE", "1") != "1":
+            warn(
+                "WORLD_SIZE says that there are several processes, but this feed knows no rank, so "
+                "each of them gets every batch",
+                "use mds.torch.loader after torch.distributed.init_process_group, or give the feed "
+                "rank and world_size (0 and 1 for every batch)",
+            )
 
     def _read(self, stints: Iterator[Stint], rank: int) -> Iterator[Any]:
         reader, source = self._reader, self._reader.source

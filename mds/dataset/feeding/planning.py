@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from mds.sampling.feeding.mixture import Ingredient, Mixture
 from mds.sampling.feeding.plan import InOrder, Last, Plan
 from mds.sampling.feeding.pools import Pooled
 from mds.sampling.feeding.quotas import MOST_POOL_ROWS
-from mds.sampling.feeding.state import Facts
+from mds.sampling.feeding.state import VIEW, Facts
 
 # Weights become integers that add up to about this.
 _ALL_WEIGHT = 1 << 36
@@ -61,6 +61,8 @@ class Order(NamedTuple):
                 "schema": schema_digest(sources[name].schema)[:16],
             }
             facts[name] |= {what: _digest(values) for what, values in own.items()}
+            if chosen := list(map(_digest, _row_numbers(sources[name]))):
+                facts[name][VIEW] = xxhash.xxh3_64_hexdigest("".join(chosen).encode())
             if isinstance(laps, BlockLaps):
                 facts[name]["window"] = list(laps.windows)
         settings |= {"shuffle": self.shuffle, "seed": self.seed}
@@ -170,6 +172,14 @@ def _numbered(groups: Ints, name: str, weight: int) -> Ints:
     codes = np.where(values < 0, -1, firsts).argsort().argsort() - int((values < 0).any())
     numbered: Ints = codes[inverse]
     return numbered
+
+
+def _row_numbers(source: Source) -> Iterator[Ints]:
+    """Those that the lazy views in a source hold."""
+    if not isinstance(rows := source.as_selection()[1], range):
+        yield rows
+    for child in source.children():
+        yield from _row_numbers(child)
 
 
 def _digest(values: Ints) -> str:

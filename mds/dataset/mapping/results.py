@@ -37,7 +37,7 @@ _RANKS: dict[DType, int] = {INT64: 1, np.dtype(np.uint64): 2, _FLOAT64: 3}
 # A merge's own advice names arguments that `map` lacks.
 _WAY_OUT = (
     "return the same columns and dtypes for every batch, with rows of unequal length as lists or "
-    "in mds.Field(..., time_axis=...)"
+    "mds.Ragged.from_rows(arrays), or padded in mds.Field(..., time_axis=...)"
 )
 
 

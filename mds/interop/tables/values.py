@@ -107,7 +107,8 @@ class ValueType:
         if len(shapes := shapes if self._shape is None else shapes | {self._shape}) > 1:
             raise SchemaError(
                 f"its arrays have {'items of ' * self._is_ragged}the shapes {sorted(shapes)[:3]}",
-                "they may differ on their first axis only, if the column is named in ragged=",
+                "they may differ on their first axis only, if the column is named in ragged= or "
+                "given as mds.Ragged.from_rows(arrays)",
             )
         self._shape = shapes.pop() if shapes else None
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
-from mds.core.errors import SchemaError
+from mds.core.errors import SchemaError, warn
 from mds.sampling.feeding.mixture import Counts, Mixture
 from mds.sampling.feeding.plan import Deal, Place
 
@@ -15,7 +15,10 @@ VERSION = 1
 
 Facts: TypeAlias = dict[str, Any]
 """What a state must agree on, by the names that a message gives."""
+VIEW = "view"
+"""A digest of a view's row numbers. It may differ, as equal rows can be chosen in another way."""
 _Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+_SEED_THEM = "give split, shuffle and sample a seed"
 
 
 class _Source(msgspec.Struct):
@@ -62,7 +65,13 @@ def decode(
                 f"the state has {was}, which this feed lacks",
                 f"keep it in data under the name {name!r}; a weight of 0 stops its draws",
             )
-        _require_equal(source.facts, sources[name], f" of {name!r}" if name else "")
+        _require_equal(source.facts, sources[name], owner := f" of {name!r}" if name else "")
+        if (view := source.facts.get(VIEW)) and view != sources[name].get(VIEW, view):
+            warn(
+                f"the rows{owner} were chosen otherwise when the state was saved, so some may be "
+                "repeated or skipped, or have moved between training and test sets",
+                _SEED_THEM,
+            )
     absent = _Source({}, 0, 0, [0] * (len(saved.deals) + 1))
     entries = [saved.sources.get(name, absent) for name in sources]
     pool: list[Counts] = list(zip(*(each.pool for each in entries), strict=False))
@@ -104,6 +113,6 @@ def _require_equal(saved: Facts, own: Facts, owner: str) -> None:
     if differences := [
         f"{name}{owner} is {saved.get(name)!r:.60} in the state, but {own.get(name)!r:.60} here"
         for name in {**saved, **own}
-        if saved.get(name) != own.get(name)
+        if name != VIEW and saved.get(name) != own.get(name)
     ]:
-        raise SchemaError("; ".join(differences), "use the same sets and settings")
+        raise SchemaError("; ".join(differences), f"use the same sets and settings; {_SEED_THEM}")

@@ -156,6 +156,7 @@ def test_the_public_surface_is_as_pinned():
 
 def test_the_reference_has_every_name_and_signature():
     page = " ".join((ROOT / "docs/api.md").read_text("utf-8").replace('"', "'").split())
+    page = page.replace("**saving", re.search(r"`\*\*saving` stands for .*?`(.*?)`", page)[1])
     missing = []
     for line in [*package(), *frameworks()]:
         name, parameters = re.match(r"[\w.]*\.(\w+)(\(.*\))?", line).groups("")

@@ -11,7 +11,7 @@ import pytest
 import mds
 from mds.cli import main
 from mds.storage.io.remote.urls import shown
-from tests.support import speech, web
+from tests.support import posix_only, run_python, speech, web
 from tests.support.places import FORMS, WIDE, Place
 
 SIGNATURE = "Credential=a%2Fb%2Fc&Signature=SECRET%3D%7E"
@@ -178,3 +178,16 @@ def test_a_broken_download_leaves_nothing_in_the_cache(server, tmp_path):
         lazy[0]
     assert not os.listdir(tmp_path)
     assert lazy == WIDE
+
+
+@posix_only
+def test_a_forked_child_reads_from_the_server_that_its_parent_used(server):
+    code = """
+        import os, signal
+        length = len(mds.load(sys.argv[1]))
+        if not os.fork():
+            signal.alarm(60)  # A hang ends here.
+            os._exit(len(mds.load(sys.argv[1])) != length)
+        print(os.wait()[1])
+    """
+    assert run_python(code, f"http://127.0.0.1:{server.server_address[1]}/blob") == "0"

@@ -90,6 +90,11 @@ class Field(Generic[V]):
             _pad_nulls(self, present)
             vars(self)["mask"] = mask_with_nulls(self, present)
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        """For pickling, which looks up each parameter of `_unchecked` by its name."""
+        return options_of(self)
+
 
 def _pad_nulls(field: Field[Any], present: Values) -> None:
     """In place, as values with nulls are always a copy."""

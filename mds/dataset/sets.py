@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeAlias, Unpack, overload
+from typing import Annotated, Any, Literal, Self, TypeAlias, Unpack, overload
 
 from mds.core import compare, display
 from mds.core.arguments import OWN_CHECK, Amount, Count, Names, Positive, Seed, checked, listed
@@ -23,6 +23,7 @@ from mds.core.sources.selection import Selection
 from mds.core.sources.side_by_side import under
 from mds.core.sources.streaming import portions, total_bytes
 from mds.dataset import batching, building
+from mds.dataset.exporting import Exporting
 from mds.dataset.operations import filtering, sequences
 from mds.dataset.operations.methods import Operations
 from mds.dataset.options import BatchOptions, MapOptions
@@ -31,22 +32,15 @@ from mds.distributed.executors import ExecutorChoice
 from mds.sampling.cursor import Batches
 from mds.sampling.schedule import Last
 from mds.storage.formats import FormatName
-from mds.storage.io.targets import PathLike, StorageOptions, Target
+from mds.storage.io.targets import PathLike, StorageOptions
 from mds.storage.layout.codecs import BlockBytes, Compression
 from mds.storage.layout.limits import Limits, check_limit
-from mds.storage.save import Destination, optional_destination
-
-if TYPE_CHECKING:
-    import pandas
-    import pyarrow
-
-    from mds.arrow.export import Export
-
+from mds.storage.save import optional_destination
 
 OfBatch: TypeAlias = Callable[["MultiDataSet[Any]"], object]
 
 
-class DataSet(Operations[AnyV]):
+class DataSet(Operations[AnyV], Exporting):
     """What a set can do, wherever its rows are."""
 
     _limits = Limits()
@@ -190,45 +184,6 @@ class DataSet(Operations[AnyV]):
     def padded(self) -> MultiDataSet[Array]:
         """The set in memory, with each ragged field as a dense array and a mask."""
         return in_memory(read_batch(self._source, range(len(self)), pad=True))
-
-    @checked
-    def save(
-        self,
-        target: Target,
-        *,
-        format: FormatName = None,
-        compression: Compression = None,
-        block_bytes: BlockBytes = None,
-        sync: bool = True,
-        storage_options: StorageOptions = None,
-        progress: Progress | None = None,
-    ) -> None:
-        """Write the set, all or nothing, to a path, a URL or a binary file object.
-
-        Args:
-            format: `"mds"` or `"zarr"`. By default Zarr for a name that ends in `.zarr`.
-            compression: `None`, `"zstd"` or `"lz4"`.
-            block_bytes: The size that the blocks of an `.mds` file aim for; by default 64 KiB.
-            sync: `False` skips `fsync`. The save stays atomic, but may not outlive a power cut.
-            storage_options: Passed to fsspec for a URL.
-            progress: Called as `progress(done, total)`.
-        """
-        options = format, compression, block_bytes, sync, storage_options, progress
-        Destination(target, *options).save(self._source)
-
-    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        """The rows for pyarrow, polars or DuckDB, read afresh at each call and only as needed."""
-        return _export(self._source).stream(requested_schema)
-
-    @checked
-    def to_arrow(self, *, progress: Progress | None = None) -> pyarrow.Table:
-        """All rows as a pyarrow `Table`, from which `from_table` makes the set again."""
-        return _export(self._source).table(Meter(progress, len(self)))
-
-    @checked
-    def to_pandas(self, *, progress: Progress | None = None) -> pandas.DataFrame:
-        """All rows as a `DataFrame` with nullable dtypes."""
-        return _export(self._source).frame(Meter(progress, len(self)))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, DataSet):
@@ -381,12 +336,6 @@ def _seen(source: Source, fields: Names | None) -> Source:
     remedy = f"choose among {list(source.schema)}; fn sees the metadata in any case"
     with concerning("fields", remedy if source.schema.has_metadata else None):
         return source if fields is None else under(source, source.schema.only(listed(fields)))
-
-
-def _export(source: Source) -> Export:
-    from mds.arrow.export import Export
-
-    return Export(source)
 
 
 def in_memory(source: Memory) -> MultiDataSet[Any]:

@@ -1,0 +1,68 @@
+"""The methods that write a set out: to a file, or as a table."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from mds.core.arguments import checked
+from mds.core.progress import Meter, Progress
+from mds.core.sources.base import Source
+from mds.storage.formats import FormatName
+from mds.storage.io.targets import StorageOptions, Target
+from mds.storage.layout.codecs import BlockBytes, Compression
+from mds.storage.save import Destination
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
+
+    from mds.arrow.export import Export
+
+
+class Exporting:
+    _source: Source
+
+    @checked
+    def save(
+        self,
+        target: Target,
+        *,
+        format: FormatName = None,
+        compression: Compression = None,
+        block_bytes: BlockBytes = None,
+        sync: bool = True,
+        storage_options: StorageOptions = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """Write the set, all or nothing, to a path, a URL or a binary file object.
+
+        Args:
+            format: `"mds"` or `"zarr"`. By default Zarr for a name that ends in `.zarr`.
+            compression: `None`, `"zstd"` or `"lz4"`.
+            block_bytes: The size that the blocks of an `.mds` file aim for; by default 64 KiB.
+            sync: `False` skips `fsync`. The save stays atomic, but may not outlive a power cut.
+            storage_options: Passed to fsspec for a URL.
+            progress: Called as `progress(done, total)`.
+        """
+        options = format, compression, block_bytes, sync, storage_options, progress
+        Destination(target, *options).save(self._source)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """The rows for pyarrow, polars or DuckDB, read afresh at each call and only as needed."""
+        return _export(self._source).stream(requested_schema)
+
+    @checked
+    def to_arrow(self, *, progress: Progress | None = None) -> pyarrow.Table:
+        """All rows as a pyarrow `Table`, from which `from_table` makes the set again."""
+        return _export(self._source).table(Meter(progress, self._source.length))
+
+    @checked
+    def to_pandas(self, *, progress: Progress | None = None) -> pandas.DataFrame:
+        """All rows as a `DataFrame` with nullable dtypes."""
+        return _export(self._source).frame(Meter(progress, self._source.length))
+
+
+def _export(source: Source) -> Export:
+    from mds.arrow.export import Export
+
+    return Export(source)

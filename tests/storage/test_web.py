@@ -180,7 +180,7 @@ def test_a_broken_download_leaves_nothing_in_the_cache(server, tmp_path):
     assert lazy == WIDE
 
 
-@posix_only
+@posix_only("fork")
 def test_a_forked_child_reads_from_the_server_that_its_parent_used(server):
     code = """
         import os, signal

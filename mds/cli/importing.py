@@ -1,6 +1,6 @@
 """Read another format into an .mds file or a Zarr store."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from enum import StrEnum
 from functools import partial
 from typing import Annotated, Any
@@ -35,7 +35,7 @@ class Split(StrEnum):
 
 
 def _import(
-    read: Callable[..., MultiDataSet], inputs: Iterable[str | None], out: SetOutput
+    read: Callable[..., MultiDataSet], inputs: Sequence[str | None], out: SetOutput
 ) -> None:
     """`read` is a reader with all its arguments but `progress`."""
     out.require_outside(inputs)

@@ -83,13 +83,15 @@ class Output:
                     f"{self.name} is also an input; write to another path", param_hint="--output"
                 )
 
-    def require_outside(self, inputs: Iterable[str | None]) -> None:
+    def require_outside(self, inputs: Sequence[str | None]) -> None:
         """The same for a reader's inputs, which may be patterns, or folders that also hold sets."""
-        for name in filter(None, inputs if self.is_taken else ()):
+        self.require_apart_from(inputs)
+        if not self.is_taken or self.suffix in (".mds", ".zarr"):
+            return
+        for name in filter(None, inputs):
             location = to_location(name, self.storage_options)
             found = [location] if location.exists() else location.matches()
-            self.require_apart_from([name])
-            if self.suffix not in (".mds", ".zarr") and any(map(self.location.is_within, found)):
+            if any(map(self.location.is_within, found)):
                 raise BadParameter(
                     f"{self.name} is among the inputs; write to another path", param_hint="--output"
                 )

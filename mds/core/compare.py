@@ -12,11 +12,11 @@ import xxhash
 from mds.core import messagepack
 from mds.core.dtypes import Array, Ints, as_bytes, canonical_bytes, dtype_name, is_string, kind
 from mds.core.field import pad_bytes
-from mds.core.progress import Meter, Progress, metered
+from mds.core.progress import Meter, Progress
 from mds.core.ragged import Ragged, from_stored, take, unnest
 from mds.core.schema import METADATA, FieldSchema, Key, Schema
 from mds.core.sources.base import Source
-from mds.core.sources.streaming import column_bytes, portions, stream, total_bytes
+from mds.core.sources.streaming import column_bytes, portions, stream
 
 
 class Tolerance(NamedTuple):
@@ -34,12 +34,18 @@ def differences(
     most: int | None = None,
 ) -> list[str]:
     """What differs, cheapest to find first. Without a tolerance, bits are compared."""
-    with metered(progress, _work(a, progress)) as meter:
-        return list(islice(_differences(a, b, tolerance, metadata, meter), most))
+    work = _work(a, progress)
+    with Meter(progress, sum(work.values())) as meter:
+        return list(islice(_differences(a, b, tolerance, metadata, meter, work), most))
 
 
 def _differences(
-    a: Source, b: Source, tolerance: Tolerance | None, metadata: bool, meter: Meter
+    a: Source,
+    b: Source,
+    tolerance: Tolerance | None,
+    metadata: bool,
+    meter: Meter,
+    work: dict[Key, int],
 ) -> Iterator[str]:
     if a.length != b.length:
         yield f"examples: {a.length} != {b.length}"
@@ -59,18 +65,14 @@ def _differences(
         if is_alike and (metadata or key != METADATA):
             is_codes = key.kind == "values" and a.schema[key.field].classes is not None
             is_exact = is_codes or key in a.schema.string_columns
-            rows = _by_rows(meter, a, key)
+            rows = meter.stage(work[key], a.length)
             yield from _column_differences(a, b, key, None if is_exact else tolerance, rows)
 
 
-def _work(source: Source, progress: Progress | None) -> int:
-    """The bytes to read. Counting them reads lengths, so that is done only if someone asks."""
-    return total_bytes(source) if progress and source.length else 0
-
-
-def _by_rows(meter: Meter, source: Source, key: Key) -> Meter:
-    """One column's part of a meter that counts bytes."""
-    return meter.stage(column_bytes(source, key) if meter.progress else 0, source.length)
+def _work(source: Source, progress: Progress | None) -> dict[Key, int]:
+    """Each column's bytes. Counting them reads lengths, so that is done only if someone asks."""
+    is_asked = progress and source.length
+    return {key: column_bytes(source, key) if is_asked else 0 for key in source.schema.columns}
 
 
 def _options(field: FieldSchema) -> dict[str, Any]:
@@ -202,14 +204,15 @@ def schema_digest(schema: Schema) -> str:
 
 def fingerprint(source: Source, progress: Progress | None = None) -> str:
     """Version 1. Users store fingerprints, so any change to this needs a new prefix."""
-    schema, meter = source.schema, Meter(progress, _work(source, progress))
+    schema, work = source.schema, _work(source, progress)
+    meter = Meter(progress, sum(work.values()))
     whole = xxhash.xxh3_128(
         messagepack.canonical([source.length, schema_digest(schema), schema.attrs])
     )
     for key, column in schema.columns.items():
         # A digest for each level, so that the result does not depend on where portions end.
         lengths, items = [xxhash.xxh3_128() for _ in range(column.depth)], xxhash.xxh3_128()
-        for portion in _by_rows(meter, source, key).counting(stream(source, key)):
+        for portion in meter.stage(work[key], source.length).counting(stream(source, key)):
             if key == METADATA:
                 items.update(
                     b"".join(map(messagepack.canonical, messagepack.decode_items(portion)))

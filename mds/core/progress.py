@@ -1,9 +1,8 @@
 """Telling a caller how far a long job has come."""
 
 from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from typing import Self, TypeAlias, TypeVar
 
 S = TypeVar("S", bound=Sized)
 
@@ -13,9 +12,18 @@ Progress: TypeAlias = Callable[[int, int], object]
 
 @dataclass
 class Meter:
+    """As a `with` block, it ends at its total if the block succeeds, also after less work."""
+
     progress: Progress | None = None
     total: int = 0
     done: int = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
+        if raised is None:
+            self.finish()
 
     def advance(self, amount: int) -> None:
         if self.progress and amount:
@@ -39,10 +47,3 @@ class Meter:
             self.advance(start + share * done // total - self.done)
 
         return Meter(scaled if self.progress else None, total) if total else Meter()
-
-
-@contextmanager
-def metered(progress: Progress | None, total: int) -> Iterator[Meter]:
-    """A meter that ends at its total if the block succeeds, also when that needed less work."""
-    yield (meter := Meter(progress, total))
-    meter.finish()

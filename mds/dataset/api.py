@@ -9,7 +9,7 @@ from mds.core import compare
 from mds.core.arguments import Names, checked
 from mds.core.errors import ArgumentError, SchemaError
 from mds.core.field import TimeAxis
-from mds.core.progress import Progress, metered
+from mds.core.progress import Meter, Progress
 from mds.core.sources.base import Source
 from mds.core.sources.merging import NO_SOURCES, merged
 from mds.dataset.options import MergeOptions
@@ -146,7 +146,7 @@ def verify(
         raise ArgumentError(
             "source is empty, so nothing was verified", "check the pattern behind it"
         )
-    with metered(progress, sum(each.length for each in opened)) as meter:
+    with Meter(progress, sum(each.length for each in opened)) as meter:
         for each in opened:
             each.verify(meter)
 

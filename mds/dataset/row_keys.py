@@ -13,9 +13,12 @@ from mds.core import messagepack
 from mds.core.dtypes import INT64, Array, Ints, cast_exactly, is_string, to_array, without_bfloat16
 from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.foreign import is_foreign, unpack
+from mds.core.progress import Meter
 from mds.core.ragged import Ragged
-from mds.core.schema import FieldSchema
+from mds.core.schema import FieldSchema, Schema
 from mds.core.sources.base import Source
+from mds.core.sources.copying import preloaded
+from mds.core.sources.side_by_side import under
 from mds.core.sources.streaming import stream
 from mds.dataset.views import Metadata
 
@@ -88,6 +91,10 @@ def _field_lengths(source: Source, field: FieldSchema) -> Ints:
         valid = field.aligned_mask(mask, len(mask)).any(axis=others)
         parts.append(ends(np.broadcast_to(valid, (len(mask), field.steps))))
     return np.concatenate(parts)
+
+
+def preloaded_field(source: Source, field: FieldSchema, meter: Meter) -> Source:
+    return preloaded(under(source, Schema((field,))), meter) if meter.progress else source
 
 
 def require_array(column: Any, *also_refused: type) -> None:

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from mds.core.progress import Meter, Progress
 from mds.storage.io.readers import ByteFile
@@ -32,15 +32,11 @@ class CallMeter(Meter):
 
     _reported = 0
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, kind: object, raised: BaseException | None, traceback: object) -> None:
-        if raised is None:
-            try:
-                self.finish()
-            except _Cancelled as cancelled:
-                raised = cancelled
+        try:
+            super().__exit__(kind, raised, traceback)
+        except _Cancelled as cancelled:
+            raised = cancelled
         if isinstance(raised, _Cancelled):
             context = raised.error.__context__
             try:

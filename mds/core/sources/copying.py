@@ -12,7 +12,7 @@ from mds.core.rows import Rows, in_steps
 from mds.core.schema import Column, Key
 from mds.core.sources.base import Access, Share, Source, Table
 from mds.core.sources.memory import Memory
-from mds.core.sources.streaming import portions
+from mds.core.sources.streaming import portions, total_bytes
 from mds.core.threads import CPU_THREADS, NETWORK_THREADS, PORTION_BYTES, ordered_map
 
 # Below this, handing a piece to a thread costs more than copying it.
@@ -28,6 +28,13 @@ def materialize(source: Source, meter: Meter | None = None) -> Memory:
     else:
         table = copy_shares(source, source.shares(rows), rows, keys, meter)
     return Memory(source.schema, source.length, table)
+
+
+def preloaded(source: Source, meter: Meter) -> Source:
+    """The source, for a job that reads it in one call. To report its rows, it is read here."""
+    if not meter.progress:
+        return source
+    return materialize(source, meter.stage(source.length, total_bytes(source)))
 
 
 def copy_shares(

@@ -18,11 +18,10 @@ from mds.core.progress import Meter
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema, Schema
 from mds.core.sources.base import Source
-from mds.core.sources.copying import copy_shares
 from mds.core.sources.memory import no_rows
-from mds.core.sources.streaming import column_bytes, portions
+from mds.core.sources.streaming import portions
 from mds.dataset.building import with_fields
-from mds.dataset.row_keys import require_array
+from mds.dataset.row_keys import preloaded_field, require_array
 from mds.dataset.views import Metadata, metadata_items
 
 
@@ -46,12 +45,11 @@ class RowValues(NamedTuple):
         key = self.field.values_key
         return self.source.take(rows, [key])[key]
 
+    def preloaded(self, meter: Meter) -> "RowValues":
+        return self._replace(source=preloaded_field(self.source, self.field, meter))
+
     def all_stored(self, meter: Meter) -> Any:
-        source, key, rows = self.source, self.field.values_key, range(self.source.length)
-        if not meter.progress:
-            return self.stored(rows)
-        by_bytes = meter.stage(len(rows), column_bytes(source, key))
-        return copy_shares(source, source.shares(rows), rows, [key], by_bytes)[key]
+        return self.preloaded(meter).stored(range(self.source.length))
 
     def has_value(self, rows: Rows) -> Array:
         field, present = self.field, np.ones(len(rows), np.bool_)

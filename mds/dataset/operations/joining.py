@@ -10,7 +10,7 @@ from mds.core import messagepack
 from mds.core.dtypes import Ints
 from mds.core.errors import SchemaError, concerning
 from mds.core.merge.attrs import UnitedAttrs
-from mds.core.progress import Meter, Progress, metered
+from mds.core.progress import Meter, Progress
 from mds.core.schema import METADATA, Key, Schema
 from mds.core.sources.base import Source
 from mds.core.sources.blanks import with_blank_row
@@ -59,7 +59,7 @@ def joined(
     theirs = under(other, Schema(added))
     if on is not None:
         total = ours.length * passes(ours, own_key) + other.length * passes(other, other_key)
-        with metered(progress, total) as meter:
+        with Meter(progress, total) as meter:
             rows = _matching_rows(ours, own_key, other, other_key, missing, meter)
         if missing == "drop":
             ours, rows = Selection(ours, np.flatnonzero(rows >= 0)), rows[rows >= 0]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Annotated, Any, Self, cast, overload
 
 import numpy as np
@@ -13,7 +12,7 @@ from mds.core.arguments import OWN_CHECK, Bounds, Count, Names, Positive, Seed, 
 from mds.core.dtypes import Array, Ints
 from mds.core.errors import concerning
 from mds.core.generics import V
-from mds.core.progress import Meter, Progress, metered
+from mds.core.progress import Meter, Progress
 from mds.core.rows import Rows, to_rows
 from mds.core.sources.base import Source
 from mds.dataset import building, row_keys
@@ -111,14 +110,14 @@ class Operations(Contents[V]):
     @checked
     def sort(self, by: Any, *, descending: bool = False, progress: Progress | None = None) -> Self:
         """In a stable order of a column, with missing values last. A sequence sorts by length."""
-        with concerning("by"), self._metered(by, progress) as meter:
+        with concerning("by"), self._meter(by, progress) as meter:
             rows = ordering.order(columns.row_values(self._source, by, meter), descending, meter)
         return self._selected(rows)
 
     @checked
     def unique(self, by: Any = None, *, progress: Progress | None = None) -> Self:
         """The first row of each value of a column, or of each example without its metadata."""
-        with self._metered(by, progress) as meter:
+        with self._meter(by, progress) as meter:
             if by is None:
                 firsts = distinct.first_examples(self._source, meter)
             else:
@@ -207,11 +206,11 @@ class Operations(Contents[V]):
         Args:
             axis: Pool these axes instead.
         """
-        with self._metered(name, progress) as meter:
+        with self._meter(name, progress) as meter:
             with concerning("name"):
                 source, field, _ = column = columns.row_values(self._source, name, meter)
                 statistics.require_numbers(column, name)
             return statistics.stats(source, field, statistics.pooled_axes(field, axis), meter)
 
-    def _metered(self, column: Any, progress: Progress | None) -> AbstractContextManager[Meter]:
-        return metered(progress, len(self) * columns.passes(self._source, column))
+    def _meter(self, column: Any, progress: Progress | None) -> Meter:
+        return Meter(progress, len(self) * columns.passes(self._source, column))

@@ -15,15 +15,16 @@ from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.foreign import is_foreign, unpack
 from mds.core.progress import Meter
 from mds.core.ragged import Ragged
+from mds.core.rows import as_index, in_steps
 from mds.core.schema import FieldSchema, Schema
-from mds.core.sources.base import Source
-from mds.core.sources.copying import preloaded
+from mds.core.sources.base import ROWS_AT_ONCE, Source
+from mds.core.sources.copying import materialize_rows
 from mds.core.sources.side_by_side import under
 from mds.core.sources.streaming import stream
-from mds.dataset.views import Metadata
+from mds.dataset.views import metadata_items
 
 
-def codes(source: Source, criterion: Any, option: str) -> Ints | None:
+def codes(source: Source, criterion: Any, option: str, meter: Meter) -> Ints | None:
     """One code for each distinct value, in order of first appearance."""
     if criterion is None:
         return None
@@ -35,9 +36,10 @@ def codes(source: Source, criterion: Any, option: str) -> Ints | None:
                     f"field {field.name!r} is a sequence, {field.column}",
                     "name a field or give an array with one value for each example",
                 )
-            values = source.take_decoded(range(source.length), field.values_key)
+            own = preloaded_field(source, field, meter)
+            values = own.take_decoded(range(source.length), field.values_key)
         else:
-            values = _per_example(source, criterion)
+            values = _per_example(source, criterion, meter)
         if isinstance(values, np.ndarray):
             if not values.dtype.hasobject:
                 return _array_codes(values)
@@ -46,16 +48,17 @@ def codes(source: Source, criterion: Any, option: str) -> Ints | None:
         return np.fromiter((seen.setdefault(_key(value), len(seen)) for value in values), np.int64)
 
 
-def lengths(source: Source, criterion: Any) -> Ints:
+def lengths(source: Source, criterion: Any, meter: Meter | None = None) -> Ints:
     """Each row's length: its steps, up to a mask's last valid one; its bytes; or as given."""
     if not source.length:
         return np.empty(0, np.int64)
+    meter = meter or Meter()
     with concerning("bucket_by"):
         if isinstance(criterion, str) and criterion in source.schema:
-            return _field_lengths(source, source.schema[criterion])
+            return _field_lengths(source, source.schema[criterion], meter)
         if isinstance(criterion, Ragged):
             criterion = criterion.lengths
-        given = to_array(list(_per_example(source, criterion)))
+        given = to_array(list(_per_example(source, criterion, meter)))
         if given.ndim != 1:
             raise SchemaError(f"give one length for each example, found the shape {given.shape}")
         if given.dtype.kind == "f" and np.isfinite(given).all():
@@ -63,10 +66,10 @@ def lengths(source: Source, criterion: Any) -> Ints:
         return cast_exactly(given, INT64)
 
 
-def steps(source: Source, field: FieldSchema) -> Ints:
+def steps(source: Source, field: FieldSchema, meter: Meter | None = None) -> Ints:
     """Those of each row of a field with a time axis: all, or up to its mask's last valid one."""
     if field.masks_steps:
-        return lengths(source, field.name)
+        return lengths(source, field.name, meter)
     return np.full(source.length, field.steps)
 
 
@@ -76,9 +79,13 @@ def ends(valid: Array) -> Ints:
     return found
 
 
-def _field_lengths(source: Source, field: FieldSchema) -> Ints:
+def _field_lengths(source: Source, field: FieldSchema, meter: Meter) -> Ints:
     if field.depth or (is_string(field.dtype) and not field.shape):
-        found: Ints = source.lengths(range(source.length), field.values_key)[0]
+        found = np.empty(source.length, np.int64)
+        # In one call if nobody watches, since a shuffled view would read each block many times.
+        step = ROWS_AT_ONCE if meter.progress else source.length
+        for rows in meter.counting(in_steps(range(source.length), step)):
+            found[as_index(rows)] = source.lengths(rows, field.values_key)[0]
         return found
     if field.time_axis is None or field.mask is None:
         raise SchemaError(
@@ -87,14 +94,15 @@ def _field_lengths(source: Source, field: FieldSchema) -> Ints:
         )
     others = tuple(axis for axis in field.axes if axis != field.time_axis)
     parts = []
-    for mask in stream(source, field.mask_key):
+    for mask in meter.counting(stream(source, field.mask_key)):
         valid = field.aligned_mask(mask, len(mask)).any(axis=others)
         parts.append(ends(np.broadcast_to(valid, (len(mask), field.steps))))
     return np.concatenate(parts)
 
 
 def preloaded_field(source: Source, field: FieldSchema, meter: Meter) -> Source:
-    return preloaded(under(source, Schema((field,))), meter) if meter.progress else source
+    """A source to read all of a field from in one call. To report its rows, it is read here."""
+    return materialize_rows(under(source, Schema((field,))), meter) if meter.progress else source
 
 
 def require_array(column: Any, *also_refused: type) -> None:
@@ -105,10 +113,10 @@ def require_array(column: Any, *also_refused: type) -> None:
         )
 
 
-def _per_example(source: Source, criterion: Any) -> Any:
+def _per_example(source: Source, criterion: Any, meter: Meter) -> Any:
     """The values under a metadata key, or those of an array."""
     if isinstance(criterion, str):
-        return _under_key(source, criterion)
+        return _under_key(source, criterion, meter)
     require_array(criterion, Ragged)
     if len(criterion) != source.length:
         raise SchemaError(
@@ -122,11 +130,11 @@ def _per_example(source: Source, criterion: Any) -> Any:
     return np.asarray(criterion) if hasattr(criterion, "__array__") else criterion
 
 
-def _under_key(source: Source, key: str) -> Iterator[Any]:
+def _under_key(source: Source, key: str, meter: Meter) -> Iterator[Any]:
     missing = f"{key!r} is not among the fields {list(source.schema)}"
     if not source.schema.has_metadata:
         raise SchemaError(f"{missing}, and the set has no metadata")
-    for row, item in enumerate(Metadata(source)):
+    for row, item in enumerate(metadata_items(source, meter)):
         if not isinstance(item, dict) or key not in item:
             raise SchemaError(
                 f"{missing}, nor a key in the metadata of row {row}, {item!r:.80}",

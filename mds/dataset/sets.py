@@ -17,7 +17,7 @@ from mds.core.progress import Meter, Progress
 from mds.core.rows import Rows, to_rows
 from mds.core.schema import Key
 from mds.core.sources.base import Source
-from mds.core.sources.copying import materialize
+from mds.core.sources.copying import materialize, materialize_rows
 from mds.core.sources.memory import Memory, holding, read_batch
 from mds.core.sources.selection import Selection
 from mds.core.sources.side_by_side import under
@@ -168,22 +168,34 @@ class DataSet(Operations[AnyV], Exporting):
 
     @checked
     def windows(
-        self, fields: Names, size: Positive, *, stride: Positive | None = None
+        self,
+        fields: Names,
+        size: Positive,
+        *,
+        stride: Positive | None = None,
+        progress: Progress | None = None,
     ) -> LazyDataSet:
         """An example for each whole window of these fields' steps. The other fields repeat.
 
         The result is always lazy, as windows that overlap would take many times the memory.
         """
-        source = sequences.windows(self._source, listed(fields), size, stride or size)
+        source = sequences.windows(self._source, listed(fields), size, stride or size, progress)
         return LazyDataSet(source, self._limits)
 
-    def copy(self) -> MultiDataSet:
+    @checked
+    def copy(self, *, progress: Progress | None = None) -> MultiDataSet:
         """The set in memory of its own."""
-        return in_memory(materialize(self._source))
+        with Meter(progress, len(self)) as meter:
+            return in_memory(materialize_rows(self._source, meter))
 
-    def padded(self) -> MultiDataSet[Array]:
+    @checked
+    def padded(self, *, progress: Progress | None = None) -> MultiDataSet[Array]:
         """The set in memory, with each ragged field as a dense array and a mask."""
-        return in_memory(read_batch(self._source, range(len(self)), pad=True))
+        with Meter(progress, len(self)) as meter:
+            source = self._source
+            if progress and isinstance(self, LazyDataSet):  # One in memory shares its arrays.
+                source = materialize_rows(source, meter)
+            return in_memory(read_batch(source, range(len(self)), pad=True))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, DataSet):

@@ -29,6 +29,8 @@ GOOD = {
     "conform": {"like": DATA},
     "filter": {"fn": lambda batch: batch.labels["id"] > 0},
     "find": {"column": "id", "keys": [1]},
+    "copy": {},
+    "padded": {},
     "fingerprint": {},
     "to_arrow": {},
     "to_pandas": {},

@@ -18,6 +18,10 @@ def data(request, tmp_path_factory):
         {
             "vector": random.random((ROWS, 500)),
             "text": np.array([f"{row % 2000:4000}" for row in range(ROWS)], object),
+            "tokens": mds.Ragged.from_rows(np.arange(row % 9) for row in range(ROWS)),
+            "series": mds.Field(
+                np.ones((ROWS, 1500), bool), mask=np.ones((ROWS, 1500), bool), time_axis=1
+            ),
             "code": mds.Field(np.arange(ROWS) % 2, classes=["a", "b"]),
         },
         metadata=[{"id": row, "note": "x" * 300} for row in range(ROWS)],
@@ -32,6 +36,19 @@ def narrow(data):
 
 
 CALLS = {
+    "column": lambda data, **more: data.column("vector", **more).tolist(),
+    "column of a key": lambda data, **more: data.column("id", **more).tolist(),
+    "copy": lambda data, **more: data.copy(**more),
+    "find": lambda data, **more: data.find("id", [7, 5], **more).tolist(),
+    "folds": lambda data, **more: data.folds(2, seed=0, stratify="code", group="id", **more),
+    "packed": lambda data, **more: data.packed("tokens", 8, **more),
+    "padded": lambda data, **more: mds.open(data).padded(**more),
+    "sort by length": lambda data, **more: data.sort("tokens", **more),
+    "split": lambda data, **more: data.split(
+        [0.5, 0.5], seed=0, stratify="code", group="id", **more
+    ),
+    "windows": lambda data, **more: data.windows("tokens", 8, **more),
+    "windows of a padded field": lambda data, **more: data.windows("series", 1500, **more),
     "conform": lambda data, **more: data.conform(narrow(data), **more),
     "diff": lambda data, **more: mds.diff(data, data.shuffle(seed=0), **more),
     "equals": lambda data, **more: data.equals(data, **more),
@@ -63,6 +80,7 @@ def check_reports(call, data):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_progress_rises_to_its_total(data, name, monkeypatch):
+    monkeypatch.setattr("mds.dataset.row_keys.ROWS_AT_ONCE", 1000)
     monkeypatch.setattr("mds.arrow.export._BATCH_BYTES", 4 << 20)
     assert check_reports(CALLS[name], data) == CALLS[name](data)
 

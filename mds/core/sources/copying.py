@@ -30,11 +30,10 @@ def materialize(source: Source, meter: Meter | None = None) -> Memory:
     return Memory(source.schema, source.length, table)
 
 
-def preloaded(source: Source, meter: Meter) -> Source:
-    """The source, for a job that reads it in one call. To report its rows, it is read here."""
-    if not meter.progress:
-        return source
-    return materialize(source, meter.stage(source.length, total_bytes(source)))
+def materialize_rows(source: Source, meter: Meter) -> Memory:
+    """As `materialize`, for a meter that counts rows."""
+    by_bytes = meter.stage(source.length, total_bytes(source)) if meter.progress else None
+    return materialize(source, by_bytes)
 
 
 def copy_shares(

@@ -75,7 +75,7 @@ class _Time:
     count: int
 
 
-def find(source: Source, column: Any, keys: Any) -> Any:
+def find(source: Source, column: Any, keys: Any, meter: Meter) -> Any:
     is_one = (
         isinstance(keys, str | bytes)
         or getattr(keys, "ndim", None) == 0
@@ -86,9 +86,9 @@ def find(source: Source, column: Any, keys: Any) -> Any:
         wanted = of_array(given)
         wanted_keys = list(keys_of(wanted))
     with concerning("column"):
-        values = row_values(source, column)
+        values = row_values(source, column, meter)
     with concerning(f"column {column!r}" if isinstance(column, str) else "column"):
-        rows = rows_by_key(values, Meter(), set(wanted_keys))
+        rows = rows_by_key(values, meter, set(wanted_keys))
         found = np.array([rows.get(key, -1) for key in wanted_keys], np.int64)
         if (found < 0).any():
             raise missing_keys(wanted, found, "check it against ds.column()")

@@ -7,6 +7,7 @@ import numpy as np
 
 from mds.core.dtypes import Ints
 from mds.core.errors import SchemaError, concerning
+from mds.core.progress import Meter
 from mds.core.rows import Rows, as_index
 from mds.core.sources.base import Source
 from mds.dataset.operations.columns import row_values
@@ -41,7 +42,9 @@ class Folds(Sequence[tuple[T, T]]):
         return f"<{len(self)} pairs of a training and a test set>"
 
 
-def test_rows(source: Source, count: int, seed: int, stratify: Any, group: Any) -> list[Rows]:
+def test_rows(
+    source: Source, count: int, seed: int, stratify: Any, group: Any, meter: Meter
+) -> list[Rows]:
     """Rows with no value are one stratum, but each is a group of its own."""
     if count > source.length:
         raise SchemaError(
@@ -50,13 +53,13 @@ def test_rows(source: Source, count: int, seed: int, stratify: Any, group: Any) 
     strata = groups = None
     if stratify is not None:
         with concerning("stratify"):
-            column = row_values(source, stratify)
+            column = row_values(source, stratify, meter)
             strata = _codes(
-                np.where(column.has_value(range(source.length)), first_rows(column), -1)
+                np.where(column.has_value(range(source.length)), first_rows(column, meter), -1)
             )
     if group is not None:
         with concerning("group"):
-            groups = _codes(first_rows(row_values(source, group)))
+            groups = _codes(first_rows(row_values(source, group, meter), meter))
     each, more = divmod(source.length, count)
     return splits.split([each + (fold < more) for fold in range(count)], seed, strata, groups)
 

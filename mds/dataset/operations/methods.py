@@ -71,6 +71,7 @@ class Operations(Contents[V]):
         seed: Seed | None = None,
         stratify: Any = None,
         group: Any = None,
+        progress: Progress | None = None,
     ) -> tuple[Self, ...]:
         """Disjoint sets that cover this one. Each keeps its rows in their present order.
 
@@ -81,43 +82,58 @@ class Operations(Contents[V]):
                 the same proportions.
             group: Likewise; rows with one value stay together, which makes sizes approximate.
         """
-        parts = splits.split(
-            splits.to_counts(sizes, len(self)),
-            orders.to_seed(seed) if shuffle else None,
-            row_keys.codes(self._source, stratify, "stratify"),
-            row_keys.codes(self._source, group, "group"),
-        )
+        with Meter(
+            progress, len(self) * sum(key is not None for key in (stratify, group))
+        ) as meter:
+            parts = splits.split(
+                splits.to_counts(sizes, len(self)),
+                orders.to_seed(seed) if shuffle else None,
+                row_keys.codes(self._source, stratify, "stratify", meter),
+                row_keys.codes(self._source, group, "group", meter),
+            )
         return tuple(map(self._selected, parts))
 
-    def column(self, name: Any) -> Array:
+    @checked
+    def column(self, name: Any, *, progress: Progress | None = None) -> Array:
         """A column as an array, with class names for codes, and masked where it has no value.
 
         A ragged field gives a `Ragged`, which type checkers are not told.
         """
-        with concerning("name"):
-            return cast(Array, columns.as_array(columns.row_values(self._source, name)))
+        with concerning("name"), self._meter(progress, name) as meter:
+            values = columns.row_values(self._source, name, meter).preloaded(meter)
+            return cast(Array, columns.as_array(values))
 
     @overload
-    def find(self, column: Any, keys: str | bytes | float | np.generic) -> int: ...
+    def find(
+        self,
+        column: Any,
+        keys: str | bytes | float | np.generic,
+        *,
+        progress: Progress | None = None,
+    ) -> int: ...
     @overload
-    def find(self, column: Any, keys: Iterable[Any]) -> Ints: ...
+    def find(
+        self, column: Any, keys: Iterable[Any], *, progress: Progress | None = None
+    ) -> Ints: ...
     @overload
-    def find(self, column: Any, keys: object) -> int: ...
-    def find(self, column: Any, keys: Any) -> Any:
+    def find(self, column: Any, keys: object, *, progress: Progress | None = None) -> int: ...
+    @checked
+    def find(self, column: Any, keys: Any, *, progress: Progress | None = None) -> Any:
         """The row of each key, or of one. No key may be missing or repeated in the column."""
-        return finding.find(self._source, column, keys)
+        with self._meter(progress, column) as meter:
+            return finding.find(self._source, column, keys, meter)
 
     @checked
     def sort(self, by: Any, *, descending: bool = False, progress: Progress | None = None) -> Self:
         """In a stable order of a column, with missing values last. A sequence sorts by length."""
-        with concerning("by"), self._meter(by, progress) as meter:
+        with concerning("by"), self._meter(progress, by) as meter:
             rows = ordering.order(columns.row_values(self._source, by, meter), descending, meter)
         return self._selected(rows)
 
     @checked
     def unique(self, by: Any = None, *, progress: Progress | None = None) -> Self:
         """The first row of each value of a column, or of each example without its metadata."""
-        with self._meter(by, progress) as meter:
+        with self._meter(progress, by) as meter:
             if by is None:
                 firsts = distinct.first_examples(self._source, meter)
             else:
@@ -181,21 +197,30 @@ class Operations(Contents[V]):
         seed: Seed | None = None,
         stratify: Any = None,
         group: Any = None,
+        progress: Progress | None = None,
     ) -> Sequence[tuple[Self, Self]]:
         """`k` pairs of a training and a test set. Each row is tested once. See `split`."""
-        tests = folding.test_rows(self._source, k, orders.to_seed(seed), stratify, group)
+        with self._meter(progress, *(key for key in (stratify, group) if key is not None)) as meter:
+            tests = folding.test_rows(self._source, k, orders.to_seed(seed), stratify, group, meter)
         return folding.Folds(tests, self._selected)
 
     @checked
     def packed(
-        self, fields: Names, length: Positive, *, overlong: sequences.Overlong = "error"
+        self,
+        fields: Names,
+        length: Positive,
+        *,
+        overlong: sequences.Overlong = "error",
+        progress: Progress | None = None,
     ) -> Self:
         """These ragged fields packed into masked rows, with `position_ids` and `segment_ids`.
 
         Args:
             overlong: A sequence past `length` is an `"error"`; or `"split"` or `"truncate"` it.
         """
-        return self._derived(sequences.packed(self._source, listed(fields), length, overlong))
+        return self._derived(
+            sequences.packed(self._source, listed(fields), length, overlong, progress)
+        )
 
     @checked
     def stats(
@@ -206,11 +231,12 @@ class Operations(Contents[V]):
         Args:
             axis: Pool these axes instead.
         """
-        with self._meter(name, progress) as meter:
+        with self._meter(progress, name) as meter:
             with concerning("name"):
                 source, field, _ = column = columns.row_values(self._source, name, meter)
                 statistics.require_numbers(column, name)
             return statistics.stats(source, field, statistics.pooled_axes(field, axis), meter)
 
-    def _meter(self, column: Any, progress: Progress | None) -> Meter:
-        return Meter(progress, len(self) * columns.passes(self._source, column))
+    def _meter(self, progress: Progress | None, *names: Any) -> Meter:
+        """Counts the rows of a job on these columns."""
+        return Meter(progress, len(self) * sum(columns.passes(self._source, n) for n in names))

@@ -26,7 +26,7 @@ def _ranks(column: RowValues, meter: Meter) -> tuple[Ints, Array | None]:
     if not column.source.length:
         return np.empty(0, np.int64), None
     if field.depth or (field.time_axis and field.mask and not column.is_single):
-        return row_keys.lengths(column.source, field.name), None
+        return row_keys.lengths(column.source, field.name, meter), None
     if not column.is_single or field.dtype.kind == "c":
         raise SchemaError(
             f"rows of {field.column} have no order",

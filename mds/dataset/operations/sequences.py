@@ -7,6 +7,7 @@ import numpy as np
 
 from mds.core.dtypes import Ints
 from mds.core.errors import SchemaError
+from mds.core.progress import Meter, Progress
 from mds.core.rows import Steps, expand
 from mds.core.schema import FieldSchema, Schema
 from mds.core.sources.base import Source
@@ -20,7 +21,9 @@ from mds.sampling.best_fit import best_fit
 Overlong: TypeAlias = Literal["error", "split", "truncate"]
 
 
-def windows(source: Source, names: list[str], size: int, stride: int) -> Source:
+def windows(
+    source: Source, names: list[str], size: int, stride: int, progress: Progress | None
+) -> Source:
     fields = chosen_fields(source.schema, names)
     for field in fields:
         if field.depth > 1 or not (field.depth or field.time_axis):
@@ -30,9 +33,10 @@ def windows(source: Source, names: list[str], size: int, stride: int) -> Source:
             )
     dense = [field for field in fields if not field.depth]
     if len(dense) < len(fields):
-        lengths = _common_lengths(source, [field for field in fields if field.depth])
+        lengths = _common_lengths(source, [field for field in fields if field.depth], progress)
     else:  # Padding is where no field has a valid step.
-        lengths = np.max([row_keys.steps(source, field) for field in dense], axis=0)
+        with Meter(progress, source.length * len(dense)) as meter:
+            lengths = np.max([row_keys.steps(source, field, meter) for field in dense], axis=0)
     for field in dense:
         if field.steps < lengths.max(initial=0) or field.steps != dense[0].steps:
             raise SchemaError(
@@ -42,7 +46,9 @@ def windows(source: Source, names: list[str], size: int, stride: int) -> Source:
     return Windows(source, names, size, stride, np.maximum((lengths - size) // stride + 1, 0))
 
 
-def packed(source: Source, names: list[str], width: int, overlong: Overlong) -> Source:
+def packed(
+    source: Source, names: list[str], width: int, overlong: Overlong, progress: Progress | None
+) -> Source:
     fields = chosen_fields(source.schema, names)
     for field in fields:
         if field.depth != 1:
@@ -53,7 +59,7 @@ def packed(source: Source, names: list[str], width: int, overlong: Overlong) -> 
             raise SchemaError(
                 f"fields: packing makes its own {field.name!r}", "leave it out, or rename it"
             )
-    pieces = _pieces(_common_lengths(source, fields), width, overlong)
+    pieces = _pieces(_common_lengths(source, fields, progress), width, overlong)
     order, offsets = best_fit(pieces.counts, width)
     schema = Schema(fields, False, source.schema.encoded_attrs)
     return PackedRows(under(source, schema), width, pieces.at(order), offsets)
@@ -71,10 +77,13 @@ def _pieces(lengths: Ints, width: int, overlong: Overlong) -> Steps:
     return Steps(rows, starts, np.minimum(lengths[rows] - starts, width))
 
 
-def _common_lengths(source: Source, fields: Sequence[FieldSchema]) -> Ints:
-    lengths = row_keys.lengths(source, fields[0].name)
+def _common_lengths(
+    source: Source, fields: Sequence[FieldSchema], progress: Progress | None
+) -> Ints:
+    meter = Meter(progress, source.length * len(fields))
+    lengths = row_keys.lengths(source, fields[0].name, meter)
     for field in fields[1:]:
-        if (differ := (own := row_keys.lengths(source, field.name)) != lengths).any():
+        if (differ := (own := row_keys.lengths(source, field.name, meter)) != lengths).any():
             row = differ.argmax()
             raise SchemaError(
                 f"fields: row {row} has {lengths[row]} steps in {fields[0].name!r}, but "

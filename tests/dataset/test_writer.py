@@ -228,8 +228,8 @@ def test_a_forked_worker_does_not_keep_the_lock_of_its_killed_parent(path):
     """
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(python_command(code, path), **pipes) as parent:
-        parent.stdout.readline()
-        parent.wait()
+        assert parent.stdout.readline() == b"\n", "the worker did not start"
+        assert parent.wait() == 0
         mds.Writer(path, "a").close()
 
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import mds
@@ -34,6 +35,9 @@ def whole_job(folder):
     for name in ("set.mds", "written.mds", "appended.mds"):
         assert mds.open(folder / name)[[31, 2]] == data[[31, 2]]
     assert len(mds.load(folder / "shards")) == len(mds.load(folder / "appended.mds")) / 2
+    large = mds.MultiDataSet(np.arange(200_000))  # Space is reserved only past a mebibyte.
+    large.save(folder / "large.mds")
+    assert mds.load(folder / "large.mds") == large
     assert not list(folder.rglob(".*"))
 
 
@@ -51,6 +55,7 @@ def test_the_next_safe_thing_is_done(tmp_path, call, code):
     descriptors = open_descriptors()
     with refusing(call, code) as refused:
         whole_job(tmp_path)
+    assert refused.called
     refused.reset_mock()  # It keeps its arguments, and so open files.
     assert open_descriptors() <= descriptors
 

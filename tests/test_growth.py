@@ -11,7 +11,7 @@ from mds.core.schema import FieldSchema
 from mds.sampling import strata
 from mds.storage.binary import appender
 from mds.storage.layout import padding
-from tests.support.importing import peak_bytes
+from tests.support import peak_bytes
 
 
 def with_own_classes(number):

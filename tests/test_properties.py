@@ -1,8 +1,8 @@
 """Every path, fast or plain, against a list of examples."""
 
-import io
 import pickle
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mds
-from tests.support import model
+from tests.support import forge, model
 from tests.support.strategies import chosen, compressions, datasets, indices, shards
 
 pytestmark = [
@@ -153,11 +153,7 @@ def test_a_writer_gives_the_merge_of_its_batches(sets, data):
 
 @given(shards(least=2), compressions)
 def test_saved_bytes_do_not_depend_on_the_source(sets, compression):
-    def saved(dataset):
-        stream = io.BytesIO()
-        dataset.save(stream, compression=compression)
-        return stream.getvalue()
-
+    saved = partial(forge.saved, compression=compression)
     with folder() as name:
         in_parts = mds.merge(sets, out=Path(name, "parts.mds"), sync=False)
         backwards = mds.merge(sets)[::-1].copy()

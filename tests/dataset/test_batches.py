@@ -14,15 +14,7 @@ from mds.core.sources.memory import Memory
 from mds.dataset import prefetch
 from mds.dataset.sets import source_of
 from mds.storage.layout import codecs
-from tests.support import run_python, speech
-
-
-def numbered(rows):
-    return mds.MultiDataSet(labels={"id": np.arange(rows)})
-
-
-def ids(batches):
-    return [batch.labels["id"].tolist() for batch in batches]
+from tests.support import ids, numbered, run_python, speech
 
 
 def flat(batches):

@@ -10,11 +10,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds import Feed, Field, MultiDataSet, Ragged, SchemaError
-from tests.support import flip, model, speech, strategies
-
-
-def ids(batches):
-    return [batch.labels["id"].tolist() for batch in batches]
+from tests.support import flip, ids, model, speech, strategies
 
 
 def test_each_iteration_is_the_next_epoch_from_its_start():

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -12,7 +11,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds import Field, MultiDataSet, Normalizer, Ragged, SchemaError
-from tests.support import model, run_python, speech, strategies
+from tests.support import model, peak_bytes, run_python, speech, strategies
 
 
 @pytest.fixture(autouse=True)
@@ -102,11 +101,9 @@ def test_scaling_takes_little_more_memory_than_its_result():
     values = np.arange(4_000_000).astype(np.uint8).reshape(-1, 100)
     data = MultiDataSet({"x": Field(values, mask=np.arange(len(values)) % 3)})
     normalizer = Normalizer.fit(data, "x")
-    tracemalloc.start()
-    scaled = normalizer(data)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 1.5 * scaled.nbytes
+    with peak_bytes() as peak:
+        scaled = normalizer(data)
+    assert peak() < 1.5 * scaled.nbytes
     assert scaled[-5:] == normalizer(data[-5:])
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds.distributed import shuffling
-from tests.support import speech, strategies
+from tests.support import peak_bytes, speech, strategies
 from tests.support.shards import Inline, files, numbers, reshard, shard_paths, shuffled
 
 
@@ -104,8 +104,7 @@ def test_a_worker_stays_within_its_memory(tmp_path, ragged):
         mds.Ragged(values, np.arange(0, len(values) + 1, 500)) if ragged else values[:1_000_000]
     )
     mds.MultiDataSet(values).save(tmp_path / "in.mds", sync=False)
-    tracemalloc.start()
-    try:
+    with peak_bytes() as peak:
         reshard(
             tmp_path / "in.mds",
             tmp_path / "out",
@@ -114,9 +113,7 @@ def test_a_worker_stays_within_its_memory(tmp_path, ragged):
             memory=16 * 10**6,
             executor=Inline(),
         )
-        assert tracemalloc.get_traced_memory()[1] < 16 * 10**6
-    finally:
-        tracemalloc.stop()
+    assert peak() < 16 * 10**6
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

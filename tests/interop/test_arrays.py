@@ -10,8 +10,8 @@ import pytest
 import zarr
 
 import mds
-from tests.support import importing
-from tests.support.importing import expected_of, peak_bytes
+from tests.support import importing, peak_bytes
+from tests.support.importing import expected_of
 
 write = importing.write
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import mds
-from tests.support import importing
-from tests.support.importing import SAVED_AS, expected_of, peak_bytes
+from tests.support import importing, peak_bytes
+from tests.support.importing import SAVED_AS, expected_of
 
 write = importing.write
 

@@ -6,7 +6,6 @@ import os
 import random
 import re
 import struct
-import tracemalloc
 import warnings
 
 import ml_dtypes
@@ -14,7 +13,7 @@ import numpy as np
 import pytest
 
 import mds
-from tests.support import ROOT, run_python, speech
+from tests.support import ROOT, peak_bytes, run_python, speech
 
 FIXTURES = ROOT / "fixtures/nd4j"
 NAMES = sorted(path.stem for path in FIXTURES.glob("*.bin"))
@@ -300,11 +299,9 @@ def test_a_large_lazy_set_is_never_held_whole(tmp_path):
     values = np.arange(24 << 20, dtype=np.float32).reshape(-1, 8, 16)
     ds = mds.MultiDataSet(values, None, values[:, :, 0] % 3 == 0, time_axis=1)
     ds.save(tmp_path / "set.mds", sync=False)
-    tracemalloc.start()
-    mds.write_nd4j(mds.open(tmp_path / "set.mds"), tmp_path / "set.bin")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < values.nbytes / 2
+    with peak_bytes() as peak:
+        mds.write_nd4j(mds.open(tmp_path / "set.mds"), tmp_path / "set.bin")
+    assert peak() < values.nbytes / 2
     found = mds.read_nd4j(tmp_path / "set.bin")
     assert_same(found, values.swapaxes(1, 2), None, ds.features_masks[0])
 

@@ -3,7 +3,6 @@
 import datetime
 import decimal
 import os
-import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds import Field, MultiDataSet, Ragged
-from tests.support import run_python, text
+from tests.support import peak_bytes, run_python, text
 
 
 def field(values, **options):
@@ -218,11 +217,9 @@ def test_a_bad_table_is_refused(table, options, words):
 
 
 def test_columns_are_converted_a_few_megabytes_at_a_time(tmp_path):
-    tracemalloc.start()
-    mds.from_table({"text": ["x" * 5000] * 40_000}, out=tmp_path / "set.mds", sync=False)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < 80 << 20
+    with peak_bytes() as peak:
+        mds.from_table({"text": ["x" * 5000] * 40_000}, out=tmp_path / "set.mds", sync=False)
+    assert peak() < 80 << 20
 
 
 def test_keys_that_are_data_are_refused():

@@ -1,7 +1,6 @@
 import base64
 import re
 import struct
-import tracemalloc
 import zlib
 from collections import Counter
 from fractions import Fraction
@@ -20,7 +19,7 @@ from mds.report.examples import entries
 from mds.report.page import render
 from mds.report.survey import survey
 from mds.report.tallies import Numbers
-from tests.support import speech, text
+from tests.support import peak_bytes, speech, text
 from tests.support.hostile import MARKUP, TEXT, hostile
 from tests.support.strategies import datasets
 
@@ -153,14 +152,10 @@ def test_without_values_only_masks_and_labels_are_read(monkeypatch):
 def test_a_report_streams(tmp_path):
     values = np.broadcast_to(np.arange(4000, dtype=np.float32), (3000, 4000))
     mds.MultiDataSet(values).save(tmp_path / "big.mds", sync=False)
-    tracemalloc.start()
-    try:
+    with peak_bytes() as peak:
         page = page_of(mds.open(tmp_path / "big.mds"))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
     assert "0 to 3,999" in page.text
-    assert peak < values.nbytes / 3
+    assert peak() < values.nbytes / 3
 
 
 @given(datasets())

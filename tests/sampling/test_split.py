@@ -7,15 +7,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds.sampling import splits
-from tests.support import speech
-
-
-def numbered(rows):
-    return mds.MultiDataSet(labels={"id": np.arange(rows)})
-
-
-def ids(parts):
-    return [part.labels["id"][:].tolist() for part in parts]
+from tests.support import ids, numbered, speech
 
 
 def covers(parts, rows):

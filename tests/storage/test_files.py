@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import pickle
 import subprocess
-import tracemalloc
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
@@ -14,7 +13,7 @@ import pytest
 import mds
 from mds import Field, MultiDataSet, Ragged
 from mds.storage.read import blocks
-from tests.support import WINDOWS, posix_only, python_command, run_python, speech
+from tests.support import WINDOWS, peak_bytes, posix_only, python_command, run_python, speech
 from tests.support.forge import Draft, saved
 
 
@@ -260,21 +259,16 @@ def test_2000_shards_under_a_limit_of_1024_open_files(tmp_path):
     assert run_python(code, tmp_path) == "True True"
 
 
-def peak_bytes(work):
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 def test_converting_and_merging_never_hold_the_set(path, tmp_path):
     row = np.arange(2**14, dtype=np.float64)
     huge = MultiDataSet(np.broadcast_to(row, (1536, len(row))))  # 200 MB, and strided.
     other = tmp_path / ("other.zarr" if path.suffix == ".mds" else "other.mds")
-    assert peak_bytes(lambda: huge.save(path, sync=False)) < 64 << 20
-    assert peak_bytes(lambda: mds.merge([path], out=other, sync=False)) < 64 << 20
+    with peak_bytes() as peak:
+        huge.save(path, sync=False)
+    assert peak() < 64 << 20
+    with peak_bytes() as peak:
+        mds.merge([path], out=other, sync=False)
+    assert peak() < 64 << 20
     assert mds.open(other).fingerprint() == mds.open(path).fingerprint()
 
 

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 import textwrap
+import tracemalloc
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +39,15 @@ def speech(rows=12, steps=5, first=0):
     )
 
 
+def numbered(rows):
+    return mds.MultiDataSet(labels={"id": np.arange(rows)})
+
+
+def ids(sets):
+    """The `id` label of each set, in memory or lazy."""
+    return [each.labels["id"][:].tolist() for each in sets]
+
+
 def text(*values):
     return np.array(values, np.dtypes.StringDType())
 
@@ -59,3 +70,15 @@ def flip(path, offset, bit=0):
         byte = file.read(1)[0]
         file.seek(offset)
         file.write(bytes([byte ^ 1 << bit]))
+
+
+@contextmanager
+def peak_bytes():
+    """Afterwards, the yielded function gives the most memory that the block held."""
+    peak = 0
+    tracemalloc.start()
+    try:
+        yield lambda: peak
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()

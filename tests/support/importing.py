@@ -1,8 +1,6 @@
 """Helpers for the tests of the readers of other formats."""
 
 import json
-import tracemalloc
-from contextlib import contextmanager
 
 import pytest
 
@@ -33,15 +31,3 @@ def expected_of(samples, name):
     """What an independent reader found in a sample."""
     entries = map(json.loads, (samples / "index.jsonl").read_text("utf-8").splitlines())
     return next(entry["expected"] for entry in entries if entry["file"] == name)
-
-
-@contextmanager
-def peak_bytes():
-    """Afterwards, the yielded function gives the most memory that the block held."""
-    peak = 0
-    tracemalloc.start()
-    try:
-        yield lambda: peak
-    finally:
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()

@@ -3,7 +3,9 @@
 import os
 import re
 import signal
+import time
 from collections import Counter
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -26,8 +28,11 @@ def ray():
         yield ray
 
 
-def mortal_job(log):
-    """A job whose workers note their node, and one of which is killed inside its second shard."""
+def mortal_job(log, nodes=1):
+    """A job whose workers note their node, and one of which is killed inside its second shard.
+
+    Shard 0 keeps its node busy until this many have had a shard, or one could take them all.
+    """
     log = str(log)
 
     class MortalJob(Job):
@@ -43,6 +48,11 @@ def mortal_job(log):
 
             with open(log, "a") as file:
                 print(number, ray.get_runtime_context().get_node_id(), file=file)
+            deadline = time.monotonic() + 60
+            while number == 0 and time.monotonic() < deadline:
+                if len(set(Path(log).read_text().split()[1::2])) >= nodes:
+                    break
+                time.sleep(0.05)
             return super().write_shard(number, schema, watched())
 
     return MortalJob
@@ -53,7 +63,7 @@ def test_a_shuffle_outlives_a_killed_worker(bucket, tmp_path, monkeypatch):
     parts = [speech(100, steps, first=100 * n) for n, steps in enumerate([3, 5, 4])]
     for number, part in enumerate(parts):
         part.save(f"{bucket.url}/in/{number}.mds", **options)
-    monkeypatch.setattr("mds.storage.shards.job.Job", mortal_job(tmp_path / "log"))
+    monkeypatch.setattr("mds.storage.shards.job.Job", mortal_job(tmp_path / "log", nodes=2))
     result = mds.reshard(
         f"{bucket.url}/in",
         f"{bucket.url}/out",

@@ -2,13 +2,18 @@
 
 import json
 import pickle
+import sys
+from itertools import islice
 
 import pytest
 
 import mds
-from fixtures.release_1_1 import make
+from fixtures.release_1_1 import make, make_lazy
+from tests.support import ids
 
 FACTS = json.loads((make.FOLDER / "facts.json").read_text())
+LAZY = json.loads((make.FOLDER / "lazy.json").read_text())
+PICKLES = pickle.loads((make.FOLDER / "lazy.pickle").read_bytes())
 DATA = make.make_set()
 
 
@@ -31,3 +36,37 @@ def test_a_feed_resumes_to_the_same_rows_crops_and_generators(name):
     kept = FACTS["feeds"][name]
     assert make.state_after_two_steps(DATA, name) == kept["state"]
     assert make.rest(DATA, name, kept["state"]) == kept["rest"]
+
+
+@pytest.fixture
+def files(tmp_path):
+    if sys.platform != "linux":
+        pytest.skip("the pickles find their files by way of /proc")
+    with make_lazy.among_the_files(tmp_path):
+        yield
+
+
+@pytest.mark.parametrize("name", PICKLES["sets"])
+def test_a_pickled_lazy_set_has_the_same_rows(files, name):
+    assert pickle.loads(PICKLES["sets"][name]).fingerprint() == LAZY["fingerprints"][name]
+
+
+@pytest.mark.parametrize("name", PICKLES["feeds"])
+def test_a_pickled_feed_goes_on(files, name):
+    kept, feed = LAZY["feeds"][name], pickle.loads(PICKLES["feeds"][name])
+    state = feed.state_dict()
+    assert ids(feed) == kept["unpickled"]
+    feed.load_state_dict(state)
+    assert ids(feed) == kept["rest"]
+
+
+@pytest.mark.parametrize("name", make_lazy.FEEDS)
+def test_the_state_of_a_feed_s_loader_resumes_in_mid_epoch(files, name):
+    kept, rest = LAZY["feeds"][name], []
+    state = kept["state"]
+    for steps in (2, None):  # A state that is saved on the way must go on alike.
+        feed = make_lazy.feed(name, rank=1, world_size=2)
+        feed.load_state_dict(state)
+        rest += ids(islice(feed, steps))
+        state = feed.state_dict()
+    assert rest == kept["rest"]

@@ -1,0 +1,36 @@
+"""The states that the torch loaders of release 1.1 gave in mid-epoch."""
+
+import json
+from itertools import islice
+
+import pytest
+
+import mds
+from fixtures.release_1_1 import make_lazy
+from tests.support import ids
+
+LAZY = json.loads((make_lazy.FOLDER / "lazy.json").read_text())
+
+
+@pytest.mark.parametrize("name", make_lazy.FEEDS)
+def test_the_loader_of_a_feed_resumes(tmp_path, name):
+    with make_lazy.among_the_files(tmp_path):
+        loader = mds.torch.loader(make_lazy.feed(name, rank=1, world_size=2))
+        loader.load_state_dict(LAZY["feeds"][name]["state"])
+        assert ids(loader) == LAZY["feeds"][name]["rest"]
+
+
+def set_loader(name, **changes):
+    options = make_lazy.SET_LOADERS[name] | changes
+    return mds.torch.loader(mds.open(make_lazy.FILES / "set.mds"), 4, **options)
+
+
+@pytest.mark.parametrize("name", make_lazy.SET_LOADERS)
+def test_the_loader_of_a_set_resumes(name):
+    kept = LAZY["set loaders"][name]
+    (first := set_loader(name)).load_state_dict(kept["state"])
+    rest = ids(islice(first, 1))
+    (second := set_loader(name)).load_state_dict(first.state_dict())
+    while second.epochs_completed < 3:
+        rest += ids(second)
+    assert rest == kept["rest"]

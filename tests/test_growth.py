@@ -57,7 +57,7 @@ def test_a_merge_lists_the_united_classes_once(tmp_path, monkeypatch):
 
     counting.__name__ = "codes"
     monkeypatch.setattr(FieldSchema.codes, "_compute", counting)
-    merged = mds.merge(tmp_path, out=tmp_path / "all.mds", sync=False)
+    merged = mds.merge(tmp_path, out=tmp_path / "out/all.mds", sync=False)
     assert listed.count(1000) == 1
     assert merged == mds.merge(map(with_own_classes, range(20)))
 

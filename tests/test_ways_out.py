@@ -189,10 +189,10 @@ def test_the_memory_that_is_asked_for_is_taken_as_printed(run, unit):
 
 def test_the_rows_of_an_output_among_the_sources_are_kept(run):
     save("a.mds", x=[1])
-    assert "choose another output" in run(f"merge *.mds -f -o {save('b.mds', x=[2])}")
-    save("b.mds", x=[2])
-    assert not run("merge *.mds -o c.mds")
-    assert len(mds.load("c.mds")) == 2
+    said = run(f"merge *.mds -f -o {save('b.mds', x=[2])}")
+    assert "write it elsewhere, or list the sources by name" in said
+    assert not run("merge *.mds -o out/c.mds") + run("merge a.mds b.mds -o c.mds")
+    assert len(mds.load("c.mds")) == len(mds.load("out/c.mds")) == 2
 
 
 def test_recover_never_advises_itself(run):

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from mds.cli import terminal
-from mds.cli.options import TimeAxes, pairs, to_time_axis
+from mds.cli.options import DropAttr, TimeAxes, pairs, to_time_axis
 from mds.cli.outputs import SetOutput
 from mds.dataset.sets import MultiDataSet
 from mds.storage.io.targets import to_location
@@ -27,6 +27,9 @@ KeyLabels = Annotated[
 
 def _columns(meaning: str) -> Any:
     return Option(metavar="COLUMN", help=f"{meaning} Repeatable.")
+
+
+Strict = Annotated[bool, Option(help="Refuse a file that seems to have a header or other columns.")]
 
 
 class Split(StrEnum):
@@ -85,8 +88,9 @@ def sequences(
     ] = None,
     nested: Annotated[bool, Option("--nested", help="Blank lines end an example.")] = False,
     unknown: Annotated[
-        str, Option(metavar="drop|error|WORD", help="What becomes of a word that is not listed.")
-    ] = "drop",
+        str, Option(metavar="error|drop|WORD", help="What becomes of a word that is not listed.")
+    ] = "error",
+    strict: Strict = True,
 ) -> None:
     """Read lines of `label<TAB>words`.
 
@@ -96,13 +100,13 @@ def sequences(
     from mds.interop.sequences import read_sequences
 
     _import(
-        partial(read_sequences, path, vocabulary, nested=nested, unknown=unknown),
+        partial(read_sequences, path, vocabulary, nested=nested, unknown=unknown, strict=strict),
         [path, vocabulary],
         out,
     )
 
 
-def vectors(paths: Files, out: SetOutput, labels: KeyLabels = None) -> None:
+def vectors(paths: Files, out: SetOutput, labels: KeyLabels = None, strict: Strict = True) -> None:
     """Read lines of `key v1 v2 ...`, such as i-vectors.
 
     Example:
@@ -110,10 +114,10 @@ def vectors(paths: Files, out: SetOutput, labels: KeyLabels = None) -> None:
     """
     from mds.interop.vectors import read_vectors
 
-    _import(partial(read_vectors, paths, labels=labels), [*paths, labels], out)
+    _import(partial(read_vectors, paths, labels=labels, strict=strict), [*paths, labels], out)
 
 
-def kaldi(paths: Files, out: SetOutput, labels: KeyLabels = None) -> None:
+def kaldi(paths: Files, out: SetOutput, labels: KeyLabels = None, strict: Strict = True) -> None:
     """Read Kaldi's ark and scp files.
 
     Example:
@@ -121,7 +125,7 @@ def kaldi(paths: Files, out: SetOutput, labels: KeyLabels = None) -> None:
     """
     from mds.interop.kaldi import read_kaldi
 
-    _import(partial(read_kaldi, paths, labels=labels), [*paths, labels], out)
+    _import(partial(read_kaldi, paths, labels=labels, strict=strict), [*paths, labels], out)
 
 
 def arrays(
@@ -137,6 +141,7 @@ def arrays(
         list[str] | None, Option(metavar="FIELD=ARRAY", help="The mask of a field. Repeatable.")
     ] = None,
     time_axis: TimeAxes = None,
+    raw: Annotated[bool, Option("--raw", help="Apply none of the file's conventions.")] = False,
 ) -> None:
     """Read named arrays of an npz, HDF5 or plain Zarr store.
 
@@ -156,6 +161,7 @@ def arrays(
             labels=by_field(label, "--label"),
             masks=pairs(mask, "--mask"),
             time_axis=to_time_axis(time_axis),
+            raw=raw,
         ),
         [path],
         out,
@@ -196,6 +202,7 @@ def table(
     ] = None,
     ragged: Annotated[list[str] | None, _columns("One of fixed size that is to be ragged.")] = None,
     metadata: Annotated[list[str] | None, _columns("One that goes into the metadata.")] = None,
+    drop_attr: DropAttr = None,
 ) -> None:
     """Read Parquet, Arrow or JSON Lines files, of any size.
 
@@ -213,6 +220,7 @@ def table(
             classes=classes or (),
             ragged=ragged or (),
             metadata=metadata or (),
+            drop_attrs=drop_attr or False,
             out=out.output,
             storage_options=out.storage_options,
             progress=progress,

@@ -37,6 +37,9 @@ TimeAxes = Annotated[
         help="The axis of time: of one field (repeatable), or of every rank-3 field with none.",
     ),
 ]
+DropAttr = Annotated[
+    list[str] | None, Option(metavar="KEY", help="Leave out this attr. Repeatable.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Seed = Annotated[
     int | None,
@@ -108,11 +111,13 @@ class Merging(Reading):
 
     time_axis: TimeAxes = None
     promote: Annotated[bool, Option("--promote", help="Widen dtypes that differ.")] = False
+    drop_attr: DropAttr = None
 
     def options(self) -> dict[str, Any]:
         return super().options() | {
             "time_axis": to_time_axis(self.time_axis),
             "promote": self.promote,
+            "drop_attrs": self.drop_attr or False,
         }
 
 

@@ -13,10 +13,12 @@ from mds.cli import signals, terminal
 from mds.cli.options import StorageOptions, to_storage_options
 from mds.core.cached import cached
 from mds.core.display import counted
+from mds.core.errors import LockedError
 from mds.dataset.sets import DataSet, source_of
-from mds.storage.formats import format_by_suffix
+from mds.storage.formats import SUFFIXES, format_by_suffix
 from mds.storage.io.locations import Location
 from mds.storage.io.remote.urls import shown
+from mds.storage.io.searches import Search
 from mds.storage.io.targets import to_location
 from mds.storage.save import Destination
 
@@ -86,12 +88,13 @@ class Output:
     def require_outside(self, inputs: Sequence[str | None]) -> None:
         """The same for a reader's inputs, which may be patterns, or folders that also hold sets."""
         self.require_apart_from(inputs)
-        if not self.is_taken or self.suffix in (".mds", ".zarr"):
-            return
         for name in filter(None, inputs):
             location = to_location(name, self.storage_options)
-            found = [location] if location.exists() else location.matches()
-            if any(map(self.location.is_within, found)):
+            if not location.exists():
+                Search(location).refuse_as_source(self.location)
+            elif (
+                self.is_taken and self.suffix not in SUFFIXES and self.location.is_within(location)
+            ):
                 raise BadParameter(
                     f"{self.name} is among the inputs; write to another path", param_hint="--output"
                 )
@@ -126,6 +129,8 @@ class SetOutput(Output):
         is_new = not location.exists()
         try:
             yield
+        except LockedError:
+            raise  # What is there now is another job's.
         except BaseException:
             with suppress(OSError):
                 if is_new and location.local_path:

@@ -87,7 +87,9 @@ def split(
         str | None, Option(metavar="NAME", help="A field or metadata key whose rows stay together.")
     ] = None,
     shuffle: Annotated[bool, Option(help="Choose the rows at random, or cut in order.")] = True,
-    seed: Seed = None,
+    seed: Annotated[
+        int | None, Option(metavar="N", min=0, max=2**32 - 1, help="By default 0.")
+    ] = None,
     force: Force = False,
     compression: Compression = CompressionName.none,
     block_bytes: BlockBytes = None,
@@ -97,7 +99,7 @@ def split(
     Example:
       mds split all.mds --sizes 0.8,0.2 -o train.mds -o test.mds --stratify speaker --seed 0
     """
-    amounts, seed = _to_sizes(sizes), _seed_if(shuffle, seed)
+    amounts, seed = _to_sizes(sizes), _seed_if(shuffle, (seed or 0) if shuffle else seed)
     outs = [
         SetOutput(
             output=path,

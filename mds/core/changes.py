@@ -88,12 +88,17 @@ class Recode:
 @picklable
 @dataclass(frozen=True, eq=False)
 class Scale:
-    """`(x - offset) / scale` of the valid items, in float64; or the inverse."""
+    """`(x - offset) / scale` of the valid items, in float64; or the inverse.
+
+    Attributes:
+        pad: What the other items become. With None they stay as they are.
+    """
 
     offset: Array
     scale: Array
     dtype: DType
     is_inverse: bool
+    pad: Array | None = None
 
     def __call__(self, items: Array, valid: Array | None) -> Array:
         scaled = np.empty(items.shape, self.dtype)
@@ -110,5 +115,7 @@ class Scale:
         else:
             np.subtract(values, self.offset, values, where=where)
             np.divide(values, self.scale, values, where=where)
+        if valid is not None and self.pad is not None:
+            np.copyto(values, self.pad.astype(np.float64), where=~valid)
         with concerning("once scaled", "convert the field to a wider dtype first"):
             return cast_exactly(values, self.dtype)

@@ -3,13 +3,14 @@
 import re
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mds.core.errors import SchemaError, import_extra, warn
+from mds.core.errors import SchemaError, import_extra
 from mds.core.foreign import is_foreign, unpack
 
 Array: TypeAlias = NDArray[Any]
@@ -32,7 +33,6 @@ _LARGEST_EXACT_FLOAT = 2**53
 _DEEPEST_LIST = 64  # NumPy allows no more axes, and a list may hold itself.
 _STRINGS = {"text": TEXT, "bytes": BYTES}
 _STRING_OF_KIND = {"U": TEXT, "T": TEXT, "S": BYTES, "O": BYTES}
-_MUCH_WASTE_BYTES, _MUCH_WASTE_TIMES = 10**6, 4
 
 
 def is_string(dtype: DType) -> bool:
@@ -109,12 +109,25 @@ def widest(dtypes: Iterable[DType]) -> DType | None:
     return np.dtype(np.float32) if kinds == {"f"} and largest.itemsize == 2 else largest
 
 
+def refuse_integers_beside_floats(dtypes: Iterable[DType]) -> None:
+    """For the NumPy rows of one column. Their scales most often differ, as those of audio do."""
+    names = {kind(dtype): dtype_name(dtype) for dtype in set(dtypes)}
+    integer, floating = names.get("i") or names.get("u"), names.get("f") or names.get("c")
+    if integer and floating:
+        raise SchemaError(
+            f"it has rows of {integer} beside rows of {floating}, whose scales may differ",
+            "bring them to one scale, and convert them with .astype()",
+        )
+
+
 def to_array(data: Any) -> Array:
     """`data` as an array of a supported dtype, sharing its memory where possible."""
     if type(data) is np.ndarray:
         array = data
+    elif is_foreign(type(data)):
+        array = _without_nulls(data)
     else:
-        array = _without_nulls(data) if is_foreign(type(data)) else by_numpy(data)
+        array = by_numpy(data) if (strings := _listed_strings(data)) is None else strings
     if array.ndim == 0:
         raise SchemaError(
             f"expected an array with the examples on axis 0, found a {type(data).__name__} with "
@@ -125,6 +138,23 @@ def to_array(data: Any) -> Array:
         return array if array.dtype == TEXT else _to_strings(array.astype(object, copy=False))
     require_storable(array.dtype)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _listed_strings(data: Any) -> Array | None:
+    """Plain lists of `str` or `bytes`, as objects. NumPy's fixed width would cut edits."""
+    first = data
+    for _ in range(_DEEPEST_LIST):
+        if not (isinstance(first, list | tuple) and first):
+            break
+        first = first[0]
+    if first is data or not isinstance(first, str | bytes):
+        return None
+    with suppress(ValueError):  # Rows of unequal shapes, which `by_numpy` explains.
+        objects = np.array(data, object)
+        element = str if isinstance(first, str) else bytes
+        if all(issubclass(each, element) for each in set(map(type, objects.flat))):
+            return objects
+    return None
 
 
 def _way_to_axes(value: object) -> str:
@@ -199,6 +229,8 @@ def _with_plain_rows(rows: Any) -> Any:
     while level and depth < _DEEPEST_LIST:
         for each in (types := set(map(type, level))):
             _refuse_masked(each)
+        if np.ndarray in types:
+            refuse_integers_beside_floats(row.dtype for row in level if type(row) is np.ndarray)
         if any(map(is_foreign, types)):
             return [to_array(row) if is_foreign(type(row)) or depth else row for row in rows]
         # Lists of numbers are not searched, as that would double the time that they take.
@@ -238,30 +270,14 @@ def _without_loss(data: Any, array: Array) -> Array:
     else:
         changed = bool((items[known] != array[known].astype(object)).any())
     element = {"U": str, "S": bytes}.get(array.dtype.kind)
-    if element and all(isinstance(item, element) for item in items.flat):
-        if changed:  # A fixed width drops the NULs at a value's end.
-            return items
-        _warn_of_waste(array, items)
+    if changed and element and all(isinstance(item, element) for item in items.flat):
+        return items  # A fixed width drops the NULs at a value's end.
     if changed:
         raise SchemaError(
             f"mixed items would change on conversion to {dtype_name(array.dtype)}",
             "convert them to one type yourself, or make them separate fields",
         )
     return array
-
-
-def _warn_of_waste(fixed: Array, items: Array) -> None:
-    if fixed.nbytes <= _MUCH_WASTE_BYTES:
-        return
-    is_text = fixed.dtype.kind == "U"
-    content = sum(len(item.encode(errors="replace") if is_text else item) for item in items.flat)
-    if fixed.nbytes > _MUCH_WASTE_TIMES * content:
-        warn(
-            f"as {dtype_name(fixed.dtype)}, {content:,} bytes of {'text' if is_text else 'values'} "
-            f"take {fixed.nbytes:,}, since each value is as wide as the longest",
-            "to keep each at its own length, pass np.array(values, dtype=object) or use "
-            "mds.from_table",
-        )
 
 
 def is_unicode(fixed: Array) -> bool:

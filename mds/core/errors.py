@@ -102,6 +102,10 @@ class RefusedError(TransferError, PermissionError):
     """A remote store refused the credentials."""
 
 
+class MdsWarning(UserWarning):
+    """About speed, size, what a file system cannot do, or what the caller asked for by name."""
+
+
 @contextmanager
 def concerning(subject: str, remedy: str | None = None) -> Iterator[None]:
     """Start the message of any `MdsError` with the file or field that it is about.
@@ -120,7 +124,7 @@ def warn(problem: str, remedy: str | None = None) -> None:
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("mds."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(_message(problem, remedy), stacklevel=level)
+    warnings.warn(_message(problem, remedy), MdsWarning, stacklevel=level)
 
 
 def install_hint(extra: str) -> str:

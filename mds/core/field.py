@@ -87,8 +87,7 @@ class Field(Generic[V]):
         if self.classes is not None:
             check_codes(unnest(values)[1], self.classes, self.pad_value)
         if present is not None:
-            _pad_nulls(self, present)
-            vars(self)["mask"] = mask_with_nulls(self, present)
+            mark_nulls(self, present)
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -96,8 +95,13 @@ class Field(Generic[V]):
         return options_of(self)
 
 
+def mark_nulls(field: Field[Any], present: Values) -> None:
+    """Mask and pad the nulls of a new field. In place, as values with nulls are always a copy."""
+    _pad_nulls(field, present)
+    vars(field)["mask"] = mask_with_nulls(field, present)
+
+
 def _pad_nulls(field: Field[Any], present: Values) -> None:
-    """In place, as values with nulls are always a copy."""
     if field.pad_value is None and (field.classes is None or field.values.dtype.kind == "u"):
         return
     values = field.values

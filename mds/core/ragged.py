@@ -18,11 +18,13 @@ from mds.core.dtypes import (
     DType,
     Ints,
     as_bytes,
+    by_numpy,
     canonical_bytes,
     cast_exactly,
     dtype_name,
     from_bytes,
     is_string,
+    refuse_integers_beside_floats,
     to_array,
     widest,
 )
@@ -75,12 +77,18 @@ class Ragged:
             flat: Any = list(chain.from_iterable(filled))
             if dtype is not None and is_string(dtype):
                 flat = np.fromiter(flat, object, len(flat))
+            elif dtype is not None and dtype.kind in "US":
+                flat = by_numpy(flat)
             values = _join_rows([to_array(flat)], dtype)
         elif isinstance(deciding[0], Ragged):  # All rows are empty, and still have a depth.
             levels, items = unnest(deciding[0])
             values = nest(levels, _join_rows([items], dtype))
         else:
-            values = _join_rows([to_array(row) for row in deciding], dtype)
+            arrays = [to_array(row) for row in deciding]
+            if dtype is None:
+                pairs = zip(arrays, deciding, strict=True)
+                refuse_integers_beside_floats(a.dtype for a, row in pairs if hasattr(row, "dtype"))
+            values = _join_rows(arrays, dtype)
         return cls(values, offsets_of([len(row) for row in rows]))
 
     @property

@@ -9,6 +9,7 @@ from mds.core import compare
 from mds.core.arguments import Names, checked
 from mds.core.errors import ArgumentError, SchemaError
 from mds.core.field import TimeAxis
+from mds.core.merge.attrs import DropAttrs
 from mds.core.progress import Meter, Progress
 from mds.core.sources.base import Source
 from mds.core.sources.merging import NO_SOURCES, merged
@@ -42,6 +43,7 @@ def open(
     fields: Names | None = None,
     time_axis: TimeAxis = None,
     promote: bool = False,
+    drop_attrs: DropAttrs = False,
     storage_options: StorageOptions = None,
     limits: Limits | None = None,
 ) -> LazyDataSet:
@@ -52,13 +54,16 @@ def open(
         fields: Keep only these fields.
         time_axis: A dict by name, or one axis for every rank-3 field that has none.
         promote: Widen differing dtypes within signed, unsigned, float or complex.
+        drop_attrs: The attrs to leave out, or `True` for those on which the sources disagree.
         storage_options: Passed to fsspec for a URL.
         limits: Other bounds than the default ones.
     """
     session = Session(limits)
     names = [fields] if isinstance(fields, str) else fields
     opened = to_sources(sources, Finder(session), storage_options)
-    source = merged(opened, fields=names, time_axis=time_axis, promote=promote)
+    source = merged(
+        opened, fields=names, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs
+    )
     return LazyDataSet(source, session.limits)
 
 
@@ -69,6 +74,7 @@ def load(
     fields: Names | None = None,
     time_axis: TimeAxis = None,
     promote: bool = False,
+    drop_attrs: DropAttrs = False,
     storage_options: StorageOptions = None,
     limits: Limits | None = None,
     progress: Progress | None = None,
@@ -79,6 +85,7 @@ def load(
         fields=fields,
         time_axis=time_axis,
         promote=promote,
+        drop_attrs=drop_attrs,
         storage_options=storage_options,
         limits=limits,
     ).load(progress=progress)
@@ -97,6 +104,7 @@ def merge(
     out: Target | None = None,
     time_axis: TimeAxis = None,
     promote: bool = False,
+    drop_attrs: DropAttrs = False,
     format: FormatName = None,
     compression: Compression = None,
     block_bytes: BlockBytes = None,
@@ -114,13 +122,13 @@ def merge(
     if out is None:
         refuse_file_options(format, compression, block_bytes)
         opened = to_sources(sources, Finder(session), storage_options)
-        source = merged(opened, time_axis=time_axis, promote=promote)
+        source = merged(opened, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
         return LazyDataSet(source, session.limits).load(progress=progress)
     destination = Destination(
         out, format, compression, block_bytes, sync, storage_options, progress
     )
-    opened = to_sources(sources, Finder(session, destination.location), storage_options)
-    source = merged(opened, time_axis=time_axis, promote=promote)
+    opened = to_sources(sources, Finder(session), storage_options)
+    source = merged(opened, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
     destination.save(source, keeps_parts=True)
     if not destination.location.is_stream():  # A stream cannot be read back.
         (source,) = Finder(session).open(destination.location)

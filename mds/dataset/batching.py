@@ -8,7 +8,7 @@ from mds.core.errors import SchemaError
 from mds.core.sources.base import Access, Source
 from mds.core.sources.memory import Memory, read_batch
 from mds.core.sources.streaming import total_bytes
-from mds.dataset import row_keys
+from mds.dataset import row_lengths
 from mds.dataset.prefetch import prefetched
 from mds.dataset.strips import by_strips
 from mds.sampling.cursor import Cursor
@@ -48,7 +48,7 @@ def cursor(
     if bucket_by is not None:
         scattered = shuffle and not windows
         window = None if scattered else window_bytes // (batch_size * mean_row_bytes(source))
-        buckets = Buckets.fitting(row_keys.lengths(source, bucket_by), window)
+        buckets = Buckets.fitting(row_lengths.lengths(source, bucket_by), window)
     used_seed = to_seed(seed) if shuffle else None
     schedule = Schedule(
         source.length, batch_size, last, used_seed, windows, buckets, rank, world_size

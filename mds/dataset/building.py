@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mds.core import messagepack
+from mds.core.dtypes import Array, to_array
 from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.field import (
     Field,
@@ -18,10 +19,12 @@ from mds.core.field import (
     check_steps,
     declare_time_axes,
     describe,
+    mark_nulls,
 )
 from mds.core.foreign import is_foreign
+from mds.core.masks import blanks
 from mds.core.merge.attrs import changed_attrs
-from mds.core.ragged import to_values, unnest
+from mds.core.ragged import Ragged, to_values, unnest
 from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema, options_of
 from mds.core.sources.base import Source, Table
 from mds.core.sources.memory import Memory, holding
@@ -124,11 +127,42 @@ def _replaced_fields(old: Source, role: Role, arrays: Any, masks: Any) -> dict[s
         field = fields[name]
         values, mask = given.get(name, field.values), new_masks.get(name, field.mask)
         with concerning(f"field {name!r} (it keeps its mask and options, unless given as a Field)"):
+            present = None
+            if name in given and (isinstance(values, list | tuple) or is_foreign(type(values))):
+                mask = mask if name in new_masks else _without_null_marks(mask)
+                values, present = _split_off_nones(values, field)
+            mask = mask if present is None else in_memory_form(mask)
             fields[name] = _checked_field(values, mask, options_of(field))
+            if present is not None:
+                mark_nulls(fields[name], present)
             if name in given and isinstance(values, LazyArray) and field.classes is not None:
                 for codes in stream(*origin_of(values)):
                     check_codes(unnest(codes)[1], field.classes, field.pad_value)
     return {name: fields[name] for name in names}
+
+
+def _without_null_marks(mask: Any) -> Any:
+    """For values that say themselves where they are null. Weights and masks of steps stay."""
+    if mask is None or not set(mask.shape[1:]) <= {1}:
+        return mask
+    if mask.dtype == np.bool_:
+        return None
+    weights = in_memory_form(mask)
+    return np.where(weights != 0, weights, np.ones((), weights.dtype))
+
+
+def _split_off_nones(values: Any, old: Field) -> tuple[Any, Array | None]:
+    """A list's values with blanks for its `None`s; and where it has a value, if not everywhere."""
+    if not isinstance(values, list | tuple) or not any(each is None for each in values):
+        return values, None
+    present = np.array([each is not None for each in values])
+    known = [each for each in values if each is not None]
+    if None in old.values.shape:
+        return Ragged.from_rows([] if each is None else each for each in values), present
+    items = to_array(known) if known else old.values[:0]
+    filled = blanks((len(values), *items.shape[1:]), items.dtype)
+    filled[present] = items
+    return filled, present
 
 
 def _is_array_object(item: Any) -> bool:

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 from mds.core.arguments import checked
 from mds.core.progress import Meter, Progress
 from mds.core.sources.base import Source
+from mds.core.sources.streaming import total_bytes
 from mds.storage.formats import FormatName
 from mds.storage.io.targets import StorageOptions, Target
 from mds.storage.layout.codecs import BlockBytes, Compression
+from mds.storage.layout.limits import Limits, check_limit
 from mds.storage.save import Destination
 
 if TYPE_CHECKING:
@@ -21,6 +23,11 @@ if TYPE_CHECKING:
 
 class Exporting:
     _source: Source
+    _limits = Limits()
+
+    def _require_room(self, size: int) -> None:
+        what = f"the size of {self._source.name or 'the set'} in memory"
+        check_limit(self._limits, "load_bytes", size, what)
 
     @checked
     def save(
@@ -54,11 +61,13 @@ class Exporting:
     @checked
     def to_arrow(self, *, progress: Progress | None = None) -> pyarrow.Table:
         """All rows as a pyarrow `Table`, from which `from_table` makes the set again."""
+        self._require_room(total_bytes(self._source))
         return _export(self._source).table(Meter(progress, self._source.length))
 
     @checked
     def to_pandas(self, *, progress: Progress | None = None) -> pandas.DataFrame:
         """All rows as a `DataFrame` with nullable dtypes."""
+        self._require_room(total_bytes(self._source))
         return _export(self._source).frame(Meter(progress, self._source.length))
 
 

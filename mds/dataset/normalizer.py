@@ -23,8 +23,8 @@ from mds.dataset.sets import DataSet, source_of
 
 D = TypeVar("D", bound=DataSet)
 
-# As in ND4J, a channel with no more spread than this counts as constant.
-_LEAST_SCALE = 1e-5
+# A channel counts as constant if its spread is within this many roundings of its values.
+_LEAST_ROUNDINGS = 4
 
 
 class _Scaling(msgspec.Struct, forbid_unknown_fields=True):
@@ -117,7 +117,7 @@ class Normalizer:
             fields.append(with_dtype(old, dtype))
             # The items of a ragged field have one axis for examples and steps together.
             offset, scale = (each.reshape(each.shape[old.depth :]) for each in _arrays(scaling))
-            changes[old.values_key] = Scale(offset, scale, dtype, is_inverse)
+            changes[old.values_key] = Scale(offset, scale, dtype, is_inverse, fields[-1].fill())
         return ds._derived(Rewritten(source_of(ds), ds.schema.with_fields(fields), changes))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
@@ -146,7 +146,10 @@ def _fitted(ds: DataSet, field: FieldSchema, kind: str, axis: Axes, meter: Meter
             "mask them, or leave their rows out with filter",
         )
     shape = [None if each in axes else size for each, size in enumerate(_shape(field))]
-    scale = np.where(scale > _LEAST_SCALE, scale, 1 if kind == "standard" else _LEAST_SCALE)
+    is_narrow = dtypes.kind(field.dtype) == "f" and field.dtype.itemsize <= 4
+    rounding = float(np.finfo(np.float32 if is_narrow else np.float64).eps)
+    magnitude = np.abs(np.array([found.min, found.max], np.float64)).max(axis=0)
+    scale = np.where(scale > _LEAST_ROUNDINGS * rounding * magnitude, scale, 1)
     return _Scaling(shape, _time_axis(field), np.ravel(offset).tolist(), np.ravel(scale).tolist())
 
 

@@ -1,10 +1,11 @@
 """The keyword arguments of calls with overloads, so that no overload has to list them again."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
 from mds.core.arguments import Names
 from mds.core.field import TimeAxis
+from mds.core.merge.attrs import DropAttrs
 from mds.core.progress import Progress
 from mds.dataset.batching import Shuffle
 from mds.distributed.executors import ExecutorChoice
@@ -14,6 +15,8 @@ from mds.storage.formats import FormatName
 from mds.storage.io.targets import StorageOptions
 from mds.storage.layout.codecs import BlockBytes, Compression
 from mds.storage.layout.limits import Limits
+
+Resume: TypeAlias = bool | Literal["force"]
 
 
 class SaveOptions(TypedDict, total=False):
@@ -28,6 +31,7 @@ class SaveOptions(TypedDict, total=False):
 class MergeOptions(SaveOptions, total=False):
     time_axis: TimeAxis
     promote: bool
+    drop_attrs: DropAttrs
     limits: Limits | None
 
 
@@ -36,7 +40,7 @@ class MapOptions(SaveOptions, total=False):
     batch_size: int
     workers: int
     executor: ExecutorChoice
-    resume: bool
+    resume: Resume
 
 
 class TableOptions(SaveOptions, total=False):
@@ -49,6 +53,7 @@ class TableOptions(SaveOptions, total=False):
 
 class ReadOptions(TableOptions, total=False):
     fields: Names | None
+    drop_attrs: DropAttrs
 
 
 class BatchOptions(TypedDict, total=False):

@@ -6,6 +6,7 @@ from itertools import pairwise
 from mds.core.arguments import Positive, Seed, checked
 from mds.core.errors import LimitError
 from mds.core.field import TimeAxis
+from mds.core.merge.attrs import DropAttrs
 from mds.core.progress import Meter, Progress
 from mds.core.sources.base import Source
 from mds.core.sources.merging import merged
@@ -22,9 +23,9 @@ from mds.storage.layout.limits import Limits
 from mds.storage.layout.padding import warn_of_padding
 from mds.storage.open import Finder
 from mds.storage.read.session import Session
-from mds.storage.save import check_storable
+from mds.storage.save import check_storable, searches_behind
 from mds.storage.shards.job import Job, new_job
-from mds.storage.shards.manifest import MAX_SHARDS, Shard
+from mds.storage.shards.manifest import EXAMPLE_SHARD, MAX_SHARDS, Shard
 
 
 @checked
@@ -39,6 +40,7 @@ def reshard(
     memory: Positive = 10**9,
     time_axis: TimeAxis = None,
     promote: bool = False,
+    drop_attrs: DropAttrs = False,
     compression: Compression = None,
     block_bytes: BlockBytes = None,
     sync: bool = True,
@@ -62,9 +64,11 @@ def reshard(
         raise LimitError(f"shards={shards:,} is past the limit of {MAX_SHARDS:,}", "ask for fewer")
     seed, encoding, session = to_seed(seed), to_encoding(compression, block_bytes), Session(limits)
     location = to_location(folder, storage_options)
-    opened = to_sources(sources, Finder(session, location, defers=True), storage_options)
-    source = merged(opened, time_axis=time_axis, promote=promote)
+    opened = to_sources(sources, Finder(session, defers=True), storage_options)
+    source = merged(opened, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
     check_storable(source, location)
+    for search in searches_behind(source):
+        search.refuse_as_source(location, EXAMPLE_SHARD)
     if not compression:
         warn_of_padding(source)
     edges = [source.length * number // shards for number in range(shards + 1)]

@@ -21,12 +21,12 @@ from mds.core.sources.copying import materialize, materialize_rows
 from mds.core.sources.memory import Memory, holding, read_batch
 from mds.core.sources.selection import Selection
 from mds.core.sources.side_by_side import under
-from mds.core.sources.streaming import portions, total_bytes
+from mds.core.sources.streaming import padded_bytes, portions, total_bytes
 from mds.dataset import batching, building
 from mds.dataset.exporting import Exporting
 from mds.dataset.operations import filtering, sequences
 from mds.dataset.operations.methods import Operations
-from mds.dataset.options import BatchOptions, MapOptions
+from mds.dataset.options import BatchOptions, MapOptions, Resume
 from mds.dataset.views import LazyArray
 from mds.distributed.executors import ExecutorChoice
 from mds.sampling.cursor import Batches
@@ -34,7 +34,7 @@ from mds.sampling.schedule import Last
 from mds.storage.formats import FormatName
 from mds.storage.io.targets import PathLike, StorageOptions
 from mds.storage.layout.codecs import BlockBytes, Compression
-from mds.storage.layout.limits import Limits, check_limit
+from mds.storage.layout.limits import Limits
 from mds.storage.save import optional_destination
 
 OfBatch: TypeAlias = Callable[["MultiDataSet[Any]"], object]
@@ -42,8 +42,6 @@ OfBatch: TypeAlias = Callable[["MultiDataSet[Any]"], object]
 
 class DataSet(Operations[AnyV], Exporting):
     """What a set can do, wherever its rows are."""
-
-    _limits = Limits()
 
     def __getitem__(self, index: Any) -> MultiDataSet:
         """The rows at an integer, a slice, integers or booleans. Axis 0 is always kept."""
@@ -137,7 +135,7 @@ class DataSet(Operations[AnyV], Exporting):
         out: PathLike | None = None,
         workers: Count = 0,
         executor: ExecutorChoice = None,
-        resume: bool = False,
+        resume: Resume = False,
         format: FormatName = None,
         compression: Compression = None,
         block_bytes: BlockBytes = None,
@@ -152,7 +150,8 @@ class DataSet(Operations[AnyV], Exporting):
             out: Stream to this path or URL, with the options of `save`, and return it opened.
             workers: Run `fn` in this many new processes.
             executor: Or on a `concurrent.futures.Executor`, or on `"ray"`.
-            resume: Go on from the batches that an earlier call for this `out` finished.
+            resume: Go on from the batches that an earlier call for this `out` finished, if `fn`
+                still gives the same for the first and the last of them; or with `"force"`, anyway.
         """
         from mds.dataset.mapping.job import Job
 
@@ -185,12 +184,14 @@ class DataSet(Operations[AnyV], Exporting):
     @checked
     def copy(self, *, progress: Progress | None = None) -> MultiDataSet:
         """The set in memory of its own."""
+        self._require_room(total_bytes(self._source))
         with Meter(progress, len(self)) as meter:
             return in_memory(materialize_rows(self._source, meter))
 
     @checked
     def padded(self, *, progress: Progress | None = None) -> MultiDataSet[Array]:
         """The set in memory, with each ragged field as a dense array and a mask."""
+        self._require_room(padded_bytes(self._source))
         with Meter(progress, len(self)) as meter:
             source = self._source
             if progress and isinstance(self, LazyDataSet):  # One in memory shares its arrays.
@@ -324,9 +325,7 @@ class LazyDataSet(DataSet[LazyArray]):
     def load(self, *, progress: Progress | None = None) -> MultiDataSet:
         """Read and verify all of it."""
         source, size = self._source, total_bytes(self._source)
-        check_limit(
-            self._limits, "load_bytes", size, f"the size of {source.name or 'the set'} in memory"
-        )
+        self._require_room(size)
         meter = Meter(progress, size) if progress else None
         loaded = materialize(source, meter)
         if meter:

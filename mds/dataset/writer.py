@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import atexit
+import dis
+import inspect
 import os
+import sys
+import weakref
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from enum import StrEnum
+from types import FrameType
 from typing import Annotated, Any, Literal, Self
 
 from mds.core.arguments import OWN_CHECK, checked
-from mds.core.errors import MisuseError, warn
+from mds.core.errors import MisuseError, SchemaError
 from mds.core.locks import Lock
+from mds.core.merge.attrs import DropAttrs
 from mds.core.sources.base import Source
 from mds.dataset.sets import DataSet, source_of
 from mds.storage.binary.growing import GrowingFile
-from mds.storage.io.local import naming_os_errors
+from mds.storage.io import checkpoints
+from mds.storage.io.local import LocalLocation, naming_os_errors
 from mds.storage.io.targets import PathLike
 from mds.storage.layout.codecs import BlockBytes, Compression, to_encoding
 from mds.storage.layout.padding import PaddingWatch
@@ -33,11 +42,13 @@ class _Status(StrEnum):
 class Writer:
     """Writes a local `.mds` file from batches, in bounded memory, by the rules of `merge`.
 
-    Leaving the `with` block commits. An exception discards the rows since the last commit.
+    Leaving the `with` block commits, as does dropping the writer or ending the program. An error
+    that leaves the block, or that nothing catches, discards the rows since the last commit.
     Threads may share a writer, and a signal handler may close it. A forked child may not use it.
 
     Args:
         mode: `"w"` replaces the file at the first commit; `"a"` appends, and creates a missing one.
+        drop_attrs: As in `open`.
         compression, block_bytes, sync: As in `save`.
     """
 
@@ -49,19 +60,26 @@ class Writer:
         path: PathLike,
         mode: Literal["w", "a"] = "w",
         *,
+        drop_attrs: DropAttrs = False,
         compression: Compression = None,
         block_bytes: BlockBytes = None,
         sync: bool = True,
     ) -> None:
         self._path = appendable_path(path, keeps_content=mode == "a")
         encoding = to_encoding(compression, block_bytes)
-        self._file = GrowingFile(self._path, encoding, replace=mode == "w", sync=sync)
+        self._file = GrowingFile(
+            self._path, encoding, replace=mode == "w", sync=sync, drop_attrs=drop_attrs
+        )
         self._lock, self._process = Lock(), os.getpid()
         self._padding = None if compression else PaddingWatch()
+        self._would_erase = mode == "w" and LocalLocation(self._path).holds_data()
+        """Whether a commit would replace a file, with no batch to show that this is meant."""
+        self._commits_if_left_open, self._last_uncaught = True, _last_uncaught()
         try:
             with naming_os_errors(self._path):
                 self._file.open()
             self._status = _Status.OPEN
+            _writers.add(self)
         except BaseException:
             self._file.close()
             raise
@@ -101,6 +119,7 @@ class Writer:
                 f"the Writer of {self._path} is in the middle of another call",
                 "a signal handler may close() it, or set a flag for the loop to act on",
             )
+        self._last_uncaught = _last_uncaught()  # In a notebook, work goes on after an error.
         self._lock.call(step)
 
     def _append(self, source: Source) -> None:
@@ -109,6 +128,7 @@ class Writer:
         try:
             with naming_os_errors(self._path):
                 self._file.append(source)
+            self._would_erase = False
         except _CLOSED_UNDER_IT:
             self._require_open()  # If a signal handler closed the file, that is the cause.
             raise
@@ -123,7 +143,12 @@ class Writer:
 
     def _commit(self) -> None:
         self._require_open()
-        self._commit_or_fail()
+        if self._has_something_to_commit:
+            self._commit_or_fail()
+
+    @property
+    def _has_something_to_commit(self) -> bool:
+        return bool(self._file.rows) or not self._would_erase
 
     def _commit_or_fail(self) -> None:
         try:
@@ -137,9 +162,17 @@ class Writer:
             raise
 
     def _close(self) -> None:
-        if self._status == _Status.OPEN:
-            self._commit_or_fail()
+        if self._status != _Status.OPEN:
+            return
+        if not self._has_something_to_commit:
             self._release(_Status.CLOSED)
+            raise SchemaError(
+                f"the Writer got no batch, so {self._path} is not replaced",
+                "check what feeds it; to write a set with no rows, append one, such as ds[:0]",
+            )
+        self._commit_or_fail()
+        self._release(_Status.CLOSED)
+        checkpoints.clear(LocalLocation(self._path))
 
     def _abandon(self) -> None:
         if os.getpid() == self._process:  # A forked child must leave its parent's work alone.
@@ -164,6 +197,7 @@ class Writer:
             )
 
     def __enter__(self) -> Self:
+        self._commits_if_left_open = False
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -173,8 +207,46 @@ class Writer:
             self._abandon()
             raise
 
+    @property
+    def _may_commit_unasked(self) -> bool:
+        is_ours = self._status == _Status.OPEN and os.getpid() == self._process
+        return (
+            is_ours
+            and self._commits_if_left_open
+            and self._has_something_to_commit
+            and _last_uncaught() is self._last_uncaught
+        )
+
     def __del__(self) -> None:
-        if self._status == _Status.OPEN and os.getpid() == self._process:
+        if self._status != _Status.OPEN:
+            return
+        frame = inspect.currentframe()
+        if self._may_commit_unasked and not _is_ending_in_error(frame and frame.f_back):
+            self.close()
+        else:
             self._abandon()
-            if self._file.rows > self._file.committed_rows:
-                warn(f"the Writer of {self._path} was never closed, so uncommitted rows are lost")
+
+
+_writers: weakref.WeakSet[Writer] = weakref.WeakSet()
+
+
+@atexit.register
+def _commit_open_writers() -> None:
+    """They stay open, as another exit handler may still use them."""
+    with ExitStack() as commits:  # One that fails does not stop the others.
+        for writer in _writers:
+            if writer._may_commit_unasked:
+                commits.callback(writer.commit)
+            else:  # Python forgets the uncaught error before it drops the writer.
+                writer._commits_if_left_open = False
+
+
+def _last_uncaught() -> object:
+    return getattr(sys, "last_value", None)
+
+
+def _is_ending_in_error(frame: FrameType | None) -> bool:
+    """Whether a thread or a child process is dropping the error that ended it, in this frame."""
+    if not frame or frame.f_globals.get("__name__") not in ("threading", "multiprocessing.process"):
+        return False
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "POP_EXCEPT"

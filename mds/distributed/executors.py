@@ -1,5 +1,6 @@
 """Running independent tasks on someone else's scheduler."""
 
+import pickle
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, wait
 from contextlib import closing
@@ -7,7 +8,7 @@ from functools import partial
 from itertools import islice
 from queue import SimpleQueue
 from types import ModuleType
-from typing import Any, Literal, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
 from mds.core.errors import TransferError, import_extra
 from mds.core.threads import ordered_map
@@ -48,7 +49,7 @@ def _run_on_executor(
     try:
         while True:
             for task in islice(tasks, _IN_FLIGHT - len(running)):
-                running.add(future := executor.submit(task))
+                running.add(future := submit(executor, task))
                 future.add_done_callback(finished.put)
             if not running:
                 return
@@ -56,6 +57,23 @@ def _run_on_executor(
             collect(future.result())
     finally:
         cancel_or_await(running)
+
+
+def submit(executor: Executor, task: Callable[[], R]) -> Future[R]:
+    return executor.submit(_WithCredentials(task))
+
+
+class _WithCredentials(Generic[R]):
+    """A task that this module pickles, so that it keeps its keys under any executor's pickler."""
+
+    def __init__(self, task: Callable[[], R]) -> None:
+        self._task = task
+
+    def __call__(self) -> R:
+        return self._task()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (pickle.dumps(self._task, pickle.HIGHEST_PROTOCOL),)
 
 
 def cancel_or_await(futures: Iterable[Future[Any]]) -> None:

@@ -9,11 +9,13 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any, NoReturn, TypeVar
 
 from mds.core.cached import cached
 from mds.core.errors import SchemaError, WorkerDiedError
+from mds.distributed import executors
 from mds.distributed.executors import ExecutorChoice, cancel_or_await, connected_ray, run_task
 
 R = TypeVar("R")
@@ -113,7 +115,7 @@ def results_in_order(
         yield from _on_processes(tasks, workers, shipped)
     elif isinstance(executor, Executor):
         ahead = 2 * getattr(executor, "_max_workers", os.cpu_count() or 1)
-        yield from _in_order(tasks, executor.submit, ahead, cancel_or_await)
+        yield from _in_order(tasks, partial(executors.submit, executor), ahead, cancel_or_await)
     elif executor == "ray":
         yield from _on_ray(tasks)
     else:

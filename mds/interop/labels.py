@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from mds.core.display import counted, natural_order, printable
-from mds.core.errors import FormatError, SchemaError, warn, worded
+from mds.core.display import natural_order, printable
+from mds.core.errors import FormatError, SchemaError, worded
 from mds.core.field import Field
 from mds.core.ragged import Values
 from mds.dataset.sets import MultiDataSet
-from mds.interop.layouts import is_column_name, warn_of_header
+from mds.interop.layouts import header_error, is_column_name
 from mds.interop.lines import open_lines, split_at_ascii_spaces
 from mds.interop.metering import CallMeter
 from mds.interop.paths import local_path
@@ -38,31 +38,30 @@ def labels_file(labels: Labels) -> Path | None:
 class KeyedExamples:
     """The key and the class of each example that a reader meets in `paths`."""
 
-    def __init__(self, labels: Labels, paths: list[Path], meter: CallMeter) -> None:
+    def __init__(self, labels: Labels, paths: list[Path], strict: bool, meter: CallMeter) -> None:
         self._by_file: dict[Path, Name] = {}
         self._by_key: Mapping[str, Name] = {}
-        self._source, self._paths = "the labels", paths
+        self._source = "the labels"
         if isinstance(labels, Mapping):
             self._by_key = labels
         elif labels == "filename":
             self._by_file = {path: _bare_name(path) for path in paths}
         elif file := labels_file(labels):
             self._by_key, self._source = _read_classes(file, meter), str(labels)
-            self._warn_of_header()
+            if strict:
+                self._refuse_header()
         self._labelled = labels is not None
         self._codes = class_codes((self._by_file or self._by_key).values())
         self._keys = io.BytesIO()  # A list of keys would take more memory than short vectors do.
-        self._labels, self._hashes = array("q"), array("q")
+        self._labels = array("q")
 
-    def _warn_of_header(self) -> None:
+    def _refuse_header(self) -> None:
         for key, name in islice(self._by_key.items(), 1):
             if is_column_name(key) and is_column_name(str(name)):
-                warn_of_header(printable(self._source), f"{key} {name}", "a class")
+                raise header_error(printable(self._source), f"{key} {name}", "a class")
 
     def add(self, key: str, path: Path) -> None:
         self._keys.write(f"{key}\n".encode())
-        # With a file for each class, each may number its examples on its own.
-        self._hashes.append(hash((key, self._by_file.get(path))))
         if not self._labelled:
             return
         name = self._by_file[path] if self._by_file else self._by_key.get(key)
@@ -71,7 +70,6 @@ class KeyedExamples:
         self._labels.append(self._codes[name])
 
     def with_feature(self, name: str, values: Values) -> MultiDataSet[Any]:
-        self._warn_of_repeats()
         self._keys.seek(0)
         codes = np.frombuffer(self._labels, np.int64)
         return MultiDataSet(
@@ -79,21 +77,6 @@ class KeyedExamples:
             {"label": Field(codes, classes=list(self._codes))} if self._labelled else None,
             metadata=({"key": line[:-1].decode()} for line in self._keys),
         )
-
-    def _warn_of_repeats(self) -> None:
-        hashes = np.frombuffer(self._hashes, np.int64)
-        in_order = np.sort(hashes)
-        if len(repeats := in_order[1:][in_order[1:] == in_order[:-1]]):
-            repeated = hashes[np.isin(hashes, repeats).argmax()]
-            first, second = np.flatnonzero(hashes == repeated)[:2].tolist()
-            self._keys.seek(0)
-            key = next(islice(self._keys, first, None))[:-1].decode()
-            files = printable(str(self._paths[0])) + " and the rest" * (len(self._paths) > 1)
-            warn(
-                f"{files}: {counted(len(repeats), 'example')} with an earlier one's key, such as "
-                f"{key!r:.80} in rows {first} and {second}",
-                'all are kept; .unique("key") keeps the first of each',
-            )
 
 
 def _bare_name(path: Path) -> str:

@@ -1,9 +1,9 @@
-"""Signs that a text file is not laid out as its reader assumes. None is proof, so they warn."""
+"""Signs that a text file is not laid out as its reader assumes. None is proof."""
 
 import re
 from collections import Counter
 
-from mds.core.errors import warn
+from mds.core.errors import FormatError, worded
 from mds.interop.lines import is_number
 
 _COLUMN_NAME = re.compile(
@@ -21,14 +21,20 @@ SWAP_COLUMNS = (
 )
 
 
+def doubtful(problem: str, remedy: str) -> FormatError:
+    """The error for such a sign, which the caller may overrule."""
+    overrule = f"{remedy}; or if the file is right as it is, pass {{}}"
+    return FormatError(problem, worded(overrule, "strict=False", "--no-strict"))
+
+
 def is_column_name(text: str) -> bool:
     return len(text) < 40 and bool(_COLUMN_NAME.fullmatch(text))
 
 
-def warn_of_header(file: str, line: str, becomes: str) -> None:
-    warn(
+def header_error(file: str, line: str, becomes: str) -> FormatError:
+    return doubtful(
         f"{file}: its first line, {line!r:.60}, looks like a header or a title, but "
-        f"became {becomes}",
+        f"would become {becomes}",
         "if it is one, remove it",
     )
 
@@ -70,11 +76,11 @@ class LabelledLines:
         stands_out = is_short or (not text and self._words > 0)
         return lines > 1 and (is_column_name(label) or is_column_name(text) or stands_out)
 
-    def warn(self, file: str) -> None:
+    def check(self, file: str) -> None:
         if self.seem_reversed():
-            warn(
+            raise doubtful(
                 f"{file}: it is read as `label<TAB>words`, but the words seem to come first",
                 SWAP_COLUMNS,
             )
-        elif self._first and self._has_header(*self._first):
-            warn_of_header(file, "\t".join(self._first), "an example and a class")
+        if self._first and self._has_header(*self._first):
+            raise header_error(file, "\t".join(self._first), "an example and a class")

@@ -86,5 +86,12 @@ def parse_floats(text: str, remedy: str = WRITE_NUMBERS) -> "array[float]":
         odd = next(word for word in words if not is_number(word))
         raise FormatError(f"{odd!r:.40} is not a number", remedy)
     if not math.isfinite(sum(values)):
-        cast_exactly(np.array(words, np.float64), FLOAT32)  # Refuses what overflowed.
+        cast_exactly(np.array(list(map(parse_float, words))), FLOAT32)  # Refuses what overflowed.
     return values
+
+
+def parse_float(word: str) -> float:
+    """As `float`, which would take a number that is too large for infinity."""
+    if math.isinf(value := float(word)) and "inf" not in word.lower():
+        raise FormatError(f"float64 cannot hold {word:.40}", "correct it, or store it as text")
+    return value

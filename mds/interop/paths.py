@@ -1,15 +1,14 @@
 """The local files that a reader's argument names."""
 
-import errno
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from mds.core.display import natural_order, printable
-from mds.core.errors import SchemaError, warn, worded
+from mds.core.display import natural_order
+from mds.core.errors import SchemaError, worded
+from mds.storage.io import globs
 from mds.storage.io.local import LocalLocation
 from mds.storage.io.targets import PathLike, to_location
-from mds.storage.open import NO_MATCH, matches_of
 
 OPEN_IT = worded(
     "{}", "read it with mds.load or mds.open", "it needs no import, so use `mds convert`"
@@ -22,10 +21,6 @@ def local_path(path: PathLike) -> Path:
     if not location.local_path:
         raise SchemaError(f"{location.name}: this reader takes local files", "download it first")
     return Path(location.name)
-
-
-def warn_of_empty(path: Path) -> None:
-    warn(f"{printable(str(path))} holds no examples; if it should, the job that wrote it failed")
 
 
 def one_or_more(paths: Any) -> list[Any]:
@@ -44,8 +39,8 @@ def expand(paths: PathLike | Iterable[PathLike], in_folder: str) -> list[Path]:
         elif path.exists():
             files.append(path)
             continue
-        matches = [Path(location.name) for location in matches_of(LocalLocation(str(path)))]
+        matches = [Path(location.name) for location in LocalLocation(str(path)).matches()]
         if not (found := [match for match in matches if match.is_file()]):
-            raise FileNotFoundError(errno.ENOENT, NO_MATCH, str(path))
+            raise globs.no_match(str(path))
         files += sorted(found, key=natural_order)
     return files

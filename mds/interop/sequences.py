@@ -19,7 +19,7 @@ from mds.interop.labels import Name, class_codes
 from mds.interop.layouts import SWAP_COLUMNS, LabelledLines
 from mds.interop.lines import is_number, open_lines
 from mds.interop.metering import CallMeter, file_meter
-from mds.interop.paths import local_path, warn_of_empty
+from mds.interop.paths import local_path
 from mds.interop.vocabulary import Vocabulary, Words, vocabulary_file
 from mds.storage.io.targets import PathLike
 
@@ -34,7 +34,8 @@ def read_sequences(
     vocabulary: Annotated[Words, OWN_CHECK] = None,
     *,
     nested: bool = False,
-    unknown: str | int = "drop",
+    unknown: str | int = "error",
+    strict: bool = True,
     progress: Progress | None = None,
 ) -> MultiDataSet:
     """Read lines of `label<TAB>words` as the ragged feature `tokens` and the label `label`.
@@ -46,16 +47,19 @@ def read_sequences(
         vocabulary: A file with a word a line (the first has id 0), a mapping from word to id, or
             a list of words. By default, the words of the data in order of first appearance.
         nested: Blank lines end an example, which is then a sequence of labelled lines.
-        unknown: For a word that is not in the vocabulary: `"drop"` it, with one warning for the
-            file; raise an `"error"`; or use this word of the vocabulary in its place.
+        unknown: For a word that is not in the vocabulary: raise an `"error"`; `"drop"` it, with
+            one warning for the file; or use this word of the vocabulary in its place.
+        strict: Refuse a file that seems to have a header, or the words before the label.
         progress: Called with the bytes of the files that are read, and their bytes in all.
     """
     path = local_path(path)
     with file_meter(progress, [vocabulary_file(vocabulary), path]) as meter:
-        return _read(path, Vocabulary(vocabulary, unknown, meter), nested, meter)
+        return _read(path, Vocabulary(vocabulary, unknown, meter), nested, strict, meter)
 
 
-def _read(path: Path, known: Vocabulary, nested: bool, meter: CallMeter) -> MultiDataSet:
+def _read(
+    path: Path, known: Vocabulary, nested: bool, strict: bool, meter: CallMeter
+) -> MultiDataSet:
     labels, layout = _Labels(), LabelledLines()
     tokens, line_offsets, example_starts = array("i"), array("q", [0]), array("q")
     after_blank = True
@@ -77,9 +81,8 @@ def _read(path: Path, known: Vocabulary, nested: bool, meter: CallMeter) -> Mult
                 raise FormatError("the words seem to come before the label", SWAP_COLUMNS) from None
             tokens.extend(known.encode(words))
             line_offsets.append(len(tokens))
-    if not example_starts:
-        warn_of_empty(path)
-    layout.warn(printable(str(path)))
+    if strict:
+        layout.check(printable(str(path)))
     known.warn_of_dropped(printable(str(path)))
     example_starts.append(len(line_offsets) - 1)
     outer = [np.frombuffer(example_starts, np.int64)] if nested else []

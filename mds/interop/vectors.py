@@ -13,11 +13,11 @@ import numpy as np
 from mds.core.arguments import checked
 from mds.core.display import counted, printable
 from mds.core.dtypes import Array
-from mds.core.errors import CorruptFileError, FormatError, MdsError, SchemaError, warn, worded
+from mds.core.errors import CorruptFileError, FormatError, MdsError, SchemaError, worded
 from mds.core.progress import Progress
 from mds.dataset.sets import MultiDataSet
 from mds.interop.labels import KeyedExamples, Labels, labels_file
-from mds.interop.layouts import is_column_name, warn_of_header
+from mds.interop.layouts import doubtful, header_error, is_column_name
 from mds.interop.lines import (
     BOM,
     FLOAT32,
@@ -27,7 +27,7 @@ from mds.interop.lines import (
     split_at_ascii_spaces,
 )
 from mds.interop.metering import CallMeter, file_meter
-from mds.interop.paths import expand, warn_of_empty
+from mds.interop.paths import expand
 from mds.interop.streams import FETCH_AGAIN
 from mds.storage.io.targets import PathLike
 
@@ -42,7 +42,11 @@ _ONLY_NUMBERS = f"{WRITE_NUMBERS}; remove any header, and join the words of a ke
 
 @checked
 def read_vectors(
-    paths: PathLike | Iterable[PathLike], *, labels: Labels = None, progress: Progress | None = None
+    paths: PathLike | Iterable[PathLike],
+    *,
+    labels: Labels = None,
+    strict: bool = True,
+    progress: Progress | None = None,
 ) -> MultiDataSet[Array]:
     """Read lines of `key v1 v2 ...` or `key [ v1 v2 ... ]` as the float32 feature `vector`.
 
@@ -53,11 +57,12 @@ def read_vectors(
         paths: A file, a glob, a folder, or a list of them.
         labels: Where `label` gets its classes: a file of `key class` lines, a mapping from key
             to class, or `"filename"` when there is one file for each class.
+        strict: Refuse a file that seems to have a header, or no keys.
         progress: Called with the bytes of the files that are read, and their bytes in all.
     """
     files = expand(paths, in_folder="*")
     with file_meter(progress, [labels_file(labels), *files]) as meter:
-        vectors = _Vectors(KeyedExamples(labels, files, meter))
+        vectors = _Vectors(KeyedExamples(labels, files, strict, meter), strict)
         for path in files:
             vectors.read(path, meter)
     width = vectors.width
@@ -71,16 +76,15 @@ class _Entry(NamedTuple):
 
 
 class _Vectors:
-    def __init__(self, examples: KeyedExamples) -> None:
+    def __init__(self, examples: KeyedExamples, strict: bool) -> None:
         self.examples, self.values, self.width = examples, array("f"), 0
-        self._width_from = ""
+        self._width_from, self._strict = "", strict
 
     def read(self, path: Path, meter: CallMeter) -> None:
         name, count, float_keys, promised = printable(str(path)), 0, 0, None
         with open_lines(path, meter, keeps_bom=True) as every_line:
             lines: Iterator[str] = (line for line in every_line if line.lstrip(BOM).strip())
             if not (first := next(lines, "").lstrip(BOM)):
-                warn_of_empty(path)
                 return
             readings = _readings(first)
             if not self.width:
@@ -100,9 +104,9 @@ class _Vectors:
                 self.values += vector
                 count += 1
                 float_keys += bool(_FLOAT.fullmatch(key))
-        if promised is None:
-            _warn_of_layout(name, first, count, float_keys)
-        elif promised != count:
+        if promised is None and self._strict:
+            _check_layout(name, first, count, float_keys)
+        if promised not in (None, count):
             raise CorruptFileError(
                 f"{name}: its first line promises {promised:,} vectors, but it holds {count:,}",
                 f"{FETCH_AGAIN}, or if you changed it, remove that line",
@@ -181,12 +185,14 @@ def _require_key(key: str, line: str) -> None:
         raise FormatError(f"it starts with the number {key:.40}, where a key belongs", _ADD_KEYS)
 
 
-def _warn_of_layout(file: str, first: str, count: int, float_keys: int) -> None:
+def _check_layout(file: str, first: str, count: int, float_keys: int) -> None:
     key, *values = first.split()
     counts = _COUNT_LINE.fullmatch(first)
     are_numbered = any(values == [str(n + start) for n in range(len(values))] for start in (0, 1))
     may_count = counts and int(counts[1]) == count - 1 and (counts[2] == "1" or count == 1)
     if may_count or (are_numbered and len(values) > 1 and is_column_name(key)):
-        warn_of_header(file, first.strip(), "a vector")
-    elif 2 * float_keys >= count and "[" not in first:
-        warn(f"{file}: its keys look like the first values of vectors that have none", _ADD_KEYS)
+        raise header_error(file, first.strip(), "a vector")
+    if 2 * float_keys >= count and "[" not in first:
+        raise doubtful(
+            f"{file}: its keys look like the first values of vectors that have none", _ADD_KEYS
+        )

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from mds.core.arguments import check
-from mds.core.display import counted, printable
+from mds.core.display import counted
 from mds.core.errors import FormatError, LimitError, SchemaError, warn, worded
 from mds.interop.labels import Name
 from mds.interop.lines import ASCII_SPACES, open_lines, split_at_ascii_spaces
@@ -60,7 +60,7 @@ class Vocabulary:
         self._codes[word] = len(self._codes)
 
     def _read(self, path: Path, meter: CallMeter) -> None:
-        first_blank, shifted = 0, ""
+        first_blank = 0
         with open_lines(path, meter) as lines:
             for number, line in enumerate(lines, 1):
                 # A line of only U+2028, say, is a word in some vocabularies, and holds its id.
@@ -70,18 +70,17 @@ class Vocabulary:
                         f"expected one word, found {word!r:.60}",
                         worded("keep a word a line{}", ", or pass a mapping from word to id", ""),
                     )
-                if word:
-                    self._add(word)
-                    shifted = shifted or (word if first_blank else "")
-                else:
+                if not word:
                     first_blank = first_blank or number
+                elif first_blank:
+                    raise FormatError(
+                        f"it follows the blank line {first_blank}, to which only some tools give "
+                        f"an id, so that of {word!r:.40} is not clear",
+                        "remove the line, or to count it, put a word there that the data lacks",
+                    )
+                else:
+                    self._add(word)
         self._trim_words()
-        if shifted:
-            warn(
-                f"{printable(str(path))}: line {first_blank} is blank and takes no id, so from "
-                f"{shifted!r:.40} on, the ids are lower than in tools that count it",
-                "remove the line, or to count it, put a word there that the data does not use",
-            )
 
     def _trim_words(self) -> None:
         """Drop Unicode's other spaces around each word, unless only they tell two words apart."""

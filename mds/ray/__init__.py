@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from mds.core.arguments import Names, Positive, checked, listed
 from mds.core.errors import ArgumentError
 from mds.core.field import TimeAxis
+from mds.core.merge.attrs import DropAttrs
 from mds.core.schema import Schema
 from mds.dataset import api
 from mds.dataset.api import Sources
@@ -37,6 +38,7 @@ def read(
     fields: Names | None = None,
     time_axis: TimeAxis = None,
     promote: bool = False,
+    drop_attrs: DropAttrs = False,
     storage_options: StorageOptions = None,
     limits: Limits | None = None,
 ) -> Dataset:
@@ -53,6 +55,7 @@ def read(
         fields=fields,
         time_axis=time_axis,
         promote=promote,
+        drop_attrs=drop_attrs,
         storage_options=storage_options,
         limits=limits,
     )

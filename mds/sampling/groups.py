@@ -102,7 +102,9 @@ def _deal(
         group = members.item(member)
         own = slice(edges[group], edges[group + 1])
         kinds, amounts = holdings.kinds[own], holdings.amounts[own]
-        crowding, alike = (amounts * weights[kinds]) @ dealt[kinds], dealt[rarest[group]]
+        # Not a matrix product, whose rounding differs between CPUs and would break ties apart.
+        crowding = ((amounts * weights[kinds])[:, None] * dealt[kinds]).sum(axis=0)
+        alike = dealt[rarest[group]]
         if not alike.all():  # Its rarest kind must reach every fold before it comes twice in one.
             crowding[alike > 0] = np.inf
         folds[member] = fold = crowding.argmin()

@@ -30,7 +30,7 @@ def apportioned(strata: Ints, counts: Ints, random: "np.random.RandomState") -> 
         table, remainders = np.divmod(np.outer(strata[some], counts), counts.sum())
         # Round up each stratum's largest remainders, with ties broken at random.
         claims[some] = remainders + random.random_sample(table.shape)
-        ranks = (-claims[some]).argsort(axis=1).argsort(axis=1)
+        ranks = (-claims[some]).argsort(axis=1, kind="stable").argsort(axis=1)
         up[some] = ranks < (strata[some] - table.sum(axis=1))[:, None]
         down[some] = ~up[some] & (remainders > 0)
         excess += (table + up[some]).sum(axis=0)
@@ -41,7 +41,9 @@ def apportioned(strata: Ints, counts: Ints, random: "np.random.RandomState") -> 
         links = [(a, b, np.flatnonzero(up[:, a] & down[:, b])) for a, b in pairwise(path)]
         most = min(excess[path[0]], -excess[path[-1]], *(len(able) for _, _, able in links))
         for giver, taker, able in links:
-            moved = able[np.argsort(claims[able, giver] - claims[able, taker])[:most]]
+            moved = able[
+                np.argsort(claims[able, giver] - claims[able, taker], kind="stable")[:most]
+            ]
             up[moved, giver] = down[moved, taker] = False
             up[moved, taker] = down[moved, giver] = True
         excess[[path[0], path[-1]]] += -most, most

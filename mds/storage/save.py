@@ -16,8 +16,10 @@ from mds.core.sources.memory import check_unaltered
 from mds.core.sources.merging import NO_SOURCES
 from mds.core.sources.streaming import total_bytes
 from mds.storage.formats import DEFAULT, SAVED, FormatName, format_by_suffix
+from mds.storage.io import checkpoints
 from mds.storage.io.file_objects import FileObject
 from mds.storage.io.locations import Location
+from mds.storage.io.searches import Search
 from mds.storage.io.sinks import StreamSink
 from mds.storage.io.targets import (
     PathLike,
@@ -29,8 +31,10 @@ from mds.storage.io.targets import (
 from mds.storage.layout.codecs import Compression, Encoding, to_encoding
 from mds.storage.layout.limits import check_writable
 from mds.storage.layout.padding import warn_of_padding
+from mds.storage.read.deferred import Deferred
 from mds.storage.read.format import WriteOptions
 from mds.storage.read.session import Session
+from mds.storage.read.stored import Stored
 
 SchemaChange: TypeAlias = Callable[[Schema], Schema]
 
@@ -83,6 +87,7 @@ class Destination:
         with self.format.staged(source, self.location, options):
             meter.finish()
             yield
+        checkpoints.clear(self.location)
 
     def save(self, source: Source, *, keeps_parts: bool = False) -> None:
         with self.staged(source, keeps_parts=keeps_parts):
@@ -101,6 +106,7 @@ class Destination:
         if self.format is DEFAULT and recoded is None:
             with self.location.replacing(self._sync) as sink:
                 DEFAULT.write_parts(parts, sink, encoding, completed)
+            checkpoints.clear(self.location)
             return
         with tempfile.TemporaryFile(dir=self.scratch_folder()) as file:
             encoding = encoding if self.format is DEFAULT else Encoding()
@@ -152,6 +158,13 @@ def check_replaceable(source: Source, output: Location) -> None:
             f"the list of sources is empty, so {output.name} is not replaced",
             "check the pattern that made the list, or remove the output first",
         )
+    for search in searches_behind(source):
+        search.refuse_as_source(output)
+
+
+def searches_behind(source: Source) -> list[Search]:
+    sessions = {leaf.session for leaf in source.leaves() if isinstance(leaf, Stored | Deferred)}
+    return [search for session in sessions for search in session.searches]
 
 
 def _require_own_suffix(location: Location) -> None:

@@ -170,17 +170,24 @@ def test_diff(run):
 def test_merge_names_the_flags_that_it_needs(run):
     mds.MultiDataSet(np.ones((2, 3, 4), np.float32)).save("x1.mds")
     mds.MultiDataSet(np.ones((1, 5, 4), np.float64)).save("x2.mds")
-    assert "--time-axis" in run("merge x*.mds -o xs.mds --promote", code=1).err
-    assert "--promote" in run("merge x*.mds -o xs.mds --time-axis 1", code=1).err
+    assert "--time-axis" in run("merge x*.mds -o all.mds --promote", code=1).err
+    assert "--promote" in run("merge x*.mds -o all.mds --time-axis 1", code=1).err
     expected = mds.merge("x*.mds", time_axis=1, promote=True)
     for axis in ("1", "features_0=1"):
-        run(f"merge x*.mds -o xs.mds --promote --time-axis {axis} --force")
-        assert mds.open("xs.mds") == expected
+        run(f"merge x*.mds -o all.mds --promote --time-axis {axis} --force")
+        assert mds.open("all.mds") == expected
 
 
 def test_a_warning_is_one_line(run):
+    result = run("split a.mds --sizes 0.99,0.01 -o b.mds -o c.mds")
+    assert re.fullmatch(r"warning: part 1 .* is empty.*\n", result.err)
+
+
+def test_merge_names_the_flag_that_drops_an_attr(run):
     speech().replace(attrs={"rate": 8000}).save("b.mds")
-    assert re.fullmatch(r"warning: .*'rate'.*\n", run("merge a.mds b.mds -o c.mds").err)
+    assert "--drop-attr 'rate'" in run("merge a.mds b.mds -o c.mds", code=1).err
+    run("merge a.mds b.mds -o c.mds --drop-attr rate")
+    assert mds.open("c.mds").attrs == {}
 
 
 def test_the_seed_that_is_printed_repeats_the_result(run, suffix):
@@ -302,12 +309,12 @@ def test_urls_and_storage_options(run, monkeypatch, folder):
         ("reshard a.mds --shards 2 -o theirs.zarr", 2, "--force"),
         ("split a.mds --sizes 4,8 -o new.mds -o b.mds", 2, "--force"),
         ("merge a.mds b.mds -o b.mds -f", 2, "also an input"),
-        ("shuffle [ab].mds -o b.mds -f", 2, "also an input"),
+        ("shuffle [a-b].mds -o b.mds -f", 2, "also an input"),
         ("report a.mds -o ./a.mds -f", 2, "also an input"),
         ("recover bad.mds -o bad.mds -f", 2, "also an input"),
         ("import vectors notes.txt -o notes.txt -f", 2, "also an input"),
         ("import vectors . -o notes.txt -f", 2, "among the inputs"),
-        ("import table *.txt -o notes.txt -f", 2, "among the inputs"),
+        ("import table *.txt -o notes.txt -f", 1, "one of the sources"),
         ("split a.mds --sizes 4,8 -o a.mds -o new.mds -f", 2, "also an input"),
         ("split a.mds --sizes 4,8 -o x.mds -o ./x.mds", 2, "different paths"),
         ("split a.mds --sizes .5,.6 -o x.mds -o y.mds", 2, "add up to 1"),

@@ -139,8 +139,30 @@ def test_nulls_combine_with_a_mask_and_take_the_pad_value():
     assert steps == Ragged.from_rows([[True, False], [False]])
     frame = pa.table({"a": [1, None], "b": [1, 2]})
     assert field(frame, mask=[0, 3]).features_masks["x"].tolist() == [[0, 0], [0, 3]]
-    replaced = field([1, 2, 3], mask=[False, True, True]).replace(features={"x": column})
-    assert replaced.features_masks["x"].tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    ("mask", "given", "expected"),
+    [
+        ([False, True, True], pa.array([1, None, 0]), field([1, 0, 0], mask=[True, False, True])),
+        ([False, True, True], [1, None, 0], field([1, 0, 0], mask=[True, False, True])),
+        ([False, True, True], [4, 5, 6], field([4, 5, 6])),
+        ([False, True, True], [None] * 3, field([0, 0, 0], mask=[False] * 3)),
+        ([0, 0.5, 2], [4, 5, None], field([4, 5, 0], mask=[1, 0.5, 0])),
+        (None, ["a", None, "b"], field(["a", "", "b"], mask=[True, False, True])),
+        ([False, True, True], np.arange(3), field([0, 1, 2], mask=[False, True, True])),
+    ],
+)
+def test_the_nulls_of_a_replacement_take_the_place_of_a_row_mask(mask, given, expected, lazy):
+    data = field([1, 2, 3], mask=mask)
+    assert (mds.open(data) if lazy else data).replace(features={"x": given}) == expected
+
+
+def test_a_replacement_keeps_a_mask_of_steps_and_the_pad_value():
+    steps = [[True, False], [True, True]]
+    replaced = field([[1, 2], [3, 4]], mask=steps, pad_value=9).replace(features=[[5, 6], None])
+    assert replaced == field([[5, 6], [9, 9]], mask=[[True, False], [False, False]], pad_value=9)
 
 
 def test_groups_of_large_ids_stay_apart_beside_a_null():

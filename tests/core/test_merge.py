@@ -1,7 +1,7 @@
 """The merge rules, case by case. test_properties.py checks them at random."""
 
 import itertools
-import warnings
+import os
 
 import numpy as np
 import pytest
@@ -17,6 +17,13 @@ def ones(*shape, dtype=np.float32, mask=None, **options):
     return MultiDataSet({"x": Field(np.ones((1, *shape), dtype), mask=mask, **options)})
 
 
+@pytest.fixture(params=["path", "url"])
+def root(request, tmp_path):
+    return (
+        tmp_path if request.param == "path" else f"memory://{tmp_path.name}-{os.urandom(4).hex()}"
+    )
+
+
 @pytest.fixture(params=["memory", "files", "out"])
 def merge(request, tmp_path):
     def merged(sets, **options):
@@ -26,7 +33,7 @@ def merge(request, tmp_path):
             dataset.save(tmp_path / f"{number}.mds", sync=False)
         if request.param == "files":
             return mds.load(tmp_path, **options)
-        return mds.merge(tmp_path, out=tmp_path / "all.mds", sync=False, **options).load()
+        return mds.merge(tmp_path, out=tmp_path / "out/all.mds", sync=False, **options).load()
 
     return merged
 
@@ -82,7 +89,7 @@ def test_types_widen_only_when_asked_but_text_always(merge):
     ]
     merged = merge(sets, promote=True)
     assert [values.tolist() for values in merged.features.values()] == [[1, 300], ["a", "bcd"]]
-    assert mds.merge([MultiDataSet(["a"]), MultiDataSet(["bcd"])]).features[0].dtype == "U3"
+    assert merged.features[1].dtype == "U3"
 
 
 def test_classes_are_united_and_codes_rewritten(merge):
@@ -93,15 +100,16 @@ def test_classes_are_united_and_codes_rewritten(merge):
     assert (field.classes, field.values.values.tolist()) == (("a", "b", "c"), [1, 0, 2, -1, 0])
 
 
-def test_metadata_is_joined_and_attrs_that_disagree_are_dropped(merge):
+def test_metadata_is_joined_and_attrs_that_disagree_are_dropped_only_on_request(merge):
     sets = [
         MultiDataSet([1], attrs={"same": 1, "rank": 0}),
         MultiDataSet([2], metadata=["m"], attrs={"same": 1, "rank": 1, "own": 2}),
         MultiDataSet([3], attrs={"rank": 0}),
     ]
-    with pytest.warns(UserWarning, match="'rank'") as warned:
-        merged = merge(sets)
-    assert [each.filename for each in warned] == [__file__]
+    with pytest.raises(SchemaError, match=r"attrs\['rank'\] is 0 in .*0.*, but 1 in .*drop_attrs"):
+        merge(sets)
+    assert merge(sets, drop_attrs=["rank", "own"]).attrs == {"same": 1}
+    merged = merge(sets, drop_attrs=True)
     assert (merged.metadata, merged.attrs) == ([None, "m", None], {"same": 1, "own": 2})
 
 
@@ -150,11 +158,7 @@ def test_folders_and_globs(tmp_path):
     for name in ("notes.txt", "._s2.mds", ".s3.mds.1f2e.tmp"):
         (folder / name).write_text("not data")
     assert mds.merge(folder / "s*").features[0].tolist() == [0, 1, 2]
-    with warnings.catch_warnings(action="error"):
-        assert mds.merge(folder, out=folder / "all.mds").load().features[0].tolist() == [0, 1, 2]
-    for sources in (folder, folder / "[as]*"):
-        with pytest.warns(UserWarning, match=r"all\.mds' is the output, so it is left out"):
-            assert len(mds.merge(sources, out=folder / "all.mds")) == 3
+    assert mds.merge(folder).features[0].tolist() == [0, 1, 2]
     (tmp_path / "empty").mkdir()
     for nothing in (folder / "x*.mds", folder / "x.mds", folder / "x.zarr", tmp_path / "empty"):
         with pytest.raises(FileNotFoundError) as caught:
@@ -169,7 +173,7 @@ def test_blocks_are_copied_undecoded_where_the_codec_matches(tmp_path, monkeypat
     with monkeypatch.context() as patch:
         patch.delattr("mds.storage.layout.codecs.encode")
         patch.delattr("mds.storage.layout.codecs._fill")
-        merged = mds.merge(tmp_path, out=tmp_path / "all.mds", compression="zstd")
+        merged = mds.merge(tmp_path, out=tmp_path / "out/all.mds", compression="zstd")
     assert merged == mds.merge(sets)
 
 
@@ -193,18 +197,52 @@ def test_a_pattern_follows_links_but_no_loop(tmp_path, pattern):
     assert len(mds.open(tmp_path / "g/*/outside.mds")) == 1  # Only `**` can loop.
 
 
-def test_a_missing_name_with_brackets_is_not_read_as_a_pattern_in_silence(tmp_path):
+def test_brackets_are_a_pattern_only_as_a_range_or_beside_a_wildcard(root):
     for name in ("a1.mds", "a2.mds", "run1/x.mds", "kept[1]/x.mds"):
-        MultiDataSet([0]).save(tmp_path / name)
-    for name in ("a[1].mds", "a[v2].mds", "a[12].mds", "run[1]/x.mds", "run[1]/*.mds"):
-        with pytest.warns(UserWarning, match="its brackets are read as a pattern"):
-            mds.open(tmp_path / name)
-    with warnings.catch_warnings(action="error"):
-        lengths = [
-            len(mds.open(tmp_path / n))
-            for n in ("a[1-2].mds", "a[12]*", "kept[1]/*.mds", "kept[[]1]/x.mds")
-        ]
-    assert lengths == [2, 2, 1, 1]
+        MultiDataSet([0]).save(f"{root}/{name}")
+    for name in ("a[1].mds", "a[v2].mds", "a[12].mds", "run[1]/x.mds"):
+        with pytest.raises(FileNotFoundError, match="a pattern only as a range"):
+            mds.open(f"{root}/{name}")
+    with pytest.raises(FileNotFoundError, match="nothing matches"):
+        mds.open(f"{root}/run[1]/*.mds")
+    patterns = ("a[1-2].mds", "a[12]*", "kept[1]/*.mds", "kept[[]1]/x.mds", "*[[]1]/x.mds")
+    assert [len(mds.open(f"{root}/{each}")) for each in patterns] == [2, 2, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("sources", "out"),
+    [
+        ("s", "s/0.mds"),
+        ("s", "s/all.zarr"),
+        ("s/*.mds", "s/0.mds"),
+        ("s/[0-9].mds", "s/7.mds"),
+        ("**/*.mds", "new/deeper/all.mds"),
+        ("*", "new/all.mds"),
+    ],
+)
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda sources, out: mds.merge(sources, out=out),
+        lambda sources, out: mds.open(sources).shuffle(0).save(out),
+        lambda sources, out: mds.open(sources).map(lambda batch: 1 // 0, out=out),
+    ],
+)
+def test_an_output_that_would_be_a_source_is_refused(root, sources, out, write):
+    for number in range(2):
+        MultiDataSet([number]).save(f"{root}/s/{number}.mds")
+    with pytest.raises(SchemaError, match="or would become, one of the sources"):
+        write(f"{root}/{sources}", f"{root}/{out}")
+    assert mds.load(f"{root}/**/*.mds") == mds.load(f"{root}/s") == MultiDataSet([0, 1])
+
+
+def test_an_output_beside_the_matches_or_named_outright_is_written(root):
+    names = [f"{root}/s/{number}.mds" for number in range(2)]
+    for number, name in enumerate(names):
+        MultiDataSet([number]).save(name)
+    for sources, out in [("s", "s/inner/all.mds"), ("s/?.mds", "s/all.mds"), ("s/?.mds", "0.mds")]:
+        assert mds.merge(f"{root}/{sources}", out=f"{root}/{out}") == MultiDataSet([0, 1])
+    assert mds.merge(names, out=names[0]) == MultiDataSet([0, 1])
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])

@@ -22,8 +22,10 @@ TEXT = np.dtypes.StringDType()
         (["a", "bc\0"], TEXT),
         (np.array([b"a", b"bc"], object), object),
         ([b"a", b"bc\0"], object),
-        (["a", "bc"], "U2"),
-        ([b"a", b"bc"], "S2"),
+        (["a", "bc"], TEXT),
+        ((b"a", b"bc"), object),
+        (np.array(["a", "bc"]), "U2"),
+        (np.array([b"a", b"bc"]), "S2"),
     ],
 )
 def test_what_becomes_a_string_and_what_stays_fixed(given, dtype):
@@ -45,11 +47,11 @@ def test_what_is_no_string_is_refused(given, words):
         MultiDataSet(given)
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_fixed_width_that_wastes_much_is_warned_of():
-    MultiDataSet(["abcd"] * 100_000)
-    with pytest.warns(UserWarning, match=r"1,999 bytes of text take 4,000,000.*dtype=object"):
-        MultiDataSet(["a"] * 999 + ["b" * 1000])
+def test_an_edit_of_listed_text_is_not_cut():
+    data = MultiDataSet({"flat": [["a"], ["b"]], "ragged": Ragged.from_rows([["a"], ["b", "c"]])})
+    data.features["flat"][0, 0] = data.features["ragged"][0][0] = "longer"
+    assert data.features["flat"][0, 0] == data.features["ragged"][0][0] == "longer"
+    assert Ragged.from_rows([["a"], ["bc"]], "U").dtype == "U2"
 
 
 def test_text_counts_by_its_bytes_and_past_a_nul():
@@ -116,7 +118,7 @@ def test_recover_loses_only_the_damaged_texts(path, tiny_blocks):
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("reopens", [False, True])
 def test_a_lone_surrogate_never_lands_under_text(tmp_path, order, reopens):
-    first, second = [MultiDataSet(["\udc80"]), MultiDataSet(text("a"))][::order]
+    first, second = [MultiDataSet(np.array(["\udc80"])), MultiDataSet(text("a"))][::order]
     writer = mds.Writer(path := tmp_path / "set.mds")
     writer.append(first)
     if reopens:

@@ -87,7 +87,9 @@ def test_mappings_are_read_only_and_say_what_they_hold():
         (lambda: Field(np.zeros(1, np.uint8), pad_value=-1), "uint8 cannot hold"),
         (lambda: Field([1], pad_value=0.5), "cannot hold"),
         (lambda: Field([1], pad_value=np.nan), "cannot hold"),
-        (lambda: Field(["a"], pad_value="<pad>"), "cannot hold"),
+        (lambda: Field(np.array(["a"]), pad_value="<pad>"), "cannot hold"),
+        (lambda: Ragged.from_rows([np.int16([9]), np.float32([1])]), "int16 beside .* float32"),
+        (lambda: Field([np.uint8([9]), np.float32([1])]), "uint8 beside .* float32"),
         (lambda: Field(X, pad_value=1e300), "cannot hold"),
         (lambda: Field(Ragged.from_rows([[1]]), mask=[[1]]), "does not fit"),
         (lambda: Field(Ragged.from_rows([[1]]), time_axis=1), "takes no time_axis"),
@@ -374,3 +376,9 @@ def test_a_few_of_very_many_are_sampled_without_ordering_all():
     chosen = [MultiDataSet(np.arange(64)).sample(4, seed=seed).features[0] for seed in range(200)]
     assert {len(set(rows)) for rows in chosen} == {4}
     assert set(np.concatenate(chosen)) == set(range(64))
+
+
+def test_plain_integers_and_a_given_dtype_may_go_with_floats():
+    rows = [np.float32([0.5]), np.int16([]), [1, 2]]
+    assert Ragged.from_rows(rows).values.tolist() == [0.5, 1, 2]
+    assert Ragged.from_rows([np.int16([9]), np.float32([1])], np.float32).values.tolist() == [9, 1]

@@ -179,16 +179,55 @@ def test_resume(tmp_path):
     ]:
         with pytest.raises(SchemaError, match=f"resume: {changed} is not as it was"):
             data.map(doubling(log), out=out, resume=True, **options)
-    with pytest.warns(UserWarning, match="reusing 2 of 4 batches"):
-        assert NUMBERS.copy().map(doubling(log), batch_size=5, out=out, resume=True) == DOUBLED
-    assert log == [0, 5, 10, 15]
+    assert NUMBERS.copy().map(doubling(log), batch_size=5, out=out, resume=True) == DOUBLED
+    assert log == [0, 5, 0, 5, 10, 15]
     assert list(tmp_path.iterdir()) == [out]
 
 
-@pytest.mark.filterwarnings("ignore:.*reusing")
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda n: {"twice": np.where(n == 0, 1, 2 * n)},
+        lambda n: {"twice": np.where(n == 14, 1, 2 * n)},
+        lambda n: {"twice": 2 * n[1:]},
+        lambda n: {"twice": 2 * n, "more": n},
+    ],
+)
+def test_a_resume_under_another_function_is_refused(tmp_path, other):
+    options = {"batch_size": 5, "out": tmp_path / "out.mds"}
+    with pytest.raises(ZeroDivisionError):
+        NUMBERS.map(doubling(fails_at=15), **options)
+    with pytest.raises(SchemaError, match=r'(?s)other results.*resume="force".*3 finished'):
+        NUMBERS.map(lambda batch: other(batch.features["n"]), resume=True, **options)
+    assert NUMBERS.map(doubling(log := []), resume=True, **options) == DOUBLED
+    assert log == [0, 10, 15]
+
+
+def test_results_that_were_padded_and_recoded_when_kept_still_resume(tmp_path):
+    def varied(batch, fails=False):
+        first = int(batch.features["n"][0])
+        assert not (fails and first == 15)
+        steps = Field(np.ones((5, 1 + first, 2)), time_axis=1)
+        return {"steps": steps, "name": Field([0] * 5, classes=[f"c{first}"])}
+
+    options = {"batch_size": 5, "out": tmp_path / "out.mds"}
+    with pytest.raises(AssertionError):
+        NUMBERS.map(lambda batch: varied(batch, fails=True), **options)
+    assert NUMBERS.map(varied, resume=True, **options) == NUMBERS.map(varied, batch_size=5)
+
+
+@pytest.mark.parametrize("by_writer", [False, True])
+def test_a_later_write_clears_what_a_failed_map_left(tmp_path, by_writer):
+    with pytest.raises(ZeroDivisionError):
+        NUMBERS.map(doubling(fails_at=15), batch_size=5, out=(out := tmp_path / "out.mds"))
+    assert list(tmp_path.iterdir())
+    mds.Writer(out).append(NUMBERS) if by_writer else NUMBERS.save(out)
+    assert list(tmp_path.iterdir()) == [out]
+
+
 @pytest.mark.parametrize(
     ("harm", "redone"),
-    [("cut log", [5]), ("cut file", [0, 5]), ("flip", [0, 5]), ("no resume", [0, 5])],
+    [("cut log", [0, 5]), ("cut file", [0, 5]), ("flip", [0, 5]), ("no resume", [0, 5])],
 )
 def test_what_is_not_whole_is_done_again(tmp_path, harm, redone):
     out, log = tmp_path / "out.mds", []
@@ -231,7 +270,6 @@ def test_two_maps_do_not_share_an_out(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-@pytest.mark.filterwarnings("ignore:.*reusing")
 def test_a_killed_worker(tmp_path):
     def die(batch):
         return os._exit(9) if 15 in batch.features["n"] else {"twice": 2 * batch.features["n"]}
@@ -240,7 +278,8 @@ def test_a_killed_worker(tmp_path):
         NUMBERS.map(die, batch_size=1, out=tmp_path / "out.mds", workers=2)
     log = []
     assert (
-        NUMBERS.map(doubling(log), batch_size=1, out=tmp_path / "out.mds", resume=True) == DOUBLED
+        NUMBERS.map(doubling(log), batch_size=1, out=tmp_path / "out.mds", resume="force")
+        == DOUBLED
     )
     assert log[0] > 10
 
@@ -280,13 +319,11 @@ def test_a_killed_parent(tmp_path):
     assert len(workers) == 2
     assert not out.exists()
     log = []
-    with pytest.warns(UserWarning, match="reusing 2 of 4"):
-        assert mds.open(path).map(doubling(log), batch_size=5, out=out, resume=True) == DOUBLED
+    assert mds.open(path).map(doubling(log), batch_size=5, out=out, resume="force") == DOUBLED
     assert log == [10, 15]
     assert sorted(tmp_path.iterdir()) == [path, out]
 
 
-@pytest.mark.filterwarnings("ignore:.*reusing")
 def test_quick_batches_travel_together_and_none_is_lost(tmp_path):
     data, out, log = MultiDataSet({"n": np.arange(600)}), tmp_path / "out.mds", []
     with ThreadPoolExecutor(2) as pool, pytest.raises(ZeroDivisionError, match="on rows 500-501"):
@@ -294,7 +331,8 @@ def test_quick_batches_travel_together_and_none_is_lost(tmp_path):
     assert len(next(tmp_path.glob(".*/*.jsonl")).read_text().splitlines()) < 250
     result = data.map(doubling(log), batch_size=2, out=out, resume=True)
     assert result == MultiDataSet({"twice": 2 * np.arange(600)})
-    assert log == list(range(500, 600, 2))
+    assert log[-50:] == list(range(500, 600, 2))
+    assert len(log) < 100
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """Looking up, choosing and combining rows: the edges, and the refusals."""
 
 import datetime
+import itertools
 import pickle
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -456,3 +458,92 @@ def test_join_on_a_column_for_each_set(held):
 
 def test_a_crop_works_alike_in_memory(held):
     assert held(speech()).features["tokens"][3, 1:].tolist() == [4, 5]
+
+
+def test_logic_on_columns_is_that_of_sql(held):
+    pairs = list(itertools.product([True, False, None], repeat=2))
+    data = held(mds.from_table([{"a": a, "b": b} for a, b in pairs]))
+    a, b, (x, y) = data.column("a"), data.column("b"), map(pa.array, zip(*pairs, strict=True))
+    either, both = a.copy(), a.copy()
+    either |= b
+    both &= b
+    for ours, theirs in [
+        *((each, pc.or_kleene(x, y)) for each in (a | b, np.logical_or(a, b), either)),
+        *((each, pc.and_kleene(x, y)) for each in (a & b, np.logical_and(a, b), both)),
+        (~((a != 1) & (b < 1)), pc.or_kleene(x, y)),
+        (np.ones(9, bool) | b, pa.array([True] * 9)),
+    ]:
+        assert ours.tolist() == theirs.to_pylist()
+        assert np.asarray(ours).tolist() == theirs.fill_null(False).to_pylist()
+
+
+def test_numpy_never_takes_no_value_for_zero(held):
+    data = held(mds.from_table({"score": [0.0, None, 0.9]}))
+    score = data.column("score")
+    assert np.isin(score, [0]).tolist() == [True, None, False]
+    assert np.isin([0.0, 0.9], score[1:]).tolist() == [False, True]
+    assert np.where(score < 0.5, "safe", "toxic").tolist() == ["safe", None, "toxic"]
+    assert np.where(score < 0.5)[0].tolist() == np.flatnonzero(score < 0.5).tolist() == [0]
+    assert np.concatenate([score, score]).tolist() == [0, None, 0.9] * 2
+    assert (np.median(score), np.mean(score), np.count_nonzero(score < 1)) == (0.45, 0.45, 2)
+    assert len(data.filter(lambda batch: ~np.isin(batch.column("score"), [0.9]))) == 1
+    for function in (np.histogram, np.unique, np.nanmean, lambda a: np.select([a < 1], [1])):
+        with pytest.raises(SchemaError, match=r"for zeros.*compressed"):
+            function(score)
+        function(score.compressed())
+    assert b"mds" not in (pickled := pickle.dumps(score))
+    assert pickle.loads(pickled).tolist() == score.tolist()
+
+
+@pytest.mark.parametrize("by", [None, "a"])
+@pytest.mark.parametrize(
+    "field",
+    [
+        Field([[1, 7], [1, 8], [2, 8]], mask=[[True, False]] * 3),
+        Field([["a", "b"], ["a", "cd"], ["e", "b"]], mask=[[True, False]] * 3),
+        Field(Ragged([1, 7, 1, 8, 2, 8], [0, 2, 4, 6]), mask=Ragged([1, 0] * 3, [0, 2, 4, 6])),
+    ],
+)
+def test_unique_ignores_what_a_mask_hides(held, field, by):
+    data = MultiDataSet({"a": field})
+    assert held(data).unique(by) == data[[0, 2]]
+
+
+@pytest.mark.parametrize("metadata", [((), ()), ("id", ()), ((), "id"), ("id", "id")])
+def test_a_join_by_position_checks_the_columns_that_both_sets_have(held, metadata):
+    texts = held(mds.from_table({"id": ["a", "b"], "text": ["go", "stop"]}, metadata=metadata[0]))
+    guesses = mds.from_table({"id": ["b", "a"], "guess": ["stop", "go"]}, metadata=metadata[1])
+    with pytest.raises(SchemaError, match=r"column 'id', and it differs.*row 0.*on='id'"):
+        texts.join(guesses)
+    for joined in (texts.join(guesses[::-1]), texts.join(guesses, on="id")):
+        assert joined.column("guess").tolist() == joined.column("text").tolist()
+
+
+def test_two_keys_that_both_sets_have_are_ambiguous():
+    ours = mds.from_table({"a": [1, 2], "b": [2, 1]}, metadata=["a", "b"])
+    other = ours.replace(features={"x": [5, 6]})
+    with pytest.raises(SchemaError, match="one key for each set or a key of two columns"):
+        ours.join(other, on=("a", "b"))
+    assert ours.join(other, on=(ours.column("a"), other.column("b"))).column("x").tolist() == [6, 5]
+
+
+def test_a_join_refuses_attrs_that_disagree():
+    ours, other = (MultiDataSet({name: [1]}, attrs={"by": name}) for name in "ab")
+    with pytest.raises(SchemaError, match="'a' in this set, but 'b' in other"):
+        ours.join(other)
+    assert ours.join(other, drop_attrs=["by"]).attrs == {}
+
+
+@pytest.mark.parametrize("call", ["copy", "padded", "to_arrow", "to_pandas"])
+def test_every_way_into_memory_keeps_to_the_limit(call):
+    with pytest.raises(mds.LimitError, match="load_bytes"):
+        getattr(mds.open(speech(), limits=mds.Limits(load_bytes=100)), call)()
+
+
+@pytest.mark.parametrize("long", [[0] * 100, [[0] * 100]])
+def test_the_limit_counts_the_padding(long):
+    data = MultiDataSet(Ragged.from_rows([long] + [[]] * 99))
+    lazy = mds.open(data, limits=mds.Limits(load_bytes=50_000))
+    assert lazy.copy() == data
+    with pytest.raises(mds.LimitError, match="90,000"):
+        lazy.padded()

@@ -70,7 +70,7 @@ def test_a_mean_a_million_times_the_spread(dtype):
 
 
 @pytest.mark.parametrize("kind", ["standard", "minmax"])
-def test_scaling_leaves_padding_and_reverts(kind):
+def test_scaling_pads_what_is_masked_and_reverts(kind):
     audio = speech().fields["audio"]
     data = speech().replace(
         features={"audio": np.where(audio.mask[..., None], audio.values, np.float32("nan"))}
@@ -83,9 +83,20 @@ def test_scaling_leaves_padding_and_reverts(kind):
         found = scaled.stats(name)
         pair = (found.mean, found.std) if kind == "standard" else (found.min, found.max)
         np.testing.assert_allclose([pair[0], pair[1] - 1], 0, atol=1e-6)
-    assert np.isnan(scaled.features["audio"][:][~audio.mask]).all()
+    assert not scaled.features["audio"][:][~audio.mask].any()
+    cleared = speech().replace(features={"audio": audio.values * audio.mask[..., None]})
     assert normalizer(data.padded()) == scaled.padded()
-    assert normalizer.revert(scaled).equals(data.conform(scaled), atol=1e-6)
+    assert normalizer.revert(scaled).equals(cleared.conform(scaled), atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["standard", "minmax"])
+@pytest.mark.parametrize("unit", [1e-20, 1, 1e20])
+def test_the_unit_does_not_decide_what_is_constant(kind, unit):
+    rounded = np.nextafter(np.float32(unit), np.float32([0, np.inf, 0, np.inf]))
+    data = MultiDataSet({"x": np.stack([np.float32([1, 3, 1, 3]) * np.float32(unit), rounded], 1)})
+    normalizer = Normalizer.fit(data, "x", kind=kind, axis=0)
+    assert normalizer(data).features["x"][:2, 0] == pytest.approx([-(kind == "standard"), 1])
+    assert normalizer.state_dict()["fields"]["x"]["scale"][1] == 1
 
 
 def test_stats_of_metadata_and_arrays_are_of_numbers_alone():

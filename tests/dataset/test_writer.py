@@ -170,13 +170,69 @@ def test_only_local_files(target):
         mds.Writer(target)
 
 
-def test_a_forgotten_writer_warns(path):
+def test_a_writer_that_is_dropped_commits(path):
     writer = mds.Writer(path)
     writer.append(speech())
-    with pytest.warns(UserWarning, match="never closed"):  # noqa: PT031
-        del writer
-        gc.collect()
-    assert not os.listdir(path.parent)
+    del writer
+    gc.collect()
+    assert os.listdir(path.parent) == [path.name]
+    assert mds.load(path) == speech()
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "writer = write()",
+        "write()",
+        "import threading; threading.Thread(target=write).start()",
+        "import threading; type('T', (threading.Thread,), {'run': write})().start()",
+        pytest.param(
+            "import multiprocessing as m; m.get_context('fork').Process(target=write).start()",
+            marks=posix_only("fork"),
+        ),
+    ],
+)
+def test_an_open_writer_commits_unless_an_error_ends_the_work(path, call, fails):
+    speech(1).save(path)
+    code = f"""
+    def write(*_):
+        writer = mds.Writer(sys.argv[1])
+        writer.append(mds.MultiDataSet(np.zeros((3, 1 << 18))))
+        writer.append(mds.MultiDataSet(np.zeros((1, 1 << 18))))
+        assert not {fails}
+        return writer
+    {call}
+    """
+    done = subprocess.run(python_command(code, path), capture_output=True, text=True)
+    assert ("AssertionError" in done.stderr, "ignored" in done.stderr) == (fails, False)
+    assert len(mds.open(path)) == (1 if fails else 4)
+
+
+def test_a_writer_that_got_no_batch_replaces_nothing(path):
+    speech().save(path)
+    mds.Writer(path).set_attrs({"rate": 1})
+    with pytest.raises(mds.SchemaError, match="got no batch"), mds.Writer(path) as writer:
+        writer.commit()
+    assert os.listdir(path.parent) == [path.name]
+    assert mds.load(path) == speech()
+    with mds.Writer(path) as writer:
+        writer.append(speech()[:0])
+    assert mds.load(path) == speech()[:0]
+
+
+def test_a_batch_whose_attrs_disagree_is_refused_unless_they_are_dropped_or_set(path):
+    other = speech(2).replace(attrs={"rate": 8000})
+    speech(1).save(path)
+    with mds.Writer(path, "a") as writer:
+        with pytest.raises(mds.SchemaError, match=r"16000 in .*set.mds, but 8000 in the batch"):
+            writer.append(other)
+        writer.set_attrs({"rate": 1})
+        writer.append(other)
+    assert (len(mds.open(path)), mds.open(path).attrs) == (3, {"rate": 1})
+    with mds.Writer(path, "a", drop_attrs="rate") as writer:
+        writer.append(other)
+    assert (len(mds.open(path)), mds.open(path).attrs) == (5, {})
 
 
 @pytest.mark.parametrize("rows", [10, 3000])

@@ -6,7 +6,7 @@ import sys
 
 from mds.storage.io import syscalls
 from tests.support import ROOT
-from tests.support.rivals import check_every_race
+from tests.support.rivals import check_every_race, check_every_zarr_race
 
 
 def test_an_interrupt_at_every_line():
@@ -31,3 +31,8 @@ def test_every_race_on_a_disk_without_locks(tmp_path, monkeypatch):
 
 def test_races_on_s3(bucket):
     check_every_race(bucket.url, {"storage_options": bucket.options}, stride=13)
+
+
+def test_every_race_of_two_zarr_saves(tmp_path, bucket):
+    check_every_zarr_race(f"memory://{tmp_path.name}", {})
+    check_every_zarr_race(bucket.url, {"storage_options": bucket.options}, stride=23)

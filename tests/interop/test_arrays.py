@@ -170,7 +170,7 @@ def test_huge_claims(store, tmp_path):
 def test_text_of_variable_length(store, kind):
     dtype = h5py.string_dtype() if kind == "hdf5" else np.dtypes.StringDType()
     SAVERS[kind](store, {"x": np.array(["a", "übel"], dtype)})
-    assert mds.read_arrays(store, features="x") == mds.MultiDataSet({"x": np.array(["a", "übel"])})
+    assert mds.read_arrays(store, features="x") == mds.MultiDataSet({"x": ["a", "übel"]})
 
 
 @pytest.mark.parametrize("name", ["link", "outer/x", "soft", "soft_outer/x", "raw", "virtual"])
@@ -198,12 +198,15 @@ def test_hdf5_links_within_the_file(store):
 
 
 @pytest.mark.parametrize(("name", "words"), [("half", "1 of its 2 chunks"), ("none", "all its")])
-def test_unwritten_hdf5_values_are_reported(store, name, words):
+def test_unwritten_hdf5_values_are_refused(store, name, words):
     with h5py.File(store, "w") as file:
         file.create_dataset("half", (4,), "i4", chunks=(2,))[:2] = 1
         file.create_dataset("none", (4,), "i4")
-    with pytest.warns(UserWarning, match=f"array '{name}' lacks {words}"):
+        file.create_dataset("filled", (4,), "i4", chunks=(2,), fillvalue=7)[:2] = 1
+    with pytest.raises(mds.FormatError, match=f"array '{name}': {words}.* never written"):
         mds.read_arrays(store, features=name)
+    assert mds.read_arrays(store, features=name, raw=True).features[0][2:].tolist() == [0, 0]
+    assert mds.read_arrays(store, features="filled").features[0].tolist() == [1, 1, 7, 7]
 
 
 @pytest.mark.parametrize(("options", "key"), ZARR_LAYOUTS.values(), ids=ZARR_LAYOUTS)
@@ -217,8 +220,7 @@ def test_a_cut_or_lost_zarr_chunk(store, options, key):
         with pytest.raises(mds.CorruptFileError, match="store: array 'x'"):
             mds.read_arrays(store, features="x")
     chunk.unlink()
-    with pytest.warns(UserWarning, match=rf"'x' lacks 1 of its 2 chunks \(the first is {key}\)"):
-        x = mds.read_arrays(store, features="x").features["x"]
+    x = mds.read_arrays(store, features="x").features["x"]
     np.testing.assert_array_equal(x, [*X[:2], *0 * X[2:]])
 
 

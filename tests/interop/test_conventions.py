@@ -18,12 +18,12 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 def hdf5(tmp_path):
     """Write each (values, attributes) under its name, and read them all."""
 
-    def read(**arrays):
+    def read(raw=False, **arrays):
         with h5py.File(path := tmp_path / "data.h5", "w") as file:
             for name, (values, attributes) in arrays.items():
                 file[name] = values
                 file[name].attrs.update(attributes)
-        return mds.read_arrays(path, features=list(arrays))
+        return mds.read_arrays(path, features=list(arrays), raw=raw)
 
     return read
 
@@ -44,7 +44,7 @@ CUBE = np.arange(24.0).reshape(2, 3, 4)
     [
         (of_matlab(CUBE), CUBE),
         (of_matlab(np.uint8([[1], [0]]), "logical"), [[True], [False]]),
-        (of_matlab(np.uint16([[97, 233], [99, 32]]), "char"), ["aé", "c "]),
+        (of_matlab(np.uint16([[97, 233], [99, 32]]), "char"), np.array(["aé", "c "])),
         (
             of_matlab(np.array([[(1, 2)]], [("real", "f4"), ("imag", "f4")]), "single"),
             np.complex64([[1 + 2j]]),
@@ -57,8 +57,7 @@ def test_matlab_arrays_are_as_matlab_shows_them(hdf5, stored, expected):
 
 
 def test_matlab_examples_on_the_last_axis(hdf5):
-    with pytest.warns(UserWarning, match="agree only on their last axis"):
-        data = hdf5(x=of_matlab(CUBE), y=of_matlab(np.ones((1, 4))))
+    data = hdf5(x=of_matlab(CUBE), y=of_matlab(np.ones((1, 4))))
     assert data.features["x"].tolist() == CUBE.T.tolist()
 
 
@@ -101,20 +100,61 @@ def test_packed_values(hdf5, stored, attributes, expected):
 
 
 @pytest.mark.parametrize(
-    "attributes",
+    ("attributes", "words"),
     [
-        {"scale_factor": "0.5"},
-        {"scale_factor": [1, 2]},
-        {"valid_max": 2},
-        {"units": "days since 2000-01-01"},
+        ({"scale_factor": "0.5"}, "scale_factor"),
+        ({"scale_factor": [1, 2]}, "scale_factor"),
+        ({"units": "months since 2000-01-01"}, "months since"),
+        ({"units": "days since 2000-02-30"}, "2000-02-30"),
+        ({"units": "days since 2000-01-01", "calendar": "360_day"}, "360_day"),
+        ({"units": "hours since 1-1-1 00:00:0.0"}, "Julian"),
+        ({"units": "days since 2000-01-01", "scale_factor": 1e12}, "outside the range"),
     ],
 )
-def test_a_convention_that_is_not_applied_is_named(hdf5, attributes):
-    with pytest.warns(
-        UserWarning,
-        match=f"data.h5: array 'x' .*{next(iter(attributes)).replace('units', 'days since')}",
-    ):
-        assert hdf5(x=([1, 3], attributes)) == x([1, 3])
+def test_a_convention_that_cannot_be_applied_is_refused(hdf5, attributes, words):
+    with pytest.raises(mds.FormatError, match=f"data.h5: array 'x': .*{words}.*raw=True"):
+        hdf5(x=([1, 3], attributes))
+    assert hdf5(raw=True, x=([1, 3], attributes)) == x([1, 3])
+
+
+@pytest.mark.parametrize(
+    ("stored", "attributes", "expected"),
+    [
+        ([1, 3], {"valid_max": 2}, x([1, 0], mask=[True, False])),
+        ([1, 3], {"valid_range": [1, 3]}, x([1, 3])),
+        (
+            np.float32([0.1, -9]),
+            {"valid_range": [0, 0.1]},
+            x(np.float32([0.1, 0]), mask=[True, False]),
+        ),
+        ([1, 30], {"valid_min": 2, "scale_factor": 0.5}, x([0, 15.0], mask=[False, True])),
+        ([1, 30], {"valid_max": 20.0, "scale_factor": 0.5}, x([0.5, 15.0])),
+        ([7, 3, 1], {"valid_min": 2, "_FillValue": 7}, x([0, 3, 0], mask=[False, True, False])),
+    ],
+)
+def test_values_outside_the_valid_range_are_masked(hdf5, stored, attributes, expected):
+    assert hdf5(x=(stored, attributes)) == expected
+    assert hdf5(raw=True, x=(stored, attributes)) == x(stored)
+
+
+@pytest.mark.parametrize(
+    ("stored", "attributes"),
+    [
+        ([0, -400, 9000], {"units": "days since 2000-01-01"}),
+        ([0.25, np.nan], {"units": "Hours since 1900-1-1 6:30:0.5", "calendar": "gregorian"}),
+        ([1], {"units": "seconds since 1970-01-01T00:00:00Z"}),
+        ([1], {"units": "minutes since 1992-10-08 15:15:42 -06:00"}),
+        ([1_700_000_000_000_000_001, -(2**63)], {"units": "nanoseconds since 1970-01-01"}),
+        ([2, 3], {"units": "hours", "dtype": "timedelta64[s]"}),
+    ],
+)
+def test_times_are_those_of_xarray(hdf5, stored, attributes):
+    theirs = xarray.decode_cf(
+        xarray.Dataset({"x": ("n", stored, attributes)}), decode_timedelta=True
+    )
+    ours = hdf5(x=(stored, attributes)).features["x"]
+    assert ours.dtype.kind in "Mm"
+    np.testing.assert_array_equal(ours, theirs["x"].values)
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -193,14 +233,15 @@ def test_the_gaps_of_netcdf_need_no_attribute(tmp_path):
 @pytest.mark.parametrize(
     ("dtype", "fill"), [("i2", -32767), (">i4", -2147483647), ("u8", 2**64 - 2)]
 )
-def test_the_gaps_of_netcdf_among_integers_are_named(tmp_path, dtype, fill):
+def test_the_gaps_of_netcdf_among_integers_are_refused(tmp_path, dtype, fill):
     with h5py.File(path := tmp_path / "gaps.nc", "w") as file:
         file.create_dataset("x", (2,), dtype, fillvalue=fill)[0] = 1
         file.create_dataset("whole", data=[1, 2], dtype=dtype, fillvalue=fill)
         file.create_dataset("plain", data=[1, fill], dtype=dtype)
     mds.read_arrays(path, features=["whole", "plain"])
-    with pytest.warns(UserWarning, match=f"has the fill value {fill}, which netCDF"):
-        assert mds.read_arrays(path, features="x").features[0].tolist() == [1, fill]
+    with pytest.raises(mds.FormatError, match=f"holds {fill}, which netCDF.*raw=True"):
+        mds.read_arrays(path, features="x")
+    assert mds.read_arrays(path, features="x", raw=True).features[0].tolist() == [1, fill]
 
 
 @pytest.mark.parametrize(("flag", "first"), [("true", 200), ("True", 200), ([1, 2], -56)])

@@ -85,8 +85,7 @@ def test_text_however_it_was_saved(write, saved, text, expected):
 
 
 def test_an_empty_file_has_no_examples(write):
-    with pytest.warns(UserWarning, match="input holds no examples"):
-        assert len(mds.read_kaldi(write(""))) == 0
+    assert len(mds.read_kaldi(write(""))) == 0
 
 
 def test_text_and_both_precisions_in_one_file(write):

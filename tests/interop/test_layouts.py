@@ -28,7 +28,7 @@ def keys_and_vectors(data):
     ],
 )
 def test_words_before_the_label(write, content):
-    with pytest.warns(UserWarning, match="input: .* words seem to come first; put the label first"):
+    with pytest.raises(mds.FormatError, match=r"input: .* words seem to come first; put the label"):
         mds.read_sequences(write(content))
     swapped = (
         "\t".join(line.split("\t")[::-1]) for line in content.splitlines() if "label" not in line
@@ -48,8 +48,9 @@ def test_a_sentence_that_is_a_number_is_not_blamed(write):
 def test_a_header_above_named_labels(write, header):
     lines = "keep\tsee you soon\njunk\tclaim a prize\n" * 2
     assert len(mds.read_sequences(write(lines))) == 4
-    with pytest.warns(UserWarning, match="looks like a header"):
+    with pytest.raises(mds.FormatError, match=r"looks like a header.*strict=False"):
         mds.read_sequences(write(f"{header}\n{lines}"))
+    assert len(mds.read_sequences(write(f"{header}\n{lines}"), strict=False)) == 5
 
 
 @pytest.mark.parametrize(
@@ -81,14 +82,10 @@ def test_labels_that_differ_never_become_one(write, one, other):
 
 def test_a_blank_line_inside_a_vocabulary(write):
     lines = write("1\tred blue\n")
-    with pytest.warns(UserWarning, match="line 2 is blank .* from 'blue' on"):
-        assert mds.read_sequences(lines, write("red\n\nblue\n", "words")).features[0][
-            0
-        ].tolist() == [0, 1]
-    assert mds.read_sequences(lines, write("red\nblue\n\n\n", "words")).features[0][0].tolist() == [
-        0,
-        1,
-    ]
+    with pytest.raises(mds.FormatError, match="words: line 3: it follows the blank line 2"):
+        mds.read_sequences(lines, write("red\n\nblue\n", "words"))
+    tokens = mds.read_sequences(lines, write("red\nblue\n\n\n", "words")).features[0]
+    assert tokens[0].tolist() == [0, 1]
 
 
 def test_other_spaces_in_a_vocabulary(write):
@@ -150,20 +147,20 @@ def test_a_count_line_is_held_to(write, content, problem):
         ("id 0 1\na 0.5 2\n", "looks like a header"),
         ("2 1\n7 0.5\n8 0.5\n", "looks like a header"),
         ("0 0.5 1\n0.25 1 2\n1e-05 2 3\n", "keys look like the first values"),
-        (
-            "a 1\nb 2\nb 3\na 4\n",
-            "2 examples with an earlier one's key, such as 'a' in rows 0 and 3",
-        ),
     ],
 )
 def test_doubts_about_vectors(write, content, doubt):
-    with pytest.warns(UserWarning, match=doubt):
-        assert len(mds.read_vectors(write(content))) == content.count("\n")
+    with pytest.raises(mds.FormatError, match=doubt):
+        mds.read_vectors(write(content))
+    assert len(mds.read_vectors(write(content), strict=False)) == content.count("\n")
 
 
-def test_a_header_above_classes(write):
-    with pytest.warns(UserWarning, match="'utt_id speaker', looks like a header"):
-        mds.read_vectors(write("a 1.5\n"), labels=write("utt_id speaker\na ann\n", "classes"))
+@pytest.mark.parametrize("read", [mds.read_vectors, mds.read_kaldi])
+def test_a_header_above_classes(write, read):
+    path, labels = write("a [ 1.5 ]\n"), write("utt_id speaker\na ann\n", "classes")
+    with pytest.raises(mds.FormatError, match="'utt_id speaker', looks like a header"):
+        read(path, labels=labels)
+    assert read(path, labels=labels, strict=False).fields["label"].classes == ("ann", "speaker")
 
 
 def test_numbered_keys_and_classes_are_no_header(write):
@@ -171,11 +168,10 @@ def test_numbered_keys_and_classes_are_no_header(write):
     assert data.fields["label"].classes == ("spk1",)
 
 
-def test_a_repeated_kaldi_key(write):
+def test_examples_with_one_key_are_all_kept(write):
     files = [write("u [ 1 ]\n", "ann.ark"), write("u [ 2 ]\n", "bo.ark")]
-    assert len(mds.read_kaldi(files, labels="filename")) == 2
-    with pytest.warns(UserWarning, match="such as 'u' in rows 0 and 1"):
-        mds.read_kaldi(files)
+    for read in (mds.read_kaldi, mds.read_vectors):
+        assert read(files).column("key").tolist() == ["u", "u"]
 
 
 VECTOR = b"\0BFV \4" + struct.pack("<i2f", 2, 1, 2)

@@ -197,8 +197,8 @@ def test_a_scalar_of_six_words_and_a_bool_that_is_not_1():
 
 def test_empty_sets():
     assert read(bytes(16)) == mds.MultiDataSet()
-    with pytest.warns(UserWarning, match="empty DataSet.* cut short"):
-        assert read(b"\0") == mds.MultiDataSet()
+    with pytest.raises(mds.FormatError, match="either an empty DataSet, or"):
+        read(b"\0")
 
 
 # Sets that the model cannot hold as they are

@@ -1,4 +1,5 @@
 import gzip
+import re
 from collections import Counter
 
 import numpy as np
@@ -67,7 +68,9 @@ def test_integers_however_they_are_spelled(write):
 
 
 def test_named_labels_are_sorted(write):
-    label = mds.read_sequences(write("c10\ta\nvery bad\ta\nc2\ta\nnan\ta\n")).fields["label"]
+    label = mds.read_sequences(write("c10\ta\nvery bad\ta\nc2\ta\nnan\ta\n"), strict=False).fields[
+        "label"
+    ]
     assert (label.classes, label.values.tolist()) == (
         ("c2", "c10", "nan", "very bad"),
         [1, 3, 0, 2],
@@ -83,19 +86,18 @@ def test_nested(write, end):
 
 @pytest.mark.parametrize("nested", [False, True])
 def test_an_empty_file_has_no_examples(write, nested):
-    with pytest.warns(UserWarning, match="input holds no examples"):
-        assert len(mds.read_sequences(write("\n"), nested=nested)) == 0
+    assert len(mds.read_sequences(write("\n"), nested=nested)) == 0
 
 
 def test_unknown_words(write):
     text, words = write("1\ta\n1\tx a y\n1\tx\n", "text"), ["<unk>", "a"]
     with pytest.warns(UserWarning, match="text: dropped 3 unknown words, .*'x', 'y';") as caught:
-        assert words_of(mds.read_sequences(text, words)) == [["a"], ["a"], []]
+        assert words_of(mds.read_sequences(text, words, unknown="drop")) == [["a"], ["a"], []]
     assert [each.filename for each in caught] == [__file__]
     mapped = mds.read_sequences(text, words, unknown="<unk>")
     assert rows(mapped.features["tokens"]) == [[1], [0, 1, 0], [0]]
     with pytest.raises(mds.SchemaError, match="text: line 2: the word 'x'"):
-        mds.read_sequences(text, words, unknown="error")
+        mds.read_sequences(text, words)
     with pytest.raises(mds.SchemaError, match="'UNK' is not in the vocabulary"):
         mds.read_sequences(text, words, unknown="UNK")
 
@@ -103,7 +105,8 @@ def test_unknown_words(write):
 @pytest.mark.parametrize("saved", SAVED_AS.values(), ids=SAVED_AS)
 def test_how_a_file_was_saved_changes_nothing(write, saved):
     clean = mds.read_sequences(write(TEXT), write(WORDS, "words"))
-    assert mds.read_sequences(write(saved(TEXT)), write(saved(WORDS), "words")) == clean
+    words = re.sub(r"(?m)^ ?\n", "", saved(WORDS))  # In a vocabulary, a blank line is an error.
+    assert mds.read_sequences(write(saved(TEXT)), write(words, "words")) == clean
 
 
 @pytest.mark.parametrize(
@@ -161,7 +164,7 @@ def test_samples(samples, name):
     expected, nested = expected_of(samples, name), name.endswith(".nest")
     with pytest.warns(UserWarning, match=f"1 unknown word, .*{expected['oov'][0]}"):
         data = mds.read_sequences(
-            samples / name, samples / "paddle/tour_dict_phrase.dict", nested=nested
+            samples / name, samples / "paddle/tour_dict_phrase.dict", nested=nested, unknown="drop"
         )
     tokens, labels = data.features["tokens"], data.labels["label"]
     lengths = [row.lengths.tolist() if nested else len(row) for row in tokens]

@@ -327,3 +327,31 @@ def test_classes_unite_a_dictionary_with_plain_text(tmp_path):
     assert mds.read_table(tmp_path, classes="x") == MultiDataSet(
         {"x": Field([1, 0, 2, 0], classes=["a", "b", "c"])}
     )
+
+
+@pytest.mark.parametrize("number", ["1e400", "-1.5E+0309", "9" * 310 + ".0", "9" * 250 + "e70"])
+def test_a_number_past_float64_is_refused(tmp_path, number):
+    (path := tmp_path / "t.jsonl").write_text(f'{{"x": [1e300, Infinity]}}\n{{"x": [{number}]}}')
+    with pytest.raises(mds.FormatError, match=r"t.jsonl: line 2: float64 cannot hold"):
+        mds.read_table(path)
+    (path := tmp_path / "t.vec").write_text(f"a inf\nb {number}")
+    with pytest.raises(mds.FormatError, match=r"t.vec: line 2: float64 cannot hold"):
+        mds.read_vectors(path)
+
+
+@pytest.mark.parametrize("out", [None, "out/all.mds"])
+def test_tables_whose_attrs_disagree(tmp_path, out):
+    for rate in (1, 2):
+        mds.write_parquet(speech().replace(attrs={"rate": rate}), tmp_path / f"{rate}.parquet")
+    with pytest.raises(mds.SchemaError, match=r"1 in .*1.parquet, but 2 in .*2.parquet"):
+        mds.read_table(tmp_path, out=out and tmp_path / out)
+    assert mds.read_table(tmp_path, out=out and tmp_path / out, drop_attrs=True).attrs == {}
+    with pytest.raises(mds.SchemaError, match="one of the sources"):
+        mds.read_table(tmp_path / "*", out=tmp_path / "all.mds")
+
+
+def test_a_named_range_index_that_may_not_fit_the_rows_is_refused():
+    frame = pd.DataFrame({"x": [4, 5, 6]}).rename_axis("id")
+    with pytest.raises(mds.SchemaError, match=r"index 'id' as a range.*reset_index"):
+        mds.from_table(pa.table(frame).slice(1))
+    assert mds.from_table(pa.table(frame.reset_index()).slice(1)).column("id").tolist() == [1, 2]

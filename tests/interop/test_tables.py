@@ -132,7 +132,7 @@ def test_numpy_arrays_are_dense_unless_named(read):
         ([datetime.timedelta.max], "row 0: column 'x': no dtype holds"),
         ([decimal.Decimal("0.1234567890123456789")], "row 0: column 'x': no dtype holds"),
         ([1, {2}], "row 1: column 'x': a set cannot be stored"),
-        ([np.array([2**53 + 1]), np.array([0.5])], "row 0: column 'x': .*cannot hold"),
+        ([np.array([2**53 + 1]), np.array([0.5])], "row 1: column 'x': .*int64 beside .*float64"),
     ],
 )
 def test_a_bad_row_is_named_and_leaves_no_output(read, values, words, tmp_path):

@@ -43,8 +43,7 @@ def test_a_file_for_each_class(write, tmp_path):
 
 
 def test_nothing_to_read(write, tmp_path):
-    with pytest.warns(UserWarning, match="input holds no examples"):
-        assert len(mds.read_vectors(write(""))) == 0
+    assert len(mds.read_vectors(write(""))) == 0
     with pytest.raises(FileNotFoundError, match=r"\*\.vec"):
         mds.read_vectors(tmp_path / "*.vec")
     with pytest.raises(mds.SchemaError, match="empty"):

@@ -1,3 +1,4 @@
+import os
 import warnings
 
 import numpy as np
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds.sampling import splits
-from tests.support import ids, numbered, speech
+from tests.support import ids, numbered, run_python, speech
 
 
 def covers(parts, rows):
@@ -37,7 +38,30 @@ def test_sizes(rows, sizes, expected):
 def test_a_seed_chooses_the_rows_and_parts_keep_their_order():
     chosen = np.random.RandomState([3, 0]).permutation(20).tolist()
     assert ids(numbered(20).split([15, 5], seed=3)) == [sorted(chosen[:15]), sorted(chosen[15:])]
-    assert ids(numbered(200).split([0.5, 0.5])) != ids(numbered(200).split([0.5, 0.5]))
+    data = numbered(200)
+    assert data.split([0.5, 0.5]) == data.split([0.5, 0.5], seed=0)
+    assert data.folds(2) == data.folds(2, seed=0)
+    assert data.split([0.5, 0.5], seed=None) != data.split([0.5, 0.5], seed=None)
+
+
+def test_a_grouped_and_stratified_split_is_the_same_on_every_cpu():
+    code = """
+    random = np.random.RandomState(0)
+    y, g = random.permutation(10000) % 10, random.randint(1000, size=10000)
+    data = mds.MultiDataSet({"y": y, "g": g})
+    print(data.split([0.8, 0.2], stratify="y", group="g")[1].features["g"].sum())
+    """
+    for core in ("Nehalem", "Sandybridge", "Haswell"):
+        assert run_python(code, env=os.environ | {"OPENBLAS_CORETYPE": core}) == "1034101"
+
+
+@pytest.mark.parametrize("as_metadata", [False, True])
+def test_a_row_with_no_group_is_a_group_of_its_own(as_metadata):
+    rows = [{"id": n, **({"g": n // 4} if n % 2 else {})} for n in range(1000)]
+    data = mds.from_table(rows, labels="id", metadata="g" if as_metadata else ())
+    for option in ("group", "stratify"):
+        sizes = [len(part) for part in data.split([0.8, 0.1, 0.1], **{option: "g"})]
+        assert sizes == pytest.approx([800, 100, 100], abs=4)
 
 
 def test_without_shuffling_earlier_rows_go_first():
@@ -166,8 +190,7 @@ def test_every_way_to_name_the_values_gives_one_split(option):
         ([], {}, "sizes must"),
         ([1.5, -0.5], {}, "sizes must"),
         ([float("nan"), 1], {}, "sizes must"),
-        ([6, 6], {"stratify": "speker"}, "stratify: 'speker' is not among.*row 0"),
-        ([6, 6], {"stratify": "tokens"}, "is a sequence"),
+        ([6, 6], {"stratify": "speker"}, "stratify: 'speker' is neither a field nor"),
         ([6, 6], {"stratify": True}, "a field's name"),
         ([6, 6], {"group": [1, 2]}, "group: found 2 values for 12"),
         ([3, 3, 3, 3], {"group": "speaker"}, "3 groups cannot fill 4 parts"),

@@ -253,7 +253,7 @@ def test_2000_shards_under_a_limit_of_1024_open_files(tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         lazy = mds.open(sys.argv[1])
         backwards = lazy[np.arange(2000)[::-1]].features[0]
-        merged = mds.merge(sys.argv[1], out=sys.argv[1] + "/all.mds", sync=False)
+        merged = mds.merge(sys.argv[1], out=sys.argv[1] + "/out/all.mds", sync=False)
         print(backwards.tolist() == list(range(2000))[::-1], merged == lazy)
     """
     assert run_python(code, tmp_path) == "True True"

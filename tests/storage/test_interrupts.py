@@ -175,7 +175,8 @@ def test_a_handler_that_closes_a_writer_saves_every_appended_row(tmp_path, mode,
     script = None
     for at in moments(trial):
         (tmp_path / "at once.mds").unlink(missing_ok=True)
-        assert "is closed" in trial(breaker := Breaker(at, handler)), breaker.lines[-3:]
+        said = trial(breaker := Breaker(at, handler))
+        assert "is closed" in said or ("no batch" in said and script.end() == 2), breaker.lines[-3:]
         assert script.end() >= script.appended, breaker.lines[-3:]
         if (tmp_path / "at once.mds").exists():
             assert (tmp_path / "at once.mds").read_bytes() == script.path.read_bytes()

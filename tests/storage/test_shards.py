@@ -201,9 +201,9 @@ def test_files_that_are_not_ours_stay(shard_set):
 @pytest.mark.filterwarnings("ignore:.*is a shard set, so")
 def test_a_job_does_not_read_its_own_output(tmp_path):
     speech(12).save(tmp_path / "a.mds")
-    assert reshard(tmp_path / "**/*.mds", tmp_path / "out") == speech(12)
-    with pytest.warns(UserWarning, match="out' is the output"):
-        assert reshard(tmp_path / "**/*.mds", tmp_path / "out") == speech(12)
+    with pytest.raises(mds.SchemaError, match="out is, or would become, one of the sources"):
+        reshard(tmp_path / "**/*.mds", tmp_path / "out")
+    assert reshard(tmp_path / "*.mds", tmp_path / "out") == speech(12)
     assert reshard(tmp_path, tmp_path) == speech(12)
     assert mds.open(tmp_path / "a.mds") == speech(12)
 

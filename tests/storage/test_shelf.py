@@ -1,6 +1,7 @@
 """Scattered rows of many files, read through one index and one map."""
 
 import gc
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +15,7 @@ import mds
 from mds.core.sources.memory import read_batch
 from mds.dataset.sets import in_memory, source_of
 from mds.storage.io import maps
+from mds.storage.io.readers import close_files_in
 from mds.storage.read.session import Session
 from tests.support import flip, run_python, speech
 from tests.support.forge import Draft
@@ -79,7 +81,40 @@ def test_damage_names_its_own_file_and_rows(folder):
         with pytest.raises(mds.CorruptFileError, match=r"1\.mds: damage in field 'audio', rows 0"):
             lazy[ROWS]
     with pytest.raises(mds.CorruptFileError, match=r"1\.mds: damage in field 'audio', rows 0"):
-        mds.merge(folder, out=folder / "out.mds")
+        mds.merge(folder, out=folder / "out/all.mds")
+
+
+@pytest.mark.parametrize("pattern", ["0.mds", "*.mds"])
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_a_file_that_is_rewritten_in_place_is_noticed(folder, monkeypatch, pattern, is_closed):
+    monkeypatch.setattr("mds.storage.read.stored._CHECK_SECONDS", 0)
+    lazy, path = mds.open(folder / pattern), folder / "0.mds"
+    rows = np.arange(len(lazy))[::-1]
+    before, content = [lazy[rows] for _ in range(3)][-1], path.read_bytes()
+    if is_closed:  # As when too many files are open. A map of several outlives their descriptors.
+        close_files_in(str(folder))
+    os.utime(path, (1, 1))
+    assert lazy[rows] == before
+    flip(path, 70)
+    with pytest.raises(mds.CorruptFileError):
+        lazy[rows]
+    path.write_bytes(content[:-9] + bytes(9))
+    for _ in range(2):
+        with pytest.raises(mds.SourceChangedError, match=r"0\.mds"):
+            lazy[rows]
+
+
+@pytest.mark.parametrize("pattern", ["0.mds", "*.mds"])
+def test_an_append_or_a_save_over_the_name_does_not_disturb_a_reader(folder, monkeypatch, pattern):
+    monkeypatch.setattr("mds.storage.read.stored._CHECK_SECONDS", 0)
+    lazy = mds.open(folder / pattern)
+    rows = np.arange(len(lazy))[::-1]
+    before = [lazy[rows] for _ in range(3)][-1]
+    with mds.Writer(folder / "0.mds", "a") as writer:
+        writer.append(speech(2))
+    assert lazy[rows] == before
+    speech(1).save(folder / "0.mds")
+    assert lazy[rows] == before
 
 
 def test_a_missing_shard_fails_only_its_own_rows(shard_set):

@@ -1,11 +1,13 @@
 """Static web servers, secrets in URLs, and the cache on a local disk."""
 
+import copy
 import multiprocessing
 import os
 import pickle
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
+import cloudpickle
 import pytest
 
 import mds
@@ -73,8 +75,39 @@ def test_a_folder_and_a_pattern_need_an_index_page(server):
 def test_a_signed_url_works_as_given(server, form):
     server.signature = SIGNATURE
     lazy = mds.open(f"{server.url}/{form}?{SIGNATURE}")
-    assert lazy == pickle.loads(pickle.dumps(lazy)) == WIDE
+    assert lazy == copy.deepcopy(lazy) == WIDE
     assert mds.open(f"{server.url}/moved/{form}") == WIDE
+
+
+@pytest.mark.parametrize("dumps", [pickle.dumps, pickle._dumps, cloudpickle.dumps])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_pickle_holds_no_secret(server, form, dumps):
+    server.signature = SIGNATURE
+    options = {"headers": {"X-Mine": "SECRET"}, "client_kwargs": {"cookies": {"a": "SECRET"}}}
+    lazy = mds.open(f"{server.url}/{form}?{SIGNATURE}", storage_options=options)
+    assert b"SECRET" not in dumps([lazy, mds.Feed(lazy.shuffle(0), 2)])
+    with pytest.raises(PermissionError, match="signature"):
+        pickle.loads(dumps(lazy))[0]
+    server.signature = None
+    assert pickle.loads(dumps(lazy)) == WIDE
+
+
+class PicklingExecutor(ThreadPoolExecutor):
+    """As the executors of Dask or MPI, which pickle in their own way."""
+
+    def submit(self, task):
+        return super().submit(pickle.loads(cloudpickle.dumps(task)))
+
+
+def test_workers_get_the_secrets(server, tmp_path):
+    server.signature = SIGNATURE
+    lazy = mds.open(f"{server.url}/shards?{SIGNATURE}")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(mds.load, lazy).result() == WIDE
+    assert lazy.map(mds.merge, workers=1) == WIDE
+    with PicklingExecutor() as pool:
+        assert lazy.map(mds.merge, executor=pool) == WIDE
+        assert mds.reshard(lazy, tmp_path, shards=2, executor=pool) == WIDE
 
 
 @pytest.mark.parametrize("form", FORMS)

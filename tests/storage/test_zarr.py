@@ -2,7 +2,9 @@
 
 import json
 import os
+import time
 
+import fsspec
 import numpy as np
 import pytest
 import tensorstore
@@ -12,7 +14,7 @@ import zarr
 import mds
 from fixtures import make_v1
 from mds.core.ragged import unnest
-from tests.support import speech
+from tests.support import rivals, speech
 
 PORTABLE = {"M": np.int64, "m": np.int64, "V": np.uint16}
 
@@ -142,3 +144,31 @@ def test_a_store_left_aside_by_a_killed_save_is_still_found(tmp_path):
         assert mds.load(source) == speech()
     speech(2).save(path)
     assert os.listdir(tmp_path) == ["set.zarr"]
+
+
+def test_of_two_saves_to_one_prefix_one_is_there_whole(tmp_path):
+    rivals.check_every_zarr_race(f"memory://{tmp_path.name}", {}, stride=3)
+
+
+def test_the_lease_of_another_machine_holds_until_it_is_old(tmp_path):
+    url, store = f"memory://{tmp_path.name}/set.zarr", fsspec.filesystem("memory")
+    marker = f"{url}/.lease.{'0' * 12}-{'0' * 8}-1.tmp"
+    store.pipe(marker, b"%d" % time.time())
+    with pytest.raises(BlockingIOError, match=r"another save is writing.*120 seconds"):
+        speech().save(url)
+    with pytest.raises(FileNotFoundError):
+        mds.open(url)
+    store.pipe(marker, b"%d" % (time.time() - 121))
+    speech().save(url)
+    assert mds.load(url) == speech()
+    assert not store.glob(f"{url}/.*")
+
+
+def test_a_save_that_was_paused_past_its_lease_stops(tmp_path, monkeypatch):
+    def pause(done, total):
+        monkeypatch.setattr("mds.storage.zarr.lease._VALID_SECONDS", 0)
+
+    speech().save(url := f"memory://{tmp_path.name}/set.zarr")
+    with pytest.raises(BlockingIOError, match="was paused or cut off"):
+        speech(3).save(url, progress=pause)
+    assert mds.load(url) == speech()

@@ -10,6 +10,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import mds
+from mds.core.dtypes import canonical_bytes
 from tests.support import model, strategies
 
 
@@ -93,9 +94,31 @@ def unique(draw, data, plain):
 
 
 def unique_examples(draw, data, plain):
-    bare = plain.replace(metadata=None).as_list()
     rows = model.examples(plain)
-    return data.unique(), [row for n, row in enumerate(rows) if bare[n] not in bare[:n]]
+    seen = model.comparable(
+        {
+            f.name: _visible(f, *row[f.name], plain.fields[f.name].mask, n)
+            for f in plain.schema.fields
+        }
+        for n, row in enumerate(rows)
+    )
+    return data.unique(), [row for n, row in enumerate(rows) if seen[n] not in seen[:n]]
+
+
+def _visible(field, values, weights, mask, number):
+    """Blanks where a mask hides values, and one NaN for all."""
+
+    def shown(array, weight):
+        blank = b"" if array.dtype.kind == "O" else np.zeros((), array.dtype)
+        kept = np.where(weight, array, blank).astype(array.dtype)
+        return kept if array.dtype.hasobject else canonical_bytes(kept)
+
+    own = np.zeros(0) if mask is None else canonical_bytes(np.asarray(mask[number]))
+    if not field.depth:
+        return shown(values, weights), own
+    is_hidden = mask is not None and not field.mask.depth and not mask[number].any()
+    steps = [] if is_hidden else zip(values, weights, strict=True)
+    return [model._map(lambda a, w=w: shown(a, w), v) for v, w in steps], own
 
 
 def rename(draw, data, plain):
@@ -265,7 +288,7 @@ def normalize(draw, data, plain):
     )
 
     def scaled(values, weights):
-        return np.where(weights, (values.astype(float) - 3) / 2, values).astype(np.float32)
+        return np.where(weights, (values.astype(float) - 3) / 2, 0).astype(np.float32)
 
     rows = model.examples(plain)
     for row in rows:

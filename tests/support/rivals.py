@@ -2,7 +2,8 @@
 
 import itertools
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -15,11 +16,11 @@ DATA = mds.MultiDataSet({"n": np.arange(6)})
 
 
 class Job(threading.Thread):
-    """An in-place reshard that stops before its step number `pause_at`, until it is finished."""
+    """Work that stops before its step number `pause_at`, until it is finished."""
 
-    def __init__(self, folder, options, pause_at):
+    def __init__(self, work, pause_at):
         super().__init__(daemon=True)
-        self._folder, self._options, self._pause_at = folder, options, pause_at
+        self._work, self._pause_at = work, pause_at
         self._stopped, self._go = threading.Event(), threading.Event()
         self.steps, self.succeeded = 0, False
         self.start()
@@ -34,7 +35,7 @@ class Job(threading.Thread):
     def run(self):
         try:
             with suppress(mds.MdsError):
-                mds.reshard(self._folder, self._folder, shards=1, sync=False, **self._options)
+                self._work()
                 self.succeeded = True
         finally:
             self._stopped.set()
@@ -53,19 +54,47 @@ def _stepping(real):
     return call
 
 
-def check_every_race(folder, options, stride=1):
-    """The first job stops at a step, the second runs to a step, and then both finish."""
+@contextmanager
+def _counting_steps():
     with ExitStack() as stack:
         for kind in (LocalLocation, RemoteLocation):
             for name in ("exists", "entries", "read_children", "put", "replacing", "remove"):
                 stack.enter_context(mock.patch.object(kind, name, _stepping(getattr(kind, name))))
+        yield
+
+
+def check_every_race(folder, options, stride=1):
+    """The first job stops at a step, the second runs to a step, and then both finish."""
+    reshard = partial(mds.reshard, folder, folder, shards=1, sync=False, **options)
+    with _counting_steps():
         mds.reshard(DATA, folder, shards=1, **options)
-        (alone := Job(folder, options, None)).finish()
+        (alone := Job(reshard, None)).finish()
         assert alone.succeeded
         pairs = list(itertools.product(range(alone.steps), range(alone.steps + 9)))
         for pauses in pairs[::stride]:
-            jobs = [Job(folder, options, pause) for pause in pauses]
+            jobs = [Job(reshard, pause) for pause in pauses]
             for job in jobs:
                 job.finish()
             assert mds.load(folder, **options) == DATA, pauses
             assert any(job.succeeded for job in jobs), pauses
+
+
+def check_every_zarr_race(prefix, options, stride=1):
+    """The same for two saves of different sets, to a new prefix and over an old store."""
+    sets = [mds.MultiDataSet({name: np.arange(6)}) for name in "ab"]
+    with _counting_steps(), mock.patch("mds.storage.zarr.lease._MOST_PAUSE_SECONDS", 0):
+        DATA.save(f"{prefix}/alone.zarr", **options)
+        (alone := Job(partial(DATA.save, f"{prefix}/alone.zarr", **options), None)).finish()
+        cases = list(itertools.product([False, True], range(alone.steps), range(alone.steps)))
+        for number, (is_over, *pauses) in enumerate(cases[::stride]):
+            url = f"{prefix}/{number}.zarr"
+            if is_over:
+                DATA.save(url, **options)
+            jobs = [
+                Job(partial(s.save, url, **options), p) for s, p in zip(sets, pauses, strict=True)
+            ]
+            for job in jobs:
+                job.finish()
+            mds.verify(url, **options)
+            saved = [data for data, job in zip(sets, jobs, strict=True) if job.succeeded]
+            assert mds.load(url, **options) in saved, pauses

@@ -1,39 +1,56 @@
 """The attrs that several sets merge to."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from copy import copy
+from typing import Any, TypeAlias
 
 from mds.core import messagepack
-from mds.core.errors import warn
+from mds.core.arguments import Names, listed
+from mds.core.errors import SchemaError, worded
+
+DropAttrs: TypeAlias = bool | Names
+"""The keys to leave out; or `True` for those on which the inputs disagree."""
 
 
 class UnitedAttrs:
-    """The attrs of several sets. A key whose values disagree is dropped, with a warning."""
+    """The attrs of several sets. Values that disagree are an error, unless they are dropped."""
 
-    def __init__(self, encoded: Iterable[bytes] = ()) -> None:
-        self._kept: dict[str, Any] = {}
-        self._dropped: set[str] = set()
-        for attrs in dict.fromkeys(encoded):
-            self._add(attrs)
+    def __init__(self, drop: DropAttrs = False) -> None:
+        self._drops_any = drop is True
+        self._dropped = set() if isinstance(drop, bool) else set(listed(drop))
+        self.kept: dict[str, Any] = {}
+        self._owners: dict[str, str] = {}
 
-    def united_with(self, encoded: bytes) -> "UnitedAttrs":
-        united = UnitedAttrs()
-        united._kept, united._dropped = dict(self._kept), set(self._dropped)
-        united._add(encoded)
+    def united_with(
+        self, inputs: Mapping[bytes, str], ignored: Collection[str] = ()
+    ) -> UnitedAttrs:
+        """`inputs` has encoded attrs, each with the name of a set that has them."""
+        united = copy(self)
+        united.kept, united._owners = dict(self.kept), dict(self._owners)
+        united._dropped = set(self._dropped)
+        for encoded, name in inputs.items():
+            for key, value in messagepack.decode(encoded).items():
+                if key not in united._dropped and key not in ignored:
+                    united._add(key, value, name)
         return united
 
-    def _add(self, encoded: bytes) -> None:
-        for key, value in messagepack.decode(encoded).items():
-            if key in self._dropped:
-                continue
-            kept = self._kept.setdefault(key, value)
-            if messagepack.canonical(kept) != messagepack.canonical(value):
-                warn(f"attrs[{key!r}] is dropped: inputs disagree ({kept!r:.40}, {value!r:.40})")
-                self._dropped.add(key)
-                del self._kept[key]
+    def _add(self, key: str, value: Any, name: str) -> None:
+        kept, owner = self.kept.setdefault(key, value), self._owners.setdefault(key, name)
+        if messagepack.canonical(kept) == messagepack.canonical(value):
+            return
+        if not self._drops_any:
+            option = f"drop_attrs={[key]!r:.200}", f"--drop-attr {key!r:.200}"
+            raise SchemaError(
+                f"attrs[{key!r:.200}] is {kept!r:.40} in {owner}, but {value!r:.40} in {name}",
+                worded("make them agree, or leave it out with {}", *option),
+            )
+        self._dropped.add(key)
+        del self.kept[key]
 
     def encoded(self) -> bytes:
-        return messagepack.encode_attrs(self._kept)
+        return messagepack.encode_attrs(self.kept)
 
 
 def changed_attrs(attrs: Mapping[str, Any], changes: Any) -> bytes:

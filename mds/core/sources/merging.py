@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mds.core.errors import concerning
 from mds.core.field import TimeAxis
-from mds.core.merge.attrs import UnitedAttrs
+from mds.core.merge.attrs import DropAttrs, UnitedAttrs
 from mds.core.merge.itemless import resolve_leniently
 from mds.core.schema import Schema
 from mds.core.sources.base import Source
@@ -22,6 +22,7 @@ def merged(
     fields: Iterable[str] | None = None,
     time_axis: TimeAxis = None,
     promote: bool = False,
+    drop_attrs: DropAttrs = False,
     names: Sequence[str] | None = None,
 ) -> Source:
     """Resolve the schema of a merge. No data moves. `names` are the inputs', for messages."""
@@ -44,7 +45,8 @@ def merged(
         return any(item_count(source, name) for source in owners)
 
     schema = resolve_leniently(inputs, has_items, time_axis=time_axis, promote=promote)
-    schema = replace(schema, encoded_attrs=UnitedAttrs(s.encoded_attrs for s in inputs).encoded())
+    attrs = UnitedAttrs(drop_attrs).united_with({s.encoded_attrs: n for s, n in inputs.items()})
+    schema = replace(schema, encoded_attrs=attrs.encoded())
     if len(filled) == 1 and (only := filled[0][1]).schema == schema:
         return only
     return Concat([source for _, source in filled], schema)

@@ -1,5 +1,6 @@
 """How much memory a source takes, and reading it a portion of a few megabytes at a time."""
 
+import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -26,6 +27,22 @@ def column_bytes(source: Source, key: Key) -> int:
 
 def total_bytes(source: Source) -> int:
     return sum(column_bytes(source, key) for key in source.schema.columns)
+
+
+def padded_bytes(source: Source) -> int:
+    """The memory that a source takes with each ragged field as a dense array and a mask."""
+    total, rows = total_bytes(source), range(source.length)
+    for field in source.schema.ragged_fields if rows else ():
+        key, longest = field.values_key, np.zeros(field.depth, np.int64)
+        if field.depth == 1:
+            longest[0] = max(source.lengths(s, key)[0].max() for s in in_steps(rows, ROWS_AT_ONCE))
+        else:
+            for portion in stream(source, key):
+                levels = unnest(portion)[0][: field.depth]
+                longest = np.maximum(longest, [np.diff(each).max(initial=0) for each in levels])
+        padded = len(rows) * math.prod(longest.tolist()) * (field.column.item_bytes + 1)
+        total += max(0, padded - column_bytes(source, key))
+    return total
 
 
 def row_bytes(source: Source, keys: Collection[Key], rows: Rows) -> Ints:

@@ -141,7 +141,9 @@ class Feed(Bookmarked, Generic[B]):
                 name: by_strips(each, windows_of(each, shuffle)) for name, each in sources.items()
             }
         with concerning("data"):
-            whole = merged(list(sources.values()), names=[repr(name) for name in sources])
+            whole = merged(
+                list(sources.values()), drop_attrs=True, names=[repr(name) for name in sources]
+            )
         shapes = Shapes.of(whole, crop or {}, pad, pad_multiple)
         order = Order(
             batch_size, max_tokens or {}, shuffle, seed, weights, balance, bucket_by, last

@@ -14,7 +14,7 @@ from mds.core.dtypes import Ints, as_bytes
 from mds.core.errors import ArgumentError, SchemaError, concerning, warn
 from mds.core.rows import offsets_of
 from mds.core.sources.base import Source
-from mds.dataset import row_keys
+from mds.dataset import row_lengths
 from mds.dataset.batching import WINDOW_BYTES, Shuffle, mean_row_bytes, windows_of
 from mds.dataset.feeding.shapes import Shapes, require_ragged
 from mds.dataset.operations.columns import row_values
@@ -122,7 +122,7 @@ class Order(NamedTuple):
             if shapes.pad.get(self.bucket_by) is True:  # Rows of one width may as well mix.
                 lengths = shapes.widths(self.bucket_by, lengths)
         else:
-            lengths = row_keys.lengths(whole, self.bucket_by)
+            lengths = row_lengths.lengths(whole, self.bucket_by)
         capacities = self._capacities(widths) if widths else int(self.batch_size or 0)
         most_rows = WINDOW_BYTES // mean_row_bytes(whole) + 1 if self.shuffle == "blocks" else None
         plan = Pooled(

@@ -13,7 +13,7 @@ from mds.core.schema import FieldSchema, Schema
 from mds.core.sources.base import Source, Table
 from mds.core.sources.memory import Memory, holding, read, read_padded
 from mds.core.sources.windows import Windows
-from mds.dataset import row_keys
+from mds.dataset import row_lengths
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Shapes:
 
     def lengths(self, source: Source, name: str) -> Ints:
         """Of each row, once it is cropped."""
-        lengths = row_keys.lengths(source, name)
+        lengths = row_lengths.lengths(source, name)
         return np.minimum(lengths, self.crop[name]) if name in self.crop else lengths
 
     def widths(self, name: str, lengths: Any) -> Any:
@@ -82,7 +82,9 @@ class Shapes:
         table = source.take(rows, [key for key in source.schema.columns if key not in cut])
         batch: Source = Memory(source.schema, len(rows), table)
         lengths = {
-            f.name: source.lengths(rows, f.values_key)[0] if f.depth else row_keys.steps(batch, f)
+            f.name: source.lengths(rows, f.values_key)[0]
+            if f.depth
+            else row_lengths.steps(batch, f)
             for f in fields
         }
         starts = {name: self._starts(name, lengths, fractions) for name in lengths}

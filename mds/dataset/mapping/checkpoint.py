@@ -5,18 +5,17 @@ mapped. Each further line says where a result's rows are, and is written once th
 """
 
 import json
-import os
 import pickle
+from collections.abc import Callable
 from contextlib import closing, suppress
 from itertools import takewhile
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import xxhash
 
-from mds.core.compare import fingerprint
-from mds.core.errors import LockedError, MdsError, SchemaError
+from mds.core.compare import differences, fingerprint
+from mds.core.errors import LockedError, MdsError, SchemaError, problem_of
 from mds.core.progress import Meter
 from mds.core.sources.base import Source
 from mds.core.sources.copying import materialize
@@ -24,10 +23,8 @@ from mds.core.sources.memory import Memory
 from mds.core.sources.selection import Selection
 from mds.dataset.mapping.results import Forms, united
 from mds.storage.binary.growing import GrowingFile
-from mds.storage.io import atomic
-from mds.storage.io.file_lock import FileLock
+from mds.storage.io import atomic, checkpoints
 from mds.storage.io.local import LocalLocation, naming_os_errors
-from mds.storage.io.locations import Location
 from mds.storage.layout.codecs import Encoding
 from mds.storage.open import Finder
 from mds.storage.read.deferred import Deferred
@@ -49,14 +46,15 @@ class Checkpoint:
     def __init__(
         self, destination: Destination, source: Source, batch_size: int, resume: bool
     ) -> None:
-        self._name, self._folder = destination.location.name, _folder_for(destination.location)
+        self._name = destination.location.name
+        self._folder = checkpoints.folder_for(destination.location)
         self._job = {
             "fields": list(source.schema),
             "batch_size": batch_size,
             "the source": _identity(source),
         }
         self._resume, self._log = resume, self._folder / "log.jsonl"
-        self._lock = FileLock(f"{self._folder}.lock.tmp")
+        self._lock = checkpoints.lock_for(self._folder)
         self._forms, self._places = Forms(), list[_Place]()
         self._open: tuple[str, GrowingFile] | None = None
 
@@ -129,6 +127,22 @@ class Checkpoint:
     def _opened(self, name: str) -> Source:
         return Finder(Session(None)).open(LocalLocation(str(self._folder / name)))[0]
 
+    def check_results(self, rerun: Callable[[range], list[Source]]) -> None:
+        """Refuse to go on unless `rerun` gives what is kept, for the first and last batches."""
+        if not self._places:
+            return
+        first, last = self._places[0], self._places[-1]
+        for start, place in {0: first, self.batches - last.batches: last}.items():
+            results = rerun(range(start, start + place.batches))
+            with closing(self._opened(place.file)) as file:
+                found = _difference(Selection(file, range(place.start, place.stop)), results)
+            if found:
+                raise SchemaError(
+                    f"resume: from batch {start} on, fn gives other results than those kept for "
+                    f"{self._name} ({found})",
+                    'run without resume to start again; or if fn is random, pass resume="force"',
+                )
+
     def add(self, part: Source, batches: int) -> None:
         name = f"{xxhash.xxh3_64_hexdigest(repr(self._forms.admit(part)).encode())}.mds"
         with naming_os_errors(str(self._folder)):
@@ -168,15 +182,16 @@ class Checkpoint:
                 file.close()
 
 
-def _folder_for(out: Location) -> Path:
-    """Beside a local `out`, where there must be room. For a URL, in the user's cache."""
-    name = atomic.temporary_name(
-        out.base_name, f"map-{xxhash.xxh3_64_hexdigest(out.base_name.encode())}"
+def _difference(kept: Source, results: list[Source]) -> str | None:
+    """Compared as parts of one merge, since the kept rows were merged with others."""
+    try:
+        both = united([kept, *results], ["those kept", *["the new ones"] * len(results)])
+    except SchemaError as error:
+        return problem_of(error)
+    old, new = (
+        Selection(both, rows) for rows in (range(kept.length), range(kept.length, both.length))
     )
-    if out.local_path:
-        return Path(out.local_path).parent / name
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "mds" / f"{xxhash.xxh3_64_hexdigest(out.resolved().encode())}{name}"
+    return next(iter(differences(old, new, most=1)), None)
 
 
 class _Identifier(pickle.Pickler):

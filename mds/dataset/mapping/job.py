@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from mds.core.errors import ArgumentError, warn
+from mds.core.errors import ArgumentError
 from mds.core.progress import Meter, Progress
-from mds.core.rows import ceil_divide, pick
+from mds.core.rows import pick
 from mds.core.schema import Schema
 from mds.core.sources.base import Access, Source
 from mds.core.sources.copying import materialize
@@ -20,12 +20,13 @@ from mds.dataset.mapping.checkpoint import Checkpoint
 from mds.dataset.mapping.results import Forms, united
 from mds.dataset.mapping.task import Outcome, run_batches
 from mds.dataset.operations.filtering import naming_rows
+from mds.dataset.options import Resume
 from mds.distributed.executors import ExecutorChoice
 from mds.distributed.workers import Shipped, results_in_order
 from mds.storage.layout.limits import Limits, check_gathered
 from mds.storage.open import Finder
 from mds.storage.read.session import Session
-from mds.storage.save import Destination
+from mds.storage.save import Destination, check_replaceable
 
 # Quick batches go to a worker several at a time, since each trip costs a millisecond or two. A kill
 # loses the tasks under way, so a task is also a small share of what is done.
@@ -50,7 +51,7 @@ class Job:
     def _is_local(self) -> bool:
         return not self.workers and self.executor is None
 
-    def in_memory(self, limits: Limits, resume: bool) -> Memory:
+    def in_memory(self, limits: Limits, resume: Resume) -> Memory:
         if resume:
             raise ArgumentError("resume=True goes on with a file", "pass out= too")
         forms, parts, size = Forms(), [], 0
@@ -61,27 +62,34 @@ class Job:
             forms.admit(part)
             parts.append(part)
 
-        self._run(0, keep)
+        self._run_rest(0, keep)
         return materialize(united(parts))
 
-    def to_file(self, destination: Destination, limits: Limits, resume: bool) -> Source:
+    def to_file(self, destination: Destination, limits: Limits, resume: Resume) -> Source:
+        check_replaceable(self.source, destination.location)
         _try_out(destination)
-        with Checkpoint(destination, self.source, self.batch_size, resume) as checkpoint:
-            if done := checkpoint.batches:
-                total = ceil_divide(self.source.length, self.batch_size)
-                warn(
-                    f"{destination.location.name}: reusing {done:,} of {total:,} batches",
-                    "if fn has changed since, run without resume",
-                )
-            self._run(done, checkpoint.add)
+        with Checkpoint(destination, self.source, self.batch_size, bool(resume)) as checkpoint:
+            if resume != "force":
+                checkpoint.check_results(self._results_of)
+            self._run_rest(checkpoint.batches, checkpoint.add)
             checkpoint.finish(destination)
         return merged(Finder(Session(limits)).open(destination.location))
 
-    def _run(self, skipped: int, keep: Callable[[Source, int], None]) -> None:
-        """Hand each result to `keep`, in order, with the number of batches that it is of."""
-        rows, size = range(self.source.length)[skipped * self.batch_size :], self.batch_size
+    def _results_of(self, batches: range) -> list[Source]:
+        size, parts = self.batch_size, list[Source]()
+        rows = range(self.source.length)[batches.start * size : batches.stop * size]
+        self._run(rows, lambda part, _: parts.append(part), Meter())
+        return parts
+
+    def _run_rest(self, skipped: int, keep: Callable[[Source, int], None]) -> None:
+        rows = range(self.source.length)[skipped * self.batch_size :]
         meter = Meter(self.progress, self.source.length)
         meter.advance(self.source.length - len(rows))
+        self._run(rows, keep, meter)
+
+    def _run(self, rows: range, keep: Callable[[Source, int], None], meter: Meter) -> None:
+        """Hand each result to `keep`, in order, with how many input batches it covers."""
+        size = self.batch_size
         pace = _Pace(rows, size, is_fixed=self._is_local)
         with closing(self._outcomes(pace)) as outcomes:
             while rows:

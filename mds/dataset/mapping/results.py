@@ -36,8 +36,8 @@ _FLOAT64 = np.dtype(np.float64)
 _RANKS: dict[DType, int] = {INT64: 1, np.dtype(np.uint64): 2, _FLOAT64: 3}
 # A merge's own advice names arguments that `map` lacks.
 _WAY_OUT = (
-    "return the same columns and dtypes for every batch, with rows of unequal length as lists or "
-    "mds.Ragged.from_rows(arrays), or padded in mds.Field(..., time_axis=...)"
+    "return the same columns, dtypes and attrs for every batch, with rows of unequal length as "
+    "lists or mds.Ragged.from_rows(arrays), or padded in mds.Field(..., time_axis=...)"
 )
 
 
@@ -134,6 +134,7 @@ class Forms:
 def united(parts: Sequence[Source], names: Sequence[str] | None = None) -> Source:
     """The merge of the results, once each field has the type that all of them show together."""
     filled = [part for part in parts if part.length] or [*parts[:1]] or [no_rows(Schema())]
+    names = names and ([n for n, part in zip(names, parts, strict=True) if part.length] or names)
     forms = list(map(form_of, filled))
     if len(set(forms)) == 1:
         return merged(filled, names=names)

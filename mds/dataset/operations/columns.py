@@ -21,7 +21,7 @@ from mds.core.sources.base import Source
 from mds.core.sources.memory import no_rows
 from mds.core.sources.streaming import portions
 from mds.dataset.building import with_fields
-from mds.dataset.row_keys import preloaded_field, require_array
+from mds.dataset.row_lengths import preloaded_field, require_array
 from mds.dataset.views import Metadata, metadata_items
 
 
@@ -72,7 +72,7 @@ class RowValues(NamedTuple):
 
 
 def _at(array: Array, positions: Array) -> Array:
-    """-1 gives a blank, never another row's value: `np.isin` and the like look under masks."""
+    """-1 gives a blank, so that no other row's value lies under the mask."""
     return np.concatenate([array, blanks((1, *array.shape[1:]), array.dtype)]).take(positions, 0)
 
 
@@ -87,6 +87,12 @@ def chosen_fields(schema: Schema, names: list[str]) -> tuple[FieldSchema, ...]:
 def passes(source: Source, column: Any) -> int:
     """How often a job on this column goes through the rows: a metadata key is gathered first."""
     return 1 + (isinstance(column, str) and column not in source.schema)
+
+
+def column_names(source: Source, meter: Meter) -> set[str]:
+    """The fields, and every key in any row's metadata."""
+    items = metadata_items(source, meter) if source.schema.has_metadata else ()
+    return {*source.schema, *(key for item in items if isinstance(item, dict) for key in item)}
 
 
 def row_values(source: Source, column: Any, meter: Meter | None = None) -> RowValues:
@@ -106,7 +112,11 @@ def row_values(source: Source, column: Any, meter: Meter | None = None) -> RowVa
 def as_array(values: RowValues) -> Any:
     array, valid = values.read(rows := range(values.source.length))
     if not values.field.depth:
-        return array if valid is None else np.ma.masked_array(array, ~valid)
+        if valid is None:
+            return array
+        from mds.dataset.operations.nullable import nullable  # `numpy.ma` is slow to import.
+
+        return nullable(np.ma.masked_array(array, ~valid))
     if valid is not None or not values.has_value(rows).all():
         raise SchemaError(
             f"field {values.field.name!r} is ragged and has gaps, which a Ragged cannot show",

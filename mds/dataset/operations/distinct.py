@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from itertools import pairwise
+from typing import Any, cast
 
 import numpy as np
 import xxhash
@@ -16,9 +17,11 @@ from mds.core.dtypes import (
     kind,
     without_bfloat16,
 )
+from mds.core.masks import blanks, valid_items
 from mds.core.progress import Meter
-from mds.core.schema import METADATA, Key
-from mds.core.sources.base import Source
+from mds.core.rows import Steps
+from mds.core.schema import METADATA, Key, Schema
+from mds.core.sources.base import Source, Table
 from mds.core.sources.streaming import portions
 from mds.dataset.operations.columns import RowValues
 
@@ -54,12 +57,12 @@ def _firsts(values: Array) -> Ints:
 
 
 def _digests(source: Source, keys: Collection[Key], meter: Meter, by_value: bool) -> Array:
-    """128 bits for each row. `by_value` makes -0.0 equal to 0.0."""
+    """128 bits for each row, of all but what a mask hides. `by_value` makes -0.0 equal to 0.0."""
     digests = np.empty(source.length, _DIGEST)
     for rows in meter.counting(portions(source, keys)):
         parts, table = [np.empty((len(rows), 0), np.uint8)], source.take(rows, keys)
         for key in keys:  # A table's own order may differ from portion to portion.
-            levels, items = ragged.unnest(table[key])
+            levels, items = ragged.unnest(_visible(source.schema, key, table))
             if by_value and kind(items.dtype) in "fc":
                 with np.errstate(invalid="ignore"):
                     items = items + np.zeros((), items.dtype)
@@ -77,6 +80,21 @@ def _digests(source: Source, keys: Collection[Key], meter: Meter, by_value: bool
             whole = _of_spans(whole, np.arange(len(rows) + 1))
         digests[rows[0] : rows[-1] + 1] = whole.view(_DIGEST).reshape(-1)
     return digests
+
+
+def _visible(schema: Schema, key: Key, table: Table) -> Any:
+    """A column in its stored form, with blanks where its mask is zero."""
+    field = schema[key.field]
+    mask = table.get(field.mask_key) if key.kind == "values" else None
+    if mask is None or ragged.unnest(mask)[1].all():
+        return table[key]
+    values = ragged.from_stored(table[key], *field.column)
+    if field.depth and not isinstance(mask, ragged.Ragged):  # It hides a row's length too.
+        rows, lengths = np.arange(len(mask)), values.lengths * (mask.reshape(-1) != 0)
+        return ragged.to_stored(ragged.take_steps(values, Steps(rows, rows * 0, lengths)))
+    levels, items = ragged.unnest(values)
+    valid = cast(Array, valid_items(field, values, mask))
+    return ragged.to_stored(ragged.nest(levels, np.where(valid, items, blanks((), items.dtype))))
 
 
 def _of_spans(items: Array, edges: Ints) -> Array:

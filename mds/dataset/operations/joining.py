@@ -6,10 +6,10 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from mds.core import messagepack
+from mds.core import compare, messagepack
 from mds.core.dtypes import Ints
 from mds.core.errors import SchemaError, concerning
-from mds.core.merge.attrs import UnitedAttrs
+from mds.core.merge.attrs import DropAttrs, UnitedAttrs
 from mds.core.progress import Meter, Progress
 from mds.core.schema import METADATA, Key, Schema
 from mds.core.sources.base import Source
@@ -17,9 +17,11 @@ from mds.core.sources.blanks import with_blank_row
 from mds.core.sources.selection import Selection
 from mds.core.sources.side_by_side import SideBySide, origins_in, under
 from mds.dataset.operations import finding
-from mds.dataset.operations.columns import passes, row_values
+from mds.dataset.operations.columns import column_names, passes, row_values
 
 Missing: TypeAlias = Literal["error", "mask", "drop"]
+
+_RENAME = "rename it in one, or remove it with replace"
 
 
 def renamed(source: Source, names: Mapping[str, str]) -> Source:
@@ -44,18 +46,26 @@ def renamed(source: Source, names: Mapping[str, str]) -> Source:
 
 
 def joined(
-    ours: Source, other: Source, on: Any, missing: Missing, progress: Progress | None
+    ours: Source,
+    other: Source,
+    on: Any,
+    missing: Missing,
+    drop_attrs: DropAttrs,
+    progress: Progress | None,
 ) -> Source:
-    own_key, other_key = on if isinstance(on, tuple) and len(on) == 2 else (on, on)
-    # As a field, the other's key would hide one in our metadata, and have gaps where that has none.
-    left_out = other_key if isinstance(other_key, str) else None
-    added = tuple(field for field in other.schema.fields if field.name != left_out)
+    inputs = {ours.schema.encoded_attrs: "this set", other.schema.encoded_attrs: "other"}
+    attrs = UnitedAttrs(drop_attrs).united_with(inputs).encoded()
+    own_key, other_key = _keys_for_each(ours, other, on)
+    if on is None:
+        left_out = _require_aligned(ours, other, progress)
+    else:
+        # As a field, the other's key would hide one in our metadata, and have gaps where that
+        # has none.
+        left_out = {other_key} if isinstance(other_key, str) else set()
+    added = tuple(field for field in other.schema.fields if field.name not in left_out)
     for field in added:
         if field.name in ours.schema:
-            raise SchemaError(
-                f"both sets have a field {field.name!r}",
-                "rename it in one, or remove it with replace",
-            )
+            raise SchemaError(f"both sets have a field {field.name!r}", _RENAME)
     theirs = under(other, Schema(added))
     if on is not None:
         total = ours.length * passes(ours, own_key) + other.length * passes(other, other_key)
@@ -67,15 +77,52 @@ def joined(
             theirs, rows = with_blank_row(theirs), np.where(rows < 0, theirs.length, rows)
         is_in_order = np.array_equal(rows, np.arange(len(rows)))
         theirs = Selection(theirs, range(len(rows)) if is_in_order else rows)
-    elif ours.length != other.length:
+    fields = sorted([*ours.schema.fields, *theirs.schema.fields], key=lambda field: field.role)
+    schema = Schema(tuple(fields), ours.schema.has_metadata, attrs)
+    return SideBySide(schema, ours.length, origins_in(ours) | origins_in(theirs))
+
+
+def _keys_for_each(ours: Source, other: Source, on: Any) -> tuple[Any, Any]:
+    if not (isinstance(on, tuple) and len(on) == 2):
+        return on, on
+    are_two_names = all(isinstance(key, str) for key in on) and on[0] != on[1]
+    if are_two_names and all(column_names(side, Meter()) >= set(on) for side in (ours, other)):
+        raise SchemaError(
+            f"on={on!r} may mean one key for each set or a key of two columns, as both have both",
+            f"give the keys themselves, as in on=(ds.column({on[0]!r}), other.column({on[1]!r}))",
+        )
+    return on
+
+
+def _require_aligned(ours: Source, other: Source, progress: Progress | None) -> set[str]:
+    """Refuse to pair rows by position if a shared column disagrees. Return the shared fields."""
+    if ours.length != other.length:
         raise SchemaError(
             f"this set has {ours.length} examples, but other has {other.length}",
             "to match rows by a key, name its column with on=",
         )
-    fields = sorted([*ours.schema.fields, *theirs.schema.fields], key=lambda field: field.role)
-    attrs = UnitedAttrs([ours.schema.encoded_attrs, other.schema.encoded_attrs]).encoded()
-    schema = Schema(tuple(fields), ours.schema.has_metadata, attrs)
-    return SideBySide(schema, ours.length, origins_in(ours) | origins_in(theirs))
+    with Meter(
+        progress, sum(side.length * side.schema.has_metadata for side in (ours, other))
+    ) as meter:
+        shared = column_names(ours, meter) & column_names(other, meter)
+    for name in sorted(shared):
+        if difference := _difference(ours, other, name):
+            raise SchemaError(
+                f"both sets have a column {name!r}, and it differs ({difference})",
+                f"to match rows by it, pass on={name!r}; or {_RENAME}",
+            )
+    return shared & set(ours.schema)
+
+
+def _difference(ours: Source, other: Source, name: str) -> str | None:
+    if name in ours.schema and name in other.schema:
+        alone = (under(side, Schema((side.schema[name],))) for side in (ours, other))
+        return next(iter(compare.differences(*alone, metadata=False, most=1)), None)
+    own, theirs = row_values(ours, name), row_values(other, name)
+    for row, (a, b) in enumerate(zip(finding.keys_of(own), finding.keys_of(theirs), strict=True)):
+        if a != b and a is not None and b is not None:
+            return f"row {row}: {finding.shown_key(own, row)} != {finding.shown_key(theirs, row)}"
+    return None
 
 
 def _matching_rows(

@@ -12,10 +12,11 @@ from mds.core.arguments import OWN_CHECK, Bounds, Count, Names, Positive, Seed, 
 from mds.core.dtypes import Array, Ints
 from mds.core.errors import concerning
 from mds.core.generics import V
+from mds.core.merge.attrs import DropAttrs
 from mds.core.progress import Meter, Progress
 from mds.core.rows import Rows, to_rows
 from mds.core.sources.base import Source
-from mds.dataset import building, row_keys
+from mds.dataset import building
 from mds.dataset.building import KEEP
 from mds.dataset.contents import Contents
 from mds.dataset.operations import (
@@ -23,10 +24,10 @@ from mds.dataset.operations import (
     conforming,
     distinct,
     finding,
-    folding,
     joining,
     ordering,
     sequences,
+    splitting,
     statistics,
 )
 from mds.sampling import orders, splits
@@ -68,7 +69,7 @@ class Operations(Contents[V]):
         sizes: Annotated[Sequence[float], OWN_CHECK],
         *,
         shuffle: bool = True,
-        seed: Seed | None = None,
+        seed: Seed | None = 0,
         stratify: Any = None,
         group: Any = None,
         progress: Progress | None = None,
@@ -78,19 +79,14 @@ class Operations(Contents[V]):
         Args:
             sizes: Counts, or fractions that add up to 1.
             shuffle: Whether rows go to their parts at random.
+            seed: The same seed gives the same parts on any machine. `None` draws one.
             stratify: A field's name, a metadata key or an array, whose values every part gets in
                 the same proportions.
             group: Likewise; rows with one value stay together, which makes sizes approximate.
         """
-        with Meter(
-            progress, len(self) * sum(key is not None for key in (stratify, group))
-        ) as meter:
-            parts = splits.split(
-                splits.to_counts(sizes, len(self)),
-                orders.to_seed(seed) if shuffle else None,
-                row_keys.codes(self._source, stratify, "stratify", meter),
-                row_keys.codes(self._source, group, "group", meter),
-            )
+        counts, seed = splits.to_counts(sizes, len(self)), orders.to_seed(seed) if shuffle else None
+        with self._meter(progress, *(key for key in (stratify, group) if key is not None)) as meter:
+            parts = splitting.split_rows(self._source, counts, seed, stratify, group, meter)
         return tuple(map(self._selected, parts))
 
     @checked
@@ -154,6 +150,7 @@ class Operations(Contents[V]):
         """A set with the named entries replaced or added. `None` removes; what is left out stays.
 
         A bare array keeps the mask and options of the field it replaces; a `Field` brings its own.
+        The nulls of a list or of a table's column take the place of a per-example mask.
         """
         arrays, masks = (
             building.by_role(features, labels),
@@ -173,16 +170,20 @@ class Operations(Contents[V]):
         *,
         on: Any = None,
         missing: joining.Missing = "error",
+        drop_attrs: DropAttrs = False,
         progress: Progress | None = None,
     ) -> Self:
         """Both sets' fields side by side, with this set's order and metadata.
 
         Args:
             on: The column whose keys match the rows, or a tuple of one for each set. By default,
-                their positions do.
+                their positions do, and a column that both sets have must be equal.
             missing: A row whose key `other` lacks is an `"error"`; or `"mask"` or `"drop"` it.
+            drop_attrs: As in `open`.
         """
-        return self._derived(joining.joined(self._source, other._source, on, missing, progress))
+        return self._derived(
+            joining.joined(self._source, other._source, on, missing, drop_attrs, progress)
+        )
 
     @checked
     def conform(self, like: Operations[Any], *, progress: Progress | None = None) -> Self:
@@ -194,15 +195,17 @@ class Operations(Contents[V]):
         self,
         k: Annotated[int, Bounds(2)],
         *,
-        seed: Seed | None = None,
+        seed: Seed | None = 0,
         stratify: Any = None,
         group: Any = None,
         progress: Progress | None = None,
     ) -> Sequence[tuple[Self, Self]]:
         """`k` pairs of a training and a test set. Each row is tested once. See `split`."""
         with self._meter(progress, *(key for key in (stratify, group) if key is not None)) as meter:
-            tests = folding.test_rows(self._source, k, orders.to_seed(seed), stratify, group, meter)
-        return folding.Folds(tests, self._selected)
+            tests = splitting.test_rows(
+                self._source, k, orders.to_seed(seed), stratify, group, meter
+            )
+        return splitting.Folds(tests, self._selected)
 
     @checked
     def packed(

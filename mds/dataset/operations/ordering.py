@@ -6,7 +6,7 @@ from mds.core import strings
 from mds.core.dtypes import TEXT, Array, Ints, is_string, without_bfloat16
 from mds.core.errors import SchemaError
 from mds.core.progress import Meter
-from mds.dataset import row_keys
+from mds.dataset import row_lengths
 from mds.dataset.operations.columns import RowValues
 from mds.sampling.sorting import ranks, stable_order, string_ranks
 
@@ -26,7 +26,7 @@ def _ranks(column: RowValues, meter: Meter) -> tuple[Ints, Array | None]:
     if not column.source.length:
         return np.empty(0, np.int64), None
     if field.depth or (field.time_axis and field.mask and not column.is_single):
-        return row_keys.lengths(column.source, field.name, meter), None
+        return row_lengths.lengths(column.source, field.name, meter), None
     if not column.is_single or field.dtype.kind == "c":
         raise SchemaError(
             f"rows of {field.column} have no order",

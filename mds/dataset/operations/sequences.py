@@ -14,7 +14,7 @@ from mds.core.sources.base import Source
 from mds.core.sources.packed import POSITIONS, SEGMENTS, PackedRows
 from mds.core.sources.side_by_side import under
 from mds.core.sources.windows import Windows
-from mds.dataset import row_keys
+from mds.dataset import row_lengths
 from mds.dataset.operations.columns import chosen_fields
 from mds.sampling.best_fit import best_fit
 
@@ -36,7 +36,7 @@ def windows(
         lengths = _common_lengths(source, [field for field in fields if field.depth], progress)
     else:  # Padding is where no field has a valid step.
         with Meter(progress, source.length * len(dense)) as meter:
-            lengths = np.max([row_keys.steps(source, field, meter) for field in dense], axis=0)
+            lengths = np.max([row_lengths.steps(source, field, meter) for field in dense], axis=0)
     for field in dense:
         if field.steps < lengths.max(initial=0) or field.steps != dense[0].steps:
             raise SchemaError(
@@ -81,9 +81,9 @@ def _common_lengths(
     source: Source, fields: Sequence[FieldSchema], progress: Progress | None
 ) -> Ints:
     meter = Meter(progress, source.length * len(fields))
-    lengths = row_keys.lengths(source, fields[0].name, meter)
+    lengths = row_lengths.lengths(source, fields[0].name, meter)
     for field in fields[1:]:
-        if (differ := (own := row_keys.lengths(source, field.name, meter)) != lengths).any():
+        if (differ := (own := row_lengths.lengths(source, field.name, meter)) != lengths).any():
             row = differ.argmax()
             raise SchemaError(
                 f"fields: row {row} has {lengths[row]} steps in {fields[0].name!r}, but "

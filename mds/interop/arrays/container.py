@@ -9,21 +9,21 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from mds.core.display import printable
-from mds.core.dtypes import TEXT, Array
+from mds.core.dtypes import Array
 from mds.core.errors import CorruptFileError, FormatError, MdsError, SchemaError
 from mds.core.rows import ceil_divide
 from mds.core.schema import Shape
 from mds.interop.metering import CallMeter
-from mds.interop.streams import FETCH_AGAIN, claimed_bytes
+from mds.interop.streams import FETCH_AGAIN
 
 
 class Found(NamedTuple):
     """An array as it is stored, before any convention is applied."""
 
     values: Any
-    absent: str | None = None
-    """The parts that the file lacks, in words, such as "3 of its 8 chunks"."""
     attributes: Mapping[str, Any] = {}
+    unwritten: str | None = None
+    """The parts for which the file has no value, in words, such as "3 of its 8 chunks"."""
 
 
 class Container(Protocol):
@@ -102,12 +102,3 @@ def read_whole(array: Any, meter: CallMeter) -> Array:
         values[where] = piece
         meter.advance(math.prod(piece.shape[: len(shape)]) * item_bytes)
     return values
-
-
-def fixed_width(texts: Array) -> Array:
-    """Text as a fixed-width dtype, as release 1.0 read it, unless that would drop a final NUL."""
-    if any(text.endswith("\0") for text in texts.flat):
-        return texts.astype(TEXT)
-    dtype = np.dtype(f"U{max(map(len, texts.flat), default=0) or 1}")
-    claimed_bytes(dtype, texts.shape)
-    return texts.astype(dtype)

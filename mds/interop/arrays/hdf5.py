@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mds.core.dtypes import Array, DType, require_storable, to_array
+from mds.core.dtypes import TEXT, Array, DType, require_storable, to_array
 from mds.core.errors import FormatError, LockedError, import_extra
 from mds.core.ragged import Values, nest
 from mds.core.rows import offsets_of
@@ -16,7 +16,6 @@ from mds.interop.arrays import matlab
 from mds.interop.arrays.container import (
     Found,
     chunk_grid,
-    fixed_width,
     nominal_bytes,
     read_whole,
     require_axes,
@@ -82,7 +81,9 @@ class Hdf5:
         fill = _NETCDF_INTEGER_FILLS.get(dataset.dtype.name)
         if fill and "_FillValue" not in attributes and dataset.fillvalue == fill:
             attributes[AMBIGUOUS_FILL] = fill  # Real data, such as loud audio, may hold it too.
-        return Found(values, _absent(dataset), attributes)
+        options = dataset.id.get_create_plist()
+        has_fill = options.fill_value_defined() == self._h5py.h5d.FILL_VALUE_USER_DEFINED
+        return Found(values, attributes, None if has_fill else _unwritten(dataset))
 
     def _values(self, dataset: Any, attributes: dict[str, Any], meter: CallMeter) -> Values:
         try:
@@ -94,7 +95,7 @@ class Hdf5:
         if self._h5py.check_ref_dtype(dtype):
             raise FormatError("it holds references to other arrays", "name those instead")
         if (text := self._h5py.check_string_dtype(dtype)) and text.length is None:
-            return fixed_width(_decoded(read_whole(dataset, meter)))
+            return _decoded(read_whole(dataset, meter))
         if (item := self._h5py.check_vlen_dtype(dtype)) is not None:
             if attributes.get("PSEUDOATOM"):
                 raise FormatError("it holds PyTables' pickles or text", "read it with PyTables")
@@ -150,7 +151,7 @@ def _attributes(node: Any) -> dict[str, Any]:
 
 def _decoded(texts: Array) -> Array:
     try:
-        return np.array([text.decode() for text in texts.flat], object).reshape(texts.shape)
+        return np.array([text.decode() for text in texts.flat], TEXT).reshape(texts.shape)
     except UnicodeDecodeError as error:
         raise FormatError(
             f"the text {error.object!r:.60} is not UTF-8, but may be Latin-1",
@@ -175,7 +176,7 @@ def _ragged(rows: Array, item: DType) -> Values:
     return values
 
 
-def _absent(dataset: Any) -> str | None:
+def _unwritten(dataset: Any) -> str | None:
     if dataset.chunks is None:
         return "all its values" if dataset.size and not dataset.id.get_storage_size() else None
     chunks = math.prod(chunk_grid(dataset.shape, dataset.chunks))

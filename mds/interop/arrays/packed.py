@@ -1,17 +1,16 @@
 """The CF conventions, by which netCDF and xarray pack values and mark the missing ones."""
 
-import re
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from mds.core.dtypes import Array
+from mds.core.errors import FormatError, worded
 from mds.core.foreign import Unpacked
+from mds.core.masks import restricted
 from mds.core.ragged import Ragged, nest, unnest
-
-Warn: TypeAlias = Callable[[str, str], None]
-"""Takes what is odd about the array, and the way out."""
+from mds.interop.arrays import times
 
 AMBIGUOUS_FILL = "a fill value that its writer did not choose, and that may be a real value"
 """The key of an attribute that the containers add, and that no file has."""
@@ -21,10 +20,14 @@ _BOUNDS = ("valid_min", "valid_max", "valid_range")
 _NUMBERS = (*_FILLS, *_BOUNDS, "scale_factor", "add_offset")
 
 
-def unpack(stored: Array, attributes: Mapping[str, Any], warn: Warn) -> Unpacked:
-    """The values that the stored ones stand for. A convention that is not applied is warned of."""
+def not_applied(problem: str) -> FormatError:
+    return FormatError(problem, worded("for the stored values, pass {}", "raw=True", "--raw"))
+
+
+def unpack(stored: Array, attributes: Mapping[str, Any]) -> Unpacked:
+    """The values that the stored ones stand for. A convention that cannot be applied is refused."""
     numbers = {name: np.ravel(attributes[name]) for name in _NUMBERS if name in attributes}
-    if stored.dtype.kind in "US":
+    if stored.dtype.kind in "UST":
         fills = (numbers[name] for name in _FILLS if name in numbers)
         texts = [fill for fill in fills if fill.dtype.kind in "US" and all(fill)]
         return Unpacked(stored, _present(stored, [t.astype(stored.dtype.kind) for t in texts]))
@@ -34,27 +37,32 @@ def unpack(stored: Array, attributes: Mapping[str, Any], warn: Warn) -> Unpacked
         if value.dtype.kind not in "iufc" or (
             name not in _FILLS and len(value) != 1 + (name == "valid_range")
         ):
-            warn(
-                f"has {name}={attributes[name]!r:.60}, so its values are read as stored",
-                "apply it yourself",
-            )
-            return Unpacked(stored)
+            raise not_applied(f"its {name}={attributes[name]!r:.60} cannot be applied")
     stored, numbers = _with_meant_sign(stored, numbers, str(attributes.get("_Unsigned")).lower())
-    present = _present(stored, [numbers[name] for name in _FILLS if name in numbers])
-    _warn_of_the_rest(stored if present is None else stored[present], numbers, attributes, warn)
     values = _scaled(stored, numbers)
-    return Unpacked(values if present is None else np.where(present, values, 0), present)
-
-
-def unpack_ragged(stored: Ragged, attributes: Mapping[str, Any], warn: Warn) -> Unpacked:
-    levels, items = unnest(stored)
-    values, present, _ = unpack(items, attributes, warn)
-    if present is not None and len(levels) > 1:
-        warn(
-            "has fill values, which no mask can mark at this depth, so they are read as 0",
-            "give it one axis",
+    present = restricted(
+        _present(stored, [numbers[name] for name in _FILLS if name in numbers]),
+        _in_valid_range(stored, values, numbers),
+    )
+    fill = attributes.get(AMBIGUOUS_FILL)
+    if fill is not None and ((stored if present is None else stored[present]) == fill).any():
+        raise not_applied(
+            f"it holds {fill}, which netCDF or xarray takes for a gap, but which may be a number"
         )
-        present = None
+    values = values if present is None else np.where(present, values, 0)
+    if times.are_times(attributes):
+        try:
+            values = times.decoded(values, attributes)
+        except ValueError as error:
+            raise not_applied(f"it holds times that cannot be read: {error}") from None
+    return Unpacked(values, present)
+
+
+def unpack_ragged(stored: Ragged, attributes: Mapping[str, Any]) -> Unpacked:
+    levels, items = unnest(stored)
+    values, present, _ = unpack(items, attributes)
+    if present is not None and len(levels) > 1:
+        raise not_applied("it has gaps, which no mask can mark at this depth")
     return Unpacked(nest(levels, values), None if present is None else nest(levels, present))
 
 
@@ -96,26 +104,17 @@ def _scaled(stored: Array, numbers: dict[str, Array]) -> Array:
     return values
 
 
-def _warn_of_the_rest(
-    stored: Array, numbers: dict[str, Array], attributes: Mapping[str, Any], warn: Warn
-) -> None:
-    low, high = numbers.get("valid_range", (numbers.get("valid_min"), numbers.get("valid_max")))
-    if (low is not None and (stored < low).any()) or (high is not None and (stored > high).any()):
-        warn(
-            "has values outside its valid_range, valid_min or valid_max",
-            "mask them if they stand for gaps",
-        )
-    if (fill := attributes.get(AMBIGUOUS_FILL)) is not None and (stored == fill).any():
-        warn(
-            f"has the fill value {fill}, which netCDF or xarray takes for a gap, and which is "
-            "read as a number",
-            "mask it if it is one",
-        )
-    units = str(attributes.get("units"))
-    if re.match(r"\s*\w+\s+since\s+-?\d", units) or str(attributes.get("dtype")).startswith(
-        "timedelta"
-    ):
-        warn(
-            f"holds times, which are read as numbers of {units!r:.60}",
-            "for times, pass xarray's values to mds.MultiDataSet",
-        )
+def _in_valid_range(stored: Array, scaled: Array, numbers: dict[str, Array]) -> Array | None:
+    """None if all values are. Bounds are in stored units, unless they are floats on integers."""
+    bounds = numbers.get("valid_range", (numbers.get("valid_min"), numbers.get("valid_max")))
+    outside = None
+    for bound, is_past in zip(bounds, (np.less, np.greater), strict=True):
+        if bound is None:
+            continue
+        values = scaled if stored.dtype.kind in "iu" and bound.dtype.kind == "f" else stored
+        with np.errstate(over="ignore"):  # A float32 array may have a float64 attribute.
+            past = is_past(
+                values, bound.astype(values.dtype) if values.dtype.kind == "f" else bound
+            )
+        outside = past if outside is None else outside | past
+    return ~outside if outside is not None and outside.any() else None

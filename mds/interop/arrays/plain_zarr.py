@@ -11,12 +11,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mds.core.dtypes import require_storable
+from mds.core.dtypes import TEXT, require_storable
 from mds.core.errors import CorruptFileError, FormatError, LimitError
 from mds.interop.arrays.container import (
     Found,
     chunk_grid,
-    fixed_width,
     nominal_bytes,
     read_whole,
     require_axes,
@@ -73,13 +72,9 @@ class PlainZarr:
         require_axes(array)
         claimed_bytes(array.dtype, array.shape)
         claimed_bytes(array.dtype, array.shards or array.chunks)
-        absent = _check_chunks(
-            array, folder, is_blosc=not array.shards and codecs[-1:] == ["blosc"]
-        )
+        _check_chunks(array, folder, is_blosc=not array.shards and codecs[-1:] == ["blosc"])
         values = read_whole(array, meter)
-        return Found(
-            fixed_width(values) if is_text else values, absent, _attributes(array, document)
-        )
+        return Found(values.astype(TEXT) if is_text else values, _attributes(array, document))
 
     def close(self) -> None:
         """Nothing stays open between reads."""
@@ -152,23 +147,20 @@ def _codec_names(document: Any) -> list[str]:
     return names
 
 
-def _check_chunks(array: Any, folder: Path, *, is_blosc: bool) -> str | None:
-    """Say which chunks are absent: Zarr reads a lost one as it reads one that was never written."""
+def _check_chunks(array: Any, folder: Path, *, is_blosc: bool) -> None:
+    """Refuse a chunk that is cut short. Writers leave out those that hold only the fill value."""
     grid = chunk_grid(array.shape, array.shards or array.chunks)
     if (chunks := math.prod(grid)) > _MOST_CHUNKS:
         raise LimitError(
             f"it has {chunks:,} chunks, past the limit of {_MOST_CHUNKS:,}", "write larger chunks"
         )
-    absent, first = 0, ""
     for position in np.ndindex(*grid) if chunks else ():
         key = array.metadata.encode_chunk_key(position)
         try:
             with open(folder / key, "rb") as file:
                 start, size = file.read(16), os.fstat(file.fileno()).st_size
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            absent, first = absent + 1, first or key
             continue
         # Zarr may read an empty shard as fill, and Blosc reads past the end of a cut chunk.
         if not size or (is_blosc and size < max(16, int.from_bytes(start[12:], "little"))):
             raise CorruptFileError(f"the chunk {key} is cut short at byte {size:,}", FETCH_AGAIN)
-    return f"{absent:,} of its {chunks:,} chunks (the first is {first})" if absent else None

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from mds.core.arguments import checked, listed
 from mds.core.display import printable
-from mds.core.errors import FormatError, SchemaError, concerning, warn, worded
+from mds.core.errors import FormatError, SchemaError, concerning, worded
 from mds.core.field import Field, TimeAxis, mask_with_nulls
 from mds.core.foreign import Unpacked
 from mds.core.progress import Progress
@@ -45,6 +44,7 @@ def read_arrays(
     labels: Choice | None = (),
     masks: Mapping[str, str | None] | None = None,
     time_axis: TimeAxis = None,
+    raw: bool = False,
     progress: Progress | None = None,
 ) -> MultiDataSet:
     """Read named arrays from an npz file, an HDF5 file or a plain Zarr folder.
@@ -55,6 +55,8 @@ def read_arrays(
         features, labels: An array's name, a list of names, or a dict from field to array.
         masks: A dict from a field's name to the name of the array that masks it.
         time_axis: As in `MultiDataSet`. A per-step mask on a rank-3 array needs it.
+        raw: Give the stored numbers. Otherwise the file's scales, fill values, valid ranges and
+            units of time are applied.
         progress: Called with the uncompressed bytes read, and those of all the chosen arrays.
     """
     path = local_path(path)
@@ -69,7 +71,7 @@ def read_arrays(
         if not fields:
             raise SchemaError("no array was chosen", _choices(container))
         names = [*features.values(), *labels.values(), *filter(None, masks.values())]
-        arrays = _read_all(container, list(dict.fromkeys(names)), shown, meter)
+        arrays = _read_all(container, list(dict.fromkeys(names)), raw, meter)
 
         def field(name: str, array: str) -> Field:
             mask = masks.get(name)
@@ -117,51 +119,43 @@ def _kind_of_file(path: Path) -> type[Npz | Hdf5]:
 
 
 def _read_all(
-    container: Container, names: list[str], shown: str, meter: CallMeter
+    container: Container, names: list[str], raw: bool, meter: CallMeter
 ) -> dict[str, Unpacked]:
     """Each array, as the conventions of its file mean it."""
     for name in names if meter.progress else ():
         with suppress(Exception):  # Reading the array says what is wrong with it.
             meter.total += container.size(name)
-    found = {name: _read(container, name, shown, meter) for name in names}
+    found = {name: _read(container, name, meter) for name in names}
     arrays = {}
-    for name, (stored, _, attributes) in found.items():
-        tell = partial(_warn_of, shown, name)
+    for name, each in found.items():
         with concerning(f"array {name!r}"), decoding():
-            if matlab.CLASS in attributes:
-                arrays[name] = Unpacked(matlab.restored(stored, attributes))
-            elif isinstance(stored, Ragged):
-                arrays[name] = packed.unpack_ragged(stored, attributes, tell)
-            else:
-                arrays[name] = packed.unpack(stored, attributes, tell)
-        if matlab.OCTAVE in attributes:
-            tell("is read with its axes in reverse, as Octave stores it", "its .T is Octave's")
-    is_matlab = all(matlab.CLASS in each.attributes for each in found.values())
-    if is_matlab and matlab.agree_on_last_axis_only([each.values for each in arrays.values()]):
-        warn(
-            f"{shown}: in MATLAB's order, these arrays agree only on their last axis, so that is "
-            "taken for the examples, and all axes are in reverse",
-        )
+            arrays[name] = _as_meant(each, raw)
+    are_reversed = all({matlab.CLASS, matlab.OCTAVE} & set(f.attributes) for f in found.values())
+    if are_reversed and matlab.agree_on_last_axis_only([each.values for each in arrays.values()]):
         return {name: Unpacked(each.values.T) for name, each in arrays.items()}
     return arrays
 
 
-def _warn_of(shown: str, name: str, problem: str, remedy: str) -> None:
-    warn(f"{shown}: array {name!r} {problem}", remedy)
+def _as_meant(found: Found, raw: bool) -> Unpacked:
+    stored, attributes, unwritten = found
+    if unwritten and not raw:
+        raise packed.not_applied(f"{unwritten} were never written, and would read as zeros")
+    if matlab.CLASS in attributes:
+        return Unpacked(matlab.restored(stored, attributes))
+    if matlab.OCTAVE in attributes:
+        return Unpacked(stored.T)
+    if raw:
+        return Unpacked(stored)
+    if isinstance(stored, Ragged):
+        return packed.unpack_ragged(stored, attributes)
+    return packed.unpack(stored, attributes)
 
 
-def _read(container: Container, name: str, shown: str, meter: CallMeter) -> Found:
+def _read(container: Container, name: str, meter: CallMeter) -> Found:
     with concerning(f"array {name!r}"), decoding():
         found = container.read(name, meter)
     if found is None:
         raise SchemaError(f"there is no array {name!r}", _choices(container))
-    if found.absent:
-        _warn_of(
-            shown,
-            name,
-            f"lacks {found.absent}, which read as its fill value",
-            "that is right if its writer left them out, but if they were lost, copy it again",
-        )
     return found
 
 

@@ -17,13 +17,17 @@ from mds.interop.kaldi.locations import fetch, is_scp
 from mds.interop.labels import KeyedExamples, Labels, labels_file
 from mds.interop.lines import FLOAT32
 from mds.interop.metering import CallMeter, file_meter
-from mds.interop.paths import expand, warn_of_empty
+from mds.interop.paths import expand
 from mds.storage.io.targets import PathLike
 
 
 @checked
 def read_kaldi(
-    path: PathLike | Iterable[PathLike], *, labels: Labels = None, progress: Progress | None = None
+    path: PathLike | Iterable[PathLike],
+    *,
+    labels: Labels = None,
+    strict: bool = True,
+    progress: Progress | None = None,
 ) -> MultiDataSet:
     """Read the vectors, matrices or alignments of an ark or scp file as the ragged `feats`.
 
@@ -32,12 +36,13 @@ def read_kaldi(
     Args:
         path: A file, a glob, a folder of `*.ark` files, or a list of them.
         labels: As in `read_vectors`; usually the path of `utt2spk`.
+        strict: Refuse a file of labels that seems to have a header.
         progress: Called with the bytes of the files that are read, and their bytes in all.
             An scp file counts, and the files that it points to do not.
     """
     files = expand(path, in_folder="*.ark")
     with file_meter(progress, [labels_file(labels), *files]) as meter:
-        examples, rows = KeyedExamples(labels, files, meter), _Rows()
+        examples, rows = KeyedExamples(labels, files, strict, meter), _Rows()
         for table in files:
             _read_table(table, examples, rows, meter)
     return examples.with_feature("feats", rows.ragged())
@@ -54,8 +59,6 @@ def _read_table(table: Path, examples: KeyedExamples, rows: "_Rows", meter: Call
                 value = fetch(value, table, archive.where()) if is_list else archive.parse(value)
             rows.add(value)
             examples.add(key, table)
-    if is_list is None:
-        warn_of_empty(table)
 
 
 class _Rows:

@@ -17,7 +17,6 @@ from mds.core.errors import (
     import_extra,
     problem_of,
     reword,
-    warn,
     worded,
 )
 from mds.core.field import TimeAxis
@@ -126,11 +125,10 @@ def _scan(scanner: Scanner) -> tuple[_Arrays, list[str]]:
     if head.startswith((*MODES, STREAM_MAGIC), 1) and 0 < head[0] < 1 << len(_DATASET_PARTS):
         return _scan_dataset(scanner)
     if head == b"\0":
-        warn(
-            f"{printable(scanner.file.name)} is one zero byte: either an empty DataSet, "
-            "as it is read here, or all that is left of a file that was cut short"
+        raise FormatError(
+            "it is one zero byte: either an empty DataSet, or all that is left of a longer file",
+            "fetch it again; if it is meant to be empty, use mds.MultiDataSet() in its place",
         )
-        return _scan_dataset(scanner)
     hints = (hint for magic, hint in _OTHER_FILES.items() if head.startswith(magic))
     unknown = "it is of another kind or cut short", "for other data, see `mds import --help`"
     kind, remedy = next(hints, unknown)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, Unpack, overload
 
 from mds.core.arguments import Names, checked, listed
 from mds.core.errors import SchemaError
+from mds.core.merge.attrs import DropAttrs
 from mds.core.progress import Progress
 from mds.core.sources.base import Source
 from mds.core.sources.converted import Converted
@@ -73,7 +74,7 @@ def from_table(
     destination = optional_destination(out, format, compression, block_bytes, sync, storage_options)
     meter = CallMeter(progress)
     with meter, closing(objects.batches(table, choices, _scratch(destination), meter)) as batches:
-        return _collected(batches, choices, destination, limits)
+        return _collected(batches, Converter(choices), destination, limits)
 
 
 @overload
@@ -91,6 +92,7 @@ def read_table(
     classes: Names = (),
     ragged: Names = (),
     metadata: Names = (),
+    drop_attrs: DropAttrs = False,
     out: PathLike | None = None,
     format: FormatName = None,
     compression: Compression = None,
@@ -105,12 +107,14 @@ def read_table(
     Args:
         paths: A path, a URL, a glob, a folder or a binary file object; or a list of them.
         fields: Read only these columns, and those that the other arguments name.
+        drop_attrs: As in `open`, for files that `write_parquet` wrote.
         progress: Called with the bytes of the files that are read, and their bytes in all. JSON
             Lines count twice: once as they are parsed, and once as they are converted.
     """
     choices = _choices(labels, classes, ragged, metadata, fields)
     destination = optional_destination(out, format, compression, block_bytes, sync, storage_options)
-    found = files.find(to_location(name, storage_options) for name in one_or_more(paths))
+    locations = [to_location(name, storage_options) for name in one_or_more(paths)]
+    found = files.find(locations, destination.location if destination else None)
     with CallMeter(progress) as meter, ExitStack() as opened:
         for each in found:
             opened.callback(each.file.close)
@@ -123,7 +127,8 @@ def read_table(
             from mds.interop.tables import arrow_files
 
             batches = arrow_files.batches(found, choices, meter)
-        result = _collected(opened.enter_context(closing(batches)), choices, destination, limits)
+        opened.enter_context(closing(batches))
+        result = _collected(batches, Converter(choices, drop_attrs), destination, limits)
     files.warn_of_partitions(found, choices.seen)
     return result
 
@@ -144,11 +149,10 @@ def _scratch(destination: Destination | None) -> str | None:
 
 def _collected(
     batches: Iterator[Batch],
-    choices: Choices,
+    converter: Converter,
     destination: Destination | None,
     limits: Limits | None,
 ) -> MultiDataSet | LazyDataSet:
-    converter = Converter(choices)
     parts = _gathered(map(converter.convert, batches))
     if destination is None:
         kept, size = [], 0
@@ -157,11 +161,11 @@ def _collected(
             kept.append(part)
         whole = materialize(merged(kept))
         del kept
-        whole = Memory(converter.with_classes(whole.schema), whole.length, whole.table)
+        whole = Memory(converter.completed(whole.schema), whole.length, whole.table)
         in_order = Converted(whole, converter.with_sorted_classes(whole.schema))
         return in_memory(read(in_order, range(whole.length)))
-    recoded = converter.with_sorted_classes if choices.classes else None
-    destination.save_parts(parts, converter.with_classes, recoded)
+    recoded = converter.with_sorted_classes if converter.choices.classes else None
+    destination.save_parts(parts, converter.completed, recoded)
     return api.open_location(destination.location, limits)
 
 

@@ -38,10 +38,15 @@ class Reader:
     ) -> None:
         self._schema, self._choices, self._file = schema, choices, file
         metadata, self.known = schema.metadata or {}, Schema()
-        self._index = PandasIndex(schema.names, metadata, length, file)
+        self._index = PandasIndex(schema.names, metadata, length)
         self._dictionaries: dict[Path, tuple[Any, Leaf]] = {}
         with concerning(file):
             require_distinct(schema.names)
+            for name in (name for name in self._index.lost if choices.reads((name,))):
+                raise SchemaError(
+                    f"pandas kept the index {name!r} as a range, which may not fit these rows",
+                    "call reset_index() on the DataFrame first, with drop=True to leave it out",
+                )
         self.features = HubFeatures.of_schema(metadata)
         if mapping.SCHEMA_KEY in metadata:
             with concerning(f"{file}: the mds schema in its metadata"):

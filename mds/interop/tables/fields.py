@@ -11,6 +11,7 @@ from mds.arrow import mapping
 from mds.core import messagepack, ragged
 from mds.core.errors import SchemaError, concerning
 from mds.core.field import column_of, pad_bytes
+from mds.core.merge.attrs import DropAttrs, UnitedAttrs
 from mds.core.schema import METADATA, FieldSchema, Schema
 from mds.core.sources.base import Table
 from mds.core.sources.memory import Memory
@@ -24,8 +25,8 @@ from mds.interop.tables.plain_values import is_masked_value
 
 
 class Converter:
-    def __init__(self, choices: Choices) -> None:
-        self._choices = choices
+    def __init__(self, choices: Choices, drop_attrs: DropAttrs = False) -> None:
+        self.choices, self._attrs = choices, UnitedAttrs(drop_attrs)
         self._classes = defaultdict[str, ClassCodes](ClassCodes)
         self._models: dict[str, Typed] | None = None
 
@@ -34,11 +35,12 @@ class Converter:
             self._models = uniting.models(map(self._no_rows, batch.siblings))
         part = blaming(lambda rows: self._part(batch, rows), batch.length, batch.place, batch.file)
         part.name = batch.file
+        self._attrs = self._attrs.united_with({batch.known.encoded_attrs: batch.file})
         return part
 
-    def with_classes(self, schema: Schema) -> Schema:
-        """The schema of all parts, with the names of their codes."""
-        return self._changed(schema, ClassCodes.named)
+    def completed(self, schema: Schema) -> Schema:
+        """The schema of all parts, with their attrs and the names of their codes."""
+        return replace(self._changed(schema, ClassCodes.named), encoded_attrs=self._attrs.encoded())
 
     def with_sorted_classes(self, schema: Schema) -> Schema:
         return self._changed(schema, ClassCodes.in_order)
@@ -52,11 +54,11 @@ class Converter:
 
     def _part(self, batch: Batch, rows: range) -> Memory:
         leaves, metadata = batch.read(rows)
-        self._choices.require_seen()
+        self.choices.require_seen()
         columns, fields, table = known_fields.typed(leaves, batch.known), [], Table()
         encoded = columns.pop(mapping.METADATA_COLUMN, None)
         metadata = {
-            name: metadata.get(name) or [None] * len(rows) for name in self._choices.metadata
+            name: metadata.get(name) or [None] * len(rows) for name in self.choices.metadata
         }
         if encoded or metadata:
             table[METADATA] = _metadata(encoded.leaf if encoded else None, metadata, len(rows))
@@ -69,7 +71,7 @@ class Converter:
             fields.append(field)
             table |= {field.values_key: values} | ({} if mask is None else {field.mask_key: mask})
         fields.sort(key=lambda field: field.role)
-        schema = Schema(tuple(fields), METADATA in table, batch.known.encoded_attrs)
+        schema = Schema(tuple(fields), METADATA in table)
         return Memory(schema, len(rows), table)
 
     def _no_rows(self, batch: Batch) -> tuple[str, dict[str, Typed]]:
@@ -83,21 +85,21 @@ class Converter:
         changed = {}
         for name, (leaf, known, own_mask) in columns.items():
             with concerning(f"column {name!r}"):
-                if is_among(leaf.path, self._choices.ragged) and not leaf.levels:
+                if is_among(leaf.path, self.choices.ragged) and not leaf.levels:
                     if own_mask:
                         raise SchemaError(
                             "ragged names it, but it is dense with a mask", "leave it out"
                         )
                     leaf = leaf.with_ragged_rows(rows)
                     known = known and replace(known, mask=None, time_axis=None)
-                if is_among(leaf.path, self._choices.classes) and leaf.classes is None:
+                if is_among(leaf.path, self.choices.classes) and leaf.classes is None:
                     self._classes[name].has_order = False
                     leaf, known = leaf.as_classes(), known and replace(known, pad_bytes=None)
             changed[name] = Typed(leaf, known, own_mask)
         return changed
 
     def _field(self, name: str, column: Typed, rows: int) -> tuple[FieldSchema, Any, Any]:
-        (leaf, known, own_mask), choices = column, self._choices
+        (leaf, known, own_mask), choices = column, self.choices
         field = known or FieldSchema(name, "feature", *leaf.column)
         field = replace(
             field,

@@ -12,7 +12,7 @@ from mds.interop.paths import LOAD_NPY, OPEN_IT
 from mds.storage.io import atomic, globs
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile
-from mds.storage.open import NO_MATCH, matches_of
+from mds.storage.io.searches import Search
 
 _BINARY_SUFFIXES = "parquet|pq|arrows?|feather|ipc"
 _IN_FOLDER = re.compile(rf"[^._].*\.({_BINARY_SUFFIXES}|(jsonl|ndjson)(\.gz|\.xz)?)", re.I)
@@ -50,8 +50,8 @@ class TableFile(NamedTuple):
         return io.BufferedReader(_Stream(self.file), _BUFFER_BYTES)
 
 
-def find(locations: Iterable[Location]) -> list[TableFile]:
-    files = [_table_file(each) for location in locations for each in _expand(location)]
+def find(locations: Iterable[Location], output: Location | None) -> list[TableFile]:
+    files = [_table_file(each) for location in locations for each in _expand(location, output)]
     for one in files:
         if (one.format == "json") != (files[0].format == "json"):
             raise SchemaError(
@@ -61,15 +61,17 @@ def find(locations: Iterable[Location]) -> list[TableFile]:
     return files
 
 
-def _expand(location: Location) -> list[Location]:
+def _expand(location: Location, output: Location | None) -> list[Location]:
     if globs.is_pattern(location.path) and not location.exists():
-        found = [each for each in matches_of(location) if not _is_folder(each)]
+        if output:
+            Search(location).refuse_as_source(output)
+        found = [each for each in location.matches() if not _is_folder(each)]
         found = [
             each
             for each in found
             if not atomic.is_temporary(each.base_name) and each.base_name[0] != "_"
         ]
-        problem = NO_MATCH
+        missing = globs.no_match(location.name)
     elif _is_folder(location):
         names = location.entries()
         names = list(filter(_IN_FOLDER.fullmatch, names)) or list(
@@ -77,10 +79,11 @@ def _expand(location: Location) -> list[Location]:
         )
         found = list(map(location.child, names))
         problem = "No Parquet, Arrow or JSON Lines file in the folder (`**/*.parquet` looks deeper)"
+        missing = FileNotFoundError(errno.ENOENT, problem, location.name)
     else:
         return [location]
     if not found:
-        raise FileNotFoundError(errno.ENOENT, problem, location.name)
+        raise missing
     return sorted(found, key=lambda each: natural_order(each.name))
 
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from mds.core.errors import FormatError, warn, worded
-from mds.interop.lines import lines_of
+from mds.core.errors import FormatError, worded
+from mds.interop.lines import lines_of, parse_float
 from mds.interop.metering import CallMeter
 from mds.interop.streams import metered, unpacked
 from mds.interop.tables.batches import BATCH_BYTES, BATCH_ROWS
@@ -25,6 +25,16 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _decode = json.JSONDecoder(object_pairs_hook=_object).decode
+_decode_checking_floats = json.JSONDecoder(
+    object_pairs_hook=_object, parse_float=parse_float
+).decode
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789E", b"000000000e")
+
+
+def _may_overflow(text: str) -> bool:
+    """A quick test, as checking each float is slow. One past 1e308 has a long part."""
+    pattern = text.encode().translate(_DIGITS_AS_ZERO, b"+")
+    return b"0e000" in pattern or b"0" * 200 in pattern
 
 
 def groups(files: list[TableFile], meter: CallMeter) -> Generator[Rows, None, None]:
@@ -48,8 +58,6 @@ def _groups(file: TableFile, meter: CallMeter) -> Iterator[Rows]:
                 dicts, numbers, size = [], [], 0
     if dicts:
         yield Rows(dicts, numbers, "line", name)
-    if is_first:
-        warn(f"{name} holds no rows; if it should, the job that wrote it failed")
 
 
 def _in_python(table: str, rest: str = "") -> str:
@@ -73,7 +81,7 @@ def _row(line: str, is_first: bool) -> dict[str, Any]:
             "it looks like CSV, not JSON Lines", _in_python(f"pandas.read_csv(path{option})")
         )
     try:
-        row = _decode(text)
+        row = (_decode_checking_floats if _may_overflow(text) else _decode)(text)
     except FormatError:
         raise
     except (ValueError, RecursionError) as error:

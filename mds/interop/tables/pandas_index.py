@@ -4,20 +4,20 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 
-from mds.core.errors import warn
-
 
 class PandasIndex:
     """An index with a name is data. Any other only numbers the rows."""
 
     def __init__(
-        self, columns: Sequence[str], metadata: Mapping[bytes, bytes], length: int | None, file: str
+        self, columns: Sequence[str], metadata: Mapping[bytes, bytes], length: int | None
     ) -> None:
         levels = json.loads(metadata.get(b"pandas", "{}")).get("index_columns", ())
         stored = (level for level in levels if isinstance(level, str))
         self.unnamed = {name for name in stored if re.fullmatch(r"__index_level_\d+__", name)}
         self.ranges: dict[str, range] = {}
         """Evenly spaced integers are not stored as a column."""
+        self.lost: list[str] = []
+        """Such ranges that are not known to fit the rows, as in a slice of the table."""
         for level in levels:
             if (
                 isinstance(level, dict)
@@ -28,7 +28,4 @@ class PandasIndex:
                 if len(numbers) == length:
                     self.ranges[str(level["name"])] = numbers
                 else:
-                    warn(
-                        f"{file}: the index {level['name']!r} is left out, as it is no column",
-                        "call reset_index() on the DataFrame first",
-                    )
+                    self.lost.append(str(level["name"]))

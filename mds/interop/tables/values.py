@@ -15,6 +15,7 @@ from mds.core.dtypes import (
     DType,
     cast_exactly,
     of_any_width,
+    refuse_integers_beside_floats,
 )
 from mds.core.errors import LimitError, SchemaError, concerning
 from mds.core.messagepack import checked_text
@@ -91,6 +92,7 @@ class ValueType:
         if self._form is np.ndarray:
             self._observe_shapes({array.shape[self._is_ragged :] for array in values})
             self._dtypes |= {of_any_width(array.dtype) for array in values}
+            refuse_integers_beside_floats(self._dtypes)
         elif self._form is object:
             self._dtypes |= {DTYPES[each] for each in types & DTYPES.keys()}
             if types - DTYPES.keys():

@@ -103,9 +103,13 @@ class Pooled(Quotas):
             batches.append(order[:0] if self.last == "fill" else batches[number])
         table = np.arange(count).reshape(-1, world_size)
         if random is None:
-            table = table[np.argsort([batches[first].min() for first in table[:, 0]])]
+            table = table[
+                np.argsort([batches[first].min() for first in table[:, 0]], kind="stable")
+            ]
         else:
-            table = np.take_along_axis(table, random.random_sample(table.shape).argsort(axis=1), 1)
+            table = np.take_along_axis(
+                table, random.random_sample(table.shape).argsort(axis=1, kind="stable"), 1
+            )
             table = table[random.permutation(len(table))]
         return [batches[number] for number in table.ravel().tolist()]
 

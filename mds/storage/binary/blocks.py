@@ -29,7 +29,7 @@ class FileBlockReader(BlockReader):
     def __init__(self, file: ByteFile, file_index: FileIndex, session: Session) -> None:
         super().__init__(file_index.index, session, file.access)
         self._file, self.file_index = file, file_index
-        self._offsets = file_index.block_offsets
+        self._offsets, self._overwrites = file_index.block_offsets, 0
 
     def fetch(self, blocks: Ints) -> Sequence[Bytes]:
         starts = self._offsets[blocks]
@@ -78,6 +78,12 @@ class FileBlockReader(BlockReader):
 
     def check_unchanged(self) -> None:
         self._file.check_unchanged()
+
+    def check_rewritten(self) -> None:
+        count = self._file.count_overwrites()
+        if count != self._overwrites and (mapped := self.map()):
+            mapped.attached.clear()  # Each block is checked again at its next read.
+        self._overwrites = count
 
     def describe(self, block: int) -> str:
         return f"the block at byte {self._offsets[block]:,}"

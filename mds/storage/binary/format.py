@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from itertools import chain
 
 from mds.core.errors import concerning
-from mds.core.merge.attrs import UnitedAttrs
 from mds.core.merge.schema import resolve
 from mds.core.progress import Meter
 from mds.core.schema import Schema
@@ -68,13 +66,12 @@ class BinaryFormat(SavedFormat):
         encoding: Encoding,
         completed: Callable[[Schema], Schema],
     ) -> None:
-        """Write the merge of sources as they come. They must have no classes yet."""
+        """Write the merge of sources as they come. They must have no classes or attrs yet."""
         first = next(parts := iter(parts))
         encoder = begin_file(sink, encoding, schema := first.schema)
-        attrs, name = UnitedAttrs(), first.name or "the first rows"
+        name = first.name or "the first rows"
         for part in chain([first], parts):
             schema = resolve({schema: name, part.schema: part.name or "later rows"})
             check_writable(schema)
-            attrs = attrs.united_with(part.schema.encoded_attrs)
             encoder.add_source(part, Meter())
-        encoder.finish(completed(replace(schema, encoded_attrs=attrs.encoded())))
+        encoder.finish(completed(schema))

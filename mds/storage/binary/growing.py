@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mds.core import messagepack
 from mds.core.dtypes import is_unicode
 from mds.core.errors import SchemaError
-from mds.core.merge.attrs import UnitedAttrs, changed_attrs
+from mds.core.merge.attrs import DropAttrs, UnitedAttrs, changed_attrs
 from mds.core.merge.convert import becomes_text
 from mds.core.merge.itemless import resolve_leniently
 from mds.core.merge.schema import fits
@@ -71,7 +71,7 @@ class _State(NamedTuple):
     """Attrs that the caller set, which override those of the batches. None removes a key."""
 
     def united_attrs(self) -> dict[str, Any]:
-        return dict(messagepack.decode(self.attrs.encoded())) if self.rows else self.schema.attrs
+        return self.attrs.kept if self.rows else self.schema.attrs | self.attrs.kept
 
 
 class GrowingFile:
@@ -81,24 +81,30 @@ class GrowingFile:
     the next step writes over whatever the broken one left past it.
     """
 
-    def __init__(self, path: str, encoding: Encoding, *, replace: bool, sync: bool) -> None:
-        self._path, self._encoding = path, encoding
+    def __init__(
+        self,
+        path: str,
+        encoding: Encoding,
+        *,
+        replace: bool,
+        sync: bool,
+        drop_attrs: DropAttrs = False,
+    ) -> None:
+        self._path, self._encoding, self._drop_attrs = path, encoding, drop_attrs
         codecs.prepare(encoding.codec)
         self._file = Appender(path, replace=replace, sync=sync)
 
     def open(self) -> None:
         schema, trailer = self._file.open(), self._file.published
         rows = trailer.rows if trailer else 0
-        attrs = UnitedAttrs([schema.encoded_attrs] if rows else [])
+        # With no rows and no fields, the attrs can only have been set, so a first batch keeps them.
+        stored = {schema.encoded_attrs: self._path} if rows or not schema.fields else {}
+        attrs = UnitedAttrs(self._drop_attrs).united_with(stored)
         encoder = self._file.encoder_after(trailer, self._encoding)
         state = _State(
             schema, rows, attrs, trailer, encoder, encoder.mark(), _Waiting([]), trailer is None
         )
-        # With no rows and no fields, the attrs can only have been set, so a first batch keeps them.
-        set_attrs = {} if rows or schema.fields else schema.attrs
-        self._state = state._replace(
-            has_itemless_parts=self._file.has_itemless_parts(), set_attrs=set_attrs
-        )
+        self._state = state._replace(has_itemless_parts=self._file.has_itemless_parts())
 
     def close(self) -> None:
         self._file.close()
@@ -125,7 +131,7 @@ class GrowingFile:
             schema, own, attrs = state.schema, state.last_batch, state.attrs
         else:
             schema, own = self._resolved(source), source.schema
-            attrs = state.attrs.united_with(own.encoded_attrs)
+            attrs = state.attrs.united_with({own.encoded_attrs: "the batch"}, state.set_attrs)
             size += _schema_bytes(own)
         never_text = _never_text(source)
         for name in never_text:

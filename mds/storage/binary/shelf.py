@@ -69,6 +69,9 @@ class _FilesSideBySide(ByteFile):
     def map(self) -> Map | None:
         return self.mapped
 
+    def count_overwrites(self) -> int:
+        return sum(each.count_overwrites() for each in self.files)
+
 
 class Shelf(Stored):
     """The files' parts end to end. `schema` must be one that every file fits."""

@@ -24,15 +24,24 @@ _NEW_FOLDER, _OLD_FOLDER = ".new", ".old"
 # A temporary name keeps this much of the target's, to stay within 255 bytes of UTF-8.
 _KEPT_CHARACTERS = 48
 _WAITS_FOR_READERS = (0.01, 0.05, 0.2, 0.5, 1, 0)
-_STAGED_FILE = re.compile(r"[0-9a-f]{12}-(?P<host>[0-9a-f]{8})-(?P<process>[0-9]{1,9})")
+_PROCESS_TAG = re.compile(r"[0-9a-f]{12}-(?P<host>[0-9a-f]{8})-(?P<process>[0-9]{1,9})")
 
 
 def random_name() -> str:
     return os.urandom(6).hex()
 
 
-def _staged_name() -> str:
+def process_tag() -> str:
+    """A random name that also tells which process made it."""
     return f"{random_name()}-{_host()}-{os.getpid()}"
+
+
+def has_ended(tag: str) -> bool:
+    """Whether the process of a `process_tag` ran on this machine, and no longer does."""
+    found = _PROCESS_TAG.fullmatch(tag)
+    if found is None or found["host"] != _host():
+        return False
+    return not syscalls.is_running(int(found["process"]))
 
 
 def _host() -> str:
@@ -120,7 +129,7 @@ class NewFile:
         self.target, self._sync, self._process = os.path.realpath(target), sync, os.getpid()
         self._parent, self._name = os.path.split(self.target)
         self._staging = os.path.join(self._parent, staging_name(self._name))
-        self.path = os.path.join(self._staging, _staged_name())
+        self.path = os.path.join(self._staging, process_tag())
         self._descriptor: Descriptor | None = None
 
     def open(self) -> Descriptor:
@@ -128,7 +137,7 @@ class NewFile:
         while True:
             with suppress(FileNotFoundError):  # A rival save took the folder away. Try again.
                 self._prepare_staging()
-                self.path = os.path.join(self._staging, _staged_name())
+                self.path = os.path.join(self._staging, process_tag())
                 self._descriptor = descriptor = syscalls.create(self.path)
                 is_ours = syscalls.try_lock(descriptor) != Locking.HELD_ELSEWHERE
                 if is_ours and os.path.exists(self.path):
@@ -207,14 +216,13 @@ def _is_own_folder(path: str) -> bool:
 
 
 def _remove_if_abandoned(staging: str, name: str) -> None:
-    if not (found := _STAGED_FILE.fullmatch(name)):
+    if not _PROCESS_TAG.fullmatch(name):
         return
     path = os.path.join(staging, name)
     with suppress(OSError), syscalls.open_to_update(path) as descriptor:
         outcome = syscalls.try_lock(descriptor)
         if outcome == Locking.UNSUPPORTED:  # Then ask whether its process still runs.
-            is_local = found["host"] == _host()
-            is_abandoned = is_local and not syscalls.is_running(int(found["process"]))
+            is_abandoned = has_ended(name)
         else:
             is_abandoned = outcome == Locking.TAKEN
         if is_abandoned:

@@ -1,26 +1,48 @@
 """Patterns in paths."""
 
+import errno
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import PurePath
 
 from mds.storage.io import atomic
 
 
 def is_pattern(name: str) -> bool:
-    return bool(re.search(r"[*?[]", name))
+    """Brackets alone count only as a range, or as `glob.escape` writes them.
+
+    Others are most often a part of the name, and a missing `a[1].mds` must not open `a1.mds`.
+    """
+    return bool(re.search(r"[*?]|\[!?(\w-\w)+\]|\[\[\]", name))
 
 
-def may_be_a_plain_name(pattern: str, matches: list[str]) -> bool:
-    """Whether brackets may have been meant as they are, as in the name of a file that is gone."""
-    # A folder that the pattern shares with its matches exists under that very name.
-    shared = os.path.commonprefix([pattern, *matches])  # noqa: RUF071 (it may be a URL)
-    rest = re.sub(r"\[[*?[]\]", "", pattern[len(os.path.dirname(shared)) :])  # As `glob.escape`.
-    if re.search("[*?]", rest):
-        return bool(re.search(r"\[\w\]", rest))
-    return bool(re.search(r"\[(\w|\d+)\]", rest)) or ("[" in rest and len(matches) == 1)
+def for_glob(segment: str) -> str:
+    """One part of a path, spelled so that `glob` reads its brackets as `is_pattern` does."""
+    return segment if is_pattern(segment) else glob.escape(segment)
+
+
+def no_match(name: str) -> FileNotFoundError:
+    problem = os.strerror(errno.ENOENT)
+    if is_pattern(name):
+        problem = "No such file, and nothing matches it"
+    elif "[" in name:
+        problem += " (brackets are a pattern only as a range, such as [0-3], or beside * or ?)"
+    return FileNotFoundError(errno.ENOENT, problem, name)
+
+
+def would_match(pattern: Sequence[str], path: Sequence[str]) -> bool:
+    """Whether a pattern finds a path, once that exists. Each is given as its parts."""
+    if not (pattern and path):
+        return not (pattern or path)
+    (segment, *rest), (name, *below) = pattern, path
+    is_shown = not name.startswith(".") or segment.startswith(".")
+    if segment == "**":
+        return would_match(rest or ["*"], path) or (is_shown and would_match(pattern, below))
+    fits = name == segment or (is_shown and fnmatchcase(name, for_glob(segment)))
+    return fits and would_match(rest, below)
 
 
 def local_matches(pattern: str) -> set[str]:
@@ -29,6 +51,7 @@ def local_matches(pattern: str) -> set[str]:
     root, *segments = PurePath(pattern).parts
     while len(segments) > 1 and os.path.isdir(os.path.join(root, segments[0])):
         root = os.path.join(root, segments.pop(0))
+    segments = list(map(for_glob, segments))
     if "**" not in segments:
         return set(_expand(root, segments, ()))
     found = _expand(root, segments, (os.path.realpath(root),))

@@ -73,6 +73,13 @@ class ByteFile(ABC):
             if self.size() < end or self.read(end - len(last_bytes), len(last_bytes)) != last_bytes:
                 raise changed(self.name)
 
+    def count_overwrites(self) -> int:
+        """How often its bytes may have changed in place. Raises if it now holds another set.
+
+        Only a map needs this, as other reads go through checksums.
+        """
+        return 0
+
     def cut_short(self, wanted: int) -> CorruptFileError:
         self.check_unchanged()
         return CorruptFileError(
@@ -102,12 +109,12 @@ class LocalFile(ByteFile):
     """The process keeps a bounded number of these open; the rest reopen when they are read."""
 
     access = Access.MAP
-    _is_mappable = True
+    _is_mappable, _overwrites = True, 0
 
     def __init__(self, path: str, name: str | None = None) -> None:
         self._path, self.name = path, name or path
         self._handle: _Handle | None = None
-        self._open()
+        self._seen = os.fstat(self._open().descriptor.fileno())
 
     def _open(self) -> _Handle:
         try:
@@ -166,6 +173,21 @@ class LocalFile(ByteFile):
         handle = self._handle or self._open()
         self.check_unchanged()
         return syscalls.map_at(address, handle.descriptor, self._seal[0])
+
+    def count_overwrites(self) -> int:
+        before, handle = self._seen, self._handle
+        try:
+            now = os.fstat(handle.descriptor.fileno()) if handle else os.stat(self._path)
+        except OSError:
+            now = None
+        # A file that was removed, or replaced by a rename, stays as it is in a map.
+        if now and (handle or os.path.samestat(before, now)):
+            is_touched = now.st_mtime_ns != before.st_mtime_ns
+            if handle or is_touched or now.st_ctime_ns != before.st_ctime_ns:
+                self.check_unchanged()
+            self._overwrites += is_touched and now.st_size == before.st_size  # Not an append.
+            self._seen = now
+        return self._overwrites
 
     def close(self) -> None:
         syscalls.bookkeeping.call(self._drop)

@@ -48,6 +48,9 @@ class BlockReader(ABC):
     @abstractmethod
     def describe(self, block: int) -> str: ...
 
+    def check_rewritten(self) -> None:  # noqa: B027 (only a map is read without checksums)
+        """Raise `SourceChangedError` if another tool has written over the file in place."""
+
     def map(self) -> Map | None:
         return None
 

@@ -13,12 +13,14 @@ from mds.core.ragged import Ragged
 from mds.core.rows import Rows, Steps
 from mds.core.schema import Key, Schema
 from mds.core.sources.base import Access, Source, Table
+from mds.storage.read.session import Session
 
 
 class Opener(ABC):
     """Names one save of a file or store, in a form that pickles."""
 
     __slots__ = ()
+    session: Session
 
     @abstractmethod
     def open(self) -> Source:
@@ -34,6 +36,10 @@ class Deferred(Source):
     def __init__(self, opener: Opener, name: str, schema: Schema, length: int, access: int) -> None:
         self._opener, self._access = opener, int(access)
         self.name, self.schema, self.length, self.access = name, schema, length, Access(access)
+
+    @property
+    def session(self) -> Session:
+        return self._opener.session
 
     @cached
     def _file(self) -> Source:

@@ -1,4 +1,4 @@
-"""What the files of one `open` call share: limits, and a bounded cache of decoded blocks."""
+"""What the files of one `open` call share: limits, its searches, and a cache of decoded blocks."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from mds.core.dtypes import Bytes, Ints
 from mds.core.errors import warn
 from mds.core.pickling import picklable
 from mds.storage.io import syscalls
+from mds.storage.io.searches import Search
 from mds.storage.layout.limits import Limits
 
 # What Python spends on an entry, so that tiny blocks cannot overrun the budget.
@@ -21,6 +22,7 @@ _WATCHED_BYTES, _WASTEFUL_RATIO = 256 << 20, 8
 class Session:
     def __init__(self, limits: Limits | None = None) -> None:
         self.limits = limits or Limits()
+        self.searches: list[Search] = []
         self._blocks: OrderedDict[Hashable, Bytes] = OrderedDict()
         self._size = 0
         self._wanted = self._evicted = 0

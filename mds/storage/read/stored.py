@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Collection, Sequence
+from time import monotonic
 from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
@@ -31,6 +32,8 @@ from mds.storage.read.session import Session
 from mds.storage.read.stored_array import Arrays
 
 _READ_ERRORS = (BlockError, MalformedError, SchemaError, MemoryError)
+# A system call for each read would slow small batches down.
+_CHECK_SECONDS = 0.9
 
 
 class Stored(Source):
@@ -40,6 +43,7 @@ class Stored(Source):
     version: tuple[int, int]
     digest: str
     """Identifies the save that this source reads."""
+    _next_check = 0.0
 
     @abstractmethod
     def open_blocks(self) -> BlockReader: ...
@@ -74,8 +78,16 @@ class Stored(Source):
         _ = self.arrays
 
     @cached
-    def _readers(self) -> ColumnReaders:
+    def _column_readers(self) -> ColumnReaders:
         return ColumnReaders(self.arrays, self.access)
+
+    @property
+    def _readers(self) -> ColumnReaders:
+        """Every read starts here, and so notices a file that was rewritten in place."""
+        if (now := monotonic()) >= self._next_check:
+            self.arrays.block_reader.check_rewritten()
+            self._next_check = now + _CHECK_SECONDS
+        return self._column_readers
 
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
         if not len(rows):

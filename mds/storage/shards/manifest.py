@@ -36,6 +36,8 @@ NAME = "mds-shards.json"
 # Release 1.0 deletes this name when it begins a job, so it never leaves a stale copy.
 SPARE = f".{NAME}.spare.tmp"
 SUBFOLDER = re.compile(r"mds-shards-[0-9a-f]{16}")
+EXAMPLE_SHARD = f"mds-shards-{0:016x}/00000.mds"
+"""The path of a shard in its set, to tell whether a pattern would match it."""
 MAX_SHARDS = 1_000_000
 
 

@@ -1,8 +1,9 @@
 """A shard set as sources, each of which opens and checks its file when it is first read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mds.core.errors import CorruptFileError
+from mds.core.merge.attrs import UnitedAttrs
 from mds.core.pickling import picklable
 from mds.core.schema import Schema
 from mds.storage.binary.reader import BinaryFile
@@ -28,12 +29,23 @@ class MissingShardError(CorruptFileError, FileNotFoundError):
 
 def shards_of(folder: Location, manifest: ShardManifest, session: Session) -> list[Deferred]:
     subfolder, sources = folder.child(manifest.subfolder), list[Deferred]()
+    agreed = _with_agreed_attrs(manifest)
     for shard in manifest.shards:
         schema, is_first = manifest.schemas[shard.schema], not sources
         opener = ShardOpener(subfolder, shard, schema, session, is_first)
         name = f"{subfolder.name}/{shard_name(shard.number)}"
-        sources.append(Deferred(opener, name, schema, shard.rows, folder.access))
+        sources.append(Deferred(opener, name, agreed[shard.schema], shard.rows, folder.access))
     return sources
+
+
+def _with_agreed_attrs(manifest: ShardManifest) -> list[Schema]:
+    """The format lets shards disagree in an attr. The set then does not have it."""
+    schemas = list(manifest.schemas)
+    used = {schemas[shard.schema].encoded_attrs: "" for shard in manifest.shards if shard.rows}
+    if len(used) < 2:
+        return schemas
+    attrs = UnitedAttrs(drop=True).united_with(used).encoded()
+    return [replace(schema, encoded_attrs=attrs) for schema in schemas]
 
 
 @picklable

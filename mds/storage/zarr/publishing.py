@@ -15,21 +15,22 @@ from mds.storage.io.local import LocalLocation, naming_os_errors
 from mds.storage.io.locations import Location
 from mds.storage.io.remote.location import RemoteLocation
 from mds.storage.layout.schema_json import VERSIONS
+from mds.storage.zarr.lease import Lease, is_marker
 from mds.storage.zarr.manifest import ROOT, Root
 
 _HARMLESS = {ROOT, ".DS_Store"}
 
 
-WriteArrays: TypeAlias = Callable[[Location], Root]
+WriteArrays: TypeAlias = Callable[[Location, Callable[[], None]], Root]
+"""Writes into a folder, and calls the function before each file."""
 
 
 def staged(location: Location, write: WriteArrays, sync: bool) -> AbstractContextManager[None]:
     """Write the arrays on entry, and the root that shows them only if the block ends well."""
-    old = _replaceable_root(location)
-    if not isinstance(location, RemoteLocation):
-        return _staged_locally(location, write, sync)
-    is_first = old is None or old.manifest is None
-    return _staged_first(location, write) if is_first else _staged_over(location, write)
+    if isinstance(location, RemoteLocation):
+        return _staged_remotely(location, write)
+    _replaceable_root(location)
+    return _staged_locally(location, write, sync)
 
 
 @contextmanager
@@ -37,7 +38,7 @@ def _staged_locally(location: Location, write: WriteArrays, sync: bool) -> Itera
     location.child(ROOT).require_writable()
     with naming_os_errors(location.name), atomic.new_folder(location.name, sync) as temporary:
         folder = LocalLocation(temporary)
-        folder.child(ROOT).put([write(folder).encode()], sync)
+        folder.child(ROOT).put([write(folder, lambda: None).encode()], sync)
         yield
         _replaceable_root(location)  # The writing may have taken hours.
 
@@ -51,6 +52,7 @@ def _replaceable_root(location: Location) -> Root | None:
     if isinstance(location, RemoteLocation) and entries:
         # Some stores go on listing a folder after its last object is deleted.
         entries = list({name.partition("/")[0] for name in location.files()})
+        entries = [name for name in entries if not is_marker(name)]
     if not entries:
         return None
     (data,) = location.read_children([ROOT])
@@ -79,40 +81,63 @@ def _occupied(location: Location, reason: str) -> OccupiedError:
 
 
 @contextmanager
-def _staged_first(location: RemoteLocation, write: WriteArrays) -> Iterator[None]:
-    # The marker lets a second try tell our leftovers from somebody's data.
-    _put_root(location, Root(VERSIONS[0]))
-    _clear(location, keep=ROOT)
-    root = replace(write(location), save=os.urandom(8).hex())
-    yield
-    _put_root(location, root)
+def _staged_remotely(location: RemoteLocation, write: WriteArrays) -> Iterator[None]:
+    if location.is_file():
+        raise _occupied(location, "it is a file")
+    lease = Lease(location)
+    try:
+        lease.acquire()
+        old = _replaceable_root(location)
+        is_first = old is None or old.manifest is None
+        with (_staged_first if is_first else _staged_over)(location, write, lease):
+            yield
+        lease.release()
+    except BaseException:
+        lease.release()
+        raise
 
 
 @contextmanager
-def _staged_over(location: RemoteLocation, write: WriteArrays) -> Iterator[None]:
+def _staged_first(location: RemoteLocation, write: WriteArrays, lease: Lease) -> Iterator[None]:
+    # A root with no manifest lets a second try tell our leftovers from somebody's data.
+    _put_root(location, Root(VERSIONS[0]), lease)
+    _clear(location, ROOT, lease)
+    root = replace(write(location, lease.check), save=os.urandom(8).hex())
+    yield
+    _put_root(location, root, lease)
+
+
+@contextmanager
+def _staged_over(location: RemoteLocation, write: WriteArrays, lease: Lease) -> Iterator[None]:
     """Object stores cannot swap folders, but they replace one object atomically: the root."""
     staged = atomic.temporary_name("staged", atomic.random_name())
     stage = location.child(staged)
+
+    def copy(name: str) -> None:
+        lease.check()
+        stage.child(name).copy_to(location.child(name))
+
     try:
-        root = replace(write(stage), save=os.urandom(8).hex())
+        root = replace(write(stage, lease.check), save=os.urandom(8).hex())
         yield
     except BaseException:
         with suppress(OSError):
             stage.remove()
         raise
-    _put_root(location, replace(root, staged=staged))
-    _clear(location, keep=staged)
-    run_all(
-        lambda name: stage.child(name).copy_to(location.child(name)), stage.files(), NETWORK_THREADS
-    )
-    _put_root(location, root)
+    _put_root(location, replace(root, staged=staged), lease)
+    _clear(location, staged, lease)
+    run_all(copy, stage.files(), NETWORK_THREADS)
+    _put_root(location, root, lease)
     stage.remove()
 
 
-def _put_root(location: RemoteLocation, root: Root) -> None:
+def _put_root(location: RemoteLocation, root: Root, lease: Lease) -> None:
+    lease.check()
     location.child(ROOT).put([root.encode()], sync=True)
 
 
-def _clear(location: RemoteLocation, keep: str) -> None:
-    for name in set(location.entries()) - {ROOT, keep}:
-        location.child(name).remove()
+def _clear(location: RemoteLocation, kept: str, lease: Lease) -> None:
+    for name in set(location.entries()) - {ROOT, kept}:
+        if not is_marker(name):
+            lease.check()
+            location.child(name).remove()

@@ -1,6 +1,6 @@
 """Writing a source's arrays into a new folder."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -11,6 +11,7 @@ from mds.core.progress import Meter
 from mds.core.sources.base import Access, Source
 from mds.core.threads import CPU_THREADS, NETWORK_THREADS, ordered_map
 from mds.storage.io.locations import Location
+from mds.storage.io.syscalls import Buffer
 from mds.storage.layout import codecs
 from mds.storage.layout.checksums import hex_checksum
 from mds.storage.layout.codecs import Codec
@@ -36,12 +37,20 @@ from mds.storage.zarr.manifest import (
 CHUNK_BYTES = 1 << 20
 
 
-def write_arrays(source: Source, options: WriteOptions, folder: Location) -> Root:
-    """Write everything but the root document, which is returned."""
+def write_arrays(
+    source: Source, options: WriteOptions, folder: Location, check: Callable[[], None]
+) -> Root:
+    """Write everything but the root document, which is returned. `check` may stop any write."""
     compression, _, sync, meter, _ = options
     schema, codec = source.schema, CODECS[compression]
+
+    def put(path: str, pieces: Sequence[Buffer]) -> None:
+        check()
+        folder.child(path).put(pieces, sync)
+
+    threads = NETWORK_THREADS if sync or folder.access == Access.NETWORK else CPU_THREADS
     entries = [
-        _write_array(run, source, folder, codec, sync, meter)
+        _write_array(run, source, put, codec, threads, meter)
         for key in schema.columns
         for run in serialize(source, key)
     ]
@@ -50,12 +59,17 @@ def write_arrays(source: Source, options: WriteOptions, folder: Location) -> Roo
     encoded = root.encode()
     sizes = (np.frombuffer(entry.chunks, CHUNK)["size"].sum(dtype=int) for entry in entries)
     if entries and len(encoded) + sum(sizes) >= SPARE_FROM_BYTES:
-        folder.child(f"{entries[0].path}/{SPARE}").put([encoded], sync)
+        put(f"{entries[0].path}/{SPARE}", [encoded])
     return root
 
 
 def _write_array(
-    run: Run, source: Source, folder: Location, codec: Codec, sync: bool, meter: Meter
+    run: Run,
+    source: Source,
+    put: Callable[[str, Sequence[Buffer]], None],
+    codec: Codec,
+    threads: int,
+    meter: Meter,
 ) -> ArrayEntry:
     schema, key, path = source.schema, run.array.key, array_path(source.schema, run.array)
     if as_text := text.text_column(schema, run.array):
@@ -69,20 +83,18 @@ def _write_array(
         chunks = _chunks(run, chunking.chunk_bytes)
     is_by_example = not (schema.column(key) if as_text else schema.columns[key]).depth
     document = _array_document(chunking, count, is_by_example, codec)
-    folder.child(f"{chunking.path}/{ROOT}").put([document], sync)
+    put(f"{chunking.path}/{ROOT}", [document])
 
     def write(numbered: tuple[int, Bytes]) -> tuple[bytes, int]:
         number, data = numbered
         pieces = _encode(run.frozen(data), len(data) if as_text else chunking.chunk_bytes, codec)
-        folder.child(chunking.chunk_path(number)).put(pieces, sync)
+        put(chunking.chunk_path(number), pieces)
         digest = xxhash.xxh3_64()
         for piece in pieces:
             digest.update(piece)
         return np.array((digest.intdigest(), sum(map(len, pieces))), CHUNK).tobytes(), len(data)
 
     records, sizes = bytearray(), []
-    waits = sync or folder.access == Access.NETWORK
-    threads = NETWORK_THREADS if waits else CPU_THREADS
     for record, size in ordered_map(write, enumerate(chunks), threads):
         records += record
         sizes.append(size - text.framed_bytes(chunking.strings, 0) if as_text else size)

@@ -2,15 +2,15 @@
 
 import errno
 import os
-import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
 from mds.core.errors import MdsError, RefusedError, TransferError, import_extra, worded
 from mds.core.locks import Lock
 from mds.storage.io.remote import web
+from mds.storage.io.remote.secrets import secrets_in
 from mds.storage.io.remote.urls import Url, without_secrets
 
 R = TypeVar("R")
@@ -19,7 +19,6 @@ R = TypeVar("R")
 MISSING = (FileNotFoundError, NotADirectoryError, KeyError)
 
 _OPTIONS = "storage_options", "--storage-option"
-_SECRET_OPTION = re.compile("key|secret|token|pass|auth|cred|sas|sig|conn|cookie", re.IGNORECASE)
 # Other drivers that are not asynchronous may share one socket or file between their calls.
 _THREAD_SAFE = {"memory", "file", "hf"}
 
@@ -91,7 +90,7 @@ class Connection:
         if isinstance(error, IsADirectoryError):
             return IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
         said, status = without_secrets(str(error)), _status(error)
-        for secret in [self._url.query[1:], *_secrets_in(self._options)]:
+        for secret in [self._url.query[1:], *secrets_in(self._options)]:
             said = said.replace(secret, "***") if secret else said
         # gcsfs tells a 403 only by this word.
         if isinstance(error, PermissionError) or status in (401, 403) or said[:10] == "Forbidden:":
@@ -120,11 +119,3 @@ def _status(error: Exception) -> object:
     holders = error, getattr(error, "response", None)
     found = (getattr(each, name, None) for each in holders for name in ("status", "status_code"))
     return next(filter(None, found), None) or vars(error).get("code")
-
-
-def _secrets_in(value: object, is_secret: bool = False) -> Iterator[str]:
-    if isinstance(value, Mapping):
-        for name, each in value.items():
-            yield from _secrets_in(each, is_secret or bool(_SECRET_OPTION.search(str(name))))
-    elif is_secret and isinstance(value, str):
-        yield value

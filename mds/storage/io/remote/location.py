@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, SupportsIndex, TypeVar
 
 from xxhash import xxh3_64_hexdigest
 
 from mds.core.errors import SchemaError
-from mds.core.pickling import picklable
+from mds.core.pickling import _restore, picklable
 from mds.core.sources.base import Access
 from mds.core.threads import NETWORK_THREADS, ordered_map, run_all
-from mds.storage.io.globs import is_pattern
+from mds.storage.io.globs import for_glob, is_pattern
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile, LocalFile
-from mds.storage.io.remote import web
+from mds.storage.io.remote import secrets, web
 from mds.storage.io.remote.connection import MISSING, Connection, is_asynchronous, protocols_of
 from mds.storage.io.remote.disk_cache import DiskCache, split_off_cache
 from mds.storage.io.remote.readers import DriverFile, RemoteFile, WebFile
@@ -62,6 +62,13 @@ class RemoteLocation(Location):
         self._url = Url.parse(text)
         self.name, self._connection = str(self._url), Connection(self._url, options)
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        text, options = self._text, self._options
+        if not secrets.is_pickled_for_a_worker():
+            text, options = self.name, secrets.public_options(options)
+        arguments = {"text": text, "options": options, "cache": self._cache}
+        return _restore, (type(self).__name__, arguments | {"version": self._version})
+
     def _at(self, url: Url, version: str | None) -> Self:
         location = type(self)(url.in_full, self._options, self._cache, version)
         location._connection = self._connection
@@ -102,6 +109,11 @@ class RemoteLocation(Location):
             return True
         return False
 
+    def is_file(self) -> bool:
+        with suppress(FileNotFoundError):
+            return self._call_afresh(lambda driver, path: bool(driver.info(path)["type"] == "file"))
+        return False
+
     def entries(self) -> list[str]:
         def names(driver: Any, path: str) -> list[str]:
             listed = driver.ls(path, detail=True)
@@ -126,7 +138,7 @@ class RemoteLocation(Location):
 
         def below_root(driver: Any, path: str) -> list[str]:
             folder = f"{path.rstrip('/')}/" if path else ""
-            found = driver.glob(glob.escape(folder) + "/".join(segments))
+            found = driver.glob(glob.escape(folder) + "/".join(map(for_glob, segments)))
             return [name.lstrip("/").removeprefix(folder.lstrip("/")) for name in found]
 
         return [root.child(name) for name in root._call_afresh(below_root)]
@@ -273,9 +285,9 @@ def _remove(driver: Any, path: str) -> None:
     folders = {name for name in found if found[name].get("type") == "directory"}
     names = found.keys() - folders
     if _is_object_store(driver):
-        if plain := [name for name in names if not is_pattern(name)]:
+        if plain := [name for name in names if not glob.has_magic(name)]:
             driver.rm(plain)  # Many at a time.
-        run_all(driver.rm_file, filter(is_pattern, names), NETWORK_THREADS)
+        run_all(driver.rm_file, filter(glob.has_magic, names), NETWORK_THREADS)
         return
     for name in names:
         with suppress(FileNotFoundError):

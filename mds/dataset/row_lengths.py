@@ -1,16 +1,11 @@
-"""What the options of `split` and `batches` name, as one integer for each row.
+"""The length of each row: what `bucket_by` names, and the steps of a field."""
 
-Their seeded orders are released, so unlike `operations/columns.py` this knows no "row with no
-value": a masked value counts as it lies, and a missing metadata key is an error.
-"""
-
-from collections.abc import Hashable, Iterator, Mapping, Set, Sized
+from collections.abc import Iterator, Mapping, Set, Sized
 from typing import Any
 
 import numpy as np
 
-from mds.core import messagepack
-from mds.core.dtypes import INT64, Array, Ints, cast_exactly, is_string, to_array, without_bfloat16
+from mds.core.dtypes import INT64, Array, Ints, cast_exactly, is_string, to_array
 from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.foreign import is_foreign, unpack
 from mds.core.progress import Meter
@@ -22,30 +17,6 @@ from mds.core.sources.copying import materialize_rows
 from mds.core.sources.side_by_side import under
 from mds.core.sources.streaming import stream
 from mds.dataset.views import metadata_items
-
-
-def codes(source: Source, criterion: Any, option: str, meter: Meter) -> Ints | None:
-    """One code for each distinct value, in order of first appearance."""
-    if criterion is None:
-        return None
-    with concerning(option):
-        if isinstance(criterion, str) and criterion in source.schema:
-            field = source.schema[criterion]
-            if field.depth or field.time_axis is not None:
-                raise SchemaError(
-                    f"field {field.name!r} is a sequence, {field.column}",
-                    "name a field or give an array with one value for each example",
-                )
-            own = preloaded_field(source, field, meter)
-            values = own.take_decoded(range(source.length), field.values_key)
-        else:
-            values = _per_example(source, criterion, meter)
-        if isinstance(values, np.ndarray):
-            if not values.dtype.hasobject:
-                return _array_codes(values)
-            values = values.tolist()
-        seen: dict[Hashable, int] = {}
-        return np.fromiter((seen.setdefault(_key(value), len(seen)) for value in values), np.int64)
 
 
 def lengths(source: Source, criterion: Any, meter: Meter | None = None) -> Ints:
@@ -141,15 +112,3 @@ def _under_key(source: Source, key: str, meter: Meter) -> Iterator[Any]:
                 "name one that every example has, or give an array",
             )
         yield item[key]
-
-
-def _key(value: Any) -> Any:
-    value = messagepack.to_plain(value)
-    return (messagepack.canonical(value),) if isinstance(value, list | dict) else value
-
-
-def _array_codes(values: Array) -> Ints:
-    values = without_bfloat16(values)
-    axis = 0 if values.size > len(values) else None  # Whole rows, such as one-hot labels.
-    _, first, inverse = np.unique(values, return_index=True, return_inverse=True, axis=axis)
-    return first.argsort().argsort()[inverse.ravel()]

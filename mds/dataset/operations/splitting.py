@@ -1,4 +1,4 @@
-"""The pairs of sets for cross-validation."""
+"""The rows of each part of a split, and the pairs of sets for cross-validation."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -42,27 +42,45 @@ class Folds(Sequence[tuple[T, T]]):
         return f"<{len(self)} pairs of a training and a test set>"
 
 
+def split_rows(
+    source: Source, counts: list[int], seed: int | None, stratify: Any, group: Any, meter: Meter
+) -> list[Rows]:
+    strata = _strata(source, stratify, meter)
+    if strata is not None and (is_null := strata < 0).any():
+        # Seeded splits are frozen, and they order this stratum by its first row, as any other.
+        strata[is_null] = is_null.argmax()
+    return splits.split(counts, seed, _codes(strata), _codes(_groups(source, group, meter)))
+
+
 def test_rows(
     source: Source, count: int, seed: int, stratify: Any, group: Any, meter: Meter
 ) -> list[Rows]:
-    """Rows with no value are one stratum, but each is a group of its own."""
     if count > source.length:
         raise SchemaError(
             f"k={count} folds need more than {source.length} examples", "ask for fewer"
         )
-    strata = groups = None
-    if stratify is not None:
-        with concerning("stratify"):
-            column = row_values(source, stratify, meter)
-            strata = _codes(
-                np.where(column.has_value(range(source.length)), first_rows(column, meter), -1)
-            )
-    if group is not None:
-        with concerning("group"):
-            groups = _codes(first_rows(row_values(source, group, meter), meter))
+    strata, groups = _strata(source, stratify, meter), _groups(source, group, meter)
     each, more = divmod(source.length, count)
-    return splits.split([each + (fold < more) for fold in range(count)], seed, strata, groups)
+    counts = [each + (fold < more) for fold in range(count)]
+    return splits.split(counts, seed, _codes(strata), _codes(groups))
 
 
-def _codes(values: Ints) -> Ints:
-    return np.unique(values, return_inverse=True)[1]
+def _strata(source: Source, stratify: Any, meter: Meter) -> Ints | None:
+    """For each row, the first of its stratum. Rows with no value are one stratum, and have -1."""
+    if stratify is None:
+        return None
+    with concerning("stratify"):
+        column = row_values(source, stratify, meter)
+        return np.where(column.has_value(range(source.length)), first_rows(column, meter), -1)
+
+
+def _groups(source: Source, group: Any, meter: Meter) -> Ints | None:
+    """For each row, the first of its group. A row with no value is a group of its own."""
+    if group is None:
+        return None
+    with concerning("group"):
+        return first_rows(row_values(source, group, meter), meter)
+
+
+def _codes(values: Ints | None) -> Ints | None:
+    return None if values is None else np.unique(values, return_inverse=True)[1]

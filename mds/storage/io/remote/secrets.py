@@ -1,0 +1,53 @@
+"""Which storage options are secret, and which pickles may hold them."""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mds.storage.io.remote.urls import shown
+
+_SECRET_NAME = re.compile("key|secret|token|pass|auth|cred|sas|sig|conn|cookie", re.IGNORECASE)
+# Values of such names that only say how to log in.
+_METHODS = ("anon", "google_default", "cloud", "cache", "s3v4")
+# Modules that pickle for whoever calls them.
+_PICKLERS = re.compile(r"(mds\.storage|pickle|dill|(.*\.)?cloudpickle)(\.|$)")
+# Modules whose pickles go straight to a worker, or never leave the process.
+_SENDERS = re.compile(
+    r"(copy|mds\.distributed|multiprocess(ing)?|(joblib\.externals\.)?loky"
+    r"|ray\.(_private|_common|remote_function|actor|data|util))(\.|$)"
+)
+
+
+def is_pickled_for_a_worker() -> bool:
+    """Whether the pickle under way goes to a worker. Any other may end up in a file.
+
+    `pickle` does not tell an object where it goes, so this looks at who called it.
+    """
+    frame = inspect.currentframe()
+    while frame and _PICKLERS.match(frame.f_globals.get("__name__", "")):
+        frame = frame.f_back
+    return bool(frame and _SENDERS.match(frame.f_globals.get("__name__", "")))
+
+
+def public_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options without secrets, and without headers and objects, which may hold some."""
+    public: dict[str, Any] = {}
+    for name, value in options.items():
+        if value is None or isinstance(value, int | float):
+            public[name] = value
+        elif _SECRET_NAME.search(str(name)) or "header" in str(name).lower():
+            public |= {name: value} if isinstance(value, str) and value in _METHODS else {}
+        elif isinstance(value, Mapping):
+            public[name] = public_options(value)
+        elif isinstance(value, str):
+            public[name] = shown(value)
+    return public
+
+
+def secrets_in(value: object, is_secret: bool = False) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, each in value.items():
+            yield from secrets_in(each, is_secret or bool(_SECRET_NAME.search(str(name))))
+    elif is_secret and isinstance(value, str):
+        yield value

@@ -34,8 +34,8 @@ def test_the_fingerprint_and_seeded_orders_stay():
 @pytest.mark.parametrize("name", make.FEEDS)
 def test_a_feed_resumes_to_the_same_rows_crops_and_generators(name):
     kept = FACTS["feeds"][name]
-    assert make.state_after_two_steps(DATA, name) == kept["state"]
-    assert make.rest(DATA, name, kept["state"]) == kept["rest"]
+    for state in (kept["state"], make.state_after_two_steps(DATA, name)):
+        assert make.rest(DATA, name, state) == kept["rest"]
 
 
 @pytest.fixture
@@ -70,3 +70,18 @@ def test_the_state_of_a_feed_s_loader_resumes_in_mid_epoch(files, name):
         rest += ids(islice(feed, steps))
         state = feed.state_dict()
     assert rest == kept["rest"]
+
+
+def test_an_old_state_of_another_view_is_refused(files):
+    state, data = LAZY["feeds"]["plain"]["state"], mds.open("shards")
+    source = state["sources"][""]
+    state = state | {"sources": {"": source | {"facts": source["facts"] | {"view": "0" * 16}}}}
+    with pytest.raises(mds.SchemaError, match="are not those"):
+        mds.Feed(data.shuffle(0), 4).load_state_dict(state)
+
+
+def test_only_the_epoch_of_an_old_state_keeps_an_order_that_has_changed(files):
+    feed = make_lazy.feed("budget, in order")
+    feed.load_state_dict(LAZY["feeds"]["budget, in order"]["state"])
+    rest, following = ([row for rows in ids(feed) for row in rows] for _ in range(2))
+    assert (rest != sorted(rest), following) == (True, list(range(43)))

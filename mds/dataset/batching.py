@@ -9,6 +9,7 @@ from mds.core.sources.base import Access, Source
 from mds.core.sources.memory import Memory, read_batch
 from mds.core.sources.streaming import total_bytes
 from mds.dataset import row_lengths
+from mds.dataset.identity import SourceRows
 from mds.dataset.prefetch import prefetched
 from mds.dataset.strips import by_strips
 from mds.sampling.cursor import Cursor
@@ -58,6 +59,7 @@ def cursor(
         epochs,
         drawn=bool(shuffle) and seed is None,
         facts={"schema": schema_digest(source.schema), "pad": pad},
+        rows=SourceRows(source),
     )
 
 
@@ -76,7 +78,7 @@ def mean_row_bytes(source: Source) -> int:
 
 def batches(source: Source, pad: bool, wrap: Callable[[Memory], T], cursor: Cursor) -> Iterator[T]:
     """The batches from the cursor's position to the end."""
-    schedule, start, stop = cursor.schedule, cursor.position, cursor.per_pass
+    schedule, start, stop = cursor.schedule, cursor.position, cursor.stop
     if source.access == Access.MEMORY:
         return (wrap(read_batch(source, rows, pad)) for rows in schedule.batches(start, stop))
     source = by_strips(source, schedule.windows)

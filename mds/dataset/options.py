@@ -80,3 +80,4 @@ class FeedOptions(TypedDict, total=False):
     on_damage: Literal["error", "mask"]
     rank: int | None
     world_size: int | None
+    window_bytes: int

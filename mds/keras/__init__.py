@@ -8,19 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from mds.core.arguments import Count, Names, Positive, check, checked, listed
+from mds.core.arguments import Count, Names, Positive, checked, listed
 from mds.core.errors import SchemaError
 from mds.core.sources.memory import Memory, holding, read_batch
 from mds.core.threads import ordered_map
-from mds.dataset.feeding.feed import Feed, refuse_beside_feed
-from mds.dataset.feeding.reading import DamageWatch, Reader, read_shipped
-from mds.dataset.feeding.shapes import Shapes, widened
+from mds.dataset.feeding.feed import Feed, to_feed
+from mds.dataset.feeding.reading import DamageWatch, read_shipped
+from mds.dataset.feeding.shapes import widened
 from mds.dataset.sets import DataSet, in_memory, source_of
-from mds.dataset.strips import by_strips
 from mds.distributed.workers import Shipped, results_in_order
 from mds.keras.arrays import Roles, keras
-from mds.keras.epochs import Epochs, Fed, Scheduled
-from mds.sampling.cursor import cursor_of
+from mds.keras.progress import FitProgress
 
 __all__ = ["dataset"]
 
@@ -46,22 +44,10 @@ def dataset(
         outputs: By default every label.
         workers, use_multiprocessing, max_queue_size: The threads or processes that read ahead, and
             the most batches that they may.
-        options: For a set, those of `batches`, except `epochs` and `pad`.
+        options: For a set, those of a `Feed`. It is unshuffled unless asked.
     """
-    epochs: Epochs
-    if isinstance(ds, Feed):
-        refuse_beside_feed(batch_size, options)
-        ds._warn_if_one_of_several(1)
-        reader, epochs = ds._reader, Fed(ds._bookmark, *ds._own_ranking())
-    else:
-        if refused := sorted({"epochs", "pad"} & options.keys()):
-            raise SchemaError(
-                f"leave out {refused[0]}: fit counts the epochs, and Keras needs padding"
-            )
-        batches = ds.batches(check("batch_size", batch_size, Positive), **options)
-        schedule = cursor_of(batches).schedule
-        source = by_strips(source_of(ds), schedule.windows)
-        reader, epochs = Reader(source, Shapes.of(source, {}, True, 1)), Scheduled(schedule)
+    feed = to_feed(ds, batch_size, options)
+    reader = feed._reader
     roles = Roles(*(None if names is None else listed(names) for names in (inputs, outputs)))
     if not reader.transform:
         if not all(reader.shapes.pad.values()):
@@ -69,55 +55,61 @@ def dataset(
         roles.resolved(reader.schema)
     ahead = min(workers, max(1, max_queue_size))
     return _KerasBatches(
-        reader, epochs, roles, ahead * (use_multiprocessing or ahead > 1), use_multiprocessing
+        feed, roles, ahead * (use_multiprocessing or ahead > 1), use_multiprocessing
     )
 
 
 class _KerasBatches(keras.utils.PyDataset):
     """It has its own workers, as Keras's hand out again what they read to build the model."""
 
-    def __init__(
-        self, reader: Reader, epochs: Epochs, roles: Roles, helpers: int, are_processes: bool
-    ) -> None:
+    def __init__(self, feed: Feed, roles: Roles, helpers: int, are_processes: bool) -> None:
         super().__init__()
-        self._reader, self._epochs, self._roles = reader, epochs, roles
+        self._reader, self._roles, self._progress = feed._reader, roles, FitProgress(feed)
         self._helpers, self._are_processes, self._watch = helpers, are_processes, DamageWatch()
         self._ahead: dict[int, Iterator[Any]] = {}
-        """What the workers are reading, under the number of its next batch."""
-        self._may_be_reset = True
-        self._is_in_epoch = self._has_read_last = self._has_just_read_first = False
+        """What the workers are reading, under the index of its next batch."""
+        self._last_index = -1
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_ahead": {}}
 
+    @property
+    def num_batches(self) -> int | None:
+        self._progress.refresh(self)
+        return None if self._progress.is_endless else self._progress.length
+
     def __len__(self) -> int:
-        return len(self._epochs)
+        self._progress.refresh(self)
+        return self._progress.length
 
     def __getitem__(self, index: int) -> tuple[dict[str, Any], ...]:
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"batch {index} is out of range for {len(self)} batches")
-        self._has_read_last |= index % len(self) == len(self) - 1
-        result, damage = self._read(index % len(self))
+        if (length := self.num_batches) is not None:
+            if not -length <= index < length:
+                raise IndexError(f"batch {index} is out of range for {length} batches")
+            index %= length
+        result, damage = self._read(index)
         self._watch.note(damage)
         if isinstance(result, Mapping):
             return self._roles.of_dict(result, list(self._reader.schema.by_role["label"]))
         return self._roles.of_batch(read_batch(source_of(result), range(len(result)), pad=True))
 
-    def _read(self, number: int) -> Any:
-        """Workers start once batches 0 and 1 have been asked for in turn."""
-        follows_first, self._has_just_read_first = self._has_just_read_first, number == 0
-        if number == 1 and not self._is_in_epoch and keras.backend.backend() == "tensorflow":
+    def _read(self, index: int) -> Any:
+        """Workers start once an epoch's batches are seen to be asked for in turn."""
+        progress, indices = self._progress, self._progress.indices_in_epoch
+        follows, self._last_index = index == self._last_index + indices.step, index
+        if index == 1 and not indices and keras.backend.backend() == "tensorflow":
             return self._second_unlike_the_first()
-        if self._helpers and self._is_in_epoch and follows_first and number == 1:
-            self._ahead = {number: self._read_ahead(number)}
-        if (ahead := self._ahead.pop(number, None)) is None:
-            return self._reader.result(self._epochs.task(number))
+        may_start = index in (indices if progress.is_endless else indices[1:2])
+        if self._helpers and follows and may_start and index not in self._ahead:
+            self._ahead = {index: self._read_ahead(indices[indices.index(index) :])}
+        if (ahead := self._ahead.pop(index, None)) is None or index not in indices:
+            return self._reader.result(progress.task(index))
         result = next(ahead)
-        self._ahead = {number + 1: ahead}
+        self._ahead = {index + indices.step: ahead}
         return result
 
-    def _read_ahead(self, first: int) -> Iterator[Any]:
-        tasks = map(self._epochs.task, range(first, len(self)))
+    def _read_ahead(self, indices: range) -> Iterator[Any]:
+        tasks = map(self._progress.task, indices)
         if not self._are_processes:
             return ordered_map(self._reader.result, tasks, self._helpers, patience=0)
         reader = Shipped(self._reader, "transform")
@@ -126,14 +118,14 @@ class _KerasBatches(keras.utils.PyDataset):
 
     def _second_unlike_the_first(self) -> Any:
         """Before it begins, TensorFlow fixes every axis on which batches 0 and 1 agree."""
-        reader, task = self._reader, self._epochs.task(1)
+        reader, task = self._reader, self._progress.task(1)
         if not reader.transform or isinstance((read := reader.result(task))[0], Mapping):
             # A dict does not say which of its axes vary, so the transform gets the wider batch.
-            (first, _), (second, damage) = map(reader.read, (self._epochs.task(0), task))
+            (first, _), (second, damage) = map(reader.read, (self._progress.task(0), task))
             return reader.transformed(self._unlike(first, second), task.spot), damage
         first, second = (
             read_batch(source_of(each), range(len(each)), pad=True)
-            for each in (reader.result(self._epochs.task(0))[0], read[0])
+            for each in (reader.result(self._progress.task(0))[0], read[0])
         )
         return in_memory(self._unlike(first, second)), read[1]
 
@@ -154,13 +146,10 @@ class _KerasBatches(keras.utils.PyDataset):
         return holding(batch.schema.with_fields(fields), batch.length, arrays)
 
     def on_epoch_begin(self) -> None:
-        self._is_in_epoch = True
+        self._progress.refresh(self)
+        self._progress.begin_epoch()
 
     def on_epoch_end(self) -> None:
-        # `fit` calls this once before it trains. A loop of the user's own does not: it reads a
-        # whole epoch, and never calls `on_epoch_begin`.
-        is_reset = self._may_be_reset and (self._is_in_epoch or not self._has_read_last)
-        self._may_be_reset = self._is_in_epoch = False
         self._ahead = {}
-        if not is_reset:
-            self._epochs.advance()
+        self._progress.refresh(self)
+        self._progress.end_epoch()

@@ -1,41 +1,42 @@
 """A `Feed` as a `DataLoader` that trainers can take apart and rebuild.
 
 To them it is a stock loader, whose sampler gives tasks and whose "batches" are of one task each.
-Lightning leaves it alone, since that sampler is a `DistributedSampler`. Accelerate builds a loader
-of its own from the parts, and deals the sampler's tasks out in turn, so the sampler gives those of
-all ranks. When ours is iterated, it reads only this rank's, through an inner loader.
+Lightning builds it again around a wrapper of that sampler, from which it takes only the ranks.
+Accelerate builds a loader of its own from the parts, and deals the sampler's tasks out in turn, so
+the sampler gives those of all ranks. Ours reads only this rank's, through an inner loader.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, Sampler
 
-from mds.core.errors import MisuseError, warn
-from mds.core.generics import B
+from mds.core.errors import MisuseError
 from mds.core.ragged import Ragged
 from mds.core.sources.memory import read_batch
 from mds.dataset.feeding.feed import Bookmarked, Feed
+from mds.dataset.feeding.launchers import torch_ranking
 from mds.dataset.feeding.reading import Damage, DamageWatch, Reader, called
 from mds.dataset.sets import source_of
 from mds.sampling.feeding.bookmark import EpochIterator, Task, tasks_of
 from mds.sampling.feeding.permutation import hashed
-from mds.sampling.feeding.plan import Stint
-from mds.torch.batches import to_batch, to_torch
-from mds.torch.resumable import Loader
+from mds.sampling.feeding.plan import Place, Stint
+from mds.torch import lightning
+from mds.torch.batches import Batch, to_batch, to_torch
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    B = TypeVar("B", covariant=True, default=Batch)  # See `core/generics.py`.
+else:
+    from mds.core.generics import B
 
 _WORKER_OPTIONS = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("prefetch_factor", "persistent_workers", "pin_memory_device"),
 )
-
-
-def distributed_ranking() -> tuple[int, int]:
-    group = torch.distributed
-    is_on = group.is_available() and group.is_initialized()
-    return (group.get_rank(), group.get_world_size()) if is_on else (0, 1)
 
 
 class _Tasks:
@@ -45,10 +46,10 @@ class _Tasks:
     """Accelerate's `gather_for_metrics` would take a remainder of this for repeated rows."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+        self._reader, self._length = reader.without_view(), reader.source.length
 
     def __len__(self) -> int:
-        return self._reader.source.length
+        return self._length
 
     def __getitem__(self, task: Task) -> tuple[Any, Damage | None]:
         result, damage = self._reader.result(task)
@@ -76,30 +77,42 @@ class _Collate:
         return batch
 
 
-class _AllRanks(DistributedSampler[Task]):
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
+class _AllRanks(Sampler[Task]):
+    """`group` has this process's rank and their number, if Lightning has said them."""
 
-    def ranking(self) -> tuple[int, int]:
-        return self.feed._ranking or distributed_ranking()
+    def __init__(self, feed: Feed, group: tuple[int, int] | None = None) -> None:
+        self.feed, self._group = feed, group
+
+    @property
+    def world_size(self) -> int:
+        return (self.feed._ranking or self._group or torch_ranking() or (0, 1))[1]
+
+    def checked_ranking(self) -> tuple[int, int]:
+        return self.feed._checked_ranking(self._group or torch_ranking())
 
     def set_epoch(self, epoch: int) -> None:
-        self.feed.set_epoch(epoch)
+        lightning.load_pending_states()
+        if not lightning.is_fabric_counting():
+            self.feed.set_epoch(epoch)
 
     def __len__(self) -> int:
-        world_size = self.ranking()[1]
-        return self.feed._bookmark.steps(world_size) * world_size
+        return self.feed._bookmark.steps(self.world_size) * self.world_size
 
     def __iter__(self) -> Iterator[Task]:
-        bookmark, world_size = self.feed._bookmark, self.ranking()[1]
+        bookmark, (_, world_size) = self.feed._bookmark, (ranking := self.checked_ranking())
         if bookmark.loaded not in (None, bookmark.next_start):
-            warn(
+            raise MisuseError(
                 "a loader that was made from ours, as by Accelerate's prepare, has chosen epoch "
-                f"{bookmark.next_start.epoch}, and so does not go on from the loaded state",
+                f"{bookmark.next_start.epoch}, and so would not go on from the loaded state",
                 "to resume with load_state_dict, leave the loader out of prepare",
             )
-        start, bookmark.is_lent = bookmark.begin(), True
-        yield from tasks_of(bookmark.stints(world_size, start), range(world_size))
+        start, _ = bookmark.begin(ranking)
+        bookmark.note_going_on()
+        bookmark.is_lent = True
+        yield from self.tasks(bookmark.stints(world_size, start), range(world_size))
+
+    def tasks(self, stints: Iterator[Stint], ranks: range) -> Iterator[Task]:
+        return map(self.feed._reader.beneath_view, tasks_of(stints, ranks))
 
 
 class _OwnTasks:
@@ -111,35 +124,50 @@ class _OwnTasks:
         return self.tasks
 
 
-class FeedLoader(Bookmarked, Loader[B]):
-    """The `DataLoader` that `loader` returns for a `Feed`. Each iteration is the next epoch."""
+class Loader(Bookmarked, DataLoader[B]):
+    """What `loader` returns: a `DataLoader` that resumes. Each iteration is the next epoch."""
 
     def __init__(self, dataset: Any, **options: Any) -> None:
-        super().__init__(dataset, **options)
-        self._ranks: _AllRanks = cast(Any, self.batch_sampler).sampler
-        if not isinstance(self._ranks, _AllRanks):
+        holder = options.get("batch_sampler")  # Lightning gives one to `predict`.
+        sampler, group = lightning.unwrapped(holder.sampler if holder else options.get("sampler"))
+        if not isinstance(sampler, _AllRanks):
             raise MisuseError(
                 "a Feed chooses its own rows, so its loader takes no other sampler",
                 "for Lightning's overfit_batches, use limit_train_batches and shuffle=False",
             )
-        self._bookmark = self._ranks.feed._bookmark
+        self._ranks = _AllRanks(sampler.feed, group) if group else sampler
+        if not holder:
+            options["sampler"] = self._ranks
+        super().__init__(dataset, **options)
+        self._bookmark = sampler.feed._bookmark
         self._inner: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_inner": None}
 
     def __len__(self) -> int:
-        return self._bookmark.steps(self._ranks.ranking()[1])
+        return self._bookmark.steps(self._ranks.world_size)
 
     def __iter__(self) -> Iterator[B]:  # type: ignore[override, unused-ignore]
-        return EpochIterator(self._bookmark, self._ranks.ranking, self._read)
+        return EpochIterator(self._bookmark, self._ranks.checked_ranking, self._read)
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """As that of a `Feed`."""
+        super().load_state_dict(state, strict)
+        lightning.align_progress(self._steps_done)
+
+    def _steps_done(self) -> int:
+        """A state at the start of an epoch has finished the one before."""
+        if (place := self._bookmark.place) == Place(place.epoch):
+            return len(self)
+        stints = self._bookmark.stints(self._ranks.world_size, place)
+        return len(self) - sum(stint.steps for stint in stints)
 
     def _read(self, stints: Iterator[Stint], rank: int) -> Iterator[Any]:
         feed = self._ranks.feed
-        feed._warn_if_one_of_several(self._ranks.ranking()[1])
         if self._inner is None:  # Not before now, since Lightning sets worker_init_fn late.
             self._inner = self._inner_loader()
-        self._inner.sampler.tasks = tasks_of(stints, range(rank, rank + 1))
+        self._inner.sampler.tasks = self._ranks.tasks(stints, range(rank, rank + 1))
         if self.generator is None:
             # Torch would draw the workers' seed from the model's generator, and so a resumed run,
             # which starts one more iterator, would get other dropout.
@@ -167,7 +195,7 @@ class FeedLoader(Bookmarked, Loader[B]):
 
 def feed_loader(
     feed: Feed, collate_fn: Callable[[Any], Any] | None = None, **options: Any
-) -> FeedLoader:
-    return FeedLoader(
+) -> Loader[Any]:
+    return Loader(
         _Tasks(feed._reader), sampler=_AllRanks(feed), collate_fn=_Collate(collate_fn), **options
     )

@@ -399,8 +399,6 @@ def test_an_iterator_outlives_a_fork_and_does_not_hold_up_the_exit(path):
     assert run_python(code, path) == "0"
 
 
-def test_a_second_loop_over_used_batches_warns():
+def test_batches_that_are_used_up_are_empty():
     batches = numbered(4).batches(2)
-    assert flat(batches) == [0, 1, 2, 3]
-    with pytest.warns(UserWarning, match="used up"):
-        assert flat(batches) == []
+    assert (flat(batches), flat(batches)) == ([0, 1, 2, 3], [])

@@ -1,6 +1,7 @@
 """A feed's epochs, and what is in its batches."""
 
 import pickle
+from contextlib import nullcontext
 from itertools import islice
 
 import numpy as np
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds import Feed, Field, MultiDataSet, Ragged, SchemaError
-from tests.support import flip, ids, model, speech, strategies
+from tests.support import flip, ids, model, numbered, speech, strategies
 
 
 def test_each_iteration_is_the_next_epoch_from_its_start():
@@ -19,7 +20,7 @@ def test_each_iteration_is_the_next_epoch_from_its_start():
     assert len(set(map(str, epochs))) == 4
     feed = Feed(speech(), 4)
     unused = iter(feed)
-    assert ids(islice(feed, 1)) == epochs[0][:1]
+    assert ids(islice(feed, 2)) == epochs[0][:2]
     assert ids(feed) == epochs[1]
     feed.set_epoch(3)
     assert ids([next(unused)]) == epochs[3][:1]
@@ -245,3 +246,42 @@ def test_refusals(options, problem):
 def test_an_empty_set_has_empty_epochs(options):
     feed = Feed(speech(0), 2, **options)
     assert (len(feed), list(feed), feed.epochs_completed) == (0, [], 1)
+
+
+def test_fields_of_one_width_are_cropped_alike_whatever_their_masks():
+    steps = np.tile(np.arange(50), (20, 1))
+    data = MultiDataSet(
+        {"x": Field(steps, time_axis=1), "ragged": Ragged.from_rows(steps)},
+        {"y": Field(steps, mask=steps < 30, time_axis=1)},
+    )
+    for crop in ({"x": 8, "y": 8}, {"ragged": 8, "y": 8}):
+        (batch,) = Feed(data, 20, crop=crop)
+        assert batch.features[next(iter(crop))].tolist() == batch.labels["y"].tolist()
+        assert batch.labels["y"].max() > 40
+
+
+def test_the_bits_of_a_transform_s_generator_never_change():
+    (batch,) = Feed(speech(), 12, transform=lambda _, rng: {"bits": rng.bit_generator.random_raw()})
+    assert batch == {"bits": 6621532530419640792}
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_alone"),
+    [
+        ({"WORLD_SIZE": "2"}, False),
+        ({"SLURM_NTASKS": "4", "SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0"}, False),
+        ({"OMPI_COMM_WORLD_SIZE": "4"}, False),
+        ({"PMI_SIZE": "4"}, False),
+        ({"WORLD_SIZE": "1"}, True),
+        ({"SLURM_NTASKS": "4", "SLURM_JOB_ID": "1"}, True),
+        ({"SLURM_NTASKS": "4", "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "1"}, True),
+    ],
+    ids=str,
+)
+def test_one_of_several_processes_needs_a_rank(monkeypatch, variables, is_alone):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    feed = Feed(numbered(4), 2)
+    with nullcontext() if is_alone else pytest.raises(mds.MdsError, match="knows no rank"):
+        assert len(feed) == len(list(feed)) == 2
+    assert len(list(Feed(numbered(4), 2, rank=0, world_size=1))) == 2

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+import mds
 from mds import Feed, MultiDataSet, Ragged, SchemaError
 from mds.sampling.feeding import quotas
 from mds.sampling.feeding.permutation import hashed, permuted
@@ -20,7 +21,7 @@ BUDGET = 24
 def small_pools_and_windows(monkeypatch):
     monkeypatch.setattr(quotas, "_POOL_BATCHES", 4)
     monkeypatch.setattr(quotas, "_FEWEST_POOL_STEPS", 2)
-    monkeypatch.setattr("mds.dataset.feeding.planning.WINDOW_BYTES", 1000)
+    monkeypatch.setitem(Feed.__init__.__wrapped__.__kwdefaults__, "window_bytes", 1000)
 
 
 def sequences(rows, first=0):
@@ -162,7 +163,7 @@ def test_new_weights_and_sources_go_on_where_each_source_was(chosen, count, worl
         alone = Feed(
             {name: data}, 1000, **{key: chosen[key] for key in ("seed", "shuffle", "balance")}
         )
-        expected = (row for _ in range(99) for row in ids_of(next(iter(alone))))
+        expected = (row for _ in range(99) for batch in alone for row in ids_of(batch))
         assert own == Counter(islice(expected, own.total()))
 
 
@@ -172,13 +173,14 @@ def test_new_weights_and_sources_go_on_where_each_source_was(chosen, count, worl
 def test_len_holds_for_sets_that_are_sorted_by_length(monkeypatch, world_size, shuffle, mix):
     """Lightning ends an epoch after `len` batches, and so would skip the rest."""
     monkeypatch.setattr(quotas, "_POOL_BATCHES", 200)
-    monkeypatch.setattr("mds.dataset.feeding.planning.WINDOW_BYTES", 1 << 15)
     lengths = np.repeat([1, 40], [5000, 1000])
     tokens = Ragged(np.ones(lengths.sum(), np.int8), np.cumsum([0, *lengths]))
     data = MultiDataSet({"tokens": tokens, "kind": np.arange(6000) % 5 == 0})
     ranking = {"rank": 0, "world_size": world_size}
     sets = {"a": data, "b": data[:500]}
-    feed = Feed(sets, max_tokens={"tokens": 80}, shuffle=shuffle, **mix, **ranking)
+    feed = Feed(
+        sets, max_tokens={"tokens": 80}, shuffle=shuffle, window_bytes=1 << 15, **mix, **ranking
+    )
     assert {sum(1 for _ in feed) for _ in range(4)} == {len(feed)}
 
 
@@ -298,7 +300,7 @@ def test_a_state_of_another_feed_is_refused(changes, problem):
     for state in (
         sequences(20).batches(2).state_dict(),
         before | {"deals": [[1, 1, 1]]},
-        before | {"mds_feed": 2},
+        before | {"mds_feed": 3},
     ):
         with pytest.raises(SchemaError, match="cannot resume"):
             feed.load_state_dict(state)
@@ -319,5 +321,59 @@ def test_a_second_set_joins_one_with_no_name():
     next(iter(first))
     with pytest.raises(SchemaError, match="under the name ''"):
         Feed({"old": old, "new": new}, 4).load_state_dict(first.state_dict())
-    with pytest.warns(UserWarning, match="cannot give each row exactly once"):
+    with pytest.raises(SchemaError, match="could not give each row exactly once"):
         Feed({"": old, "new": new}, 4, last="fill").load_state_dict(first.state_dict())
+
+
+@given(options(), st.integers(1, 3), st.integers(0, 3), st.integers(1, 6))
+def test_looks_cost_no_row_and_a_loop_of_them_moves_on(chosen, world_size, done, looks):
+    (first := Ranks(world_size, **chosen)).epoch(done)
+    rest = Ranks(world_size, first.state(), **chosen).epoch()
+    assume(len(rest) >= looks)
+    ranks = Ranks(world_size, first.state(), **chosen)
+    assert [ranks.epoch(1)[0] for _ in range(looks)] == [rest[0], *rest[: looks - 1]]
+    epoch, number = ranks.epoch(), looks - 1
+    assert epoch == [rest[number], *rest[:number], *rest[number + 1 :]]
+    assert ranks.epoch() == Ranks(world_size, ranks_after(first, chosen), **chosen).epoch()
+
+
+def ranks_after(ranks, chosen):
+    """The state at the end of the epoch that the ranks are in."""
+    (others := Ranks(len(ranks.feeds), ranks.state(), **chosen)).epoch()
+    return others.state()
+
+
+def test_a_loop_of_looks_goes_through_the_epochs():
+    feed, plain = Feed(sequences(10), 4), Feed(sequences(10), 4)
+    expected = [ids_of(batch) for _ in range(3) for batch in plain]
+    assert [ids_of(next(iter(feed))) for _ in range(10)] == [expected[0], *expected]
+
+
+@pytest.mark.parametrize("batch_size", [None, 3])
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_a_budget_without_shuffle_keeps_the_order(batch_size, world_size):
+    chosen = {"data": sequences(64), "max_tokens": {"tokens": BUDGET}, "batch_size": batch_size}
+    chosen |= {"shuffle": False, "last": "fill"}
+    first = Ranks(world_size, **chosen)
+    rows = drawn(first.epoch(2))
+    assert rows + drawn(Ranks(2, first.state(), **chosen).epoch()) == list(range(64))
+    assert drawn(Ranks(1, **chosen, bucket_by="tokens").epoch()) != list(range(64))
+
+
+@pytest.mark.parametrize(
+    ("chosen", "share"),
+    [
+        ({"batch_size": 1}, 1 / 2),
+        ({"batch_size": 2, "weights": {"a": 1, "b": 7}}, 1 / 8),
+        ({"batch_size": 1, "weights": {"a": 1, "b": 1.001}, "shuffle": False}, 1 / 2),
+        ({"batch_size": 1, "max_tokens": {"tokens": BUDGET}, "shuffle": False}, 1 / 2),
+        ({"batch_size": 1, "bucket_by": np.zeros(2000), "shuffle": False}, 1 / 2),
+        ({"batch_size": 1, "balance": np.arange(2000) < 1000, "shuffle": False}, 1 / 2),
+    ],
+)
+def test_each_rank_sees_the_mix(chosen, share):
+    sets = {"a": sequences(1000), "b": sequences(1000, 1000)}
+    data = mds.merge(sets.values()) if "balance" in chosen else sets
+    for feed in Ranks(4, data=data, **chosen).feeds:
+        rows = np.array([row for batch in feed for row in ids_of(batch)])
+        assert (rows < 1000).mean() == pytest.approx(share, abs=0.07)

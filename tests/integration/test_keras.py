@@ -44,9 +44,9 @@ def test_fit_sees_every_row_in_a_new_order_each_epoch():
 
     model = Recorder()
     model.compile(loss={"y": "mse"})
-    options = {"shuffle": True, "seed": 4, "last": "overlap"}
-    model.fit(mds.keras.dataset(data, 4, **options), epochs=3, shuffle=False, verbose=0)
-    epochs = np.reshape(seen, (3, 12)).tolist()
+    options = {"shuffle": True, "seed": 4}
+    model.fit(mds.keras.dataset(data, 5, **options), epochs=3, shuffle=False, verbose=0)
+    epochs = np.reshape(seen, (3, 10)).tolist()
     assert all(set(epoch) == set(range(10)) for epoch in epochs)
     assert len(set(map(tuple, epochs))) == 3
 
@@ -95,7 +95,7 @@ def test_inputs_masks_and_padded_codes():
         ({"inputs": ["id_mask"]}, "no input 'id_mask'.*audio_mask"),
         ({"outputs": "none"}, "no field 'none'"),
         ({"outputs": "tasks"}, "varies along the last axis"),
-        ({"epochs": 3}, "leave out epochs"),
+        ({"epochs": 3}, "no option 'epochs'"),
     ],
 )
 def test_bad_options(options, message):

@@ -1,5 +1,7 @@
 """Run once for each back end of Keras, as KERAS_BACKEND names it."""
 
+from itertools import islice
+
 import keras
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import mds
 
 DATA = mds.MultiDataSet({"x": np.arange(12, dtype=np.float32)[:, None]}, {"y": np.zeros((12, 1))})
 OPTIONS = {"shuffle": True, "seed": 0}
-MEANS = [batch.features["x"].mean() for batch in DATA.batches(3, epochs=2, **OPTIONS)]
+MEANS = [batch.features["x"].mean() for feed in [mds.Feed(DATA, 3)] * 2 for batch in feed]
 
 
 @pytest.mark.parametrize("is_built", [False, True])
@@ -123,15 +125,83 @@ def test_the_first_two_batches_may_have_one_width(make, workers):
     assert np.isfinite(model.fit(batches, epochs=2, verbose=0).history["loss"]).all()
 
 
-def test_a_feed_goes_on_at_its_epoch():
+def test_a_loop_of_ones_own_goes_on_from_a_state():
     feed, alone = mds.Feed(DATA, 3), mds.Feed(DATA, 3)
     alone.set_epoch(5)
-    expected = [batch.features["x"].tolist() for batch in alone]
-    alone.set_epoch(5)
-    next(iter(alone))
+    batches = iter(alone)
+    next(batches)
     feed.load_state_dict(alone.state_dict())
-    with pytest.warns(UserWarning, match="epoch 5 starts again"):
-        assert [inputs["x"].tolist() for inputs, _ in mds.keras.dataset(feed)] == expected
+    expected = [batch.features["x"].tolist() for batch in batches]
+    assert [inputs["x"].tolist() for inputs, _ in mds.keras.dataset(feed)] == expected
+
+
+ONE_HOT = mds.MultiDataSet({"x": np.eye(20, dtype="f4")}, {"y": np.full((20, 1), 1e4, "f4")})
+
+
+def trained_rows(feed, workers=1, steps_per_execution=1, **options):
+    """For each of Keras's epochs, how often each row was trained on."""
+    inputs, counts = {"x": keras.Input((20,), name="x")}, [np.zeros(20)]
+    layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Model(inputs, {"y": layer(inputs["x"])})
+    model.compile(keras.optimizers.SGD(2.0), "mae", steps_per_execution=steps_per_execution)
+    note = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: counts.append(layer.get_weights()[0].round().ravel())
+    )
+    batches = mds.keras.dataset(feed, workers=workers)
+    model.fit(batches, verbose=0, callbacks=[note], **options)
+    model.evaluate(batches, verbose=0)  # It must leave the feed's place alone.
+    return np.diff(counts, axis=0).tolist()
+
+
+def rows_in_turn(steps, epochs):
+    """The same for a plain feed whose batches are taken so many at a time."""
+    feed = mds.Feed(ONE_HOT, 2)
+    rows = (batch.features["x"].sum(axis=0) for _ in range(99) for batch in feed)
+    return [sum(islice(rows, steps)).tolist() for _ in range(epochs)]
+
+
+@pytest.mark.filterwarnings("error:Your input ran out")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"steps_per_epoch": 2},
+        {"steps_per_epoch": 7, "workers": 2},
+        {"steps_per_epoch": 13, "shuffle": False},
+        pytest.param(
+            {"steps_per_epoch": 4, "steps_per_execution": 2},
+            marks=pytest.mark.skipif(keras.backend.backend() == "torch", reason="new on torch"),
+        ),
+    ],
+    ids=str,
+)
+def test_fit_neither_repeats_nor_skips_rows(options):
+    expected = rows_in_turn(options.get("steps_per_epoch", 10), 5)
+    feed, resumed = mds.Feed(ONE_HOT, 2), mds.Feed(ONE_HOT, 2)
+    assert trained_rows(feed, epochs=3, **options) == expected[:3]
+    resumed.load_state_dict(feed.state_dict())
+    for each in (feed, resumed, mds.Feed(ONE_HOT, 2)):
+        assert trained_rows(each, initial_epoch=3, epochs=5, **options) == expected[3:]
+
+
+def test_fit_goes_on_from_the_middle_of_an_epoch():
+    feed = mds.Feed(ONE_HOT, 2)
+    list(islice(feed, 5))
+    feed.load_state_dict(feed.state_dict())
+    halves = np.array(rows_in_turn(5, 5))
+    assert trained_rows(feed, epochs=2) == (halves[1::2] + halves[2::2]).tolist()
+
+
+def test_one_dataset_may_be_fitted_validated_and_fitted_again():
+    feed, held_out = mds.Feed(ONE_HOT, 2), mds.Feed(ONE_HOT, 5)
+    inputs = {"x": keras.Input((20,), name="x")}
+    model = keras.Model(inputs, {"y": keras.layers.Dense(1)(inputs["x"])})
+    model.compile("sgd", "mae")
+    batches, validation = mds.keras.dataset(feed), mds.keras.dataset(held_out)
+    for steps, offset in [(3, 12), (None, 12), (1, 16)]:
+        model.fit(batches, epochs=2, steps_per_epoch=steps, validation_data=validation, verbose=0)
+        assert feed.state_dict()["offset"] == offset
+    assert (feed.epochs_completed, held_out.epochs_completed) == (2, 0)
 
 
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="it needs JAX")

@@ -3,7 +3,6 @@ import multiprocessing
 import os
 import pickle
 import re
-import warnings
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -42,18 +41,17 @@ def assert_same(batch, expected):
 
 
 @pytest.mark.parametrize("start", [None, "fork", "spawn"])
-def test_the_loader_gives_what_batches_does(tmp_path, start):
+def test_the_loader_of_a_set_is_that_of_its_feed(tmp_path, start):
     speech(20).save(tmp_path / "a.mds")
     speech(20, steps=7, first=20).save(tmp_path / "b.zarr", compression="zstd")
     data = mds.open(tmp_path).shuffle(1)
-    options = {"shuffle": True, "seed": 2, "last": "overlap", "bucket_by": "tokens"}
+    options = {"shuffle": True, "seed": 2, "last": "fill", "bucket_by": "tokens"}
     workers = {"num_workers": 2, "multiprocessing_context": start, "persistent_workers": True}
     loader = mds.torch.loader(data, 6, **options, **(workers if start else {}))
     assert isinstance(loader, DataLoader)
     assert len(loader) == 7
-    for batch, expected in zip(
-        [*loader, *loader], data.batches(6, epochs=2, **options), strict=True
-    ):
+    feed = mds.Feed(data, 6, **options)
+    for batch, expected in zip([*loader, *loader], [*feed, *feed], strict=True):
         assert_same(batch, expected)
         batch.features["audio"].zero_()
     assert loader.epochs_completed == 2
@@ -69,13 +67,12 @@ def test_resuming_counts_what_was_consumed(consumed):
     resumed.load_state_dict(state)
     while resumed.epochs_completed < 3:
         seen += ids(resumed)
-    assert seen == ids(speech(20).batches(4, shuffle=True, seed=state["seed"], epochs=3))
+    feed = mds.Feed(speech(20), 4)
+    assert seen == ids([*feed, *feed, *feed])
 
 
-def test_epochs_and_ranks():
-    options = {"epochs": 2, "rank": 1, "world_size": 2, "shuffle": True, "seed": 0}
-    assert ids(mds.torch.loader(speech(), 4, **options)) == ids(speech().batches(4, **options))
-    assert len(ids(islice(mds.torch.loader(speech(), 4, epochs=None), 10))) == 10
+def test_ranks():
+    assert ids(mds.torch.loader(speech(), 3, rank=1, world_size=2)) == [[3, 4, 5], [9, 10, 11]]
     assert ids(mds.torch.loader(speech(), 99, last="drop")) == []
 
 
@@ -83,13 +80,13 @@ def test_what_would_miscount_is_refused():
     loader = mds.torch.loader(speech(), 4)
     stale = iter(loader)
     next(stale)
-    assert ids(loader) == [[4, 5, 6, 7], [8, 9, 10, 11]]
+    assert ids(loader) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
     with pytest.raises(RuntimeError, match="one iterator at a time"):
         next(stale)
     with pytest.raises(mds.SchemaError, match="takes no in_order"):
         mds.torch.loader(speech(), 4, in_order=False)
-    with pytest.raises(mds.SchemaError, match="batch_size is 4"):
-        mds.torch.loader(speech(), 5).load_state_dict(loader.state_dict())
+    with pytest.raises(mds.SchemaError, match="no option 'epochs'"):
+        mds.torch.loader(speech(), 4, epochs=2)
 
 
 def test_damage_in_a_worker_reaches_the_caller(tmp_path):
@@ -98,7 +95,7 @@ def test_damage_in_a_worker_reaches_the_caller(tmp_path):
     loader = mds.torch.loader(mds.open(path), 1, num_workers=1)
     with pytest.raises(mds.CorruptFileError):
         list(loader)
-    assert loader.state_dict()["position"] == 2
+    assert loader.state_dict()["offset"] == 2
 
 
 def test_every_dtype_survives_a_worker():
@@ -205,19 +202,12 @@ def test_strings_and_loss_masks_reach_both_loaders(tmp_path, workers):
     assert [list(each) for each in plain["features"].values()] == [["a\0", "é"], [b"\0", b"bc"]]
 
 
-def test_the_loader_of_a_set_warns_of_its_traps(monkeypatch):
+def test_each_iteration_of_a_set_s_loader_starts_an_epoch():
     loader = mds.torch.loader(speech(), 4)
-    with warnings.catch_warnings(action="error"):
-        next(iter(loader))
-        loader.load_state_dict(loader.state_dict())
-        next(iter(loader))
-    with pytest.warns(UserWarning, match=r"middle of its epoch.*mds\.Feed"):
-        assert len(list(loader)) == 1
-    monkeypatch.setattr("mds.torch.loaders.distributed_ranking", lambda: (1, 2))
-    with pytest.warns(UserWarning, match=r"torch\.distributed.*mds\.Feed"):
-        iter(loader)
-    with warnings.catch_warnings(action="error"):
-        iter(mds.torch.loader(speech(), 4, rank=1, world_size=2))
+    whole = ids(loader)
+    for taken in (1, 2):
+        assert ids(islice(loader, taken)) == whole[:taken]
+        assert ids(loader) == whole
 
 
 @pytest.mark.parametrize(
@@ -309,8 +299,8 @@ def test_loaders_that_trainers_make_from_ours():
     ours.load_state_dict(ours.state_dict() | {"epoch": 2, "offset": 4})
     theirs = DataLoader(ours.dataset, sampler=ours.sampler, collate_fn=ours.collate_fn)
     theirs.sampler.set_epoch(0)
-    with pytest.warns(UserWarning, match="does not go on from the loaded state"):
-        assert len(list(theirs)) == 3
+    with pytest.raises(RuntimeError, match="would not go on from the loaded state"):
+        list(theirs)
 
 
 def test_a_feed_s_options_are_its_own():
@@ -332,9 +322,9 @@ def test_flat_examples():
     )
 
 
-def test_a_loader_warns_under_torchrun_with_no_process_group(monkeypatch):
+def test_a_loader_is_refused_under_torchrun_with_no_process_group(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     loader = mds.torch.loader(mds.Feed(mds.MultiDataSet(np.arange(8)), 2))
     assert isinstance(loader, mds.torch.Loader)
-    with pytest.warns(UserWarning, match="init_process_group"):
-        assert len(list(loader)) == 4
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        list(loader)

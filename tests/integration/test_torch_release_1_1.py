@@ -20,8 +20,9 @@ def test_the_loader_of_a_feed_resumes(tmp_path, name):
         assert ids(loader) == LAZY["feeds"][name]["rest"]
 
 
-def set_loader(name, **changes):
-    options = make_lazy.SET_LOADERS[name] | changes
+def set_loader(name):
+    """Without the options that a feed lacks. The state brings its own."""
+    options = {k: v for k, v in make_lazy.SET_LOADERS[name].items() if k not in ("epochs", "last")}
     return mds.torch.loader(mds.open(make_lazy.FILES / "set.mds"), 4, **options)
 
 

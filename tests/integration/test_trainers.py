@@ -22,8 +22,8 @@ def run(tmp_path):
         tmp_path / "set.mds"
     )
 
-    def start(script, name, rank, log):
-        settings = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    def start(script, name, rank, size, log):
+        settings = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
         settings |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "GLOO_SOCKET_IFNAME": "lo"}
         command = [
             sys.executable,
@@ -38,16 +38,16 @@ def run(tmp_path):
             command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True
         )
 
-    def run(script, name="whole", code=0):
+    def run(script, name="whole", code=0, size=2):
         with open(tmp_path / "log", "w") as log:
-            ranks = [start(script, name, rank, log) for rank in "01"]
+            ranks = [start(script, name, str(rank), str(size), log) for rank in range(size)]
         try:
             codes = [each.wait(600) for each in ranks]
         finally:
             for each in ranks:  # With the workers that a killed rank has left.
                 with suppress(ProcessLookupError):
                     os.killpg(each.pid, signal.SIGKILL)
-        assert codes == [code, code], (tmp_path / "log").read_text()[-6000:]
+        assert codes == [code] * size, (tmp_path / "log").read_text()[-6000:]
 
     return run
 
@@ -71,3 +71,12 @@ def test_lightning(run):
 
 def test_accelerate_and_the_trainer(run):
     run("hugging_face")
+
+
+def test_lightning_on_other_devices(run):
+    for phase, size in [("first", 1), ("second", 2), ("last", 1)]:
+        run("lightning_devices", phase, size=size)
+
+
+def test_keras(run):
+    run("keras_")

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, Literal, TypeAlias, Unpack, overload
 
 import numpy as np
 
-from mds.core.arguments import Amount, Count, Positive, Seed, checked
+from mds.core.arguments import Amount, Count, Positive, Seed, check, checked
 from mds.core.dtypes import Array
-from mds.core.errors import ArgumentError, SchemaError, concerning, warn
+from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.generics import B
 from mds.core.messagepack import checked_text
 from mds.core.sources.base import Access, Source
 from mds.core.sources.memory import read_batch
 from mds.core.sources.merging import merged
 from mds.core.threads import ordered_map
-from mds.dataset.batching import Shuffle, windows_of
+from mds.dataset.batching import WINDOW_BYTES, Shuffle, windows_of
+from mds.dataset.feeding import launchers
 from mds.dataset.feeding.planning import Order
 from mds.dataset.feeding.reading import DamageWatch, Reader
 from mds.dataset.feeding.shapes import Shapes
@@ -51,19 +53,24 @@ class Bookmarked:
         """The place after the last batch consumed, as plain JSON. All ranks have the same."""
         return self._bookmark.state()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from a state, on any number of ranks and workers."""
-        self._bookmark.restore(state)
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Make the next iteration go on from a state, on any number of ranks and workers.
+
+        `strict=False` accepts other rows. If their number or lengths differ, the epoch restarts.
+        """
+        self._bookmark.restore(state, check("strict", strict, bool))
 
 
 class Feed(Bookmarked, Generic[B]):
     """Batches for any number of ranks, which resume exactly. Each iteration is the next epoch.
 
+    A look at one batch, `next(iter(feed))`, does not count as an iteration.
+
     Args:
         data: A set, or a dict of sets by name.
         batch_size: The rows of a batch on each rank. Beside `max_tokens`, the most.
         max_tokens: `{field: n}`: a batch's rows times its padded width is at most `n`.
-        shuffle, bucket_by: As in `batches`.
+        shuffle, bucket_by, window_bytes: As in `batches`.
         weights: Each set's share of the rows, by name.
         balance: A column whose values are drawn equally often.
         crop: `{field: n}`: at most `n` steps, from a random start if shuffled.
@@ -128,6 +135,7 @@ class Feed(Bookmarked, Generic[B]):
         on_damage: Literal["error", "mask"] = "error",
         rank: Count | None = None,
         world_size: Positive | None = None,
+        window_bytes: Positive = WINDOW_BYTES,
     ) -> None:
         if (rank is None) != (world_size is None) or (rank or 0) >= (world_size or 1):
             raise ArgumentError(
@@ -135,18 +143,27 @@ class Feed(Bookmarked, Generic[B]):
                 "give both, with the rank from 0, or neither",
             )
         self._ranking = None if rank is None or world_size is None else (rank, world_size)
-        sources = _by_name(data)
+        read = sources = _by_name(data)
         if balance is None:  # It draws rows from anywhere.
-            sources = {
-                name: by_strips(each, windows_of(each, shuffle)) for name, each in sources.items()
+            read = {
+                name: by_strips(each, windows_of(each, shuffle, window_bytes))
+                for name, each in sources.items()
             }
         with concerning("data"):
             whole = merged(
-                list(sources.values()), drop_attrs=True, names=[repr(name) for name in sources]
+                list(read.values()), drop_attrs=True, names=[repr(name) for name in sources]
             )
         shapes = Shapes.of(whole, crop or {}, pad, pad_multiple)
         order = Order(
-            batch_size, max_tokens or {}, shuffle, seed, weights, balance, bucket_by, last
+            batch_size,
+            max_tokens or {},
+            shuffle,
+            seed,
+            weights,
+            balance,
+            bucket_by,
+            last,
+            window_bytes,
         )
         self._bookmark = order.bookmark(sources, whole, shapes)
         self._reader = Reader(
@@ -156,24 +173,16 @@ class Feed(Bookmarked, Generic[B]):
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        return self._bookmark.steps(self._own_ranking()[1])
+        return self._bookmark.steps((self._ranking or (0, 1))[1])
 
     def __iter__(self) -> Iterator[B]:
-        self._warn_if_one_of_several(1)
-        return EpochIterator(self._bookmark, self._own_ranking, self._read)
+        return EpochIterator(self._bookmark, self._checked_ranking, self._read)
 
-    def _own_ranking(self) -> tuple[int, int]:
-        return self._ranking or (0, 1)
-
-    def _warn_if_one_of_several(self, world_size: int) -> None:
-        """Launchers such as torchrun set this variable."""
-        if not self._ranking and world_size == 1 and os.environ.get("WORLD_SIZE", "1") != "1":
-            warn(
-                "WORLD_SIZE says that there are several processes, but this feed knows no rank, so "
-                "each of them gets every batch",
-                "use mds.torch.loader after torch.distributed.init_process_group, or give the feed "
-                "rank and world_size (0 and 1 for every batch)",
-            )
+    def _checked_ranking(self, found: tuple[int, int] | None = None) -> tuple[int, int]:
+        """The rank and the world size: those given, else those that a framework has `found`."""
+        if not (ranking := self._ranking or found):
+            launchers.require_alone()
+        return ranking or (0, 1)
 
     def _read(self, stints: Iterator[Stint], rank: int) -> Iterator[Any]:
         reader, source = self._reader, self._reader.source
@@ -196,12 +205,24 @@ class Feed(Bookmarked, Generic[B]):
                 return
 
 
-def refuse_beside_feed(batch_size: int | None, options: Mapping[str, Any]) -> None:
-    for name in [*["batch_size"] * (batch_size is not None), *options]:
+FEED_OPTIONS = inspect.signature(Feed).parameters.keys() - {"data", "batch_size"}
+
+
+def to_feed(data: Feed | DataSet, batch_size: int | None, options: Mapping[str, Any]) -> Feed:
+    """The feed behind a framework's loader. That of a bare set is unshuffled unless asked."""
+    if isinstance(data, Feed):
+        for name in [*["batch_size"] * (batch_size is not None), *options]:
+            raise ArgumentError(
+                f"a Feed decides its own batches, so {name} has no place here",
+                "give such options to mds.Feed",
+            )
+        return data
+    for name in options.keys() - FEED_OPTIONS:
         raise ArgumentError(
-            f"a Feed decides its own batches, so {name} has no place here",
-            "give such options to mds.Feed",
+            f"a Feed has no option {name!r}", f"choose among {sorted(FEED_OPTIONS)}"
         )
+    feed: Feed = Feed(data, batch_size, **{"shuffle": False, **options})
+    return feed
 
 
 def _by_name(data: Data) -> dict[str, Source]:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -10,13 +10,14 @@ import numpy as np
 import xxhash
 
 from mds.core.compare import schema_digest
-from mds.core.dtypes import Ints, as_bytes
+from mds.core.dtypes import Ints
 from mds.core.errors import ArgumentError, SchemaError, concerning, warn
 from mds.core.rows import offsets_of
 from mds.core.sources.base import Source
 from mds.dataset import row_lengths
-from mds.dataset.batching import WINDOW_BYTES, Shuffle, mean_row_bytes, windows_of
+from mds.dataset.batching import Shuffle, mean_row_bytes, windows_of
 from mds.dataset.feeding.shapes import Shapes, require_ragged
+from mds.dataset.identity import SourceRows, digest_of_integers
 from mds.dataset.operations.columns import row_values
 from mds.dataset.operations.distinct import first_rows
 from mds.sampling.feeding.bookmark import Bookmark
@@ -25,7 +26,7 @@ from mds.sampling.feeding.mixture import Ingredient, Mixture
 from mds.sampling.feeding.plan import InOrder, Last, Plan
 from mds.sampling.feeding.pools import Pooled
 from mds.sampling.feeding.quotas import MOST_POOL_ROWS
-from mds.sampling.feeding.state import VIEW, Facts
+from mds.sampling.feeding.state import Facts, Setup
 
 # Weights become integers that add up to about this.
 _ALL_WEIGHT = 1 << 36
@@ -40,6 +41,7 @@ class Order(NamedTuple):
     balance: Any
     bucket_by: Any
     last: Last
+    window_bytes: int
 
     def bookmark(self, sources: Mapping[str, Source], whole: Source, shapes: Shapes) -> Bookmark:
         """`whole` is the merge of the sources."""
@@ -60,13 +62,14 @@ class Order(NamedTuple):
                 "length": sources[name].length,
                 "schema": schema_digest(sources[name].schema)[:16],
             }
-            facts[name] |= {what: _digest(values) for what, values in own.items()}
-            if chosen := list(map(_digest, _row_numbers(sources[name]))):
-                facts[name][VIEW] = xxhash.xxh3_64_hexdigest("".join(chosen).encode())
+            facts[name] |= {what: digest_of_integers(values) for what, values in own.items()}
             if isinstance(laps, BlockLaps):
                 facts[name]["window"] = list(laps.windows)
         settings |= {"shuffle": self.shuffle, "seed": self.seed}
-        return Bookmark(plan, Mixture(ingredients, (0,) * len(ingredients)), settings, facts)
+        rows = {name: SourceRows(source) for name, source in sources.items()}
+        classes = {f.name: f.classes for f in whole.schema.fields if f.classes}
+        mixture = Mixture(ingredients, (0,) * len(ingredients))
+        return Bookmark(plan, mixture, Setup(settings, facts, rows, classes))
 
     def _check(self) -> None:
         if not (self.batch_size or self.max_tokens):
@@ -101,7 +104,7 @@ class Order(NamedTuple):
         key = xxhash.xxh3_64_intdigest(name.encode(), self.seed) >> 1 if self.shuffle else None
         if groups is not None:
             return BalancedLaps(groups, key)
-        if windows := windows_of(source, self.shuffle, WINDOW_BYTES):
+        if windows := windows_of(source, self.shuffle, self.window_bytes):
             return BlockLaps(source.length, key, windows)
         return Laps(source.length, key)
 
@@ -109,7 +112,7 @@ class Order(NamedTuple):
         """With what a state must agree on: settings, and numbers for each row."""
         if self.bucket_by is None and not self.max_tokens:
             assert self.batch_size
-            return InOrder(self.last, self.batch_size), {}, {}
+            return InOrder(self.last, self.batch_size, rotates=True), {}, {}
         require_ragged(whole.schema, self.max_tokens, "max_tokens")
         widths = {
             name: shapes.widths(name, shapes.lengths(whole, name))
@@ -124,9 +127,16 @@ class Order(NamedTuple):
         else:
             lengths = row_lengths.lengths(whole, self.bucket_by)
         capacities = self._capacities(widths) if widths else int(self.batch_size or 0)
-        most_rows = WINDOW_BYTES // mean_row_bytes(whole) + 1 if self.shuffle == "blocks" else None
+        is_by_blocks = self.shuffle == "blocks"
+        most_rows = self.window_bytes // mean_row_bytes(whole) + 1 if is_by_blocks else None
         plan = Pooled(
-            self.last, capacities, self.seed if self.shuffle else None, most_rows, lengths=lengths
+            self.last,
+            capacities,
+            self.seed if self.shuffle else None,
+            most_rows,
+            keeps_order=not self.shuffle and self.bucket_by is None,
+            lengths=lengths,
+            rotates=True,
         )
         settings = {
             "batch_size": self.batch_size,
@@ -172,15 +182,3 @@ def _numbered(groups: Ints, name: str, weight: int) -> Ints:
     codes = np.where(values < 0, -1, firsts).argsort().argsort() - int((values < 0).any())
     numbered: Ints = codes[inverse]
     return numbered
-
-
-def _row_numbers(source: Source) -> Iterator[Ints]:
-    """Those that the lazy views in a source hold."""
-    if not isinstance(rows := source.as_selection()[1], range):
-        yield rows
-    for child in source.children():
-        yield from _row_numbers(child)
-
-
-def _digest(values: Ints) -> str:
-    return xxhash.xxh3_64_hexdigest(as_bytes(values.astype("<i8", copy=False)).data)

@@ -1,7 +1,7 @@
 """From a task to a batch. A worker holds this, and nothing of the plan."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from mds.core.cached import cached
 from mds.core.dtypes import Array, Ints
 from mds.core.errors import CorruptFileError, MisuseError, SchemaError, problem_of, warn
+from mds.core.rows import as_array, pick
 from mds.core.schema import FieldSchema, Schema
 from mds.core.sources.base import Source
 from mds.core.sources.blanks import with_blank_row
@@ -71,6 +72,19 @@ class Reader:
             or np.ptp(shapes.widths(field.name, shapes.lengths(self.source, field.name)))
         ]
 
+    def without_view(self) -> "Reader":
+        """For tasks from `beneath_view`, so that workers hold no row numbers."""
+        return self if self.masks_damage else replace(self, source=self.source.as_selection()[0])
+
+    def beneath_view(self, task: Task) -> Task:
+        """A feed that masks damage keeps its view, since it names rows by their numbers in it."""
+        if self.masks_damage:
+            return task
+        rows = as_array(pick(self.source.as_selection()[1], task.rows))
+        return task._replace(
+            rows=np.where(task.rows == FILLER, FILLER, rows) if self.fills else rows
+        )
+
     def result(self, task: Task) -> tuple[Any, Damage | None]:
         batch, damage = self.read(task)
         return self.transformed(batch, task.spot), damage
@@ -128,7 +142,9 @@ class Reader:
             return in_memory(batch)
         # Each number takes 64 bits, so that no two spots give the same words.
         words = np.array([self.seed, len(spot), *spot], np.int64).view(np.uint32)
-        result = called("transform", self.transform, in_memory(batch), np.random.default_rng(words))
+        # By name, since NumPy freezes the stream of PCG64 but may change what `default_rng` uses.
+        random = np.random.Generator(np.random.PCG64(words))
+        result = called("transform", self.transform, in_memory(batch), random)
         if not isinstance(result, DataSet | Mapping):
             raise SchemaError(
                 f"transform returned a {type(result).__name__}",

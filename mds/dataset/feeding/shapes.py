@@ -87,6 +87,7 @@ class Shapes:
             else row_lengths.steps(batch, f)
             for f in fields
         }
+        lengths = _longest_of_each_width(fields, lengths)
         starts = {name: self._starts(name, lengths, fractions) for name in lengths}
         for key, name in cut.items():
             counts = np.minimum(lengths[name], self.crop[name])
@@ -121,6 +122,15 @@ class Shapes:
             key: batch.take_decoded(rows, key) for key in schema.columns if key not in arrays
         }
         return holding(schema.with_fields(fields), batch.length, arrays)
+
+
+def _longest_of_each_width(fields: list[FieldSchema], lengths: dict[str, Ints]) -> dict[str, Ints]:
+    """So that fields of one width are cropped alike, even if a loss mask ends one of them early."""
+    widths = {f.name: lengths[f.name] if f.depth else f.steps for f in fields}
+    return {
+        name: np.max([(widths[other] == width) * lengths[other] for other in widths], axis=0)
+        for name, width in widths.items()
+    }
 
 
 def widened(array: Array, sizes: list[int], fill: Array) -> Array:

@@ -5,12 +5,10 @@ mapped. Each further line says where a result's rows are, and is written once th
 """
 
 import json
-import pickle
 from collections.abc import Callable
 from contextlib import closing, suppress
 from itertools import takewhile
-from types import SimpleNamespace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import xxhash
 
@@ -19,17 +17,15 @@ from mds.core.errors import LockedError, MdsError, SchemaError, problem_of
 from mds.core.progress import Meter
 from mds.core.sources.base import Source
 from mds.core.sources.copying import materialize
-from mds.core.sources.memory import Memory
 from mds.core.sources.selection import Selection
+from mds.dataset.identity import identity
 from mds.dataset.mapping.results import Forms, united
 from mds.storage.binary.growing import GrowingFile
 from mds.storage.io import atomic, checkpoints
 from mds.storage.io.local import LocalLocation, naming_os_errors
 from mds.storage.layout.codecs import Encoding
 from mds.storage.open import Finder
-from mds.storage.read.deferred import Deferred
 from mds.storage.read.session import Session
-from mds.storage.read.stored import Stored
 from mds.storage.save import Destination
 
 
@@ -51,7 +47,7 @@ class Checkpoint:
         self._job = {
             "fields": list(source.schema),
             "batch_size": batch_size,
-            "the source": _identity(source),
+            "the source": identity(source, fingerprint),
         }
         self._resume, self._log = resume, self._folder / "log.jsonl"
         self._lock = checkpoints.lock_for(self._folder)
@@ -192,21 +188,3 @@ def _difference(kept: Source, results: list[Source]) -> str | None:
         Selection(both, rows) for rows in (range(kept.length), range(kept.length, both.length))
     )
     return next(iter(differences(old, new, most=1)), None)
-
-
-class _Identifier(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Deferred):
-            value = value.deferred().opened()
-        if isinstance(value, Stored):
-            return str, (value.digest,)
-        return (str, (fingerprint(value),)) if isinstance(value, Memory) else NotImplemented
-
-
-def _identity(source: Source) -> str:
-    """A digest of how the source is made, from which saves and arrays. It reads no stored rows."""
-    digest = xxhash.xxh3_128()
-    pickler = _Identifier(SimpleNamespace(write=digest.update), protocol=4)
-    pickler.fast = True  # Or the result would depend on which equal objects are the same one.
-    pickler.dump(source)
-    return digest.hexdigest()

@@ -5,11 +5,14 @@ from itertools import chain, tee
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from mds.core.dtypes import Ints
-from mds.core.errors import MisuseError, concerning, warn
-from mds.sampling.feeding import state
+from mds.core.errors import MisuseError, SchemaError, concerning
+from mds.core.schema import Classes
+from mds.sampling.feeding import scheduled, state
 from mds.sampling.feeding.mixture import Mixture
 from mds.sampling.feeding.plan import Place, Plan, Spot, Stint
-from mds.sampling.feeding.state import Facts
+from mds.sampling.feeding.scheduled import Scheduled
+from mds.sampling.feeding.state import Setup
+from mds.sampling.row_records import RowCheck
 
 T = TypeVar("T")
 
@@ -28,20 +31,38 @@ def _place_of(position: Position) -> Place:
     return position if isinstance(position, Place) else position[0].after(position[1])
 
 
+class _Looks(NamedTuple):
+    """Iterations in a row that took one batch each, as `next(iter(feed))` does."""
+
+    start: Place
+    """Where the first began, and so where a whole iteration still begins."""
+    ranking: tuple[int, int]
+    times: int
+    after: Place
+    """The place after the batch that the last one took."""
+
+
 class Bookmark:
     """It counts the steps that were consumed, however far ahead anything has read."""
 
-    def __init__(
-        self, plan: Plan, mixture: Mixture, settings: Facts, sources: Mapping[str, Facts]
-    ) -> None:
-        self._plan, self._mixture, self._settings, self._sources = plan, mixture, settings, sources
+    # A pickle from release 1.1 lacks these.
+    _rows: Mapping[str, RowCheck] = {}
+    _classes: Mapping[str, Classes] = {}
+    _looks: _Looks | None = None
+    _epoch_in_version_1: int | None = None
+    """The epoch that a loaded state of that version is in the middle of."""
+    _scheduled: Scheduled | None = None
+
+    def __init__(self, plan: Plan, mixture: Mixture, setup: Setup) -> None:
+        self._plan, self._mixture = plan, mixture
+        self._settings, self._sources, self._rows, self._classes = setup
         self.position: Position = Place(0)
         self.turn = 0
         """Counts the iterators that have begun. Only the last may go on."""
         self.is_lent = False
         """Whether another library's loader has taken batches, whose count is not known here."""
         self.loaded: Place | None = None
-        """The place of a state that no iterator has begun from yet."""
+        """The place of a state that no iterator has gone on from yet."""
         self._next_start: Place | None = Place(0)
         """Where the next iterator begins, unless that is simply the next epoch."""
         self._begun = -1
@@ -50,30 +71,63 @@ class Bookmark:
     def place(self) -> Place:
         return _place_of(self.position)
 
+    @property
+    def _setup(self) -> Setup:
+        return Setup(self._settings, self._sources, self._rows, self._classes)
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"position": self.place}
 
     def steps(self, world_size: int) -> int:
-        return self._plan.steps(self._mixture, world_size)
+        return (self._scheduled or self._plan).steps(self._mixture, world_size)
 
     def stints(self, world_size: int, place: Place) -> Iterator[Stint]:
-        return self._plan.stints(self._mixture, world_size, place)
+        plan = self._plan.in_version_1() if self._version_at(place) == 1 else self._plan
+        return (self._scheduled or plan).stints(self._mixture, world_size, place)
+
+    def _version_at(self, place: Place) -> int:
+        is_old = place.epoch == self._epoch_in_version_1 or not self._rows
+        return 1 if is_old else state.VERSION
+
+    @property
+    def _chosen_start(self) -> Place | None:
+        return self._next_start or (self._looks.start if self._looks else None)
 
     @property
     def next_start(self) -> Place:
-        return self._next_start or Place(self._begun + 1)
+        return self._chosen_start or Place(self._begun + 1)
 
-    def begin(self) -> Place:
-        self.position = start = self.next_start
-        self._next_start, self._begun, self.is_lent = None, start.epoch, False
-        self.turn, self.loaded = self.turn + 1, None
-        return start
+    def begin(self, ranking: tuple[int, int]) -> tuple[Place, Place]:
+        """Start an iteration. Gives its start, and the place of the batch that it gives first.
+
+        The two differ only after two looks, so that a loop of looks gets new rows.
+        """
+        looks, start = self._looks, self.next_start
+        if not looks or looks.ranking != ranking:
+            looks = _Looks(start, ranking, 0, start)
+        first = looks.after if looks.times > 1 else start
+        if first.epoch != start.epoch:  # The looks have used the epoch up.
+            looks, start = looks._replace(start=first), first
+        self.position, self._looks, self._next_start = first, looks, None
+        self._begun, self.is_lent, self.turn = start.epoch, False, self.turn + 1
+        return start, first
+
+    def note_first_batch(self) -> None:
+        if looks := self._looks:
+            self._looks = looks._replace(times=looks.times + 1, after=self.place)
+
+    def note_going_on(self) -> None:
+        """The iteration is more than a look, so the next one is the next epoch."""
+        self._looks = self.loaded = None
+
+    def move_to(self, place: Place) -> None:
+        self.position, self._next_start, self._looks = place, place, None
 
     def set_epoch(self, epoch: int) -> None:
-        if self._next_start is None or self._next_start.epoch != epoch:
-            self._next_start = Place(epoch)
-        if self.place.epoch != epoch:
-            self.position = Place(epoch)
+        start, position = self._chosen_start, self.position
+        self.move_to(start if start and start.epoch == epoch else Place(epoch))
+        if _place_of(position).epoch == epoch:
+            self.position = position
 
     def state(self) -> dict[str, Any]:
         if self.is_lent:
@@ -82,19 +136,34 @@ class Bookmark:
                 "batches, so only it knows the place",
                 "to resume with state_dict, leave the loader out of prepare",
             )
-        return state.encode(self._settings, self._sources, self._mixture, self.place)
+        if self._scheduled:
+            return self._scheduled.state(self.place)
+        return state.encode(self._setup, self._mixture, self.place, self._version_at(self.place))
 
-    def restore(self, saved: Any) -> None:
+    def restore(self, saved: Any, strict: bool) -> None:
+        """A refusal changes nothing."""
         with concerning("cannot resume"):
-            self._mixture, place = state.decode(saved, self._settings, self._sources, self._mixture)
-        self.position = self._next_start = self.loaded = place
-        self.turn, self.is_lent = self.turn + 1, False
-        if self._plan.last == "fill" and not self._mixture.draws_each_row_once:
-            warn(
-                "the state has other weights or sources, so the sets no longer start with each "
-                'epoch, and last="fill" cannot give each row exactly once',
+            if scheduled.is_scheduled(saved):
+                self._scheduled, place = scheduled.decode(saved, self._setup, self._plan)
+            else:
+                place = self._restored(saved, strict)
+        self.move_to(place)
+        self.loaded, self.turn, self.is_lent = place, self.turn + 1, False
+
+    def _restored(self, saved: Any, strict: bool) -> Place:
+        mixture, place, version = state.decode(saved, self._setup, self._mixture, strict)
+        is_midway = place != Place(place.epoch)
+        if is_midway and version > 1 and not self._rows:
+            raise SchemaError("this feed was pickled by an older release", "make it anew")
+        if self._plan.last == "fill" and not mixture.draws_each_row_once:
+            raise SchemaError(
+                "the state has other weights or sources, so the sets would no longer start with "
+                'each epoch, and last="fill" could not give each row exactly once',
                 "to evaluate, use a feed that has loaded no state",
             )
+        self._mixture, self._scheduled = mixture, None
+        self._epoch_in_version_1 = place.epoch if is_midway and version == 1 else None
+        return place
 
 
 def tasks_of(stints: Iterator[Stint], ranks: range) -> Iterator[Task]:
@@ -124,22 +193,32 @@ class EpochIterator(Iterator[T]):
         self._turn: int | None = None
         self._position: Position = bookmark.position
         self._steps: Iterator[tuple[tuple[Stint, int], T]] = iter(())
+        self._start = self._first = bookmark.next_start
+        """Where the epoch's batches begin, and the place of the one that is given first."""
+        self._is_look = True
+        """Whether at most one batch has been asked for."""
+        self._after_first: Place | None = None
 
     def __next__(self) -> T:
         bookmark = self._bookmark
         if bookmark.turn != self._turn:
             self._begin()
-        before = self._position
+        elif self._is_look and self._after_first:
+            self._go_on()
+        before = self._position, self._first, self._after_first
         try:
             while (step := next(self._steps, None)) is None:
                 self._start_reading()
             bookmark.position = self._position = step[0]
+            if self._is_look or self._first is not self._start:
+                self._note_step()
             return step[1]
         except StopIteration:
+            bookmark.note_going_on()
             raise
         except BaseException:
-            bookmark.position = self._position = before
-            self._steps = iter(())
+            self._position, self._first, self._after_first = before
+            bookmark.position, self._steps = self._position, iter(())
             raise
 
     def _begin(self) -> None:
@@ -148,18 +227,32 @@ class EpochIterator(Iterator[T]):
                 "the feed was iterated again or given a state since this iterator began",
                 "use one iterator at a time",
             )
-        self._rank, self._world_size = self._ranking()
-        start = self._bookmark.begin()
-        self._position = start
-        self._epoch, self._turn = start.epoch, self._bookmark.turn
+        ranking = self._rank, self._world_size = self._ranking()
+        self._start, self._first = self._bookmark.begin(ranking)
+        self._position, self._turn = self._first, self._bookmark.turn
+
+    def _go_on(self) -> None:
+        """Go back for the batches that earlier looks took, so that the epoch is whole."""
+        self._bookmark.note_going_on()
+        if self._first != self._start:
+            self._position, self._steps = self._start, iter(())
+        self._is_look = False
+
+    def _note_step(self) -> None:
+        if self._is_look:
+            self._after_first = _place_of(self._position)
+            self._bookmark.note_first_batch()
+        elif self._after_first and _place_of(self._position) == self._first:  # It was given.
+            self._bookmark.position = self._position = self._after_first
+            self._first, self._steps = self._start, iter(())
 
     def _start_reading(self) -> None:
         self._steps = iter(())  # This ends the workers, even if the caller keeps the iterator.
-        if (place := _place_of(self._position)).epoch != self._epoch:
+        if (place := _place_of(self._position)).epoch != self._start.epoch:
             raise StopIteration
         stints = self._bookmark.stints(self._world_size, place)
         if (first := next(stints, None)) is None:
-            self._bookmark.position = self._position = Place(self._epoch + 1)
+            self._bookmark.position = self._position = Place(place.epoch + 1)
             raise StopIteration
         ours, theirs = tee(chain([first], stints))
         positions = ((stint, done + 1) for stint in ours for done in range(stint.steps))

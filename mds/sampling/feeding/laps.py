@@ -31,6 +31,11 @@ class Laps:
             return positions
         return permuted(positions, self.length, hashed(self.key, laps))
 
+    @property
+    def cycle(self) -> int:
+        """How many groups the draws go through in a fixed order."""
+        return 1
+
     def chances(self) -> Array | None:
         """Each row's share of the draws, unless all have the same."""
         return None
@@ -93,6 +98,10 @@ class BalancedLaps(Laps):
             positions = permuted(positions, self._sizes[groups], hashed(self.key, laps, groups))
         rows: Ints = self._members[self._starts[groups] + positions]
         return rows
+
+    @property
+    def cycle(self) -> int:
+        return max(1, len(self._sizes)) if self.key is None else 1
 
     def chances(self) -> Array:
         chances = np.zeros(self.length)

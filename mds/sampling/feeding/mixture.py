@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,6 +12,8 @@ from mds.sampling.feeding.laps import BalancedLaps, Laps
 
 Counts: TypeAlias = tuple[int, ...]
 """For each source, how many draws it has given."""
+
+_MEASURED_STEPS, _MEASURED_DRAWS = 1 << 14, 1 << 20
 
 
 class Ingredient(NamedTuple):
@@ -45,6 +48,33 @@ class Mixture:
             and not count % max(1, weight)
             for (laps, _, weight), count in zip(self.ingredients, self.counts(0, 0), strict=True)
         )
+
+    @property
+    def is_mix(self) -> bool:
+        """Whether draws come from several sources or groups in a fixed cycle."""
+        return sum(map(bool, self.weights)) > 1 or any(
+            each.laps.cycle > 1 for each in self.ingredients
+        )
+
+    def favours_ranks(self, batch_size: int, world_size: int) -> bool:
+        """Whether ranks that take batches in turn would get unlike shares of sources or groups."""
+        if world_size == 1 or not self.is_mix:
+            return False
+        if any(batch_size % each.laps.cycle for each in self.ingredients):
+            return True
+        return _favours_ranks(tuple(self.weights), batch_size, world_size)
+
+    def most_draws(self) -> Array:
+        """For each row, a bound on how often one epoch draws it."""
+        bounds = np.zeros(self.per_epoch)
+        shares = _shares(self.weights, self.per_epoch)
+        for (laps, first, weight), draws in zip(self.ingredients, shares, strict=True):
+            if weight:
+                chances = 1 / laps.length if (own := laps.chances()) is None else own
+                bounds[first : first + laps.length] = np.ceil(
+                    chances * (draws + laps.cycle + len(shares))
+                )
+        return bounds
 
     def excess(self, costs: Array, deviations: float) -> float:
         """How far runs of adjacent rows can raise the cost of an epoch's draws above the mean."""
@@ -85,6 +115,26 @@ class Mixture:
         spans = zip(self.ingredients, start, stop, strict=True)
         rows = [each.first_row + each.laps.rows(a, b - a) for each, a, b in spans if b > a]
         return np.concatenate([np.empty(0, np.int64), *rows])
+
+
+@lru_cache(maxsize=64)
+def _favours_ranks(weights: tuple[int, ...], batch_size: int, world_size: int) -> bool:
+    """Whether a rank's share of a source is further off than chance would put it.
+
+    Spans of several lengths are tried, as weights such as 1 and 1.001 even out only in the end.
+    """
+    per_step = batch_size * world_size
+    steps = max(1, min(_MEASURED_STEPS, _MEASURED_DRAWS // per_step))
+    ranks = np.arange(steps * per_step) // batch_size % world_size
+    cells = _owners(weights, 0, len(ranks)) * world_size + ranks
+    while steps:
+        counts = np.bincount(cells[: steps * per_step], minlength=len(weights) * world_size)
+        counts = counts.reshape(-1, world_size)
+        fair = counts.mean(axis=1, keepdims=True)
+        if (np.abs(counts - fair) > np.maximum(fair / 20, 3 * np.sqrt(fair) + 1)).any():
+            return True
+        steps //= 4
+    return False
 
 
 def _halved(weights: Sequence[int], draws: int) -> tuple[int, int, int]:

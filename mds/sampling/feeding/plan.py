@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mds.core.dtypes import Ints
+from mds.core.dtypes import Array, Ints
 from mds.core.rows import ceil_divide
 from mds.sampling.feeding.mixture import Counts, Mixture
+from mds.sampling.feeding.permutation import hashed
 
 Last: TypeAlias = Literal["repeat", "drop", "fill"]
 Spot: TypeAlias = tuple[int, ...]
@@ -65,6 +66,10 @@ class Plan(ABC):
     def stints(self, mixture: Mixture, world_size: int, place: Place) -> Iterator[Stint]:
         """From a place to the end of its epoch."""
 
+    def in_version_1(self) -> "Plan":
+        """The plan by which release 1.1 ordered the same feed."""
+        return self
+
     def _steps_for(self, draws: int, per_step: int) -> int:
         return draws // per_step if self.last == "drop" else ceil_divide(draws, per_step)
 
@@ -74,12 +79,18 @@ class InOrder(Plan):
     """Each step takes the next draws."""
 
     batch_size: int
+    rotates: bool = False
+    """Whether ranks trade places at each step, where each would otherwise see a part of a mix."""
+
+    def in_version_1(self) -> "InOrder":
+        return replace(self, rotates=False)
 
     def steps(self, mixture: Mixture, world_size: int) -> int:
         return self._steps_for(mixture.per_epoch, self.batch_size * world_size)
 
     def stints(self, mixture: Mixture, world_size: int, place: Place) -> Iterator[Stint]:
         (epoch, offset, *_), per_step, most = place, self.batch_size * world_size, 1
+        rotates = self.rotates and mixture.favours_ranks(self.batch_size, world_size)
         while steps := self._steps_for(left := mixture.per_epoch - offset, per_step):
             # The last two steps may be short, so each is a stint of its own. Stints start small
             # and grow, so that the first batch comes soon.
@@ -93,7 +104,11 @@ class InOrder(Plan):
             rows = mixture.rows(epoch, offset, size)
             end = Place(epoch + 1) if count == steps else Place(epoch, offset + size)
             make = self._whole if size == count * per_step else self._short
-            yield make(rows, world_size, Place(epoch, offset), end)
+            stint = make(rows, world_size, Place(epoch, offset), end)
+            if rotates:
+                keys = hashed(epoch, offset + per_step * np.arange(stint.steps))
+                stint = rotated(stint, keys, world_size)
+            yield stint
             offset += size
 
     def _whole(self, rows: Ints, world_size: int, start: Place, end: Place) -> Stint:
@@ -121,6 +136,15 @@ class InOrder(Plan):
         return Stint(
             1, batch, lambda _, rank: (start.epoch, start.offset + edges[rank]), lambda _: end
         )
+
+
+def rotated(stint: Stint, keys: Array, world_size: int) -> Stint:
+    """With each step's batches moved on by some ranks, which that step's random key decides."""
+    shifts = (keys % np.uint64(world_size)).tolist()
+    return stint._replace(
+        batch=lambda step, rank: stint.batch(step, (rank + shifts[step]) % world_size),
+        spot=lambda step, rank: stint.spot(step, (rank + shifts[step]) % world_size),
+    )
 
 
 def filled(rows: Ints, size: int) -> Ints:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -11,15 +11,20 @@ from mds.core.dtypes import Ints
 from mds.core.errors import SchemaError
 from mds.core.rows import ceil_divide
 from mds.sampling.feeding.mixture import Mixture
-from mds.sampling.feeding.permutation import hashed_generator
-from mds.sampling.feeding.plan import Deal, Place, Stint, filled
-from mds.sampling.feeding.quotas import Quotas, full_batches
+from mds.sampling.feeding.permutation import hashed, hashed_generator
+from mds.sampling.feeding.plan import Deal, Place, Stint, filled, rotated
+from mds.sampling.feeding.quotas import Quotas, batches_in_order, full_batches
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Pooled(Quotas):
     lengths: Ints
     """For each row, what a pool is sorted by."""
+    rotates: bool = False
+    """Whether ranks trade places at each step of an unshuffled mix, so that each sees all of it."""
+
+    def in_version_1(self) -> "Pooled":
+        return replace(self, keeps_order=False, rotates=False, _totals={})
 
     def stints(self, mixture: Mixture, world_size: int, place: Place) -> Iterator[Stint]:
         epoch = place.epoch
@@ -83,9 +88,12 @@ class Pooled(Quotas):
             is_last = place.offset >= mixture.per_epoch
             return Place(place.epoch + 1) if is_last else Place(place.epoch, place.offset)
 
-        return Stint(
+        stint = Stint(
             steps - deal.done, batch, lambda step, rank: (*spot, deal.done + step, rank, 0), after
         )
+        if self.rotates and self.seed is None and mixture.is_mix:
+            return rotated(stint, hashed(*spot, np.arange(deal.done, steps)), world_size)
+        return stint
 
     def _batches(self, rows: Ints, deal: Deal, spot: tuple[int, ...]) -> list[Ints]:
         """Positions in `rows`, for each rank of each step."""
@@ -94,13 +102,19 @@ class Pooled(Quotas):
         order = np.arange(len(rows)) if random is None else random.permutation(len(rows))
         if self.last == "drop":
             order = order[: len(order) - len(order) % self._unit(world_size)]
-        order = order[np.lexsort((-self.lengths[rows[order]], self._capacities_of(rows[order])))]
-        edges = full_batches(self._capacities_of(rows[order]))
+        if not self.keeps_order:
+            order = order[
+                np.lexsort((-self.lengths[rows[order]], self._capacities_of(rows[order])))
+            ]
+        cut = batches_in_order if self.keeps_order else full_batches
+        edges = cut(self._capacities_of(rows[order]))
         count = world_size * max(deal.steps, ceil_divide(len(edges) - 1, world_size))
         batches = [order[a:b] for a, b in pairwise(_split(edges, count))]
         # Only single rows are left to split, and some ranks still lack a batch.
         for number in range(count - len(batches)):
             batches.append(order[:0] if self.last == "fill" else batches[number])
+        if self.keeps_order:
+            return batches
         table = np.arange(count).reshape(-1, world_size)
         if random is None:
             table = table[

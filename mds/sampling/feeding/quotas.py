@@ -29,6 +29,8 @@ class Quotas(Plan):
     """The size that a pool should stay within, if rows are best read near each other."""
     _spreads: dict[tuple[int, ...], tuple[Ints, Array]] = field(default_factory=dict)
     _totals: dict[tuple[Mixture, int], int] = field(default_factory=dict)
+    keeps_order: bool = False
+    """Whether a pool is cut into batches as it was drawn, and not sorted first."""
 
     def steps(self, mixture: Mixture, world_size: int) -> int:
         if isinstance(self.capacities, int) or not mixture.per_epoch:
@@ -79,16 +81,33 @@ class Quotas(Plan):
             return typical
         if mixture.draws_each_row_once and (self.seed is None or sizes.total() == 1):
             return sum(self._needs(mixture, world_size, 0).values())  # All epochs are alike.
-        excess = mixture.excess(1 / np.asarray(self.capacities), _SPARE_DEVIATIONS)
-        # Each pool may lose a step, as its batches are rounded up to whole steps.
-        wanted = typical + sizes.total() + math.ceil(excess / world_size)
+        if self.keeps_order:
+            wanted = ceil_divide(self._most_batches_in_order(mixture) + sizes.total(), world_size)
+        else:
+            excess = mixture.excess(1 / np.asarray(self.capacities), _SPARE_DEVIATIONS)
+            wanted = typical + math.ceil(excess / world_size)
+        wanted += sizes.total()  # Each pool may lose a step, as its batches fill whole steps.
         return min(wanted, sum(n * self._steps_for(size, world_size) for size, n in sizes.items()))
+
+    def _most_batches_in_order(self, mixture: Mixture) -> int:
+        """A bound for any epoch, apart from the last batch of each pool.
+
+        For any `n`, a batch has at least `n` rows, or else holds or is followed by a row whose
+        capacity is below `n`. Each such row accounts for at most two batches.
+        """
+        draws = np.bincount(np.asarray(self.capacities), mixture.most_draws())
+        sizes = np.arange(1, len(draws))
+        return math.ceil(float((mixture.per_epoch / sizes + 2 * draws.cumsum()[:-1]).min()))
 
     def _needs(self, mixture: Mixture, world_size: int, epoch: int) -> dict[int, int]:
         """The fewest steps of each pool, by its offset."""
         needs = {}
         for offset, size in self._pool_sizes(mixture, world_size).items():
-            edges = full_batches(np.sort(self._capacities_of(mixture.rows(epoch, offset, size))))
+            rows = mixture.between(
+                mixture.counts(epoch, offset), mixture.counts(epoch, offset + size)
+            )
+            own = self._capacities_of(rows)
+            edges = batches_in_order(own) if self.keeps_order else full_batches(np.sort(own))
             steps = ceil_divide(len(edges) - 1, world_size)
             needs[offset] = min(steps, self._steps_for(size, world_size))
         return needs
@@ -138,3 +157,14 @@ def full_batches(capacities: Ints) -> list[int]:
     while edges[-1] < len(capacities):
         edges.append(min(edges[-1] + capacities.item(edges[-1]), len(capacities)))
     return edges
+
+
+def batches_in_order(capacities: Ints) -> list[int]:
+    """The same for capacities in any order: a batch ends before the first row that does not fit."""
+    edges, size, room = [0], 0, math.inf
+    for row, capacity in enumerate(capacities.tolist()):
+        size, room = size + 1, capacity if capacity < room else room
+        if size > room:
+            edges.append(row)
+            size, room = 1, capacity
+    return [*edges, len(capacities)] if size else edges

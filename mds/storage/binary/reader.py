@@ -122,6 +122,9 @@ class FileOpener(Opener):
     session: Session
     commit: Trailer
 
+    def identity(self) -> str:
+        return self.commit.hex_digest
+
     def open(self) -> BinaryFile:
         try:
             file = self.location.file()

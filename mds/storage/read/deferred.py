@@ -23,6 +23,10 @@ class Opener(ABC):
     session: Session
 
     @abstractmethod
+    def identity(self) -> str:
+        """The `digest` of what `open` gives."""
+
+    @abstractmethod
     def open(self) -> Source:
         """That very save, or a `SourceChangedError`."""
 
@@ -40,6 +44,10 @@ class Deferred(Source):
     @property
     def session(self) -> Session:
         return self._opener.session
+
+    @property
+    def digest(self) -> str:
+        return self._opener.identity()
 
     @cached
     def _file(self) -> Source:

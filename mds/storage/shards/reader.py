@@ -57,6 +57,9 @@ class ShardOpener(Opener):
     session: Session
     verifies_spare: bool
 
+    def identity(self) -> str:
+        return self.shard.digest
+
     def open(self) -> BinaryFile:
         shard, folder = self.shard, self.subfolder.parent()
         location = self.subfolder.child(shard_name(shard.number)).pinned(shard.digest)

@@ -203,6 +203,9 @@ class StoreOpener(Opener):
     session: Session
     digest: str
 
+    def identity(self) -> str:
+        return self.digest
+
     def open(self) -> ZarrStore:
         with suppress(FormatError):
             found = find_root(self.location)

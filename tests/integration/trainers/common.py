@@ -18,6 +18,12 @@ def join_group():
     )
 
 
+def leave_group():
+    """Gloo's threads may abort a process that ends while they work."""
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
 def ranking():
     return {"rank": int(sys.argv[3]), "world_size": 2}
 

@@ -1,17 +1,17 @@
 """Which storage options are secret, and which pickles may hold them."""
 
-import inspect
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mds.core.callers import callers
 from mds.storage.io.remote.urls import shown
 
 _SECRET_NAME = re.compile("key|secret|token|pass|auth|cred|sas|sig|conn|cookie", re.IGNORECASE)
 # Values of such names that only say how to log in.
 _METHODS = ("anon", "google_default", "cloud", "cache", "s3v4")
 # Modules that pickle for whoever calls them.
-_PICKLERS = re.compile(r"(mds\.storage|pickle|dill|(.*\.)?cloudpickle)(\.|$)")
+_PICKLERS = re.compile(r"(mds\.(core|storage)|pickle|dill|(.*\.)?cloudpickle)(\.|$)")
 # Modules whose pickles go straight to a worker, or never leave the process.
 _SENDERS = re.compile(
     r"(copy|mds\.distributed|multiprocess(ing)?|(joblib\.externals\.)?loky"
@@ -24,10 +24,8 @@ def is_pickled_for_a_worker() -> bool:
 
     `pickle` does not tell an object where it goes, so this looks at who called it.
     """
-    frame = inspect.currentframe()
-    while frame and _PICKLERS.match(frame.f_globals.get("__name__", "")):
-        frame = frame.f_back
-    return bool(frame and _SENDERS.match(frame.f_globals.get("__name__", "")))
+    modules = (module for module, _ in callers() if not _PICKLERS.match(module))
+    return bool(_SENDERS.match(next(modules, "")))
 
 
 def public_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -97,8 +97,10 @@ def parsed_signature(function):
     return f"({re.sub(r'^self(, |$)', '', ast.unparse(function.args))})"
 
 
-def parsed_class(name, cls):
-    methods = {node.name: node for node in cls.body if isinstance(node, ast.FunctionDef)}
+def parsed_class(name, cls, nodes):
+    bases = [nodes[base] for base in map(ast.unparse, cls.bases) if base in nodes]
+    body = [node for each in [*bases, cls] for node in each.body]
+    methods = {node.name: node for node in body if isinstance(node, ast.FunctionDef)}
     is_built = "__init__" in methods and cls.name not in NEVER_BUILT
     yield f"{name}{parsed_signature(methods['__init__']) if is_built else ''}"
     for node in cls.body:
@@ -115,13 +117,13 @@ def frameworks():
     for module, path in FRAMEWORKS.items():
         nodes = {
             ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name: node
-            for file in ROOT.glob(path)
+            for file in [ROOT / "mds/dataset/feeding/feed.py", *ROOT.glob(path)]
             for node in ast.parse(file.read_text("utf-8")).body
             if isinstance(node, ast.Assign | ast.ClassDef | ast.FunctionDef)
         }
         for name in ast.literal_eval(nodes["__all__"].value):
             if isinstance(nodes[name], ast.ClassDef):
-                yield from sorted(parsed_class(f"mds.{module}.{name}", nodes[name]))
+                yield from sorted(parsed_class(f"mds.{module}.{name}", nodes[name], nodes))
             else:
                 yield f"mds.{module}.{name}{parsed_signature(nodes[name])}"
 

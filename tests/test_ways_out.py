@@ -287,11 +287,12 @@ def test_resuming_on_another_split():
     data = mds.open(save("all.mds", x=np.arange(40.0)))
     next(iter(first := feed(0)))
     assert re.search(
-        "chosen otherwise.*a seed", message(feed(1).load_state_dict, first.state_dict())
+        "are not those.*a seed.*strict=False", message(feed(1).load_state_dict, first.state_dict())
     )
     feed(0).load_state_dict(first.state_dict())
+    feed(1).load_state_dict(first.state_dict(), strict=False)
 
-    # A saved copy of the same rows holds no row numbers to compare.
+    # A copy of the same rows holds no row numbers, so a sample of them decides.
     mds.Feed(
         mds.Normalizer.fit(data, "x")(data.split([30, 10], seed=0)[0].load()), 4
     ).load_state_dict(first.state_dict())

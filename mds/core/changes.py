@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mds.core.cached import cached
-from mds.core.dtypes import TEXT, Array, DType, Ints, cast_exactly, is_string, kind, of_any_width
+from mds.core.dtypes import Array, DType, Ints, cast_exactly, is_string, kind, of_any_width
 from mds.core.errors import SchemaError, concerning
 from mds.core.masks import blanks, names_a_class
 from mds.core.pickling import picklable
@@ -30,10 +30,8 @@ class Cast:
         # Only masked items that do not fit are lost, so that a row is the same in any batch.
         kept = np.flatnonzero(valid | self._fitting(items))
         cast = blanks(items.shape, self.dtype)
-        if self.dtype == TEXT:  # NumPy 2.3.0 may garble text that is indexed with an array.
-            cast = cast.astype(object)
         cast.reshape(-1)[kept] = self._exactly(items.take(kept))
-        return cast.astype(self.dtype, copy=False)
+        return cast
 
     def _fitting(self, items: Array) -> Array:
         kinds = {kind(of_any_width(dtype)) for dtype in (items.dtype, self.dtype)}

@@ -322,7 +322,7 @@ def _take_spans(inner: Values, starts: Ints, lengths: Ints) -> Ragged:
 
 def _copy(array: Array, rows: Ints) -> Array:
     if is_string(array.dtype):
-        return array.take(rows, 0)  # Indexing text with an array garbles it in NumPy 2.3.0.
+        return array.take(rows, 0)
     if not (array.flags.c_contiguous and array.flags.aligned):
         return np.ascontiguousarray(array[rows])  # `take` would first copy the whole array.
     row_bytes = array.nbytes // max(1, len(array))

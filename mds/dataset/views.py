@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from mds.core import messagepack
-from mds.core.dtypes import TEXT, Array, Ints, dtype_name
+from mds.core.dtypes import Array, Ints, dtype_name
 from mds.core.errors import ArgumentError, concerning
 from mds.core.pickling import picklable
 from mds.core.progress import Meter
@@ -166,10 +166,7 @@ class LazyArray(NDArrayOperatorsMixin):
             if isinstance(first, slice)
             else np.arange(len(values))
         )
-        if self.dtype != TEXT:
-            return values[(own, *rest)]
-        chosen = values.astype(object)[(own, *rest)]  # NumPy 2.3.0 may garble text here.
-        return chosen.astype(TEXT) if isinstance(chosen, np.ndarray) else chosen
+        return values[(own, *rest)]
 
     def _steps_of(self, row: int, index: Any, *rest: Any) -> Any:
         """Only the steps from the first to the last that `index` chooses are read."""

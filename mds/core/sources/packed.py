@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from mds.core import ragged
-from mds.core.dtypes import BOOL, INT64, Array, Ints, is_string
+from mds.core.dtypes import BOOL, INT64, Array, Ints
 from mds.core.rows import Rows, Steps, as_array, expand, offsets_of
 from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.core.sources.base import Source, Table, crop
@@ -47,10 +47,9 @@ class PackedRows(Source):
         for key in keys:
             dtype, shape, _ = self.schema.column(key)
             fill = np.zeros((), dtype) if key.kind == "mask" else self.schema[key.field].fill()
-            # As objects, since NumPy 2.3.0 may garble text that is indexed with an array.
-            out = np.full((len(rows), *shape), fill, object if is_string(dtype) else dtype)
+            out = np.full((len(rows), *shape), fill, dtype)
             out[is_used] = self._steps(pieces, counts, key)
-            table[key] = ragged.to_stored(out.astype(dtype, copy=False))
+            table[key] = ragged.to_stored(out)
         return table
 
     def _steps(self, pieces: Steps, counts: Ints, key: Key) -> Array:

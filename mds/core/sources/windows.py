@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mds.core import ragged
-from mds.core.dtypes import Array, Ints, is_string
+from mds.core.dtypes import Array, Ints
 from mds.core.rows import Rows, Steps, as_array, offsets_of
 from mds.core.schema import Column, FieldSchema, Key
 from mds.core.sources.base import Source, Table, crop
@@ -57,8 +57,7 @@ class Windows(Source):
     def _of_dense(self, steps: Steps, key: Key) -> Array:
         field, (dtype, shape, _) = self.schema[key.field], self.schema.column(key)
         axis = (field.time_axis or 1) if len(shape) == len(field.shape) else 1
-        # As objects, since NumPy 2.3.0 may garble text that is indexed with an array.
-        out = np.empty((len(steps.rows), *shape), object if is_string(dtype) else dtype)
+        out = np.empty((len(steps.rows), *shape), dtype)
         order = np.argsort(steps.rows)
         rising = steps.rows[order]
         for some in portions(self._source, [key], np.unique(rising)):
@@ -69,9 +68,9 @@ class Windows(Source):
             own = order[slice(*rising.searchsorted([some[0], some[-1] + 1]))]
             rows = np.searchsorted(some, steps.rows[own])[:, None]
             times = steps.starts[own, None] + np.arange(self._size)
-            by_step = np.moveaxis(whole.astype(out.dtype, copy=False), axis, 1)
+            by_step = np.moveaxis(whole, axis, 1)
             np.moveaxis(out, axis, 1)[own] = by_step[rows, times]
-        return out.astype(dtype, copy=False)
+        return out
 
     def lengths(self, rows: Rows, key: Key) -> Ints:
         if key in self._cut:

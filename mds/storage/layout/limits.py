@@ -26,7 +26,7 @@ class Limits:
         nesting: Ragged levels of a field.
         block_bytes: One decoded block. A block holds whole rows, so this bounds a row too.
         examples: Examples in one file.
-        load_bytes: The result of one call that reads a set into memory. `None` means the machine's memory.
+        load_bytes: A result in memory, as of `load`. `None` means the machine's memory.
         cache_bytes: Decoded blocks that a lazy set keeps, for compressed or remote data.
     """
 

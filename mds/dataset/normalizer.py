@@ -23,9 +23,6 @@ from mds.dataset.sets import DataSet, source_of
 
 D = TypeVar("D", bound=DataSet)
 
-# A channel counts as constant if its spread is within this many roundings of its values.
-_LEAST_ROUNDINGS = 4
-
 
 class _Scaling(msgspec.Struct, forbid_unknown_fields=True):
     shape: list[int | None]
@@ -149,7 +146,8 @@ def _fitted(ds: DataSet, field: FieldSchema, kind: str, axis: Axes, meter: Meter
     is_narrow = dtypes.kind(field.dtype) == "f" and field.dtype.itemsize <= 4
     rounding = float(np.finfo(np.float32 if is_narrow else np.float64).eps)
     magnitude = np.abs(np.array([found.min, found.max], np.float64)).max(axis=0)
-    scale = np.where(scale > _LEAST_ROUNDINGS * rounding * magnitude, scale, 1)
+    # A channel whose values differ by no more than their rounding counts as constant.
+    scale = np.where((found.max - found.min > rounding * magnitude) & (scale > 0), scale, 1)
     return _Scaling(shape, _time_axis(field), np.ravel(offset).tolist(), np.ravel(scale).tolist())
 
 

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import atexit
-import dis
-import inspect
 import os
-import sys
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from enum import StrEnum
-from types import FrameType
 from typing import Annotated, Any, Literal, Self
 
 from mds.core.arguments import OWN_CHECK, checked
@@ -19,6 +15,7 @@ from mds.core.errors import MisuseError, SchemaError
 from mds.core.locks import Lock
 from mds.core.merge.attrs import DropAttrs
 from mds.core.sources.base import Source
+from mds.dataset.endings import Ending, LastUse
 from mds.dataset.sets import DataSet, source_of
 from mds.storage.binary.growing import GrowingFile
 from mds.storage.io import checkpoints
@@ -26,7 +23,7 @@ from mds.storage.io.local import LocalLocation, naming_os_errors
 from mds.storage.io.targets import PathLike
 from mds.storage.layout.codecs import BlockBytes, Compression, to_encoding
 from mds.storage.layout.padding import PaddingWatch
-from mds.storage.save import appendable_path
+from mds.storage.save import appendable_path, searches_behind
 
 # What a call meets when it goes on after a signal handler has closed the file.
 _CLOSED_UNDER_IT = (ValueError, FileNotFoundError)
@@ -72,9 +69,8 @@ class Writer:
         )
         self._lock, self._process = Lock(), os.getpid()
         self._padding = None if compression else PaddingWatch()
-        self._would_erase = mode == "w" and LocalLocation(self._path).holds_data()
-        """Whether a commit would replace a file, with no batch to show that this is meant."""
-        self._commits_if_left_open, self._last_uncaught = True, _last_uncaught()
+        self._replaces = mode == "w" and LocalLocation(self._path).holds_data()
+        self._has_batch, self._commits_if_left_open, self._last_use = False, True, LastUse()
         try:
             with naming_os_errors(self._path):
                 self._file.open()
@@ -88,6 +84,8 @@ class Writer:
     def append(self, batch: DataSet) -> None:
         """Add all of a set's rows, or none. After an error, the writer goes on without them."""
         source = source_of(batch)
+        for search in searches_behind(source):
+            search.refuse_as_source(LocalLocation(self._path))
         self._in_turn(lambda: self._append(source))
 
     @checked
@@ -119,7 +117,8 @@ class Writer:
                 f"the Writer of {self._path} is in the middle of another call",
                 "a signal handler may close() it, or set a flag for the loop to act on",
             )
-        self._last_uncaught = _last_uncaught()  # In a notebook, work goes on after an error.
+        if self._commits_if_left_open:
+            self._last_use = LastUse()
         self._lock.call(step)
 
     def _append(self, source: Source) -> None:
@@ -128,7 +127,7 @@ class Writer:
         try:
             with naming_os_errors(self._path):
                 self._file.append(source)
-            self._would_erase = False
+            self._has_batch = True
         except _CLOSED_UNDER_IT:
             self._require_open()  # If a signal handler closed the file, that is the cause.
             raise
@@ -148,7 +147,7 @@ class Writer:
 
     @property
     def _has_something_to_commit(self) -> bool:
-        return bool(self._file.rows) or not self._would_erase
+        return bool(self._file.rows) or self._has_batch or not self._replaces
 
     def _commit_or_fail(self) -> None:
         try:
@@ -207,24 +206,31 @@ class Writer:
             self._abandon()
             raise
 
-    @property
-    def _may_commit_unasked(self) -> bool:
+    def _commits_unasked(self, ending: Ending) -> bool:
+        """Only work that clearly ended well may replace a file."""
         is_ours = self._status == _Status.OPEN and os.getpid() == self._process
-        return (
-            is_ours
-            and self._commits_if_left_open
-            and self._has_something_to_commit
-            and _last_uncaught() is self._last_uncaught
-        )
+        if not (is_ours and self._commits_if_left_open and self._has_something_to_commit):
+            return False
+        if ending == Ending.UNCLEAR and self._replaces and not self._file.committed_rows:
+            self._abandon()
+            raise MisuseError(
+                f"the Writer of {self._path} was never closed, and its work may have failed, so "
+                "the file is not replaced",
+                "use it in a with block, or call close()",
+            )
+        return ending != Ending.FAILED
 
     def __del__(self) -> None:
-        if self._status != _Status.OPEN:
-            return
-        frame = inspect.currentframe()
-        if self._may_commit_unasked and not _is_ending_in_error(frame and frame.f_back):
-            self.close()
-        else:
-            self._abandon()
+        if self._status == _Status.OPEN:
+            commits = self._commits_unasked(self._last_use.ending_at_drop())
+            self.close() if commits else self._abandon()
+
+    def _commit_at_exit(self) -> None:
+        """It stays open, as another exit handler may still use it."""
+        if self._commits_unasked(self._last_use.ending_at_exit()):
+            self.commit()
+        else:  # Python forgets the uncaught error before it drops the writer.
+            self._commits_if_left_open = False
 
 
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
@@ -232,21 +238,6 @@ _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
 
 @atexit.register
 def _commit_open_writers() -> None:
-    """They stay open, as another exit handler may still use them."""
     with ExitStack() as commits:  # One that fails does not stop the others.
         for writer in _writers:
-            if writer._may_commit_unasked:
-                commits.callback(writer.commit)
-            else:  # Python forgets the uncaught error before it drops the writer.
-                writer._commits_if_left_open = False
-
-
-def _last_uncaught() -> object:
-    return getattr(sys, "last_value", None)
-
-
-def _is_ending_in_error(frame: FrameType | None) -> bool:
-    """Whether a thread or a child process is dropping the error that ended it, in this frame."""
-    if not frame or frame.f_globals.get("__name__") not in ("threading", "multiprocessing.process"):
-        return False
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "POP_EXCEPT"
+            commits.callback(writer._commit_at_exit)

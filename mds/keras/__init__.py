@@ -18,7 +18,8 @@ from mds.dataset.feeding.shapes import widened
 from mds.dataset.sets import DataSet, in_memory, source_of
 from mds.distributed.workers import Shipped, results_in_order
 from mds.keras.arrays import Roles, keras
-from mds.keras.progress import FitProgress
+from mds.keras.progress import FitProgress, Offer
+from mds.sampling.feeding.bookmark import Task
 
 __all__ = ["dataset"]
 
@@ -66,7 +67,7 @@ class _KerasBatches(keras.utils.PyDataset):
         super().__init__()
         self._reader, self._roles, self._progress = feed._reader, roles, FitProgress(feed)
         self._helpers, self._are_processes, self._watch = helpers, are_processes, DamageWatch()
-        self._ahead: dict[int, Iterator[Any]] = {}
+        self._ahead: dict[tuple[Offer, int], Iterator[Any]] = {}
         """What the workers are reading, under the index of its next batch."""
         self._last_index = -1
 
@@ -75,57 +76,56 @@ class _KerasBatches(keras.utils.PyDataset):
 
     @property
     def num_batches(self) -> int | None:
-        self._progress.refresh(self)
-        return None if self._progress.is_endless else self._progress.length
+        offer = self._progress.offer(self)
+        return None if offer.is_endless else offer.length
 
     def __len__(self) -> int:
-        self._progress.refresh(self)
-        return self._progress.length
+        return self._progress.offer(self).length
 
     def __getitem__(self, index: int) -> tuple[dict[str, Any], ...]:
-        if (length := self.num_batches) is not None:
-            if not -length <= index < length:
-                raise IndexError(f"batch {index} is out of range for {length} batches")
-            index %= length
-        result, damage = self._read(index)
+        if not (offer := self._progress.offer(self)).is_endless:
+            if not -offer.length <= index < offer.length:
+                raise IndexError(f"batch {index} is out of range for {offer.length} batches")
+            index %= offer.length
+        result, damage = self._read(offer, index)
         self._watch.note(damage)
         if isinstance(result, Mapping):
             return self._roles.of_dict(result, list(self._reader.schema.by_role["label"]))
         return self._roles.of_batch(read_batch(source_of(result), range(len(result)), pad=True))
 
-    def _read(self, index: int) -> Any:
+    def _read(self, offer: Offer, index: int) -> Any:
         """Workers start once an epoch's batches are seen to be asked for in turn."""
-        progress, indices = self._progress, self._progress.indices_in_epoch
+        indices = offer.indices
         follows, self._last_index = index == self._last_index + indices.step, index
         if index == 1 and not indices and keras.backend.backend() == "tensorflow":
-            return self._second_unlike_the_first()
-        may_start = index in (indices if progress.is_endless else indices[1:2])
-        if self._helpers and follows and may_start and index not in self._ahead:
-            self._ahead = {index: self._read_ahead(indices[indices.index(index) :])}
-        if (ahead := self._ahead.pop(index, None)) is None or index not in indices:
-            return self._reader.result(progress.task(index))
+            return self._second_unlike_the_first(offer)
+        may_start = index in (indices if offer.is_endless else indices[1:2])
+        if self._helpers and follows and may_start and (offer, index) not in self._ahead:
+            tasks = map(offer.task, indices[indices.index(index) :])
+            self._ahead = {(offer, index): self._read_ahead(tasks)}
+        if (ahead := self._ahead.pop((offer, index), None)) is None or index not in indices:
+            return self._reader.result(offer.task(index))
         result = next(ahead)
-        self._ahead = {index + indices.step: ahead}
+        self._ahead = {(offer, index + indices.step): ahead}
         return result
 
-    def _read_ahead(self, indices: range) -> Iterator[Any]:
-        tasks = map(self._progress.task, indices)
+    def _read_ahead(self, tasks: Iterator[Task]) -> Iterator[Any]:
         if not self._are_processes:
             return ordered_map(self._reader.result, tasks, self._helpers, patience=0)
         reader = Shipped(self._reader, "transform")
         calls = (partial(read_shipped, reader, task) for task in tasks)
         return results_in_order(calls, self._helpers, None, [reader])
 
-    def _second_unlike_the_first(self) -> Any:
+    def _second_unlike_the_first(self, offer: Offer) -> Any:
         """Before it begins, TensorFlow fixes every axis on which batches 0 and 1 agree."""
-        reader, task = self._reader, self._progress.task(1)
+        reader, task = self._reader, offer.task(1)
         if not reader.transform or isinstance((read := reader.result(task))[0], Mapping):
             # A dict does not say which of its axes vary, so the transform gets the wider batch.
-            (first, _), (second, damage) = map(reader.read, (self._progress.task(0), task))
+            (first, _), (second, damage) = map(reader.read, (offer.task(0), task))
             return reader.transformed(self._unlike(first, second), task.spot), damage
         first, second = (
             read_batch(source_of(each), range(len(each)), pad=True)
-            for each in (reader.result(self._progress.task(0))[0], read[0])
+            for each in (reader.result(offer.task(0))[0], read[0])
         )
         return in_memory(self._unlike(first, second)), read[1]
 
@@ -146,10 +146,8 @@ class _KerasBatches(keras.utils.PyDataset):
         return holding(batch.schema.with_fields(fields), batch.length, arrays)
 
     def on_epoch_begin(self) -> None:
-        self._progress.refresh(self)
-        self._progress.begin_epoch()
+        self._progress.begin_epoch(self)
 
     def on_epoch_end(self) -> None:
         self._ahead = {}
-        self._progress.refresh(self)
-        self._progress.end_epoch()
+        self._progress.end_epoch(self)

@@ -38,6 +38,11 @@ def call_on(dataset: object) -> Call | None:
     return None
 
 
+def is_read_endlessly() -> bool:
+    """Whether the stream of a `fit` with `steps_per_epoch` is asking, on whichever thread."""
+    return any(frame.f_code.co_name == "_infinite_generator" for _, frame in callers())
+
+
 class Sharding(NamedTuple):
     rank: int
     world_size: int

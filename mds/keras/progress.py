@@ -4,17 +4,52 @@ from threading import get_ident
 from typing import Any
 
 from mds.dataset.feeding.feed import Feed
-from mds.keras.calls import Call, Sharding, call_on, sharding_of
+from mds.keras.calls import Call, call_on, is_read_endlessly, sharding_of
 from mds.keras.steps import Steps
 from mds.sampling.feeding.bookmark import Task
 from mds.sampling.feeding.plan import Place
+
+
+class Offer:
+    """The batches that one kind of caller gets, by index."""
+
+    def __init__(self, feed: Feed, start: Place, call: Call) -> None:
+        self._sharding = sharding = sharding_of(feed)
+        self._steps = Steps(feed._bookmark, start, sharding.world_size)
+        if call.is_fit:
+            self.count = feed._bookmark.steps(sharding.world_size)
+        else:
+            self.count = self._steps.count_in_first_epoch()
+        self.length = self.count * (sharding.world_size if sharding.is_by_keras else 1)
+        # Given `steps_per_epoch`, Keras would cut one of its epochs short at the dataset's end.
+        self.is_endless = bool(call.steps_per_epoch and self.count)
+        self.per_epoch = call.steps_per_epoch or self.count
+        self._consumed = 0
+        self.indices = range(0)
+        """Those that this process will be asked for in this epoch. It is empty between epochs."""
+
+    def task(self, index: int) -> Task:
+        if self._sharding.is_by_keras:
+            return self._steps.task(*divmod(index, self._sharding.world_size))
+        return self._steps.task(index, self._sharding.rank)
+
+    def begin_epoch(self) -> None:
+        rank, world_size, is_by_keras = self._sharding
+        self.indices = own = range(self._consumed, self._consumed + self.per_epoch)
+        if is_by_keras:
+            self.indices = range(own.start * world_size + rank, own.stop * world_size, world_size)
+
+    def place_after(self, count: int) -> Place:
+        """Consume so many more steps."""
+        self._consumed += count
+        return self._steps.consume(self._consumed)
 
 
 class FitProgress:
     """`fit` takes the feed's steps as one stream, wherever its own epochs end.
 
     Keras reads ahead and in any order, so the feed's place moves only when one of them ends.
-    `evaluate` and `predict` take the rest of the feed's epoch, and leave its place alone.
+    `evaluate` and `predict` take a whole epoch, and leave the place alone.
     """
 
     def __init__(self, feed: Feed) -> None:
@@ -22,95 +57,55 @@ class FitProgress:
         self._call: Call | None = None
         self._thread: int | None = None
         """That of the call under way. TensorFlow's own threads cannot see it."""
-        self._plan: tuple[object, Steps, Sharding, int] | None = None
-        """What it holds for, the steps, how they are dealt out, and how many are offered."""
-        self._consumed = 0
-        """The steps that earlier epochs of an endless `fit` have taken."""
-        self.indices_in_epoch = range(0)
-        """Those that this process will be asked for. It is empty outside an epoch."""
+        self._offers: dict[bool, tuple[object, Offer]] = {}
+        """That for `fit` and that for all others, each with what it was made for."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(FitProgress(self._feed))
 
-    def refresh(self, dataset: object) -> None:
-        """Look at who is calling, and plan anew if that or the feed's place has changed."""
+    def offer(self, dataset: object) -> Offer:
+        """That for whoever is calling."""
+        fit = self._offers[True][1] if True in self._offers else None
+        if fit and fit.is_endless and is_read_endlessly():
+            return fit
+        call = self._find_call(dataset)
+        if call and call.epoch is not None and not (fit and fit.indices):
+            call = self._call = Call()  # Between its epochs, `fit` only prepares to validate.
+        return self._offer_for(call)
+
+    def _find_call(self, dataset: object) -> Call | None:
         call = call_on(dataset)
-        if call is None and self._thread not in (None, get_ident()):
-            return
-        self._call, self._thread = call, get_ident() if call else None
-        if self._plan is None or self._plan[0] != self._circumstances():
-            self._replan()
+        if call or self._thread in (None, get_ident()):
+            self._call, self._thread = call, get_ident() if call else None
+        return self._call
 
-    def _circumstances(self) -> object:
-        bookmark, call = self._bookmark, self._call or Call()
-        return (
-            bookmark.next_start,
-            bookmark.turn,
-            call.is_fit,
-            call.steps_per_epoch,
-            call.epoch is None,
-        )
+    def _offer_for(self, call: Call | None) -> Offer:
+        is_fit, start = bool(call and call.is_fit), self._bookmark.next_start
+        circumstances = self._circumstances(call)
+        if is_fit not in self._offers or self._offers[is_fit][0] != circumstances:
+            start = Place(start.epoch) if call and not is_fit else start
+            self._offers[is_fit] = circumstances, Offer(self._feed, start, call or Call())
+        return self._offers[is_fit][1]
 
-    def _replan(self) -> None:
-        sharding = sharding_of(self._feed)
-        steps = Steps(self._bookmark, self._bookmark.next_start, sharding.world_size)
-        if self._call and self._call.is_fit:
-            count = self._bookmark.steps(sharding.world_size)
-        else:
-            count = steps.count_in_first_epoch()
-        self._plan, self._consumed = (self._circumstances(), steps, sharding, count), 0
+    def _circumstances(self, call: Call | None) -> object:
+        kind = call and (call.steps_per_epoch, call.epoch is None)
+        return self._bookmark.next_start, self._bookmark.turn, kind
 
-    @property
-    def _planned(self) -> tuple[Steps, Sharding, int]:
-        assert self._plan
-        return self._plan[1:]
+    def begin_epoch(self, dataset: object) -> None:
+        offer = self._offer_for(call := self._find_call(dataset))
+        if call and call.epoch and self._bookmark.next_start == Place(0):  # As by `initial_epoch`.
+            epochs, steps = divmod(call.epoch * offer.per_epoch, max(1, offer.count))
+            self._bookmark.move_to(Offer(self._feed, Place(epochs), call).place_after(steps))
+            offer = self._offer_for(call)
+        offer.begin_epoch()
 
-    @property
-    def is_endless(self) -> bool:
-        """Given `steps_per_epoch`, Keras would cut one of its epochs short at the dataset's end."""
-        return bool(self._call and self._call.steps_per_epoch and self._planned[2])
-
-    @property
-    def length(self) -> int:
-        _, sharding, count = self._planned
-        return count * (sharding.world_size if sharding.is_by_keras else 1)
-
-    def task(self, index: int) -> Task:
-        steps, sharding, _ = self._planned
-        if sharding.is_by_keras:
-            return steps.task(*divmod(index, sharding.world_size))
-        return steps.task(index, sharding.rank)
-
-    @property
-    def _steps_per_epoch(self) -> int:
-        return (self._call and self._call.steps_per_epoch) or self._planned[2]
-
-    def begin_epoch(self) -> None:
-        if self._call and self._call.epoch and self._bookmark.next_start == Place(0):
-            self._skip(self._call.epoch * self._steps_per_epoch)  # As by `initial_epoch`.
-        rank, world_size, is_by_keras = self._planned[1]
-        first, stop = self._consumed, self._consumed + self._steps_per_epoch
-        self.indices_in_epoch = (
-            range(first * world_size + rank, stop * world_size, world_size)
-            if is_by_keras
-            else range(first, stop)
-        )
-
-    def _skip(self, count: int) -> None:
-        _, sharding, per_epoch = self._planned
-        epochs, rest = divmod(count, max(1, per_epoch))
-        self._bookmark.move_to(
-            Steps(self._bookmark, Place(epochs), sharding.world_size).consume(rest)
-        )
-        self._replan()
-
-    def end_epoch(self) -> None:
+    def end_epoch(self, dataset: object) -> None:
         """Keras also calls this to reset. Otherwise it ends an epoch of the user's own loop."""
-        was_in_epoch, self.indices_in_epoch = bool(self.indices_in_epoch), range(0)
-        if self._call is None:
+        offer = self._offer_for(call := self._find_call(dataset))
+        was_in_epoch, offer.indices = bool(offer.indices), range(0)
+        if call is None:
             self._bookmark.move_to(Place(self._bookmark.next_start.epoch + 1))
-        elif was_in_epoch and self._call.epoch is not None:
-            self._consumed += self._steps_per_epoch
-            self._bookmark.move_to(self._planned[0].consume(self._consumed))
-            if self.is_endless:  # Keras keeps its iterator, so the numbers go on.
-                self._plan = (self._circumstances(), *self._planned)
+        elif was_in_epoch and call.epoch is not None:
+            self._bookmark.move_to(offer.place_after(offer.per_epoch))
+            if offer.is_endless:  # Keras keeps its iterator, so the indices go on.
+                self._offers[True] = self._circumstances(call), offer

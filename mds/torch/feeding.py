@@ -92,7 +92,8 @@ class _AllRanks(Sampler[Task]):
 
     def set_epoch(self, epoch: int) -> None:
         lightning.load_pending_states()
-        if not lightning.is_fabric_counting():
+        is_resuming = self.feed._bookmark.loaded and lightning.is_finishing_an_epoch()
+        if not (is_resuming or lightning.is_fabric_counting()):
             self.feed.set_epoch(epoch)
 
     def __len__(self) -> int:

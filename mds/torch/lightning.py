@@ -33,6 +33,14 @@ def load_pending_states() -> None:
         loop._load_combined_loader_states()
 
 
+def is_finishing_an_epoch() -> bool:
+    """After a stop by `max_steps`, the Trainer does so under the number of the next one."""
+    if not (loop := _fit_loop("on_advance_start")) or not loop.restarting:
+        return False
+    progress = loop.epoch_loop.batch_progress
+    return not progress.is_last_batch and 0 < progress.current.processed < loop.max_batches
+
+
 def align_progress(steps_done: Callable[[], int]) -> None:
     """The Trainer ends an epoch by its own count of steps, which it saved on other devices.
 

@@ -200,11 +200,9 @@ def test_a_pattern_follows_links_but_no_loop(tmp_path, pattern):
 def test_brackets_are_a_pattern_only_as_a_range_or_beside_a_wildcard(root):
     for name in ("a1.mds", "a2.mds", "run1/x.mds", "kept[1]/x.mds"):
         MultiDataSet([0]).save(f"{root}/{name}")
-    for name in ("a[1].mds", "a[v2].mds", "a[12].mds", "run[1]/x.mds"):
+    for name in ("a[1].mds", "a[v2].mds", "a[12].mds", "run[1]/x.mds", "run[1]/*.mds"):
         with pytest.raises(FileNotFoundError, match="a pattern only as a range"):
             mds.open(f"{root}/{name}")
-    with pytest.raises(FileNotFoundError, match="nothing matches"):
-        mds.open(f"{root}/run[1]/*.mds")
     patterns = ("a[1-2].mds", "a[12]*", "kept[1]/*.mds", "kept[[]1]/x.mds", "*[[]1]/x.mds")
     assert [len(mds.open(f"{root}/{each}")) for each in patterns] == [2, 2, 1, 1, 1]
 

@@ -331,9 +331,9 @@ def test_looks_cost_no_row_and_a_loop_of_them_moves_on(chosen, world_size, done,
     rest = Ranks(world_size, first.state(), **chosen).epoch()
     assume(len(rest) >= looks)
     ranks = Ranks(world_size, first.state(), **chosen)
-    assert [ranks.epoch(1)[0] for _ in range(looks)] == [rest[0], *rest[: looks - 1]]
-    epoch, number = ranks.epoch(), looks - 1
-    assert epoch == [rest[number], *rest[:number], *rest[number + 1 :]]
+    *looked, epoch = [ranks.epoch(steps) for steps in [*[1] * looks, None]]
+    assert looked == [[step] for step in (rest[0], *rest[: looks - 1])]
+    assert epoch == [rest[looks - 1], *rest[: looks - 1], *rest[looks:]]
     assert ranks.epoch() == Ranks(world_size, ranks_after(first, chosen), **chosen).epoch()
 
 
@@ -341,6 +341,15 @@ def ranks_after(ranks, chosen):
     """The state at the end of the epoch that the ranks are in."""
     (others := Ranks(len(ranks.feeds), ranks.state(), **chosen)).epoch()
     return others.state()
+
+
+def test_an_iteration_after_looks_elsewhere_is_in_order():
+    feed, firsts = Feed(sequences(20), 4, shuffle=False), []
+    for _ in range(3):
+        firsts.append(ids_of(next(iter(feed)))[0])
+        firsts.append(ids_of(next(iter(feed)))[0])
+    assert firsts == [0, 0, 4, 8, 12, 16]
+    assert [row for batch in feed for row in ids_of(batch)] == list(range(20))
 
 
 def test_a_loop_of_looks_goes_through_the_epochs():

@@ -519,6 +519,14 @@ def test_a_join_by_position_checks_the_columns_that_both_sets_have(held, metadat
         assert joined.column("guess").tolist() == joined.column("text").tolist()
 
 
+def test_equal_ids_of_another_type_or_role_are_kept_once():
+    ours, other = (
+        MultiDataSet({"id": np.int32([1, 2])}),
+        MultiDataSet({"x": [5, 6]}, {"id": [1, 2]}),
+    )
+    assert ours.join(other) == ours.replace(features={"x": [5, 6]})
+
+
 def test_two_keys_that_both_sets_have_are_ambiguous():
     ours = mds.from_table({"a": [1, 2], "b": [2, 1]}, metadata=["a", "b"])
     other = ours.replace(features={"x": [5, 6]})

@@ -92,11 +92,16 @@ def test_scaling_pads_what_is_masked_and_reverts(kind):
 @pytest.mark.parametrize("kind", ["standard", "minmax"])
 @pytest.mark.parametrize("unit", [1e-20, 1, 1e20])
 def test_the_unit_does_not_decide_what_is_constant(kind, unit):
-    rounded = np.nextafter(np.float32(unit), np.float32([0, np.inf, 0, np.inf]))
+    rounded = np.nextafter(np.float32(unit), np.float32([unit, np.inf, unit, np.inf]))
     data = MultiDataSet({"x": np.stack([np.float32([1, 3, 1, 3]) * np.float32(unit), rounded], 1)})
     normalizer = Normalizer.fit(data, "x", kind=kind, axis=0)
     assert normalizer(data).features["x"][:2, 0] == pytest.approx([-(kind == "standard"), 1])
     assert normalizer.state_dict()["fields"]["x"]["scale"][1] == 1
+
+
+def test_large_values_that_differ_little_are_scaled():
+    data = MultiDataSet({"time": np.float32(np.arange(20) * 128 + 1.7e9)})
+    assert Normalizer.fit(data, "time")(data).stats("time").std == pytest.approx(1)
 
 
 def test_stats_of_metadata_and_arrays_are_of_numbers_alone():

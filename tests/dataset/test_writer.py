@@ -209,6 +209,44 @@ def test_an_open_writer_commits_unless_an_error_ends_the_work(path, call, fails)
     assert len(mds.open(path)) == (1 if fails else 4)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "try: job()\n    except KeyError: sys.exit(1)",
+        "for _ in steps(): raise KeyError",
+        "job(lambda: sys.exit('bad input'))",
+        pytest.param(
+            "from concurrent.futures import ProcessPoolExecutor as P; import multiprocessing as m\n"
+            "    P(1, m.get_context('fork')).submit(job).result()",
+            marks=posix_only("fork"),
+        ),
+    ],
+)
+def test_a_writer_whose_work_may_have_failed_replaces_nothing(path, call):
+    speech().save(path)
+    code = f"""
+    def job(fail=lambda: dict()[0]):
+        writer = mds.Writer(sys.argv[1])
+        writer.append(mds.MultiDataSet([1]))
+        fail()
+    def steps():
+        writer = mds.Writer(sys.argv[1])
+        writer.append(mds.MultiDataSet([1]))
+        yield
+    {call}
+    """
+    done = subprocess.run(python_command(code, path), capture_output=True, text=True)
+    assert done.returncode == 1
+    assert mds.load(path) == speech()
+
+
+def test_a_writer_is_refused_the_pattern_that_matches_it(path):
+    speech().save(path.with_name("part.mds"))
+    with pytest.raises(mds.SchemaError, match="one of the sources"), mds.Writer(path) as writer:
+        writer.append(mds.open(path.parent))
+    assert mds.load(path.parent) == speech()
+
+
 def test_a_writer_that_got_no_batch_replaces_nothing(path):
     speech().save(path)
     mds.Writer(path).set_attrs({"rate": 1})

@@ -148,8 +148,9 @@ def trained_rows(feed, workers=1, steps_per_execution=1, **options):
         on_epoch_end=lambda *_: counts.append(layer.get_weights()[0].round().ravel())
     )
     batches = mds.keras.dataset(feed, workers=workers)
-    model.fit(batches, verbose=0, callbacks=[note], **options)
-    model.evaluate(batches, verbose=0)  # It must leave the feed's place alone.
+    validation = batches if options.pop("validates", False) else None
+    model.fit(batches, verbose=0, callbacks=[note], validation_data=validation, **options)
+    assert len(model.predict(batches, verbose=0)["y"]) == 20  # And the feed's place stays.
     return np.diff(counts, axis=0).tolist()
 
 
@@ -165,7 +166,9 @@ def rows_in_turn(steps, epochs):
     "options",
     [
         {},
+        {"validates": True},
         {"steps_per_epoch": 2},
+        {"steps_per_epoch": 3, "validates": True},
         {"steps_per_epoch": 7, "workers": 2},
         {"steps_per_epoch": 13, "shuffle": False},
         pytest.param(

@@ -104,7 +104,8 @@ def test_packed_values(hdf5, stored, attributes, expected):
     [
         ({"scale_factor": "0.5"}, "scale_factor"),
         ({"scale_factor": [1, 2]}, "scale_factor"),
-        ({"units": "months since 2000-01-01"}, "months since"),
+        ({"valid_max": 2.0, "scale_factor": 0.5}, "packed or in unpacked units"),
+        ({"units": np.array([b"Months Since 2000-01-01"])}, "Months Since"),
         ({"units": "days since 2000-02-30"}, "2000-02-30"),
         ({"units": "days since 2000-01-01", "calendar": "360_day"}, "360_day"),
         ({"units": "hours since 1-1-1 00:00:0.0"}, "Julian"),
@@ -128,7 +129,7 @@ def test_a_convention_that_cannot_be_applied_is_refused(hdf5, attributes, words)
             x(np.float32([0.1, 0]), mask=[True, False]),
         ),
         ([1, 30], {"valid_min": 2, "scale_factor": 0.5}, x([0, 15.0], mask=[False, True])),
-        ([1, 30], {"valid_max": 20.0, "scale_factor": 0.5}, x([0.5, 15.0])),
+        ([1, 30], {"valid_max": 9.0, "scale_factor": 0.5}, x([0.5, 0], mask=[True, False])),
         ([7, 3, 1], {"valid_min": 2, "_FillValue": 7}, x([0, 3, 0], mask=[False, True, False])),
     ],
 )

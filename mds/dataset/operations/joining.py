@@ -89,7 +89,8 @@ def _keys_for_each(ours: Source, other: Source, on: Any) -> tuple[Any, Any]:
     if are_two_names and all(column_names(side, Meter()) >= set(on) for side in (ours, other)):
         raise SchemaError(
             f"on={on!r} may mean one key for each set or a key of two columns, as both have both",
-            f"give the keys themselves, as in on=(ds.column({on[0]!r}), other.column({on[1]!r}))",
+            f"give the keys themselves, as in on=(ds.column({on[0]!r}), other.column({on[1]!r})), "
+            "and rename any field that both have",
         )
     return on
 
@@ -115,12 +116,16 @@ def _require_aligned(ours: Source, other: Source, progress: Progress | None) -> 
 
 
 def _difference(ours: Source, other: Source, name: str) -> str | None:
-    if name in ours.schema and name in other.schema:
-        alone = (under(side, Schema((side.schema[name],))) for side in (ours, other))
-        return next(iter(compare.differences(*alone, metadata=False, most=1)), None)
     own, theirs = row_values(ours, name), row_values(other, name)
+    are_fields = name in ours.schema and name in other.schema
+    if are_fields:
+        alone = (under(side, Schema((side.schema[name],))) for side in (ours, other))
+        found = next(iter(compare.differences(*alone, metadata=False, most=1)), None)
+        if not (found and own.is_single and theirs.is_single):  # Equal keys may differ in type.
+            return found
     for row, (a, b) in enumerate(zip(finding.keys_of(own), finding.keys_of(theirs), strict=True)):
-        if a != b and a is not None and b is not None:
+        # Of two fields only ours is kept, so there even a gap counts.
+        if a != b and (are_fields or None not in (a, b)):
             return f"row {row}: {finding.shown_key(own, row)} != {finding.shown_key(theirs, row)}"
     return None
 

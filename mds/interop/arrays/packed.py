@@ -40,10 +40,8 @@ def unpack(stored: Array, attributes: Mapping[str, Any]) -> Unpacked:
             raise not_applied(f"its {name}={attributes[name]!r:.60} cannot be applied")
     stored, numbers = _with_meant_sign(stored, numbers, str(attributes.get("_Unsigned")).lower())
     values = _scaled(stored, numbers)
-    present = restricted(
-        _present(stored, [numbers[name] for name in _FILLS if name in numbers]),
-        _in_valid_range(stored, values, numbers),
-    )
+    present = _present(stored, [numbers[name] for name in _FILLS if name in numbers])
+    present = restricted(present, _in_valid_range(stored, values, present, numbers))
     fill = attributes.get(AMBIGUOUS_FILL)
     if fill is not None and ((stored if present is None else stored[present]) == fill).any():
         raise not_applied(
@@ -104,17 +102,26 @@ def _scaled(stored: Array, numbers: dict[str, Array]) -> Array:
     return values
 
 
-def _in_valid_range(stored: Array, scaled: Array, numbers: dict[str, Array]) -> Array | None:
-    """None if all values are. Bounds are in stored units, unless they are floats on integers."""
+def _in_valid_range(
+    stored: Array, scaled: Array, present: Array | None, numbers: dict[str, Array]
+) -> Array | None:
+    """None if all values are. Bounds are in stored units, though some writers' floats are not."""
     bounds = numbers.get("valid_range", (numbers.get("valid_min"), numbers.get("valid_max")))
-    outside = None
-    for bound, is_past in zip(bounds, (np.less, np.greater), strict=True):
-        if bound is None:
-            continue
-        values = scaled if stored.dtype.kind in "iu" and bound.dtype.kind == "f" else stored
-        with np.errstate(over="ignore"):  # A float32 array may have a float64 attribute.
-            past = is_past(
-                values, bound.astype(values.dtype) if values.dtype.kind == "f" else bound
-            )
-        outside = past if outside is None else outside | past
-    return ~outside if outside is not None and outside.any() else None
+    if all(bound is None for bound in bounds):
+        return None
+    outside = _outside(stored, *bounds)
+    has_floats = any(bound is not None and bound.dtype.kind == "f" for bound in bounds)
+    is_doubtful = has_floats and stored.dtype.kind in "iu"
+    if is_doubtful and restricted(outside != _outside(scaled, *bounds), present).any():
+        raise not_applied("its valid range may be in packed or in unpacked units")
+    return ~outside if outside.any() else None
+
+
+def _outside(values: Array, low: Any, high: Any) -> Array:
+    outside = np.zeros(values.shape, np.bool_)
+    for bound, is_past in ((low, np.less), (high, np.greater)):
+        if bound is not None:
+            with np.errstate(over="ignore"):  # A float32 array may have a float64 attribute.
+                own = bound.astype(values.dtype) if values.dtype.kind == "f" else bound
+            outside |= is_past(values, own)
+    return outside

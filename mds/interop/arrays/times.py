@@ -8,7 +8,7 @@ import numpy as np
 
 from mds.core.dtypes import Array
 
-_SINCE = re.compile(r"\s*(?P<unit>\w+)\s+since\s+(?P<start>-?\d.*?)\s*")
+_SINCE = re.compile(r"\s*(?P<unit>\w+)\s+since\s+(?P<start>-?\d.*?)\s*", re.IGNORECASE)
 _START = re.compile(
     r"(?P<year>\d{1,4})-(?P<month>\d\d?)-(?P<day>\d\d?)"
     r"([ T]+(?P<hour>\d\d?)(:(?P<minute>\d\d?)(:(?P<second>\d\d?)(\.(?P<fraction>\d{0,9}))?)?)?)?"
@@ -34,9 +34,16 @@ _REFORM = np.datetime64("1582-10-15")
 _NOT_A_TIME = np.iinfo(np.int64).min
 
 
+def _text(attribute: Any) -> str:
+    """Some writers store a text as an array of one."""
+    if isinstance(attribute, np.ndarray) and attribute.size == 1:
+        attribute = attribute.item()
+    return attribute.decode(errors="replace") if isinstance(attribute, bytes) else str(attribute)
+
+
 def are_times(attributes: Mapping[str, Any]) -> bool:
-    is_duration = str(attributes.get("dtype")).startswith("timedelta")
-    return is_duration or bool(_SINCE.fullmatch(str(attributes.get("units"))))
+    is_duration = _text(attributes.get("dtype")).startswith("timedelta")
+    return is_duration or bool(_SINCE.fullmatch(_text(attributes.get("units"))))
 
 
 def decoded(numbers: Array, attributes: Mapping[str, Any]) -> Array:
@@ -44,7 +51,7 @@ def decoded(numbers: Array, attributes: Mapping[str, Any]) -> Array:
 
     A `ValueError` says why they cannot be had.
     """
-    units = str(attributes.get("units"))
+    units = _text(attributes.get("units"))
     since = _SINCE.fullmatch(units)
     step = _NANOSECONDS.get((since["unit"] if since else units).lower())
     start = _nanoseconds_since_1970(since["start"]) if since else 0
@@ -54,7 +61,10 @@ def decoded(numbers: Array, attributes: Mapping[str, Any]) -> Array:
     ticks = _ticks(numbers, step // tick, start // tick)
     if not since:
         return ticks.view(f"m8[{unit}]")
-    dates, calendar = ticks.view(f"M8[{unit}]"), str(attributes.get("calendar", "standard")).lower()
+    dates, calendar = (
+        ticks.view(f"M8[{unit}]"),
+        _text(attributes.get("calendar", "standard")).lower(),
+    )
     if calendar not in _CALENDARS:
         raise ValueError(f"the calendar is {calendar!r:.40}")
     is_early = (

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, tee
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from mds.core.callers import callers
 from mds.core.dtypes import Ints
 from mds.core.errors import MisuseError, SchemaError, concerning
 from mds.core.schema import Classes
@@ -39,7 +40,8 @@ class _Looks(NamedTuple):
     ranking: tuple[int, int]
     times: int
     after: Place
-    """The place after the batch that the last one took."""
+    """The place after the furthest batch that they took."""
+    call_sites: frozenset[int] = frozenset()
 
 
 class Bookmark:
@@ -97,24 +99,27 @@ class Bookmark:
     def next_start(self) -> Place:
         return self._chosen_start or Place(self._begun + 1)
 
-    def begin(self, ranking: tuple[int, int]) -> tuple[Place, Place]:
+    def begin(self, ranking: tuple[int, int], call_site: int = 0) -> tuple[Place, Place]:
         """Start an iteration. Gives its start, and the place of the batch that it gives first.
 
-        The two differ only after two looks, so that a loop of looks gets new rows.
+        The two differ only in a loop of looks, which must get new rows: after two looks, and if
+        one of them came from the same call site.
         """
         looks, start = self._looks, self.next_start
         if not looks or looks.ranking != ranking:
             looks = _Looks(start, ranking, 0, start)
-        first = looks.after if looks.times > 1 else start
+        first = looks.after if looks.times > 1 and call_site in looks.call_sites else start
+        looks = looks._replace(call_sites=looks.call_sites | {call_site})
         if first.epoch != start.epoch:  # The looks have used the epoch up.
             looks, start = looks._replace(start=first), first
         self.position, self._looks, self._next_start = first, looks, None
         self._begun, self.is_lent, self.turn = start.epoch, False, self.turn + 1
         return start, first
 
-    def note_first_batch(self) -> None:
+    def note_first_batch(self, first: Place) -> None:
         if looks := self._looks:
-            self._looks = looks._replace(times=looks.times + 1, after=self.place)
+            after = self.place if first == looks.after else looks.after
+            self._looks = looks._replace(times=looks.times + 1, after=after)
 
     def note_going_on(self) -> None:
         """The iteration is more than a look, so the next one is the next epoch."""
@@ -228,7 +233,8 @@ class EpochIterator(Iterator[T]):
                 "use one iterator at a time",
             )
         ranking = self._rank, self._world_size = self._ranking()
-        self._start, self._first = self._bookmark.begin(ranking)
+        site = hash(tuple((frame.f_code.co_filename, frame.f_lineno) for _, frame in callers()))
+        self._start, self._first = self._bookmark.begin(ranking, site)
         self._position, self._turn = self._first, self._bookmark.turn
 
     def _go_on(self) -> None:
@@ -241,7 +247,7 @@ class EpochIterator(Iterator[T]):
     def _note_step(self) -> None:
         if self._is_look:
             self._after_first = _place_of(self._position)
-            self._bookmark.note_first_batch()
+            self._bookmark.note_first_batch(self._first)
         elif self._after_first and _place_of(self._position) == self._first:  # It was given.
             self._bookmark.position = self._position = self._after_first
             self._first, self._steps = self._start, iter(())

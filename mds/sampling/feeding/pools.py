@@ -91,9 +91,14 @@ class Pooled(Quotas):
         stint = Stint(
             steps - deal.done, batch, lambda step, rank: (*spot, deal.done + step, rank, 0), after
         )
-        if self.rotates and self.seed is None and mixture.is_mix:
+        if self._rotates(mixture, world_size):
             return rotated(stint, hashed(*spot, np.arange(deal.done, steps)), world_size)
         return stint
+
+    def _rotates(self, mixture: Mixture, world_size: int) -> bool:
+        if not (self.rotates and self.seed is None and mixture.is_mix):
+            return False
+        return self.keeps_order or mixture.favours_ranks(int(np.max(self.capacities)), world_size)
 
     def _batches(self, rows: Ints, deal: Deal, spot: tuple[int, ...]) -> list[Ints]:
         """Positions in `rows`, for each rank of each step."""

@@ -28,7 +28,7 @@ def no_match(name: str) -> FileNotFoundError:
     problem = os.strerror(errno.ENOENT)
     if is_pattern(name):
         problem = "No such file, and nothing matches it"
-    elif "[" in name:
+    if any("[" in part and not is_pattern(part) for part in PurePath(name).parts):
         problem += " (brackets are a pattern only as a range, such as [0-3], or beside * or ?)"
     return FileNotFoundError(errno.ENOENT, problem, name)
 

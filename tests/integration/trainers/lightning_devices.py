@@ -43,7 +43,8 @@ def of_all(batches):
 
 def fit(module, plan, checkpoint=None, **options):
     options = {"enable_checkpointing": "callbacks" in options, "logger": False} | options
-    trainer = lightning.Trainer(accelerator="cpu", devices=DEVICES, max_epochs=2, **options)
+    options = {"max_epochs": 2} | options
+    trainer = lightning.Trainer(accelerator="cpu", devices=DEVICES, **options)
     trainer.fit(module, mds.torch.loader(common.feed(**PLANS[plan])), ckpt_path=checkpoint)
     return module.rows
 
@@ -64,6 +65,13 @@ def resume_from_the_other_devices():
             repeats = len(rows) - 2 * common.ROWS  # To give each rank a last batch.
             assert 0 <= repeats < DEVICES, (path, rows)
             assert all(rows.count(row) >= 2 for row in range(common.ROWS)), (path, rows)
+
+
+def resume_after_a_stop_in_mid_epoch():
+    folder = common.FOLDER / "stopped"
+    rows = fit(Module(), "plain", max_steps=5, callbacks=[ModelCheckpoint(folder, save_last=True)])
+    rows += fit(Module(), "plain", folder / "last.ckpt", max_steps=2 * 23, max_epochs=9)
+    assert sorted(of_all(rows[:23])) == sorted(of_all(rows[23:])) == list(range(common.ROWS)), rows
 
 
 def share_batches_under_tensor_parallelism():
@@ -93,6 +101,8 @@ if PHASE != "last":
     save_at_every_step()
 if PHASE != "first":
     resume_from_the_other_devices()
+if PHASE == "last":
+    resume_after_a_stop_in_mid_epoch()
 if DEVICES > 1:
     share_batches_under_tensor_parallelism()
     resume_through_fabric()

@@ -7,7 +7,7 @@ from typing import Any
 from mds.core.callers import callers
 from mds.storage.io.remote.urls import shown
 
-_SECRET_NAME = re.compile("key|secret|token|pass|auth|cred|sas|sig|conn|cookie", re.IGNORECASE)
+_SECRET_NAME = re.compile("key|secret|token|pass|pwd|auth|cred|sas|sig|conn|cookie", re.IGNORECASE)
 # Values of such names that only say how to log in.
 _METHODS = ("anon", "google_default", "cloud", "cache", "s3v4")
 # Modules that pickle for whoever calls them.

@@ -1,0 +1,53 @@
+"""Telling how the work ended that left a `Writer` open. Python does not say, so this infers it."""
+
+import dis
+import sys
+from enum import Enum, auto
+from types import FrameType
+
+from mds.core.callers import callers
+
+
+class Ending(Enum):
+    CLEAN = auto()
+    UNCLEAR = auto()
+    """Perhaps with an error that something caught, or with `sys.exit`."""
+    FAILED = auto()
+
+
+class LastUse:
+    """Where the program stood at an object's latest call."""
+
+    def __init__(self) -> None:
+        self._uncaught = getattr(sys, "last_value", None)  # A notebook goes on after one.
+        self._instructions = {_name(frame): frame.f_lasti for frame in _outside_frames()}
+
+    def ending_at_exit(self) -> Ending:
+        if getattr(sys, "last_value", None) is not self._uncaught:
+            return Ending.FAILED
+        # `multiprocessing` catches the error that ends a child.
+        library = sys.modules.get("multiprocessing")
+        return Ending.UNCLEAR if library and library.parent_process() else Ending.CLEAN
+
+    def ending_at_drop(self) -> Ending:
+        """An error keeps the frames that it left, and so drops their objects somewhere else."""
+        if getattr(sys, "last_value", None) is not self._uncaught:
+            return Ending.FAILED
+        if not (frames := _outside_frames()):
+            return Ending.UNCLEAR
+        frame, user = frames[0], next(iter(self._instructions), None)
+        instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        has_returned = self._instructions.get(_name(frame)) == frame.f_lasti
+        if _name(frame) == user or has_returned or instruction == "POP_TOP":  # An unused result.
+            return Ending.CLEAN
+        is_top = frame.f_globals.get("__name__") in ("threading", "multiprocessing.process")
+        return Ending.FAILED if is_top and instruction == "POP_EXCEPT" else Ending.UNCLEAR
+
+
+def _outside_frames() -> list[FrameType]:
+    return [frame for module, frame in callers() if not module.startswith("mds.")]
+
+
+def _name(frame: FrameType) -> tuple[int, int]:
+    """A reference to the frame itself would keep its variables alive."""
+    return id(frame), id(frame.f_code)

@@ -20,11 +20,16 @@ class LastUse:
 
     def __init__(self) -> None:
         self._uncaught = getattr(sys, "last_value", None)  # A notebook goes on after one.
-        self._instructions = {_name(frame): frame.f_lasti for frame in _outside_frames()}
+        frames = _outside_frames()
+        self._instructions = {_name(frame): frame.f_lasti for frame in frames}
+        is_program = frames and frames[-1].f_code.co_name in ("<module>", "_run_module_as_main")
+        self._program = frames[-1] if is_program else None
 
     def ending_at_exit(self) -> Ending:
         if getattr(sys, "last_value", None) is not self._uncaught:
             return Ending.FAILED
+        if self._program and not _instruction(self._program).startswith("RETURN"):
+            return Ending.UNCLEAR  # By `sys.exit`, whose code is not known here.
         # `multiprocessing` catches the error that ends a child.
         library = sys.modules.get("multiprocessing")
         return Ending.UNCLEAR if library and library.parent_process() else Ending.CLEAN
@@ -36,7 +41,7 @@ class LastUse:
         if not (frames := _outside_frames()):
             return Ending.UNCLEAR
         frame, user = frames[0], next(iter(self._instructions), None)
-        instruction = dis.opname[frame.f_code.co_code[frame.f_lasti]]
+        instruction = _instruction(frame)
         has_returned = self._instructions.get(_name(frame)) == frame.f_lasti
         if _name(frame) == user or has_returned or instruction == "POP_TOP":  # An unused result.
             return Ending.CLEAN
@@ -46,6 +51,11 @@ class LastUse:
 
 def _outside_frames() -> list[FrameType]:
     return [frame for module, frame in callers() if not module.startswith("mds.")]
+
+
+def _instruction(frame: FrameType) -> str:
+    """The one that the frame is at, or ended at."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 def _name(frame: FrameType) -> tuple[int, int]:

@@ -215,6 +215,7 @@ def test_an_open_writer_commits_unless_an_error_ends_the_work(path, call, fails)
         "try: job()\n    except KeyError: sys.exit(1)",
         "for _ in steps(): raise KeyError",
         "job(lambda: sys.exit('bad input'))",
+        "next(held := steps()); sys.exit('bad input')",
         pytest.param(
             "from concurrent.futures import ProcessPoolExecutor as P; import multiprocessing as m\n"
             "    P(1, m.get_context('fork')).submit(job).result()",
@@ -238,6 +239,14 @@ def test_a_writer_whose_work_may_have_failed_replaces_nothing(path, call):
     done = subprocess.run(python_command(code, path), capture_output=True, text=True)
     assert done.returncode == 1
     assert mds.load(path) == speech()
+
+
+@pytest.mark.parametrize("mode", "wa")
+def test_sys_exit_commits_what_replaces_nothing(path, mode):
+    run_python(
+        f"(w := mds.Writer(sys.argv[1], {mode!r})).append(mds.MultiDataSet([1])); sys.exit()", path
+    )
+    assert mds.load(path) == MultiDataSet([1])
 
 
 def test_a_writer_is_refused_the_pattern_that_matches_it(path):

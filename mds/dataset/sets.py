@@ -39,6 +39,10 @@ from mds.storage.save import optional_destination
 
 OfBatch: TypeAlias = Callable[["MultiDataSet[Any]"], object]
 
+# Sizing a batch beforehand would nearly double the time to pad it, and the system itself refuses
+# an array that is larger than the machine's memory.
+_BATCH_ROWS = 4096
+
 
 class DataSet(Operations[AnyV], Exporting):
     """What a set can do, wherever its rows are."""
@@ -191,7 +195,8 @@ class DataSet(Operations[AnyV], Exporting):
     @checked
     def padded(self, *, progress: Progress | None = None) -> MultiDataSet[Array]:
         """The set in memory, with each ragged field as a dense array and a mask."""
-        self._require_room(padded_bytes(self._source))
+        if len(self) > _BATCH_ROWS or self._limits.load_bytes is not None:
+            self._require_room(padded_bytes(self._source))
         with Meter(progress, len(self)) as meter:
             source = self._source
             if progress and isinstance(self, LazyDataSet):  # One in memory shares its arrays.

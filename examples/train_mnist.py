@@ -51,7 +51,7 @@ def main(mnist: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_shards(mnist, folder)
-        with mds.merge(folder, out=folder / "all.mds") as data:
+        with mds.merge(folder, out=folder / "merged/all.mds") as data:
             seen, held_out = data.split([0.8, 0.2], stratify="label", seed=0)
             print(f"held-out accuracy: {accuracy(train(seen), held_out):.3f}")
 

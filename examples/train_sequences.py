@@ -55,7 +55,7 @@ def main(mnist: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_shards(mnist, folder)
-        with mds.merge(folder, out=folder / "all.mds") as data:
+        with mds.merge(folder, out=folder / "merged/all.mds") as data:
             seen, held_out = data.split([0.8, 0.2], seed=0)
             batches = mds.keras.dataset(seen, 128, inputs=inputs, shuffle=True, seed=0)
             model.fit(batches, epochs=4, shuffle=False, verbose=2)

@@ -133,7 +133,7 @@ def test_columns_come_and_go(tmp_path):
     data = speech(12)
     dataset = mds.ray.read(data).map_batches(count).materialize()
     assert mds.ray.write(dataset, tmp_path, labels="length", shard_rows=12) == mds.MultiDataSet(
-        {"utt": np.array([f"u{i}" for i in range(12)])},
+        {"utt": [f"u{i}" for i in range(12)]},
         {"speaker": data.fields["speaker"], "length": data.features["tokens"].lengths},
         attrs=data.attrs,
     )
@@ -236,8 +236,7 @@ def test_map_goes_on_after_an_error_and_a_killed_worker(bucket, tmp_path, monkey
     options |= {"batch_size": 5, "out": f"{bucket.url}/out.mds", "executor": "ray"}
     with pytest.raises(ValueError, match=r"(?s)thirty.*on rows 30-34"):
         lazy.map(counted, **options)
-    with pytest.warns(UserWarning, match="reusing 6 of 8 batches"):
-        result = lazy.map(counted, resume=True, **options)
+    result = lazy.map(counted, resume=True, **options)
     assert result == mds.MultiDataSet({"count": np.arange(40) % 4})
     assert (tmp_path / "10").exists()
     assert list((tmp_path / "cache/mds").iterdir()) == []

@@ -66,8 +66,9 @@ def test_merge_from_and_to_the_store(bucket, direct, url, tmp_path):
     shards[0].save(f"{bucket.url}/s2.zarr", **direct)
     shards[1].save(f"{bucket.url}/s10.mds", **direct)
     shards[2].save(tmp_path / "local.mds")
-    for sources in (f"{bucket.url}/s[0-9]*", bucket.url):
-        assert mds.merge([sources, tmp_path], out=url, **direct) == mds.merge(shards)
+    for sources in (bucket.url, f"{bucket.url}/s[0-9]*"):
+        out = url.replace(bucket.url, f"{bucket.url}/out")
+        assert mds.merge([sources, tmp_path], out=out, **direct) == mds.merge(shards)
 
 
 def test_zarr_python_reads_a_store_that_was_saved_over_another(bucket, direct):

@@ -12,6 +12,7 @@ import pytest
 
 import mds
 from mds.cli import main
+from mds.storage.io.remote import secrets
 from mds.storage.io.remote.urls import shown
 from tests.support import posix_only, run_python, speech, web
 from tests.support.places import FORMS, WIDE, Place
@@ -86,17 +87,22 @@ def test_a_pickle_holds_no_secret(server, form, dumps):
     options = {"headers": {"X-Mine": "SECRET"}, "client_kwargs": {"cookies": {"a": "SECRET"}}}
     lazy = mds.open(f"{server.url}/{form}?{SIGNATURE}", storage_options=options)
     assert b"SECRET" not in dumps([lazy, mds.Feed(lazy.shuffle(0), 2)])
+    pickled = dumps(lazy)
+    assert pickle.loads(pickled) == WIDE
+    secrets._remembered.clear()  # As in another process.
     with pytest.raises(PermissionError, match="signature"):
-        pickle.loads(dumps(lazy))[0]
+        pickle.loads(pickled)[0]
     server.signature = None
-    assert pickle.loads(dumps(lazy)) == WIDE
+    assert pickle.loads(pickled) == WIDE
 
 
 class PicklingExecutor(ThreadPoolExecutor):
     """As the executors of Dask or MPI, which pickle in their own way."""
 
     def submit(self, task):
-        return super().submit(pickle.loads(cloudpickle.dumps(task)))
+        pickled = cloudpickle.dumps(task)
+        secrets._remembered.clear()
+        return super().submit(pickle.loads(pickled))
 
 
 def test_workers_get_the_secrets(server, tmp_path):

@@ -57,17 +57,25 @@ class RemoteLocation(Location):
         options: Mapping[str, Any],
         cache: DiskCache | None = None,
         version: str | None = None,
+        lacks_secrets: bool = False,
     ) -> None:
+        if lacks_secrets:
+            text, options = secrets.recalled(text, options)
         self._text, self._options, self._cache, self._version = text, options, cache, version
         self._url = Url.parse(text)
         self.name, self._connection = str(self._url), Connection(self._url, options)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        text, options = self._text, self._options
+        kept: dict[str, Any] = {"text": self._text, "options": self._options}
         if not secrets.is_pickled_for_a_worker():
-            text, options = self.name, secrets.public_options(options)
-        arguments = {"text": text, "options": options, "cache": self._cache}
-        return _restore, (type(self).__name__, arguments | {"version": self._version})
+            public = secrets.public_options(self._options)
+            if (self.name, public) != (self._text, self._options):
+                secrets.remember(self.name, public, self._text, self._options)
+                kept = {"text": self.name, "options": public, "lacks_secrets": True}
+        return _restore, (
+            type(self).__name__,
+            kept | {"cache": self._cache, "version": self._version},
+        )
 
     def _at(self, url: Url, version: str | None) -> Self:
         location = type(self)(url.in_full, self._options, self._cache, version)

@@ -17,6 +17,9 @@ _SENDERS = re.compile(
     r"(copy|mds\.distributed|multiprocess(ing)?|(joblib\.externals\.)?loky"
     r"|ray\.(_private|_common|remote_function|actor|data|util))(\.|$)"
 )
+_MOST_REMEMBERED = 100_000
+
+_remembered: dict[tuple[str, str], tuple[str, Mapping[str, Any]]] = {}
 
 
 def is_pickled_for_a_worker() -> bool:
@@ -26,6 +29,18 @@ def is_pickled_for_a_worker() -> bool:
     """
     modules = (module for module, _ in callers() if not _PICKLERS.match(module))
     return bool(_SENDERS.match(next(modules, "")))
+
+
+def remember(name: str, public: Mapping[str, Any], text: str, options: Mapping[str, Any]) -> None:
+    """Keep what a pickle leaves out, in case it is loaded in this very process."""
+    _remembered[name, repr(public)] = text, options
+    if len(_remembered) > _MOST_REMEMBERED:
+        _remembered.pop(next(iter(_remembered)), None)
+
+
+def recalled(name: str, public: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
+    """The whole URL and options, if this is the process that left them out."""
+    return _remembered.get((name, repr(public)), (name, public))
 
 
 def public_options(options: Mapping[str, Any]) -> dict[str, Any]:

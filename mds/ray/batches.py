@@ -11,7 +11,7 @@ from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 from mds.arrow import export, mapping
 from mds.arrow.mapping import MASK_SUFFIX, METADATA_COLUMN
 from mds.core import ragged
-from mds.core.dtypes import INT64, Array, is_string, to_array
+from mds.core.dtypes import INT64, Array, DType, by_numpy, is_string, to_array
 from mds.core.errors import SchemaError, concerning
 from mds.core.field import Field
 from mds.core.ragged import Ragged, Values
@@ -119,19 +119,25 @@ def _to_values(column: Array, known: Column | None) -> Values:
         levels.append(offsets_of([len(row) for row in rows]))
         filled = [row for row in rows if len(row)]
         rows = np.concatenate(filled) if filled else np.empty(0)
-    items = _restored(_to_items(rows, is_string(known.dtype)), known)
+    items = _restored(_to_items(rows, known.dtype), known)
     values: Values = ragged.nest(levels, items)
     return values
 
 
-def _to_items(column: Any, keeps_lengths: bool = False) -> Array:
+def _to_items(column: Any, known: DType | None = None) -> Array:
     """One array, of what Ray holds as arrays of objects."""
 
     def unboxed(value: Any) -> Any:
         is_boxed = isinstance(value, np.ndarray) and value.dtype == object
         return [unboxed(item) for item in value] if is_boxed else value
 
-    if keeps_lengths and (strings := np.array(unboxed(column), object)).size:
+    if known is not None and known.kind in "US":  # A list would become text of any length.
+        return to_array(by_numpy(unboxed(column)))
+    if (
+        known is not None
+        and is_string(known)
+        and (strings := np.array(unboxed(column), object)).size
+    ):
         with suppress(SchemaError):  # A function may have made numbers of them.
             return to_array(strings)
     return to_array(unboxed(column))

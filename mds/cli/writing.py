@@ -38,10 +38,10 @@ class Executor(StrEnum):
     ray = "ray"
 
 
-def _seed_if(shuffle: bool, seed: int | None) -> int | None:
+def _seed_if(shuffle: bool, seed: int | None, default: int | None = None) -> int | None:
     if seed is not None and not shuffle:
         raise BadParameter("it has no use without shuffling", param_hint="--seed")
-    return to_seed(seed) if shuffle else None
+    return to_seed(default if seed is None else seed) if shuffle else None
 
 
 def _seed_note(seed: int | None) -> str:
@@ -99,7 +99,7 @@ def split(
     Example:
       mds split all.mds --sizes 0.8,0.2 -o train.mds -o test.mds --stratify speaker --seed 0
     """
-    amounts, seed = _to_sizes(sizes), _seed_if(shuffle, (seed or 0) if shuffle else seed)
+    amounts, seed = _to_sizes(sizes), _seed_if(shuffle, seed, default=0)
     outs = [
         SetOutput(
             output=path,

@@ -23,7 +23,7 @@ from mds.storage.layout.limits import Limits
 from mds.storage.layout.padding import warn_of_padding
 from mds.storage.open import Finder
 from mds.storage.read.session import Session
-from mds.storage.save import check_storable, searches_behind
+from mds.storage.save import check_storable
 from mds.storage.shards.job import Job, new_job
 from mds.storage.shards.manifest import EXAMPLE_SHARD, MAX_SHARDS, Shard
 
@@ -66,9 +66,7 @@ def reshard(
     location = to_location(folder, storage_options)
     opened = to_sources(sources, Finder(session, defers=True), storage_options)
     source = merged(opened, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
-    check_storable(source, location)
-    for search in searches_behind(source):
-        search.refuse_as_source(location, EXAMPLE_SHARD)
+    check_storable(source, location, EXAMPLE_SHARD)
     if not compression:
         warn_of_padding(source)
     edges = [source.length * number // shards for number in range(shards + 1)]

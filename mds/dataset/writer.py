@@ -23,7 +23,7 @@ from mds.storage.io.local import LocalLocation, naming_os_errors
 from mds.storage.io.targets import PathLike
 from mds.storage.layout.codecs import BlockBytes, Compression, to_encoding
 from mds.storage.layout.padding import PaddingWatch
-from mds.storage.save import appendable_path, searches_behind
+from mds.storage.save import appendable_path, check_apart
 
 # What a call meets when it goes on after a signal handler has closed the file.
 _CLOSED_UNDER_IT = (ValueError, FileNotFoundError)
@@ -63,13 +63,14 @@ class Writer:
         sync: bool = True,
     ) -> None:
         self._path = appendable_path(path, keeps_content=mode == "a")
+        self._location = LocalLocation(self._path)
         encoding = to_encoding(compression, block_bytes)
         self._file = GrowingFile(
             self._path, encoding, replace=mode == "w", sync=sync, drop_attrs=drop_attrs
         )
         self._lock, self._process = Lock(), os.getpid()
         self._padding = None if compression else PaddingWatch()
-        self._replaces = mode == "w" and LocalLocation(self._path).holds_data()
+        self._replaces = mode == "w" and self._location.holds_data()
         self._has_batch, self._commits_if_left_open, self._last_use = False, True, LastUse()
         try:
             with naming_os_errors(self._path):
@@ -84,8 +85,7 @@ class Writer:
     def append(self, batch: DataSet) -> None:
         """Add all of a set's rows, or none. After an error, the writer goes on without them."""
         source = source_of(batch)
-        for search in searches_behind(source):
-            search.refuse_as_source(LocalLocation(self._path))
+        check_apart(source, self._location)
         self._in_turn(lambda: self._append(source))
 
     @checked
@@ -171,7 +171,7 @@ class Writer:
             )
         self._commit_or_fail()
         self._release(_Status.CLOSED)
-        checkpoints.clear(LocalLocation(self._path))
+        checkpoints.clear(self._location)
 
     def _abandon(self) -> None:
         if os.getpid() == self._process:  # A forked child must leave its parent's work alone.

@@ -25,7 +25,7 @@ class Steps:
             place = Place(place.epoch + 1)
 
     def count_in_first_epoch(self) -> int:
-        return sum(each.steps for each in self._bookmark.stints(self.world_size, self.start))
+        return self._bookmark.steps_left(self.world_size, self.start)
 
     def task(self, number: int, rank: int) -> Task:
         stint, step = self._lock.call(lambda: self._find(number))

@@ -7,21 +7,21 @@ import msgspec
 
 from mds.core.errors import SchemaError
 
-_Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+StoredCount: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 _MOST_PLACES = 10**7
 
 OVERRULE = "to go on all the same, pass strict=False"
 
 
 class RowRecord(msgspec.Struct):
-    length: _Count
+    length: StoredCount
     base: str | None
     """A digest of the files or arrays that the rows are chosen from."""
     order: str
     """A digest of which of their rows are chosen."""
     is_content: bool
     """Whether `base` is a digest of the rows' values, and so equal for all equal sets."""
-    gaps: list[tuple[_Count, _Count]]
+    gaps: list[tuple[StoredCount, StoredCount]]
     """The distances between the sampled places, from row 0, each with how often it repeats."""
     run: Annotated[int, msgspec.Meta(ge=1, le=1024)]
     """The rows that are sampled at each place."""

@@ -19,7 +19,6 @@ from mds.storage.formats import DEFAULT, SAVED, FormatName, format_by_suffix
 from mds.storage.io import checkpoints
 from mds.storage.io.file_objects import FileObject
 from mds.storage.io.locations import Location
-from mds.storage.io.searches import Search
 from mds.storage.io.sinks import StreamSink
 from mds.storage.io.targets import (
     PathLike,
@@ -145,26 +144,28 @@ def refuse_file_options(*options: object) -> None:
         raise SchemaError("format, compression and block_bytes describe a file", "pass out= too")
 
 
-def check_storable(source: Source, output: Location) -> None:
-    check_replaceable(source, output)
+def check_storable(source: Source, output: Location, inside: str | None = None) -> None:
+    check_replaceable(source, output, inside)
     check_writable(source.schema)
     check_unaltered(source)
 
 
-def check_replaceable(source: Source, output: Location) -> None:
+def check_replaceable(source: Source, output: Location, inside: str | None = None) -> None:
     # A list is most often empty because a pattern had a mistake in it.
     if source.schema is NO_SOURCES and output.holds_data():
         raise SchemaError(
             f"the list of sources is empty, so {output.name} is not replaced",
             "check the pattern that made the list, or remove the output first",
         )
-    for search in searches_behind(source):
-        search.refuse_as_source(output)
+    check_apart(source, output, inside)
 
 
-def searches_behind(source: Source) -> list[Search]:
+def check_apart(source: Source, output: Location, inside: str | None = None) -> None:
+    """As `Search.refuse_as_source`, for each search that found a part of the source."""
     sessions = {leaf.session for leaf in source.leaves() if isinstance(leaf, Stored | Deferred)}
-    return [search for session in sessions for search in session.searches]
+    for session in sessions:
+        for search in session.searches:
+            search.refuse_as_source(output, inside)
 
 
 def _require_own_suffix(location: Location) -> None:

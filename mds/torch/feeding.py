@@ -161,8 +161,7 @@ class Loader(Bookmarked, DataLoader[B]):
         """A state at the start of an epoch has finished the one before."""
         if (place := self._bookmark.place) == Place(place.epoch):
             return len(self)
-        stints = self._bookmark.stints(self._ranks.world_size, place)
-        return len(self) - sum(stint.steps for stint in stints)
+        return len(self) - self._bookmark.steps_left(self._ranks.world_size, place)
 
     def _read(self, stints: Iterator[Stint], rank: int) -> Iterator[Any]:
         feed = self._ranks.feed

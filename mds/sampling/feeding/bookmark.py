@@ -83,6 +83,9 @@ class Bookmark:
     def steps(self, world_size: int) -> int:
         return (self._scheduled or self._plan).steps(self._mixture, world_size)
 
+    def steps_left(self, world_size: int, place: Place) -> int:
+        return sum(stint.steps for stint in self.stints(world_size, place))
+
     def stints(self, world_size: int, place: Place) -> Iterator[Stint]:
         plan = self._plan.in_version_1() if self._version_at(place) == 1 else self._plan
         return (self._scheduled or plan).stints(self._mixture, world_size, place)

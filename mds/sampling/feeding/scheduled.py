@@ -13,24 +13,24 @@ from mds.sampling.feeding.plan import InOrder, Place, Plan, Stint
 from mds.sampling.feeding.pools import Pooled
 from mds.sampling.feeding.state import Setup, require_equal
 from mds.sampling.partial_orders import Buckets, WindowShuffle
+from mds.sampling.row_records import StoredCount
 from mds.sampling.schedule import Last, Schedule
 
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)]
 
 
 class _State(msgspec.Struct):
     version: Literal[1]
-    length: _Count
+    length: StoredCount
     batch_size: _Positive
     last: Last
     seed: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] | None
     window: tuple[_Positive, _Positive] | None
     pool: _Positive | None
-    rank: _Count
+    rank: StoredCount
     world_size: _Positive
     schema: str
-    position: _Count
+    position: StoredCount
 
 
 def is_scheduled(state: Any) -> bool:

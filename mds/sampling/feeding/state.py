@@ -14,7 +14,7 @@ from mds.core.schema import Classes
 from mds.sampling.feeding.laps import Laps
 from mds.sampling.feeding.mixture import Counts, Mixture
 from mds.sampling.feeding.plan import Deal, Place
-from mds.sampling.row_records import OVERRULE, RowCheck, RowRecord, other_rows
+from mds.sampling.row_records import OVERRULE, RowCheck, RowRecord, StoredCount, other_rows
 
 VERSION = 2
 """Raise it with any change to an order. An epoch that an older version began ends in its order."""
@@ -23,7 +23,6 @@ Facts: TypeAlias = dict[str, Any]
 """What a state must agree on, by the names that a message gives."""
 VIEW = "view"
 """A digest of a lazy view's row numbers, which is all that a state of version 1 knows of rows."""
-_Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 _SAME = "use the same sets and settings"
 
 
@@ -43,7 +42,7 @@ class Setup(NamedTuple):
 
 class _Source(msgspec.Struct):
     facts: Facts
-    weight: _Count
+    weight: StoredCount
     origin: int
     pool: list[int]
     """Its count at the open pool's start, and at each deal."""
@@ -59,10 +58,10 @@ class _State(msgspec.Struct):
     settings: Facts
     sources: dict[str, _Source]
     since: tuple[int, int]
-    epoch: _Count
-    offset: _Count
-    deals: list[tuple[Annotated[int, msgspec.Meta(ge=1)], _Count, _Count]]
-    classes: dict[str, tuple[_Count, str]] = {}
+    epoch: StoredCount
+    offset: StoredCount
+    deals: list[tuple[Annotated[int, msgspec.Meta(ge=1)], StoredCount, StoredCount]]
+    classes: dict[str, tuple[StoredCount, str]] = {}
     """How many a field has, and their digest."""
 
 
@@ -141,7 +140,7 @@ def _parsed(state: Any) -> _State:
         }:
             raise msgspec.ValidationError("its sources do not fit its deals")
         for each in saved.sources.values():
-            msgspec.convert(each.facts.get("length"), _Count)
+            msgspec.convert(each.facts.get("length"), StoredCount)
     except msgspec.ValidationError as error:
         raise SchemaError(f"state must be what a Feed's state_dict() returned ({error})") from None
     return saved

@@ -8,8 +8,8 @@ from mds.core.errors import SchemaError
 from mds.core.sources.base import Access, Source
 from mds.core.sources.memory import Memory, read_batch
 from mds.core.sources.streaming import total_bytes
-from mds.dataset import row_lengths
 from mds.dataset.identity import SourceRows
+from mds.dataset.operations import row_lengths
 from mds.dataset.prefetch import prefetched
 from mds.dataset.strips import by_strips
 from mds.sampling.cursor import Cursor

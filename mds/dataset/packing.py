@@ -11,7 +11,7 @@ from mds.core.errors import SchemaError, concerning
 from mds.core.schema import FieldSchema, Role
 from mds.core.sources.base import Source, take_arrays
 from mds.core.sources.memory import read_padded
-from mds.dataset.row_lengths import ends
+from mds.dataset.operations.row_lengths import ends
 from mds.dataset.sets import DataSet, source_of
 
 

@@ -14,10 +14,10 @@ from mds.core.dtypes import Ints
 from mds.core.errors import ArgumentError, SchemaError, concerning, warn
 from mds.core.rows import offsets_of
 from mds.core.sources.base import Source
-from mds.dataset import row_lengths
 from mds.dataset.batching import Shuffle, mean_row_bytes, windows_of
 from mds.dataset.feeding.shapes import Shapes, require_ragged
 from mds.dataset.identity import SourceRows, digest_of_integers
+from mds.dataset.operations import row_lengths
 from mds.dataset.operations.columns import row_values
 from mds.dataset.operations.distinct import first_rows
 from mds.sampling.feeding.bookmark import Bookmark

@@ -13,7 +13,7 @@ from mds.core.schema import FieldSchema, Schema
 from mds.core.sources.base import Source, Table
 from mds.core.sources.memory import Memory, holding, read, read_padded
 from mds.core.sources.windows import Windows
-from mds.dataset import row_lengths
+from mds.dataset.operations import row_lengths
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What a `column` argument names: a field, else a metadata key, or an array in their place."""
 
 import datetime
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Set, Sized
 from contextlib import suppress
 from dataclasses import is_dataclass
 from numbers import Number
@@ -11,17 +11,18 @@ import numpy as np
 
 from mds.core import ragged
 from mds.core.dtypes import Array, is_string, to_array
-from mds.core.errors import SchemaError, concerning
+from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.field import Field
 from mds.core.masks import blanks, names_a_class, valid_items
 from mds.core.progress import Meter
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema, Schema
 from mds.core.sources.base import Source
+from mds.core.sources.copying import materialize_rows
 from mds.core.sources.memory import no_rows
+from mds.core.sources.side_by_side import under
 from mds.core.sources.streaming import portions
 from mds.dataset.building import with_fields
-from mds.dataset.row_lengths import preloaded_field, require_array
 from mds.dataset.views import Metadata, metadata_items
 
 
@@ -46,7 +47,11 @@ class RowValues(NamedTuple):
         return self.source.take(rows, [key])[key]
 
     def preloaded(self, meter: Meter) -> "RowValues":
-        return self._replace(source=preloaded_field(self.source, self.field, meter))
+        """To read all of in one call. To report its rows, it is read here."""
+        if not meter.progress:
+            return self
+        alone = under(self.source, Schema((self.field,)))
+        return self._replace(source=materialize_rows(alone, meter))
 
     def all_stored(self, meter: Meter) -> Any:
         return self.preloaded(meter).stored(range(self.source.length))
@@ -150,8 +155,10 @@ def _of_metadata(source: Source, key: str, meter: Meter) -> RowValues:
 
 
 def of_array(array: Any) -> RowValues:
-    if not isinstance(array, Field):
-        require_array(array)
+    if not (isinstance(array, Field) or _is_array(array)):
+        raise ArgumentError(
+            f"expected a field's name, a metadata key or an array, found {array!r:.40}"
+        )
     if isinstance(array, list | tuple) or (isinstance(array, np.ndarray) and array.dtype == object):
         return _of_list(list(array) if isinstance(array, list | tuple) else array.tolist())
     if isinstance(array, np.ndarray) and hasattr(array, "filled"):
@@ -159,6 +166,11 @@ def of_array(array: Any) -> RowValues:
         rows = valid.any(axis=tuple(range(1, valid.ndim)))
         array = Field(np.ma.getdata(array), mask=rows if (rows == valid.T).all() else valid)
     return _as_field(array)
+
+
+def _is_array(value: Any) -> bool:
+    has_rows = isinstance(value, Sized) and getattr(value, "ndim", 1) != 0
+    return has_rows and not isinstance(value, Mapping | Set | bytes)
 
 
 def _as_field(array: Any) -> RowValues:

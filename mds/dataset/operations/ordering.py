@@ -6,7 +6,7 @@ from mds.core import strings
 from mds.core.dtypes import TEXT, Array, Ints, is_string, without_bfloat16
 from mds.core.errors import SchemaError
 from mds.core.progress import Meter
-from mds.dataset import row_lengths
+from mds.dataset.operations import row_lengths
 from mds.dataset.operations.columns import RowValues
 from mds.sampling.sorting import ranks, stable_order, string_ranks
 

@@ -14,7 +14,7 @@ from mds.core.sources.base import Source
 from mds.core.sources.packed import POSITIONS, SEGMENTS, PackedRows
 from mds.core.sources.side_by_side import under
 from mds.core.sources.windows import Windows
-from mds.dataset import row_lengths
+from mds.dataset.operations import row_lengths
 from mds.dataset.operations.columns import chosen_fields
 from mds.sampling.best_fit import best_fit
 

@@ -1,22 +1,18 @@
 """The length of each row: what `bucket_by` names, and the steps of a field."""
 
-from collections.abc import Iterator, Mapping, Set, Sized
 from typing import Any
 
 import numpy as np
 
-from mds.core.dtypes import INT64, Array, Ints, cast_exactly, is_string, to_array
-from mds.core.errors import ArgumentError, SchemaError, concerning
-from mds.core.foreign import is_foreign, unpack
+from mds.core.dtypes import INT64, Array, Ints, cast_exactly, is_string
+from mds.core.errors import SchemaError, concerning
 from mds.core.progress import Meter
 from mds.core.ragged import Ragged
 from mds.core.rows import as_index, in_steps
-from mds.core.schema import FieldSchema, Schema
+from mds.core.schema import FieldSchema
 from mds.core.sources.base import ROWS_AT_ONCE, Source
-from mds.core.sources.copying import materialize_rows
-from mds.core.sources.side_by_side import under
 from mds.core.sources.streaming import stream
-from mds.dataset.views import metadata_items
+from mds.dataset.operations.columns import row_values
 
 
 def lengths(source: Source, criterion: Any, meter: Meter | None = None) -> Ints:
@@ -29,9 +25,13 @@ def lengths(source: Source, criterion: Any, meter: Meter | None = None) -> Ints:
             return _field_lengths(source, source.schema[criterion], meter)
         if isinstance(criterion, Ragged):
             criterion = criterion.lengths
-        given = to_array(list(_per_example(source, criterion, meter)))
-        if given.ndim != 1:
-            raise SchemaError(f"give one length for each example, found the shape {given.shape}")
+        column = row_values(source, criterion, meter)
+        given, valid = column.read(range(source.length))
+        if valid is not None:
+            row = np.argwhere(~valid)[0, 0]
+            raise SchemaError(f"row {row} has no value", "give a length for every example")
+        if column.field.depth or column.field.shape:
+            raise SchemaError(f"give one length for each example, found {column.field.column}")
         if given.dtype.kind == "f" and np.isfinite(given).all():
             return np.unique(given, return_inverse=True)[1]  # Only the order of lengths matters.
         return cast_exactly(given, INT64)
@@ -69,46 +69,3 @@ def _field_lengths(source: Source, field: FieldSchema, meter: Meter) -> Ints:
         valid = field.aligned_mask(mask, len(mask)).any(axis=others)
         parts.append(ends(np.broadcast_to(valid, (len(mask), field.steps))))
     return np.concatenate(parts)
-
-
-def preloaded_field(source: Source, field: FieldSchema, meter: Meter) -> Source:
-    """A source to read all of a field from in one call. To report its rows, it is read here."""
-    return materialize_rows(under(source, Schema((field,))), meter) if meter.progress else source
-
-
-def require_array(column: Any, *also_refused: type) -> None:
-    is_odd = isinstance(column, (Mapping, Set, bytes, *also_refused))
-    if is_odd or not isinstance(column, Sized) or getattr(column, "ndim", 1) == 0:
-        raise ArgumentError(
-            f"expected a field's name, a metadata key or an array, found {column!r:.40}"
-        )
-
-
-def _per_example(source: Source, criterion: Any, meter: Meter) -> Any:
-    """The values under a metadata key, or those of an array."""
-    if isinstance(criterion, str):
-        return _under_key(source, criterion, meter)
-    require_array(criterion, Ragged)
-    if len(criterion) != source.length:
-        raise SchemaError(
-            f"found {len(criterion)} values for {source.length} examples", "give one for each"
-        )
-    if is_foreign(type(criterion)):
-        values, present, _ = unpack(criterion, keeps_classes=False)
-        if present is None:
-            return to_array(values)
-        return np.where(present, to_array(values).astype(object), np.array(None)).tolist()
-    return np.asarray(criterion) if hasattr(criterion, "__array__") else criterion
-
-
-def _under_key(source: Source, key: str, meter: Meter) -> Iterator[Any]:
-    missing = f"{key!r} is not among the fields {list(source.schema)}"
-    if not source.schema.has_metadata:
-        raise SchemaError(f"{missing}, and the set has no metadata")
-    for row, item in enumerate(metadata_items(source, meter)):
-        if not isinstance(item, dict) or key not in item:
-            raise SchemaError(
-                f"{missing}, nor a key in the metadata of row {row}, {item!r:.80}",
-                "name one that every example has, or give an array",
-            )
-        yield item[key]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import atexit
 import os
+import threading
+import traceback
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from enum import StrEnum
 from typing import Annotated, Any, Literal, Self
 
@@ -15,7 +17,7 @@ from mds.core.errors import MisuseError, SchemaError
 from mds.core.locks import Lock
 from mds.core.merge.attrs import DropAttrs
 from mds.core.sources.base import Source
-from mds.dataset.endings import Ending, LastUse
+from mds.dataset.endings import Ending, LastUse, child_exit_code
 from mds.dataset.sets import DataSet, source_of
 from mds.storage.binary.growing import GrowingFile
 from mds.storage.io import checkpoints
@@ -227,6 +229,8 @@ class Writer:
 
     def _commit_at_exit(self) -> None:
         """It stays open, as another exit handler may still use it."""
+        if self._last_use.may_go_on():
+            return
         if self._commits_unasked(self._last_use.ending_at_exit()):
             self.commit()
         else:  # Python forgets the uncaught error before it drops the writer.
@@ -241,3 +245,16 @@ def _commit_open_writers() -> None:
     with ExitStack() as commits:  # One that fails does not stop the others.
         for writer in _writers:
             commits.callback(writer._commit_at_exit)
+
+
+def _commit_in_a_child() -> None:
+    """A forked child runs no exit handlers, and a spawned one runs them once its error is gone."""
+    if child_exit_code() is not None:
+        try:
+            _commit_open_writers()
+        except Exception:  # Raised from here, it would end a forked child without a word.
+            traceback.print_exc()
+
+
+with suppress(RuntimeError):  # The process is already ending.
+    threading._register_atexit(_commit_in_a_child)  # type: ignore[attr-defined]

@@ -241,6 +241,22 @@ def test_a_writer_whose_work_may_have_failed_replaces_nothing(path, call):
     assert mds.load(path) == speech()
 
 
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=posix_only("fork")), "spawn"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_child_commits_its_global_writer_unless_it_fails(path, method, fails):
+    work = f"""
+import builtins, mds
+builtins.writer = mds.Writer({str(path)!r})
+writer.append(mds.MultiDataSet([1]))
+assert not {fails}"""
+    code = f"""
+    import multiprocessing
+    multiprocessing.get_context({method!r}).Process(target=exec, args=({work!r}, {{}})).start()
+    """
+    subprocess.run(python_command(code), capture_output=True, check=True)
+    assert not path.exists() if fails else mds.load(path) == MultiDataSet([1])
+
+
 @pytest.mark.parametrize("mode", "wa")
 def test_sys_exit_commits_what_replaces_nothing(path, mode):
     run_python(

@@ -491,6 +491,10 @@ def test_numpy_never_takes_no_value_for_zero(held):
         with pytest.raises(SchemaError, match=r"for zeros.*compressed"):
             function(score)
         function(score.compressed())
+    for function in (np.minimum.reduce, np.add.accumulate, lambda a: a @ np.ones(len(a))):
+        with pytest.raises(SchemaError, match=r"for zeros.*compressed"):
+            function(score)
+        function(score.compressed())
     assert b"mds" not in (pickled := pickle.dumps(score))
     assert pickle.loads(pickled).tolist() == score.tolist()
 

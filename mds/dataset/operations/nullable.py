@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy import ma
 
+from mds.core.callers import callers
 from mds.core.dtypes import Array
 from mds.core.errors import ArgumentError
 
@@ -53,6 +53,10 @@ class NullableArray(ma.MaskedArray[Any, Any]):
         return self
 
     def __array_wrap__(self, obj: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        # A ufunc's `reduce` and `accumulate` give no context, and `matmul` has a signature.
+        combines_values = not context or context[0].signature
+        if combines_values and not _is_called_by_numpy() and _has_gaps([self, context]):
+            raise _takes_zeros(f"np.{context[0].__name__}" if context else "a ufunc's method")
         result = super().__array_wrap__(obj, context, return_scalar)
         if not context or result is ma.masked or result.dtype != np.bool_:
             return result
@@ -66,9 +70,7 @@ class NullableArray(ma.MaskedArray[Any, Any]):
         self, func: Any, types: Iterable[type], args: Any, kwargs: Mapping[str, Any]
     ) -> Any:
         name = func.__name__
-        # `numpy.ma` itself hands masked arrays to any function, and looks after their masks.
-        is_internal = sys._getframe(1).f_globals.get("__name__", "").startswith("numpy.")
-        if is_internal or name in _KEEP_MASKS or not _has_gaps([*args, *kwargs.values()]):
+        if _is_called_by_numpy() or name in _KEEP_MASKS or not _has_gaps([*args, *kwargs.values()]):
             return super().__array_function__(func, types, args, kwargs)
         if name in _RIGHT_IN_MA:
             return nullable(getattr(ma, name)(*args, **kwargs))
@@ -76,10 +78,7 @@ class NullableArray(ma.MaskedArray[Any, Any]):
             return _isin(*args, **kwargs)
         if name == "count_nonzero":
             return func(ma.filled(self.astype(bool), False), *args[1:], **kwargs)
-        raise ArgumentError(
-            f"np.{name} would take the rows with no value for zeros",
-            "leave them out with .compressed(), or give them a value with .filled(value)",
-        )
+        raise _takes_zeros(f"np.{name}")
 
     def __reduce__(self) -> Any:
         return ma.masked_array(self.data, self.mask).__reduce__()
@@ -91,6 +90,18 @@ def nullable(array: Any) -> Any:
         return array
     data = array.filled(False) if array.dtype == np.bool_ else ma.getdata(array)
     return NullableArray(data, ma.getmaskarray(array))
+
+
+def _is_called_by_numpy() -> bool:
+    """`numpy.ma` itself hands masked arrays to any function, and looks after their masks."""
+    return next((module for module, _ in callers() if module != __name__), "").startswith("numpy.")
+
+
+def _takes_zeros(function: str) -> ArgumentError:
+    return ArgumentError(
+        f"{function} would take the rows with no value for zeros",
+        "leave them out with .compressed(), or give them a value with .filled(value)",
+    )
 
 
 def _has_gaps(value: object) -> bool:

@@ -340,3 +340,14 @@ def test_quick_batches_travel_together_and_none_is_lost(tmp_path):
 )
 def test_columns_are_as_from_table_makes_them(column):
     assert NUMBERS.map(lambda batch: {"x": column}) == mds.from_table({"x": column})
+
+
+@pytest.mark.parametrize("rows", [np.array, list, Ragged.from_rows, lambda rows: Field(rows)])
+@pytest.mark.parametrize("dtypes", ["qd", "dq"])
+def test_numpy_rows_of_integers_and_of_floats_do_not_mix_across_batches(out, rows, dtypes):
+    def decode(batch):
+        return {"audio": rows([np.ones(3, dtypes[batch.features["n"][0] // 10])])}
+
+    for resume in (False, bool(out)):
+        with pytest.raises(SchemaError, match=r"rows 10-19: .*'audio'.* beside"):
+            NUMBERS.map(decode, batch_size=10, out=out, resume=resume)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from mds.core.errors import ArgumentError
+from mds.core.dtypes import DType, refuse_integers_beside_floats
+from mds.core.errors import ArgumentError, concerning
 from mds.core.progress import Meter, Progress
 from mds.core.rows import pick
 from mds.core.schema import Schema
@@ -42,6 +43,8 @@ class Job:
     workers: int
     executor: ExecutorChoice
     progress: Progress | None
+    _numpy_rows: dict[str, set[DType]] = field(default_factory=dict, init=False)
+    """The dtypes that each field's rows have had so far."""
 
     def __post_init__(self) -> None:
         if self.workers and self.executor is not None:
@@ -95,15 +98,22 @@ class Job:
             while rows:
                 with naming_rows("map", rows[:size]):
                     results, seconds, failure = next(outcomes)
-                for part, batches in results:
+                for part, batches, numpy_rows in results:
                     with naming_rows("map", rows[:size]):
+                        self._admit(numpy_rows)
                         keep(part, batches)
                     meter.advance(len(rows[: batches * size]))
                     rows = rows[batches * size :]
                 if failure:
                     with naming_rows("map", rows[:size]):
                         failure.raise_here()
-                pace.note(sum(batches for _, batches in results), seconds)
+                pace.note(sum(each.batches for each in results), seconds)
+
+    def _admit(self, numpy_rows: Iterable[tuple[str, DType]]) -> None:
+        for name, dtype in numpy_rows:
+            (seen := self._numpy_rows.setdefault(name, set())).add(dtype)
+            with concerning(f"what fn returned as {name!r}"):
+                refuse_integers_beside_floats(seen)
 
     def _outcomes(self, spans: Iterable[range]) -> Generator[Outcome, None, None]:
         base, base_rows = self.source.as_selection()

@@ -4,7 +4,7 @@ A batch alone may not show a column's type: it may be all nulls or empty lists, 
 numbers where a later one has fractions.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -95,6 +95,20 @@ def _of_columns(columns: Mapping[Any, Any]) -> Source:
     )
     names = [*(name for name in columns if name in fields), *fields]
     return with_fields(no_rows(Schema()), {name: fields[name] for name in names})
+
+
+def numpy_rows(result: Any, part: Source) -> Iterator[tuple[str, DType]]:
+    """The fields whose rows a result gave as NumPy's. Only those of Python may be widened."""
+    for field in part.schema.fields:
+        if not (field.depth or field.shape):
+            continue
+        column = result.get(field.name) if isinstance(result, Mapping) else None
+        first = column[0] if isinstance(column, list | tuple) and column else column
+        is_numpy = isinstance(result, Operations) or isinstance(
+            first, np.ndarray | ragged.Ragged | Field
+        )
+        if is_numpy and not _holds_nothing(part, field):
+            yield field.name, field.dtype
 
 
 def form_of(part: Source) -> Form:

@@ -4,37 +4,46 @@ import time
 from itertools import groupby
 from typing import NamedTuple
 
+from mds.core.dtypes import DType
 from mds.core.errors import concerning
 from mds.core.rows import Rows, in_steps
 from mds.core.sources.base import Source, to_copy
 from mds.core.sources.concat import Concat
 from mds.core.sources.copying import materialize
 from mds.core.sources.memory import read_batch
-from mds.dataset.mapping.results import to_source
+from mds.dataset.mapping.results import numpy_rows, to_source
 from mds.distributed.workers import Failure, Shipped
 
 
+class Result(NamedTuple):
+    part: Source
+    batches: int
+    """How many it is the result of."""
+    numpy_rows: set[tuple[str, DType]]
+
+
 class Outcome(NamedTuple):
-    results: list[tuple[Source, int]]
-    """Each with the number of batches that it is of."""
+    results: list[Result]
     seconds: float
     failure: Failure | None
     """That of the batch after the results."""
 
 
 def run_batches(fn: Shipped, source: Source | Shipped, rows: Rows, batch_size: int) -> Outcome:
-    parts, failure, start = [], None, time.perf_counter()
+    singles, failure, start = [], None, time.perf_counter()
     try:
         function, to_set = fn.value
         own: Source = source.value if isinstance(source, Shipped) else source
         for some in in_steps(rows, batch_size):
             result = function(to_set(read_batch(own, to_copy(own, some), pad=False)))
             with concerning("what fn returned"):
-                parts.append(to_source(result))
+                part = to_source(result)
+            singles.append(Result(part, 1, set(numpy_rows(result, part))))
     except Exception as error:
         failure = Failure(error)
-    results: list[tuple[Source, int]] = []
-    for schema, group in groupby(parts, lambda part: part.schema):
-        alike = list(group)
-        results.append((materialize(Concat(alike, schema)) if alike[1:] else alike[0], len(alike)))
+    results = []
+    for (schema, dtypes), group in groupby(singles, lambda one: (one.part.schema, one.numpy_rows)):
+        alike = [each.part for each in group]
+        joined = materialize(Concat(alike, schema)) if alike[1:] else alike[0]
+        results.append(Result(joined, len(alike), dtypes))
     return Outcome(results, time.perf_counter() - start, failure)

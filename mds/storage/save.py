@@ -15,7 +15,7 @@ from mds.core.sources.concat import Concat
 from mds.core.sources.memory import check_unaltered
 from mds.core.sources.merging import NO_SOURCES
 from mds.core.sources.streaming import total_bytes
-from mds.storage.formats import DEFAULT, SAVED, FormatName, format_by_suffix
+from mds.storage.formats import DEFAULT, FORMATS, SAVED, SUFFIXES, FormatName, format_by_suffix
 from mds.storage.io import checkpoints
 from mds.storage.io.file_objects import FileObject
 from mds.storage.io.locations import Location
@@ -67,6 +67,7 @@ class Destination:
             remedy = worded("leave out {}", "block_bytes=", "--block-bytes")
             raise SchemaError(f"{self.location.name}: only .mds files have a block size", remedy)
         self.location.require_writable()
+        _require_outside_sets(self.location)
         if self.format.marker is None:
             require_file_name(target)
             if not format:
@@ -168,6 +169,12 @@ def check_apart(source: Source, output: Location, inside: str | None = None) -> 
             search.refuse_as_source(output, inside)
 
 
+def _require_outside_sets(location: Location) -> None:
+    if not location.is_stream() and location.base_name.lower().endswith(SUFFIXES):
+        for each in FORMATS:
+            each.check_new_entry(location)
+
+
 def _require_own_suffix(location: Location) -> None:
     if location.base_name.lower().endswith(_OTHER_FORMATS):
         raise SchemaError(
@@ -184,6 +191,7 @@ def appendable_path(path: PathLike, keeps_content: bool) -> str:
             "write one, then convert it with mds.open(path).save(target)",
         )
     require_file_name(path)
+    _require_outside_sets(location)
     if not (keeps_content and os.path.isfile(location.local_path)):
         _require_own_suffix(location)
     return location.local_path

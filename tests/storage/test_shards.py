@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import pickle
@@ -208,6 +209,16 @@ def test_a_job_does_not_read_its_own_output(tmp_path):
     assert mds.open(tmp_path / "a.mds") == speech(12)
 
 
+@pytest.mark.parametrize("name", ["new.mds", "new.zarr"])
+def test_no_set_is_saved_where_a_shard_set_would_hide_it(shard_set, name):
+    before = files(shard_set)
+    for write in (speech(2).save, mds.Writer) if name == "new.mds" else [speech(2).save]:
+        with pytest.raises(mds.SchemaError, match=f"would not include {name}.*reshard a list"):
+            write(shard_set / name)
+    assert files(shard_set) == before
+    assert len(reshard([shard_set, speech(2)], shard_set)) == 14
+
+
 def test_a_file_or_a_store_is_no_folder(path):
     speech(12).save(path)
     with pytest.raises(FileExistsError, match="folder of its own"):
@@ -235,7 +246,8 @@ def test_bad_options_are_refused(tmp_path, options, error, words):
 
 def test_files_beside_a_shard_set_are_not_ignored_silently(tmp_path):
     mds.reshard(mds.MultiDataSet([1, 2]), tmp_path, shards=2)
-    mds.MultiDataSet([3]).save(tmp_path / "late.mds")
+    mds.MultiDataSet([3]).save(copy := io.BytesIO())
+    (tmp_path / "late.mds").write_bytes(copy.getvalue())
     with pytest.warns(UserWarning, match=r"late\.mds"):
         assert len(mds.open(tmp_path)) == 2
 

@@ -47,6 +47,9 @@ class Format(ABC):
     def check_folder(self, folder: Location, entries: list[str], has_sets: bool) -> None:  # noqa: B027
         """Raise if a folder that no format opens is what remains of a set in this one."""
 
+    def check_new_entry(self, location: Location) -> None:  # noqa: B027
+        """Raise if a set saved here would lie in a set of this format, and not be read with it."""
+
     def without_unfinished(self, found: list[Location], session: Session) -> list[Location]:
         """Leave out of a pattern's matches what a writer of this format has not committed."""
         return found

@@ -3,7 +3,7 @@
 import errno
 from contextlib import suppress
 
-from mds.core.errors import CorruptFileError, FormatError, RefusedError, warn
+from mds.core.errors import CorruptFileError, FormatError, RefusedError, SchemaError, warn
 from mds.core.sources.merging import merged
 from mds.storage.binary.salvage import salvage
 from mds.storage.io.locations import Location
@@ -58,6 +58,15 @@ class ShardsFormat(Format):
             )
         if any(map(SUBFOLDER.fullmatch, entries)) and not has_sets:
             raise _unfinished(folder.name)
+
+    def check_new_entry(self, location: Location) -> None:
+        folder = location.parent()
+        with suppress(PermissionError):  # Some keys may only write.
+            if folder.child(NAME).exists() and not location.exists():
+                raise SchemaError(
+                    f"{folder.name} is a shard set, which would not include {location.base_name}",
+                    "save it elsewhere; to add its rows, reshard a list of both into the folder",
+                )
 
     def without_unfinished(self, found: list[Location], session: Session) -> list[Location]:
         """Drop shards that no manifest names. If they are all that matched, raise."""

@@ -26,12 +26,13 @@ def lengths(source: Source, criterion: Any, meter: Meter | None = None) -> Ints:
         if isinstance(criterion, Ragged):
             criterion = criterion.lengths
         column = row_values(source, criterion, meter)
-        given, valid = column.read(range(source.length))
-        if valid is not None:
-            row = np.argwhere(~valid)[0, 0]
-            raise SchemaError(f"row {row} has no value", "give a length for every example")
         if column.field.depth or column.field.shape:
             raise SchemaError(f"give one length for each example, found {column.field.column}")
+        given, valid = column.read(range(source.length))
+        if valid is not None:
+            raise SchemaError(
+                f"row {valid.argmin()} has no value", "give a length for every example"
+            )
         if given.dtype.kind == "f" and np.isfinite(given).all():
             return np.unique(given, return_inverse=True)[1]  # Only the order of lengths matters.
         return cast_exactly(given, INT64)

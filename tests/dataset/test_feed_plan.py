@@ -386,3 +386,10 @@ def test_each_rank_sees_the_mix(chosen, share):
     for feed in Ranks(4, data=data, **chosen).feeds:
         rows = np.array([row for batch in feed for row in ids_of(batch)])
         assert (rows < 1000).mean() == pytest.approx(share, abs=0.07)
+
+
+def test_ranks_keep_their_places_in_a_bucketed_mix_that_is_fair_to_them():
+    sets = {"a": sequences(64), "b": sequences(64, 64)}
+    feeds = Ranks(2, data=sets, batch_size=8, bucket_by=np.zeros(128), shuffle=False).feeds
+    steps = list(zip(*(map(ids_of, feed) for feed in feeds), strict=True))
+    assert [min(first) < min(second) for first, second in steps] == [True] * 8

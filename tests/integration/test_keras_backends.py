@@ -1,5 +1,8 @@
 """Run once for each back end of Keras, as KERAS_BACKEND names it."""
 
+import socket
+import subprocess
+import sys
 from itertools import islice
 
 import keras
@@ -7,6 +10,7 @@ import numpy as np
 import pytest
 
 import mds
+from tests.support import ROOT
 
 DATA = mds.MultiDataSet({"x": np.arange(12, dtype=np.float32)[:, None]}, {"y": np.zeros((12, 1))})
 OPTIONS = {"shuffle": True, "seed": 0}
@@ -229,3 +233,16 @@ def test_jax_compiles_once_for_each_of_a_few_shapes(options, most):
     feed = mds.Feed(frames(lengths), pad_multiple=32, **options)
     assert sum(step(**batch.to_dict()) for _ in range(3) for batch in feed) == 6 * lengths.sum()
     assert len(compiled) == len(set(compiled)) <= most
+
+
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="test_trainers.py has that of torch")
+def test_two_processes_of_jax_see_each_row_once():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, "-m", "tests.integration.trainers.keras_jax", address]
+    ranks = [subprocess.Popen([*command, rank], cwd=ROOT) for rank in "01"]
+    try:
+        assert [each.wait(600) for each in ranks] == [0, 0]
+    finally:
+        for each in ranks:
+            each.kill()

@@ -208,6 +208,13 @@ def test_strings_and_loss_masks_survive_map_batches(tmp_path):
     assert mds.diff(mds.ray.write(dataset, tmp_path, block_bytes=16), data) == []
 
 
+def test_text_of_fixed_width_keeps_its_width(tmp_path):
+    words = np.array([["a", "bc"], ["def", ""]])
+    data = mds.MultiDataSet({"words": words, "lists": mds.Ragged(words.ravel(), [0, 1, 4])})
+    dataset = mds.ray.read(data).map_batches(lambda batch: batch)
+    assert mds.diff(mds.ray.write(dataset, tmp_path), data) == []
+
+
 def test_a_task_with_no_items_takes_the_others_type(ray, tmp_path):
     def boxes(batch):
         column = np.empty(len(batch["id"]), object)

@@ -96,6 +96,14 @@ def test_a_pickle_holds_no_secret(server, form, dumps):
     assert pickle.loads(pickled) == WIDE
 
 
+@pytest.mark.parametrize(
+    "name", ["key", "secret", "token", "password", "pwd", "sas_token", "connection_string", "auth"]
+)
+def test_the_secrets_of_each_kind_of_store_are_left_out(name):
+    options = {name: "SECRET", "region": "north"}
+    assert secrets.public_options({"inner": options}) == {"inner": {"region": "north"}}
+
+
 class PicklingExecutor(ThreadPoolExecutor):
     """As the executors of Dask or MPI, which pickle in their own way."""
 

@@ -92,8 +92,10 @@ def objects(bucket, folder):
 
 def test_a_shard_set_on_s3_is_replaced_whole(bucket):
     url, options = f"{bucket.url}/set", {"storage_options": bucket.options}
-    old = mds.reshard(speech(12), url, shards=3, **options)
     speech(1).save(f"{url}/mine.mds", **options)
+    old = mds.reshard(speech(12), url, shards=3, **options)
+    with pytest.raises(mds.SchemaError, match=r"would not include late\.mds"):
+        speech(1).save(f"{url}/late.mds", **options)
     assert old[:4] == speech(12)[:4]
     assert mds.reshard(url, url, shards=2, executor="ray", **options) == speech(12)
     assert len(objects(bucket, "set")) == 4

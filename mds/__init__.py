@@ -3,7 +3,8 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from mds.core.errors import (
+from mds import old_names as _old_names
+from mds.base.errors import (
     CorruptFileError,
     FormatError,
     LimitError,
@@ -13,11 +14,13 @@ from mds.core.errors import (
     SourceChangedError,
     UnsupportedVersionError,
 )
+from mds.base.pickling import _restore as _restore
 from mds.core.field import Field
-from mds.core.pickling import _restore as _restore
 from mds.core.ragged import Ragged
 
 __version__ = "1.1.0"
+
+_old_names.install()
 
 __all__ = [
     "CorruptFileError",
@@ -59,31 +62,31 @@ __all__ = [
 
 # Imported at first use, to keep `import mds` quick.
 _ON_DEMAND = {
-    "Feed": "mds.dataset.feeding.feed",
+    "Feed": "mds.dataset.feed",
     "LazyDataSet": "mds.dataset.sets",
     "Limits": "mds.storage.layout.limits",
     "MultiDataSet": "mds.dataset.sets",
     "Normalizer": "mds.dataset.normalizer",
     "Writer": "mds.dataset.writer",
     "diff": "mds.dataset.api",
-    "from_table": "mds.interop.tables",
+    "from_table": "mds.importers.tables",
     "load": "mds.dataset.api",
     "merge": "mds.dataset.api",
     "open": "mds.dataset.api",
     "pack": "mds.dataset.packing",
-    "read_arrays": "mds.interop.arrays",
-    "read_idx": "mds.interop.idx",
-    "read_kaldi": "mds.interop.kaldi",
-    "read_mnist": "mds.interop.idx",
-    "read_nd4j": "mds.interop.nd4j",
-    "read_sequences": "mds.interop.sequences",
-    "read_table": "mds.interop.tables",
-    "read_vectors": "mds.interop.vectors",
+    "read_arrays": "mds.importers.arrays",
+    "read_idx": "mds.importers.idx",
+    "read_kaldi": "mds.importers.kaldi",
+    "read_mnist": "mds.importers.idx",
+    "read_nd4j": "mds.importers.nd4j.reading",
+    "read_sequences": "mds.importers.sequences",
+    "read_table": "mds.importers.tables",
+    "read_vectors": "mds.importers.vectors",
     "recover": "mds.dataset.api",
     "reshard": "mds.dataset.resharding",
     "verify": "mds.dataset.api",
-    "write_nd4j": "mds.interop.nd4j",
-    "write_parquet": "mds.interop.tables",
+    "write_nd4j": "mds.exporters.nd4j",
+    "write_parquet": "mds.exporters.parquet",
 }
 
 if _TYPE_CHECKING:
@@ -91,19 +94,21 @@ if _TYPE_CHECKING:
     from mds import ray as ray
     from mds import torch as torch
     from mds.dataset.api import diff, load, merge, open, recover, verify
-    from mds.dataset.feeding.feed import Feed
+    from mds.dataset.feed import Feed
     from mds.dataset.normalizer import Normalizer
     from mds.dataset.packing import pack
     from mds.dataset.resharding import reshard
     from mds.dataset.sets import LazyDataSet, MultiDataSet
     from mds.dataset.writer import Writer
-    from mds.interop.arrays import read_arrays
-    from mds.interop.idx import read_idx, read_mnist
-    from mds.interop.kaldi import read_kaldi
-    from mds.interop.nd4j import read_nd4j, write_nd4j
-    from mds.interop.sequences import read_sequences
-    from mds.interop.tables import from_table, read_table, write_parquet
-    from mds.interop.vectors import read_vectors
+    from mds.exporters.nd4j import write_nd4j
+    from mds.exporters.parquet import write_parquet
+    from mds.importers.arrays import read_arrays
+    from mds.importers.idx import read_idx, read_mnist
+    from mds.importers.kaldi import read_kaldi
+    from mds.importers.nd4j.reading import read_nd4j
+    from mds.importers.sequences import read_sequences
+    from mds.importers.tables import from_table, read_table
+    from mds.importers.vectors import read_vectors
     from mds.storage.layout.limits import Limits
 else:
 

@@ -15,6 +15,7 @@ from typing import get_args, get_overloads, get_type_hints
 
 import mds
 from mds.cli.app import build
+from mds.storage.save import FileOptions, SaveOptions
 from tests.support import ROOT, speech
 
 PINNED = Path(__file__).with_name("api.txt")
@@ -35,10 +36,17 @@ def is_public(name):
     return not name.startswith("_") or name in OPERATORS
 
 
+def with_saving_spelled_out(text, annotated):
+    """`**saving` as the keywords that it stands for, so that each is pinned and tested."""
+    options = SaveOptions if "SaveOptions" in str(annotated) else FileOptions
+    keywords = [f"{name}={True if name == 'sync' else None}" for name in options.__annotations__]
+    return text.replace("**saving", "*, " * ("*, " not in text) + ", ".join(keywords))
+
+
 def signature(function):
     parameters = inspect.signature(function).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
-    return str(inspect.Signature(bare))
+    return with_saving_spelled_out(str(inspect.Signature(bare)), inspect.signature(function))
 
 
 def members(name, cls):
@@ -91,10 +99,12 @@ def package():
 
 
 def parsed_signature(function):
+    annotated = ast.unparse(function.args)
     for node in ast.walk(function.args):
         if isinstance(node, ast.arg):
             node.annotation = None
-    return f"({re.sub(r'^self(, |$)', '', ast.unparse(function.args))})"
+    bare = re.sub(r"^self(, |$)", "", ast.unparse(function.args))
+    return with_saving_spelled_out(f"({bare})", annotated)
 
 
 def parsed_class(name, cls, nodes):
@@ -117,7 +127,7 @@ def frameworks():
     for module, path in FRAMEWORKS.items():
         nodes = {
             ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name: node
-            for file in [ROOT / "mds/dataset/feeding/feed.py", *ROOT.glob(path)]
+            for file in [ROOT / "mds/dataset/feed.py", *ROOT.glob(path)]
             for node in ast.parse(file.read_text("utf-8")).body
             if isinstance(node, ast.Assign | ast.ClassDef | ast.FunctionDef)
         }
@@ -177,9 +187,8 @@ def test_overloads_take_every_keyword():
         for each in (first, second):
             (options,) = get_args(get_type_hints(each)["options"])
             named = inspect.signature(each).parameters.keys() - {"options"}
-            assert (
-                named | options.__annotations__.keys() == inspect.signature(call).parameters.keys()
-            )
+            taken = re.findall(r"[( ](\w+)(?=[=,)])", signature(call))
+            assert (named | options.__annotations__.keys()) - {"self"} == set(taken)
 
 
 def test_dir_lists_the_public_names():

@@ -1,6 +1,5 @@
 """Jobs that could take far more memory or disk than their size calls for."""
 
-import warnings
 from collections import deque
 
 import numpy as np
@@ -10,7 +9,6 @@ import mds
 from mds.core.schema import FieldSchema
 from mds.sampling import strata
 from mds.storage.binary import appender
-from mds.storage.layout import padding
 from tests.support import peak_bytes
 
 
@@ -88,27 +86,3 @@ def test_commits_that_each_add_classes_meet_a_limit(tmp_path, monkeypatch, write
     with mds.Writer(path, "a") as writer:
         writer.append(with_own_classes(99))
     assert mds.load(path) == mds.merge(map(with_own_classes, [*range(count), 0, 99]))
-
-
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda data, path, **options: mds.reshard(data, path, shards=2, **options),
-        lambda data, path, **options: data.save(path, **options),
-        lambda data, path, **options: mds.merge(data, out=path, format="zarr", **options),
-    ],
-    ids=["reshard", "save", "merge to Zarr"],
-)
-def test_one_long_row_that_pads_all_others_is_warned_of(tmp_path, monkeypatch, write):
-    monkeypatch.setattr(padding, "_QUIET_BYTES", 10_000)
-    with mds.Writer(path := tmp_path / "set.mds") as writer:
-        for rows, steps in ((100, 2), (1, 500)):
-            writer.append(mds.MultiDataSet(np.ones((rows, 3, steps), np.float32), time_axis=2))
-            writer.commit()
-    with pytest.warns(UserWarning, match="mostly padding.*500 steps.*zstd"):
-        write(mds.open(path), tmp_path / "padded")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        write(mds.open(path), tmp_path / "compressed", compression="zstd")
-        write(mds.open(path).select([100] * 5 + [0]), tmp_path / "long")
-        mds.merge(path, out=tmp_path / "parts.mds")

@@ -234,30 +234,6 @@ def test_an_hdf5_file_that_is_being_written_is_named(monkeypatch):
         mds.read_arrays("a.h5", features="x")
 
 
-def test_padded_batches_in_a_writer(monkeypatch):
-    def copy(name, data, pad, **options):
-        with mds.Writer(name, sync=False, **options) as writer:
-            for batch in data.batches(50, pad=pad):
-                writer.append(batch)
-        return Path(name).stat().st_size
-
-    monkeypatch.setattr("mds.storage.layout.padding._QUIET_BYTES", 1 << 20)
-    rows = Ragged.from_rows(np.ones(1000 if row % 50 == 0 else 5) for row in range(300))
-    data = MultiDataSet({"x": rows})
-    with pytest.warns(UserWarning, match=r"'x' takes 1.2 MB .* batches\(pad=False\).*zstd") as seen:
-        padded = copy("padded.mds", data, True)
-    assert len(seen) == 1
-    assert copy("ragged.mds", data, False) < padded / 30
-    assert copy("small.mds", data, True, compression="zstd") < padded / 30
-
-    # A loss mask that hides all but the last step is no padding.
-    copy(
-        "masked.mds",
-        MultiDataSet(Field(np.ones((300, 1000)), mask=np.eye(1000)[[-1] * 300], time_axis=1)),
-        True,
-    )
-
-
 @pytest.mark.parametrize("batch_size", [1, 3])
 def test_arrays_of_unequal_length_from_map(batch_size):
     def arrays(batch):

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from mds.arrow import mapping
+from mds.base.errors import SchemaError, concerning, import_extra
+from mds.base.progress import Meter
 from mds.core import ragged
 from mds.core.dtypes import TEXT, Array, Ints, cast_exactly, is_string, of_any_width
-from mds.core.errors import SchemaError, concerning, import_extra
-from mds.core.progress import Meter
 from mds.core.schema import Column, FieldSchema, Key
-from mds.core.sources.base import Source, Table
-from mds.core.sources.memory import check_unaltered, no_rows
-from mds.core.sources.streaming import portions
+from mds.sources.base import Source, Table
+from mds.sources.memory import check_unaltered, no_rows
+from mds.sources.streaming import portions
 from mds.storage.layout.schema_json import encode_schema
 
 pa = import_extra("pyarrow", "arrow")

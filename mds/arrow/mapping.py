@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from mds.base.errors import CorruptFileError, SchemaError
 from mds.core import messagepack
 from mds.core.dtypes import BYTES, Array, DType, cast_exactly, dtype_name
-from mds.core.errors import CorruptFileError, SchemaError
 from mds.core.schema import METADATA, Column, FieldSchema, Key, Schema
 
 METADATA_COLUMN, MASK_SUFFIX = "mds.metadata", ".mask"

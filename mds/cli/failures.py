@@ -4,7 +4,7 @@ from typing import Any
 
 import typer
 
-from mds.core.errors import MdsError, Worded
+from mds.base.errors import MdsError
 
 FAILURE, BAD_USAGE = 1, 2
 
@@ -23,5 +23,4 @@ def explain(error: Any) -> str:
         return f"out of memory: {error}".removesuffix(": ")
     if not isinstance(error, MdsError | OSError | ImportError | Warning):
         return f"unexpected {type(error).__name__}: {error}; set MDS_TRACEBACK=1 to see where"
-    message = error.args[0] if error.args else None
-    return message.in_shell if isinstance(message, Worded) else str(error)
+    return str(error)

@@ -59,7 +59,7 @@ def mnist(
     Example:
       mds import mnist downloads/mnist --split test -o test.mds
     """
-    from mds.interop.idx import read_mnist
+    from mds.importers.idx import read_mnist
 
     _import(partial(read_mnist, folder, split.value, normalize=normalize), [folder], out)
 
@@ -75,7 +75,7 @@ def idx(
     Example:
       mds import idx images-idx3-ubyte.gz --labels labels-idx1-ubyte.gz -o digits.mds
     """
-    from mds.interop.idx import read_idx
+    from mds.importers.idx import read_idx
 
     _import(partial(read_idx, images, labels, normalize=normalize), [images, labels], out)
 
@@ -97,7 +97,7 @@ def sequences(
     Example:
       mds import sequences reviews.tsv --vocabulary words.txt -o reviews.mds
     """
-    from mds.interop.sequences import read_sequences
+    from mds.importers.sequences import read_sequences
 
     _import(
         partial(read_sequences, path, vocabulary, nested=nested, unknown=unknown, strict=strict),
@@ -112,7 +112,7 @@ def vectors(paths: Files, out: SetOutput, labels: KeyLabels = None, strict: Stri
     Example:
       mds import vectors 'ivectors/*.txt' --labels filename -o ivectors.mds
     """
-    from mds.interop.vectors import read_vectors
+    from mds.importers.vectors import read_vectors
 
     _import(partial(read_vectors, paths, labels=labels, strict=strict), [*paths, labels], out)
 
@@ -123,7 +123,7 @@ def kaldi(paths: Files, out: SetOutput, labels: KeyLabels = None, strict: Strict
     Example:
       mds import kaldi feats.ark --labels utt2spk -o feats.mds
     """
-    from mds.interop.kaldi import read_kaldi
+    from mds.importers.kaldi import read_kaldi
 
     _import(partial(read_kaldi, paths, labels=labels, strict=strict), [*paths, labels], out)
 
@@ -148,7 +148,7 @@ def arrays(
     Example:
       mds import arrays data.npz --feature image=x --label y -o data.mds
     """
-    from mds.interop.arrays import read_arrays
+    from mds.importers.arrays import read_arrays
 
     def by_field(given: list[str] | None, option: str) -> dict[str, str]:
         return pairs((each if "=" in each else f"{each}={each}" for each in given or ()), option)
@@ -184,7 +184,7 @@ def nd4j(
     Example:
       mds import nd4j train.bin -o train.mds
     """
-    from mds.interop.nd4j.reading import read_location
+    from mds.importers.nd4j.reading import read_location
 
     location, axes = to_location(path, out.storage_options), to_time_axis(time_axis or ["2"])
     _import(partial(read_location, location, axes, only or None), [path], out)
@@ -209,7 +209,7 @@ def table(
     Example:
       mds import table 'raw/*.parquet' --label source --classes source -o docs.mds
     """
-    from mds.interop.tables import read_table
+    from mds.importers.tables import read_table
 
     out.require_outside(paths)
     with out.clearing_up(), terminal.progress("reading") as progress:

@@ -10,22 +10,22 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Argument, Exit, Option
 
+from mds.base.errors import MdsError, SchemaError
+from mds.base.progress import Meter
 from mds.cli import terminal
 from mds.cli.failures import FAILURE, UsageError, explain
 from mds.cli.options import AsJson, Inputs, Merging, Reading, Sources, pairs
 from mds.cli.outputs import Output
-from mds.core import compare
 from mds.core.display import counted, printable
-from mds.core.errors import MdsError, SchemaError
-from mds.core.progress import Meter
-from mds.core.sources.base import Source
 from mds.dataset import api
-from mds.dataset.operations.columns import of_array, row_values
-from mds.dataset.operations.finding import keys_of
 from mds.dataset.sets import DataSet, source_of
+from mds.ops.columns import of_array, row_values
+from mds.ops.finding import keys_of
+from mds.sources import compare
+from mds.sources.base import Source
 from mds.storage.io.remote.urls import shown
 from mds.storage.open import Finder
-from mds.storage.read.session import Session
+from mds.storage.read.context import ReadContext
 
 
 def file_names(dataset: DataSet) -> list[str]:
@@ -56,7 +56,7 @@ def info(inputs: Inputs, as_json: AsJson = False) -> None:
       mds info 'shards/*.mds' --json
     """
     from mds.cli import summary
-    from mds.report.survey import survey
+    from mds.cli.report.survey import survey
 
     with _failing_as_json(as_json), terminal.progress("reading") as progress:
         found = survey(source_of(inputs.open()), with_values=False, progress=progress)
@@ -87,7 +87,7 @@ def head(
       mds head train.mds -n 3 --field tokens
       mds head train.mds --row 1200 --key utt=u17
     """
-    from mds.report import examples, words
+    from mds.cli.report import examples, words
 
     source = source_of(inputs.open())
     names = [printable(words.clipped(name, 30)) for name in source.schema]
@@ -142,7 +142,7 @@ def verify(sources: Sources, reading: Reading, as_json: AsJson = False) -> None:
       mds verify train.mds 'shards/*.mds'
     """
     options = reading.options()
-    finder = Finder(Session(options["limits"]))
+    finder = Finder(ReadContext(options["limits"]))
     opened: list[Source] = []
     errors: list[dict[str, Any]] = []
 
@@ -215,7 +215,7 @@ def report(inputs: Inputs, out: Output) -> None:
     Example:
       mds report train.mds -o train.html
     """
-    from mds.report.page import render
+    from mds.cli.report.page import render
 
     with terminal.progress("reading") as progress:
         dataset = inputs.open()

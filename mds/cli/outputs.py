@@ -9,18 +9,18 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
+from mds.base.cached import cached
+from mds.base.errors import LockedError
 from mds.cli import signals, terminal
 from mds.cli.options import StorageOptions, to_storage_options
-from mds.core.cached import cached
 from mds.core.display import counted
-from mds.core.errors import LockedError
 from mds.dataset.sets import DataSet, source_of
 from mds.storage.formats import SUFFIXES, format_by_suffix
 from mds.storage.io.locations import Location
 from mds.storage.io.remote.urls import shown
 from mds.storage.io.searches import Search
 from mds.storage.io.targets import to_location
-from mds.storage.save import Destination
+from mds.storage.save import Destination, SaveOptions
 
 
 class CompressionName(StrEnum):
@@ -146,12 +146,15 @@ class SetOutput(Output):
     @contextmanager
     def staged(self, dataset: DataSet, *, format: Any = None) -> Iterator[None]:
         """Write `dataset` now, and let it appear only if the block ends well."""
-        options = self.storage_options
+        saving = SaveOptions(
+            format=format,
+            compression=self.codec,
+            block_bytes=self.block_bytes,
+            storage_options=self.storage_options,
+        )
         with self.clearing_up(), ExitStack() as staged:
             with terminal.progress("writing") as progress:
-                destination = Destination(
-                    self.output, format, self.codec, self.block_bytes, True, options, progress
-                )
+                destination = Destination(self.output, saving, progress)
                 staged.enter_context(destination.staged(source_of(dataset)))
             yield
 

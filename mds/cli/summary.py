@@ -6,13 +6,13 @@ from itertools import islice
 from typing import Any
 
 from mds.cli import terminal
+from mds.cli.report import words
+from mds.cli.report.survey import FieldFigures, Survey
+from mds.cli.report.tallies import Balance, Numbers
 from mds.cli.terminal import Piece
 from mds.core.display import counted, field_cells, format_bytes
 from mds.core.dtypes import dtype_name, to_python
 from mds.core.schema import Column
-from mds.report import words
-from mds.report.survey import FieldFigures, Survey
-from mds.report.tallies import Balance, Numbers
 
 _CLASSES_SHOWN = 10
 _ATTRS_SHOWN = 20

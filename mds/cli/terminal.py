@@ -13,8 +13,8 @@ from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, TextIO, TypeAlias
 
+from mds.base.progress import Progress
 from mds.core.display import printable
-from mds.core.progress import Progress
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -174,7 +174,7 @@ def convert(
         raise BadParameter("only .mds files have a block size", param_hint="--block-bytes")
     dataset = _open_to_rewrite(inputs, out)
     if format == OutputFormat.parquet:
-        from mds.interop.tables import write_parquet
+        from mds.exporters.parquet import write_parquet
 
         with terminal.progress("writing") as progress:
             write_parquet(
@@ -185,7 +185,7 @@ def convert(
                 progress=progress,
             )
     elif format == OutputFormat.nd4j:
-        from mds.interop.nd4j.writing import write_location
+        from mds.exporters.nd4j import write_location
 
         with terminal.progress("writing") as progress:
             write_location(source_of(dataset), out.location, progress)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mds.core.cached import cached
+from mds.base.cached import cached
+from mds.base.errors import SchemaError, concerning
+from mds.base.pickling import picklable
 from mds.core.dtypes import Array, DType, Ints, cast_exactly, is_string, kind, of_any_width
-from mds.core.errors import SchemaError, concerning
 from mds.core.masks import blanks, names_a_class
-from mds.core.pickling import picklable
 from mds.core.rows import as_index, in_steps
 from mds.core.schema import Classes, FieldSchema
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from mds.core.errors import SchemaError, import_extra
+from mds.base.errors import SchemaError, import_extra
 from mds.core.foreign import is_foreign, unpack
 
 Array: TypeAlias = NDArray[Any]

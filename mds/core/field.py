@@ -11,6 +11,8 @@ from typing import Any, Generic, TypeAlias
 
 import numpy as np
 
+from mds.base.errors import SchemaError, concerning
+from mds.base.pickling import picklable
 from mds.core.dtypes import (
     TEXT,
     Array,
@@ -22,12 +24,10 @@ from mds.core.dtypes import (
     kind,
     to_array,
 )
-from mds.core.errors import SchemaError, concerning, worded
 from mds.core.foreign import is_foreign, unpack
 from mds.core.generics import V
 from mds.core.masks import restricted
 from mds.core.messagepack import to_plain
-from mds.core.pickling import picklable
 from mds.core.ragged import Ragged, Values, to_values, unnest
 from mds.core.schema import OPTIONS, Classes, Column, FieldSchema, Role, Schema, options_of
 
@@ -262,11 +262,7 @@ def _check_mask(field: FieldSchema, mask: Column, time_axis_may_follow: bool) ->
             return
         raise SchemaError(
             f"the per-step mask {mask} on {field.column} needs a time_axis",
-            worded(
-                "pass {} for [N, T, ...], or 2 for [N, C, T]",
-                f"time_axis={{{field.name!r}: 1}}",
-                f"--time-axis {field.name}=1",
-            ),
+            f"pass time_axis={{{field.name!r}: 1}} for [N, T, ...], or 2 for [N, C, T]",
         )
     raise SchemaError(
         f"the mask {mask} does not fit {field.column} with time_axis={field.time_axis}",

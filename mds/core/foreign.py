@@ -19,11 +19,11 @@ def is_foreign(kind: type) -> bool:
 
 def unpack(data: Any, *, keeps_classes: bool) -> Unpacked:
     """By the conversion behind `from_table`, which is in a higher layer and so found by name."""
-    module = importlib.import_module("mds.interop.tables.as_field")
+    module = importlib.import_module("mds.tables.as_field")
     unpacked: Unpacked = module.unpack(data, keeps_classes)
     return unpacked
 
 
 def from_table(table: Any) -> Any:
     """`mds.from_table`, found by name for the same reason."""
-    return importlib.import_module("mds.interop.tables").from_table(table)
+    return importlib.import_module("mds.importers.tables").from_table(table)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from mds.core.errors import CorruptFileError, SchemaError, concerning, problem_of, reword
+from mds.base.errors import CorruptFileError, SchemaError, concerning, problem_of, reword
 from mds.core.ragged import Ragged, wrap
 from mds.core.rows import offsets_of
 

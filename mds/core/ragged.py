@@ -10,8 +10,11 @@ from typing import Any, NoReturn, TypeAlias, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
+from mds.base.arguments import check
+from mds.base.errors import ArgumentError, SchemaError, concerning
+from mds.base.pickling import picklable
+from mds.base.threads import PORTION_BYTES, run_all
 from mds.core import strings
-from mds.core.arguments import check
 from mds.core.dtypes import (
     INT64,
     Array,
@@ -28,12 +31,9 @@ from mds.core.dtypes import (
     to_array,
     widest,
 )
-from mds.core.errors import ArgumentError, SchemaError, concerning
 from mds.core.foreign import is_foreign, unpack
-from mds.core.pickling import picklable
 from mds.core.rows import Rows, Steps, expand, in_steps, is_single, offsets_of, to_rows
 from mds.core.spans import Spans, step_mask
-from mds.core.threads import PORTION_BYTES, run_all
 
 
 class Ragged:

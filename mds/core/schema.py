@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from mds.base.cached import cached
+from mds.base.errors import SchemaError
+from mds.base.pickling import picklable
 from mds.core import messagepack
-from mds.core.cached import cached
 from mds.core.dtypes import BOOL, BYTE, Array, DType, dtype_name, is_string
-from mds.core.errors import SchemaError
-from mds.core.pickling import picklable
 
 Role: TypeAlias = Literal["feature", "label"]
 Shape: TypeAlias = tuple[int, ...]

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from mds.base.errors import SchemaError
 from mds.core.dtypes import TEXT, Array, Bytes, DType, Ints
-from mds.core.errors import SchemaError
 from mds.core.rows import offsets_of
 from mds.core.spans import gather, step_mask
 

@@ -5,25 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, TypeAlias, Unpack, overload
 
-from mds.core import compare
-from mds.core.arguments import Names, checked
-from mds.core.errors import ArgumentError, SchemaError
+from mds.base.arguments import Names, checked
+from mds.base.errors import ArgumentError, SchemaError
+from mds.base.progress import Meter, Progress
 from mds.core.field import TimeAxis
 from mds.core.merge.attrs import DropAttrs
-from mds.core.progress import Meter, Progress
-from mds.core.sources.base import Source
-from mds.core.sources.merging import NO_SOURCES, merged
 from mds.dataset.options import MergeOptions
 from mds.dataset.sets import DataSet, LazyDataSet, MultiDataSet, source_of
-from mds.storage.formats import FormatName
+from mds.sources import compare
+from mds.sources.base import Source
+from mds.sources.merging import NO_SOURCES, merged
 from mds.storage.io.locations import Location
 from mds.storage.io.targets import StorageOptions, Target, to_location
-from mds.storage.layout.codecs import BlockBytes, Compression
 from mds.storage.layout.limits import Limits
 from mds.storage.open import Finder
-from mds.storage.read.session import Session
+from mds.storage.read.context import ReadContext
 from mds.storage.recover import Recovery, find_intact
-from mds.storage.save import Destination, refuse_file_options
+from mds.storage.save import Destination, SaveOptions, refuse_file_options
 
 Sources: TypeAlias = DataSet | Target | Iterable[DataSet | Target]
 
@@ -58,13 +56,13 @@ def open(
         storage_options: Passed to fsspec for a URL.
         limits: Other bounds than the default ones.
     """
-    session = Session(limits)
+    context = ReadContext(limits)
     names = [fields] if isinstance(fields, str) else fields
-    opened = to_sources(sources, Finder(session), storage_options)
+    opened = to_sources(sources, Finder(context), storage_options)
     source = merged(
         opened, fields=names, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs
     )
-    return LazyDataSet(source, session.limits)
+    return LazyDataSet(source, context.limits)
 
 
 @checked
@@ -105,39 +103,33 @@ def merge(
     time_axis: TimeAxis = None,
     promote: bool = False,
     drop_attrs: DropAttrs = False,
-    format: FormatName = None,
-    compression: Compression = None,
-    block_bytes: BlockBytes = None,
-    sync: bool = True,
-    storage_options: StorageOptions = None,
     limits: Limits | None = None,
     progress: Progress | None = None,
+    **saving: Unpack[SaveOptions],
 ) -> MultiDataSet | LazyDataSet:
     """Join sets end to end, padding along each time axis and keeping masks right.
 
     It takes what `open` takes. With `out` and the options of `save`, it streams to that target
     and returns it opened; otherwise it returns a set in memory.
     """
-    session = Session(limits)
+    context, storage_options = ReadContext(limits), saving.get("storage_options")
     if out is None:
-        refuse_file_options(format, compression, block_bytes)
-        opened = to_sources(sources, Finder(session), storage_options)
+        refuse_file_options(saving)
+        opened = to_sources(sources, Finder(context), storage_options)
         source = merged(opened, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
-        return LazyDataSet(source, session.limits).load(progress=progress)
-    destination = Destination(
-        out, format, compression, block_bytes, sync, storage_options, progress
-    )
-    opened = to_sources(sources, Finder(session), storage_options)
+        return LazyDataSet(source, context.limits).load(progress=progress)
+    destination = Destination(out, saving, progress)
+    opened = to_sources(sources, Finder(context), storage_options)
     source = merged(opened, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
     destination.save(source, keeps_parts=True)
     if not destination.location.is_stream():  # A stream cannot be read back.
-        (source,) = Finder(session).open(destination.location)
-    return LazyDataSet(source, session.limits)
+        (source,) = Finder(context).open(destination.location)
+    return LazyDataSet(source, context.limits)
 
 
 def open_location(location: Location, limits: Limits | None) -> LazyDataSet:
-    session = Session(limits)
-    return LazyDataSet(merged(Finder(session).open(location)), session.limits)
+    context = ReadContext(limits)
+    return LazyDataSet(merged(Finder(context).open(location)), context.limits)
 
 
 @checked
@@ -149,7 +141,7 @@ def verify(
     progress: Progress | None = None,
 ) -> None:
     """Read every stored byte. On damage, raise a `CorruptFileError` with the fields and rows."""
-    opened = to_sources(source, Finder(Session(limits)), storage_options)
+    opened = to_sources(source, Finder(ReadContext(limits)), storage_options)
     if all(each.schema is NO_SOURCES for each in opened):
         raise ArgumentError(
             "source is empty, so nothing was verified", "check the pattern behind it"
@@ -164,25 +156,19 @@ def recover(
     source: Target,
     out: Target,
     *,
-    format: FormatName = None,
-    compression: Compression = None,
-    block_bytes: BlockBytes = None,
-    sync: bool = True,
-    storage_options: StorageOptions = None,
     limits: Limits | None = None,
     progress: Progress | None = None,
+    **saving: Unpack[SaveOptions],
 ) -> Recovery:
     """Save every intact example of a damaged set to `out`, and say which rows are lost.
 
     It never changes `source`. The options are those of `save`.
     """
-    destination = Destination(
-        out, format, compression, block_bytes, sync, storage_options, progress
-    )
-    location = to_location(source, storage_options)
+    destination = Destination(out, saving, progress)
+    location = to_location(source, saving.get("storage_options"))
     if destination.location.is_within(location):
         raise SchemaError("recover never changes its input", "give out another path")
-    intact, report = find_intact(location, Session(limits))
+    intact, report = find_intact(location, ReadContext(limits))
     destination.save(intact)
     return report
 

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Generic, Literal, overload
 
-from mds.core.arguments import checked
-from mds.core.cached import computed
-from mds.core.errors import SchemaError
+from mds.base.arguments import checked
+from mds.base.cached import computed
+from mds.base.errors import SchemaError
 from mds.core.field import Field, assemble
 from mds.core.generics import V
 from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema
-from mds.core.sources.base import Source
-from mds.core.sources.streaming import column_bytes
-from mds.dataset.views import ByField, Metadata
+from mds.sources.accessors import ByField, Metadata
+from mds.sources.base import Source
+from mds.sources.streaming import column_bytes
 
 
 class Contents(ABC, Generic[V]):

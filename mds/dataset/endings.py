@@ -6,7 +6,7 @@ import threading
 from enum import Enum, auto
 from types import FrameType
 
-from mds.core.callers import callers
+from mds.base.callers import callers
 
 
 class Ending(Enum):

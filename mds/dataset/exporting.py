@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Unpack
 
-from mds.core.arguments import checked
-from mds.core.progress import Meter, Progress
-from mds.core.sources.base import Source
-from mds.core.sources.streaming import total_bytes
-from mds.storage.formats import FormatName
-from mds.storage.io.targets import StorageOptions, Target
-from mds.storage.layout.codecs import BlockBytes, Compression
+from mds.base.arguments import checked
+from mds.base.progress import Meter, Progress
+from mds.sources.base import Source
+from mds.sources.streaming import total_bytes
+from mds.storage.io.targets import Target
 from mds.storage.layout.limits import Limits, check_limit
-from mds.storage.save import Destination
+from mds.storage.save import Destination, SaveOptions
 
 if TYPE_CHECKING:
     import pandas
@@ -34,12 +32,8 @@ class Exporting:
         self,
         target: Target,
         *,
-        format: FormatName = None,
-        compression: Compression = None,
-        block_bytes: BlockBytes = None,
-        sync: bool = True,
-        storage_options: StorageOptions = None,
         progress: Progress | None = None,
+        **saving: Unpack[SaveOptions],
     ) -> None:
         """Write the set, all or nothing, to a path, a URL or a binary file object.
 
@@ -51,8 +45,7 @@ class Exporting:
             storage_options: Passed to fsspec for a URL.
             progress: Called as `progress(done, total)`.
         """
-        options = format, compression, block_bytes, sync, storage_options, progress
-        Destination(target, *options).save(self._source)
+        Destination(target, saving, progress).save(self._source)
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """The rows for pyarrow, polars or DuckDB, read afresh at each call and only as needed."""

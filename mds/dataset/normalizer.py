@@ -8,18 +8,18 @@ from typing import Any, Literal, SupportsIndex, TypeVar
 import msgspec
 import numpy as np
 
+from mds.base.arguments import Names, checked, listed
+from mds.base.errors import ArgumentError, SchemaError
+from mds.base.pickling import _restore, picklable
+from mds.base.progress import Meter, Progress
 from mds.core import dtypes
-from mds.core.arguments import Names, checked, listed
 from mds.core.changes import Scale
-from mds.core.errors import ArgumentError, SchemaError
 from mds.core.field import with_dtype
-from mds.core.pickling import _restore, picklable
-from mds.core.progress import Meter, Progress
 from mds.core.schema import FieldSchema
-from mds.core.sources.rewritten import Rewritten
-from mds.dataset.operations.columns import chosen_fields
-from mds.dataset.operations.statistics import Axes, pooled_axes, stats
 from mds.dataset.sets import DataSet, source_of
+from mds.ops.columns import chosen_fields
+from mds.ops.statistics import Axes, pooled_axes, stats
+from mds.sources.rewritten import Rewritten
 
 D = TypeVar("D", bound=DataSet)
 

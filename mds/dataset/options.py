@@ -3,39 +3,32 @@
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias, TypedDict
 
-from mds.core.arguments import Names
+from mds.base.arguments import Names
+from mds.base.progress import Progress
+from mds.compat import schedule
 from mds.core.field import TimeAxis
 from mds.core.merge.attrs import DropAttrs
-from mds.core.progress import Progress
-from mds.dataset.batching import Shuffle
 from mds.distributed.executors import ExecutorChoice
-from mds.sampling import schedule
-from mds.sampling.feeding import plan
-from mds.storage.formats import FormatName
-from mds.storage.io.targets import StorageOptions
-from mds.storage.layout.codecs import BlockBytes, Compression
+from mds.loader.batching import Shuffle
+from mds.sampling.plans import plan
 from mds.storage.layout.limits import Limits
+from mds.storage.save import SaveOptions
 
 Resume: TypeAlias = bool | Literal["force"]
 
 
-class SaveOptions(TypedDict, total=False):
-    format: FormatName
-    compression: Compression
-    block_bytes: BlockBytes
-    sync: bool
-    storage_options: StorageOptions
+class _Reporting(SaveOptions, total=False):
     progress: Progress | None
 
 
-class MergeOptions(SaveOptions, total=False):
+class MergeOptions(_Reporting, total=False):
     time_axis: TimeAxis
     promote: bool
     drop_attrs: DropAttrs
     limits: Limits | None
 
 
-class MapOptions(SaveOptions, total=False):
+class MapOptions(_Reporting, total=False):
     fields: Names | None
     batch_size: int
     workers: int
@@ -43,7 +36,7 @@ class MapOptions(SaveOptions, total=False):
     resume: Resume
 
 
-class TableOptions(SaveOptions, total=False):
+class TableOptions(_Reporting, total=False):
     labels: Names
     classes: Names
     ragged: Names

@@ -5,14 +5,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mds.core.arguments import Count, checked
+from mds.base.arguments import Count, checked
+from mds.base.errors import SchemaError, concerning
 from mds.core.dtypes import INT64, Array, cast_exactly, kind
-from mds.core.errors import SchemaError, concerning
 from mds.core.schema import FieldSchema, Role
-from mds.core.sources.base import Source, take_arrays
-from mds.core.sources.memory import read_padded
-from mds.dataset.operations.row_lengths import ends
 from mds.dataset.sets import DataSet, source_of
+from mds.ops.row_lengths import ends
+from mds.sources.base import Source, take_arrays
+from mds.sources.memory import read_padded
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,28 +2,27 @@
 
 from functools import partial
 from itertools import pairwise
+from typing import Unpack
 
-from mds.core.arguments import Positive, Seed, checked
-from mds.core.errors import LimitError
+from mds.base.arguments import Positive, Seed, checked
+from mds.base.errors import LimitError
+from mds.base.progress import Meter, Progress
 from mds.core.field import TimeAxis
 from mds.core.merge.attrs import DropAttrs
-from mds.core.progress import Meter, Progress
-from mds.core.sources.base import Source
-from mds.core.sources.merging import merged
-from mds.core.sources.selection import excerpt
 from mds.dataset import api
 from mds.dataset.api import Sources, to_sources
 from mds.dataset.sets import LazyDataSet
 from mds.distributed.executors import ExecutorChoice, Runner, to_runner
 from mds.distributed.shuffling import write_shuffled
 from mds.sampling.orders import to_seed
+from mds.sources.base import Source
+from mds.sources.merging import merged
+from mds.sources.selection import excerpt
 from mds.storage.io.targets import PathLike, StorageOptions, to_location
-from mds.storage.layout.codecs import BlockBytes, Compression, to_encoding
 from mds.storage.layout.limits import Limits
-from mds.storage.layout.padding import warn_of_padding
 from mds.storage.open import Finder
-from mds.storage.read.session import Session
-from mds.storage.save import check_storable
+from mds.storage.read.context import ReadContext
+from mds.storage.save import FileOptions, check_storable, file_settings
 from mds.storage.shards.job import Job, new_job
 from mds.storage.shards.manifest import EXAMPLE_SHARD, MAX_SHARDS, Shard
 
@@ -41,12 +40,10 @@ def reshard(
     time_axis: TimeAxis = None,
     promote: bool = False,
     drop_attrs: DropAttrs = False,
-    compression: Compression = None,
-    block_bytes: BlockBytes = None,
-    sync: bool = True,
     storage_options: StorageOptions = None,
     limits: Limits | None = None,
     progress: Progress | None = None,
+    **saving: Unpack[FileOptions],
 ) -> LazyDataSet:
     """Write whatever `merge` takes as a shard set, all or nothing, and return it opened.
 
@@ -62,17 +59,16 @@ def reshard(
     """
     if shards > MAX_SHARDS:
         raise LimitError(f"shards={shards:,} is past the limit of {MAX_SHARDS:,}", "ask for fewer")
-    seed, encoding, session = to_seed(seed), to_encoding(compression, block_bytes), Session(limits)
+    seed, context = to_seed(seed), ReadContext(limits)
+    encoding, sync = file_settings(saving)
     location = to_location(folder, storage_options)
-    opened = to_sources(sources, Finder(session, defers=True), storage_options)
+    opened = to_sources(sources, Finder(context, defers=True), storage_options)
     source = merged(opened, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
     check_storable(source, location, EXAMPLE_SHARD)
-    if not compression:
-        warn_of_padding(source)
     edges = [source.length * number // shards for number in range(shards + 1)]
     meter = Meter(progress, source.length * (2 if shuffle else 1))
     runner = to_runner(executor, memory if shuffle else 0)
-    with new_job(location, encoding, sync, session.limits, source.file_names()) as job:
+    with new_job(location, encoding, sync, context.limits, source.file_names()) as job:
         if shuffle and source.length:
             written = write_shuffled(source, edges, seed, memory, job, runner, meter)
         else:

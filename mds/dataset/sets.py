@@ -6,36 +6,35 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, Self, TypeAlias, Unpack, overload
 
-from mds.core import compare, display
-from mds.core.arguments import OWN_CHECK, Amount, Count, Names, Positive, Seed, checked, listed
+from mds.base.arguments import OWN_CHECK, Amount, Count, Names, Positive, Seed, checked, listed
+from mds.base.errors import concerning
+from mds.base.pickling import picklable
+from mds.base.progress import Meter, Progress
+from mds.compat.schedule import Last
+from mds.core import display
 from mds.core.dtypes import Array
-from mds.core.errors import concerning
 from mds.core.field import TimeAxis
 from mds.core.generics import AnyV, V
-from mds.core.pickling import picklable
-from mds.core.progress import Meter, Progress
 from mds.core.rows import Rows, to_rows
 from mds.core.schema import Key
-from mds.core.sources.base import Source
-from mds.core.sources.copying import materialize, materialize_rows
-from mds.core.sources.memory import Memory, holding, read_batch
-from mds.core.sources.selection import Selection
-from mds.core.sources.side_by_side import under
-from mds.core.sources.streaming import padded_bytes, portions, total_bytes
-from mds.dataset import batching, building
 from mds.dataset.exporting import Exporting
-from mds.dataset.operations import filtering, sequences
-from mds.dataset.operations.methods import Operations
+from mds.dataset.methods import Operations
 from mds.dataset.options import BatchOptions, MapOptions, Resume
-from mds.dataset.views import LazyArray
 from mds.distributed.executors import ExecutorChoice
-from mds.sampling.cursor import Batches
-from mds.sampling.schedule import Last
-from mds.storage.formats import FormatName
-from mds.storage.io.targets import PathLike, StorageOptions
-from mds.storage.layout.codecs import BlockBytes, Compression
+from mds.loader import batching
+from mds.loader.cursor import Batches
+from mds.ops import building, filtering, sequences
+from mds.sources import compare
+from mds.sources.accessors import LazyArray
+from mds.sources.base import Source
+from mds.sources.copying import materialize, materialize_rows
+from mds.sources.memory import Memory, holding, read_batch
+from mds.sources.selection import Selection
+from mds.sources.side_by_side import under
+from mds.sources.streaming import padded_bytes, portions, total_bytes
+from mds.storage.io.targets import PathLike
 from mds.storage.layout.limits import Limits
-from mds.storage.save import optional_destination
+from mds.storage.save import SaveOptions, optional_destination
 
 OfBatch: TypeAlias = Callable[["MultiDataSet[Any]"], object]
 
@@ -140,12 +139,8 @@ class DataSet(Operations[AnyV], Exporting):
         workers: Count = 0,
         executor: ExecutorChoice = None,
         resume: Resume = False,
-        format: FormatName = None,
-        compression: Compression = None,
-        block_bytes: BlockBytes = None,
-        sync: bool = True,
-        storage_options: StorageOptions = None,
         progress: Progress | None = None,
+        **saving: Unpack[SaveOptions],
     ) -> MultiDataSet | LazyDataSet:
         """The merge of what `fn(batch)` returns for each batch: a set, or a dict of columns.
 
@@ -157,14 +152,12 @@ class DataSet(Operations[AnyV], Exporting):
             resume: Go on from the batches that an earlier call for this `out` finished, if `fn`
                 still gives the same for the first and the last of them; or with `"force"`, anyway.
         """
-        from mds.dataset.mapping.job import Job
+        from mds.ops.mapping.job import Job
 
         job = Job(
             _seen(self._source, fields), fn, in_memory, batch_size, workers, executor, progress
         )
-        destination = optional_destination(
-            out, format, compression, block_bytes, sync, storage_options
-        )
+        destination = optional_destination(out, saving)
         if destination is None:
             return in_memory(job.in_memory(self._limits, resume))
         return LazyDataSet(job.to_file(destination, self._limits, resume), self._limits)

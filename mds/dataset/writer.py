@@ -10,22 +10,20 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from enum import StrEnum
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, Unpack
 
-from mds.core.arguments import OWN_CHECK, checked
-from mds.core.errors import MisuseError, SchemaError
-from mds.core.locks import Lock
+from mds.base.arguments import OWN_CHECK, checked
+from mds.base.errors import MisuseError, SchemaError
+from mds.base.locks import Lock
 from mds.core.merge.attrs import DropAttrs
-from mds.core.sources.base import Source
 from mds.dataset.endings import Ending, LastUse, child_exit_code
 from mds.dataset.sets import DataSet, source_of
+from mds.sources.base import Source
 from mds.storage.binary.growing import GrowingFile
 from mds.storage.io import checkpoints
 from mds.storage.io.local import LocalLocation, naming_os_errors
 from mds.storage.io.targets import PathLike
-from mds.storage.layout.codecs import BlockBytes, Compression, to_encoding
-from mds.storage.layout.padding import PaddingWatch
-from mds.storage.save import appendable_path, check_apart
+from mds.storage.save import FileOptions, appendable_path, check_apart, file_settings
 
 # What a call meets when it goes on after a signal handler has closed the file.
 _CLOSED_UNDER_IT = (ValueError, FileNotFoundError)
@@ -60,18 +58,15 @@ class Writer:
         mode: Literal["w", "a"] = "w",
         *,
         drop_attrs: DropAttrs = False,
-        compression: Compression = None,
-        block_bytes: BlockBytes = None,
-        sync: bool = True,
+        **saving: Unpack[FileOptions],
     ) -> None:
         self._path = appendable_path(path, keeps_content=mode == "a")
         self._location = LocalLocation(self._path)
-        encoding = to_encoding(compression, block_bytes)
+        encoding, sync = file_settings(saving)
         self._file = GrowingFile(
             self._path, encoding, replace=mode == "w", sync=sync, drop_attrs=drop_attrs
         )
         self._lock, self._process = Lock(), os.getpid()
-        self._padding = None if compression else PaddingWatch()
         self._replaces = mode == "w" and self._location.holds_data()
         self._has_batch, self._commits_if_left_open, self._last_use = False, True, LastUse()
         try:
@@ -135,8 +130,6 @@ class Writer:
             raise
         if self._file.committed_rows != rows:
             self._require_open()  # A handler may have closed it just before these rows came in.
-        if self._padding:
-            self._padding.note(source)
 
     def _set_attrs(self, attrs: Mapping[str, Any] | None) -> None:
         self._require_open()

@@ -10,8 +10,8 @@ from queue import SimpleQueue
 from types import ModuleType
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
-from mds.core.errors import TransferError, import_extra
-from mds.core.threads import ordered_map
+from mds.base.errors import TransferError, import_extra
+from mds.base.threads import ordered_map
 
 R = TypeVar("R")
 ExecutorChoice: TypeAlias = Executor | Literal["ray"] | None

@@ -18,20 +18,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mds.base.errors import LimitError
+from mds.base.progress import Meter
+from mds.base.threads import NETWORK_THREADS, ordered_map
 from mds.core.display import format_bytes
 from mds.core.dtypes import Array, Bytes, Ints
-from mds.core.errors import LimitError, worded
-from mds.core.progress import Meter
 from mds.core.rows import in_budgets, offsets_of
 from mds.core.schema import Schema
-from mds.core.sources.base import Access, Source
-from mds.core.sources.memory import read
-from mds.core.sources.selection import Selection, excerpt
-from mds.core.sources.streaming import total_bytes
-from mds.core.threads import NETWORK_THREADS, ordered_map
 from mds.distributed.executors import Runner
 from mds.distributed.sizing import SizedRange, combined, measure
 from mds.distributed.spills import Keyed, join_records, read_records, write_spill
+from mds.sources.base import Access, Source
+from mds.sources.memory import read
+from mds.sources.selection import Selection, excerpt
+from mds.sources.streaming import total_bytes
 from mds.storage.shards.job import Job
 from mds.storage.shards.manifest import Shard
 
@@ -134,11 +134,7 @@ def _check_memory(total: int, memory: int) -> None:
     if memory < needed:
         raise LimitError(
             f"{memory:,} bytes are too little to shuffle {format_bytes(total)} in two passes",
-            worded(
-                f"give {{}} at least {needed:,} bytes; near that it is slow, so give all you can",
-                "memory=",
-                "--memory",
-            ),
+            f"give memory= at least {needed:,} bytes; near that it is slow, so give all you can",
         )
 
 

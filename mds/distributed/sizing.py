@@ -5,10 +5,10 @@ from itertools import pairwise, starmap
 from typing import NamedTuple
 
 from mds.core.rows import in_steps, offsets_of
-from mds.core.sources.base import Access, Source
-from mds.core.sources.selection import excerpt
-from mds.core.sources.streaming import bytes_of, portions
 from mds.distributed.executors import Runner
+from mds.sources.base import Access, Source
+from mds.sources.selection import excerpt
+from mds.sources.streaming import bytes_of, portions
 
 
 class SizedRange(NamedTuple):

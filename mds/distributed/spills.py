@@ -14,12 +14,12 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64
 
+from mds.base.errors import CorruptFileError
 from mds.core import ragged
 from mds.core.dtypes import INT64, Array, Bytes, Ints, as_bytes, from_bytes
-from mds.core.errors import CorruptFileError
 from mds.core.rows import offsets_of
 from mds.core.schema import Schema
-from mds.core.sources.memory import Memory
+from mds.sources.memory import Memory
 from mds.storage.io.locations import Location
 from mds.storage.io.syscalls import Buffer
 

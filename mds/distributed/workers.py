@@ -13,8 +13,8 @@ from functools import partial
 from itertools import islice
 from typing import Any, NoReturn, TypeVar
 
-from mds.core.cached import cached
-from mds.core.errors import SchemaError, WorkerDiedError
+from mds.base.cached import cached
+from mds.base.errors import SchemaError, WorkerDiedError
 from mds.distributed import executors
 from mds.distributed.executors import ExecutorChoice, cancel_or_await, connected_ray, run_task
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from mds.core.arguments import Count, Names, Positive, checked, listed
-from mds.core.errors import SchemaError
-from mds.core.sources.memory import Memory, holding, read_batch
-from mds.core.threads import ordered_map
-from mds.dataset.feeding.feed import Feed, to_feed
-from mds.dataset.feeding.reading import DamageWatch, read_shipped
-from mds.dataset.feeding.shapes import widened
+from mds.base.arguments import Count, Names, Positive, checked, listed
+from mds.base.errors import SchemaError
+from mds.base.threads import ordered_map
+from mds.dataset.feed import Feed, to_feed
 from mds.dataset.sets import DataSet, in_memory, source_of
 from mds.distributed.workers import Shipped, results_in_order
 from mds.keras.arrays import Roles, keras
 from mds.keras.progress import FitProgress, Offer
-from mds.sampling.feeding.bookmark import Task
+from mds.loader.bookmark import Task
+from mds.loader.reading import DamageWatch, read_shipped
+from mds.loader.shapes import widened
+from mds.sources.memory import Memory, holding, read_batch
 
 __all__ = ["dataset"]
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from mds.base.errors import SchemaError, concerning, import_extra
 from mds.core.dtypes import Array, is_string, kind
-from mds.core.errors import SchemaError, concerning, import_extra
 from mds.core.schema import FieldSchema, Key, Schema
-from mds.core.sources.memory import Memory
+from mds.sources.memory import Memory
 
 if TYPE_CHECKING:
     import keras as keras

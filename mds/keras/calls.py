@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from mds.core.callers import callers
-from mds.core.errors import MisuseError
+from mds.base.callers import callers
+from mds.base.errors import MisuseError
 from mds.core.rows import ceil_divide
-from mds.dataset.feeding.feed import Feed
-from mds.dataset.feeding.launchers import torch_ranking
+from mds.dataset.feed import Feed
 from mds.keras.arrays import keras
+from mds.loader.launchers import torch_ranking
 
 
 class Call(NamedTuple):

@@ -3,11 +3,11 @@
 from threading import get_ident
 from typing import Any
 
-from mds.dataset.feeding.feed import Feed
+from mds.dataset.feed import Feed
 from mds.keras.calls import Call, call_on, is_read_endlessly, sharding_of
 from mds.keras.steps import Steps
-from mds.sampling.feeding.bookmark import Task
-from mds.sampling.feeding.plan import Place
+from mds.loader.bookmark import Task
+from mds.sampling.plans.plan import Place
 
 
 class Offer:

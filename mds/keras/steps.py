@@ -3,9 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 
-from mds.core.locks import Lock
-from mds.sampling.feeding.bookmark import Bookmark, Task
-from mds.sampling.feeding.plan import Place, Stint
+from mds.base.locks import Lock
+from mds.loader.bookmark import Bookmark, Task
+from mds.sampling.plans.plan import Place, Stint
 
 
 class Steps:

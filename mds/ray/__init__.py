@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-from mds.core.arguments import Names, Positive, checked, listed
-from mds.core.errors import ArgumentError
+from mds.base.arguments import Names, Positive, checked, listed
+from mds.base.errors import ArgumentError
 from mds.core.field import TimeAxis
 from mds.core.merge.attrs import DropAttrs
 from mds.core.schema import Schema
@@ -15,9 +15,9 @@ from mds.dataset.sets import DataSet, LazyDataSet, source_of
 from mds.distributed.executors import connected_ray, to_runner
 from mds.distributed.sizing import measure
 from mds.storage.io.targets import PathLike, StorageOptions, to_location
-from mds.storage.layout.codecs import BlockBytes, Compression, to_encoding
 from mds.storage.layout.limits import Limits
-from mds.storage.read.session import Session
+from mds.storage.read.context import ReadContext
+from mds.storage.save import FileOptions, file_settings
 from mds.storage.shards.job import new_job
 
 if TYPE_CHECKING:
@@ -76,11 +76,9 @@ def write(
     like: DataSet | None = None,
     labels: Names = (),
     shard_rows: Positive | None = None,
-    compression: Compression = None,
-    block_bytes: BlockBytes = None,
-    sync: bool = True,
     storage_options: StorageOptions = None,
     limits: Limits | None = None,
+    **saving: Unpack[FileOptions],
 ) -> LazyDataSet:
     """Write a Ray `Dataset` as a shard set, all or nothing, and return it opened.
 
@@ -107,8 +105,9 @@ def write(
         template = Template(schema, names, schema_mark(schema))
     else:
         template = Template(source_of(like).schema, names, None)
-    location, encoding = to_location(folder, storage_options), to_encoding(compression, block_bytes)
+    location = to_location(folder, storage_options)
+    encoding, sync = file_settings(saving)
     inputs = dataset.context.get_config(_INPUTS_SETTING, [])
-    with new_job(location, encoding, sync, Session(limits).limits, inputs) as job:
+    with new_job(location, encoding, sync, ReadContext(limits).limits, inputs) as job:
         dataset.write_datasink(MdsDatasink(job, template, shard_rows))
     return api.open(folder, storage_options=storage_options, limits=limits)

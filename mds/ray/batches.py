@@ -10,16 +10,16 @@ from ray.data.extensions import ArrowTensorArray, ArrowVariableShapedTensorArray
 
 from mds.arrow import export, mapping
 from mds.arrow.mapping import MASK_SUFFIX, METADATA_COLUMN
+from mds.base.errors import SchemaError, concerning
 from mds.core import ragged
 from mds.core.dtypes import INT64, Array, DType, by_numpy, is_string, to_array
-from mds.core.errors import SchemaError, concerning
 from mds.core.field import Field
 from mds.core.ragged import Ragged, Values
 from mds.core.rows import offsets_of
 from mds.core.schema import Column, Key, Role, Schema, options_of
-from mds.core.sources.base import Source
-from mds.core.sources.memory import Memory
-from mds.dataset import building
+from mds.ops import building
+from mds.sources.base import Source
+from mds.sources.memory import Memory
 from mds.storage.layout.checksums import checksum
 from mds.storage.layout.schema_json import encode_schema
 

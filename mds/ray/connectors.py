@@ -10,13 +10,13 @@ from ray.data.block import BlockAccessor, BlockMetadata
 
 from mds.core.merge.itemless import resolve_leniently
 from mds.core.schema import Schema
-from mds.core.sources.base import Source
-from mds.core.sources.memory import read
-from mds.core.sources.merging import item_count, merged
-from mds.core.sources.selection import excerpt
-from mds.core.sources.streaming import portions
 from mds.distributed.sizing import SizedRange, combined
 from mds.ray.batches import Template, column_names, from_batch, to_block
+from mds.sources.base import Source
+from mds.sources.memory import read
+from mds.sources.merging import item_count, merged
+from mds.sources.selection import excerpt
+from mds.sources.streaming import portions
 from mds.storage.shards.job import Job
 from mds.storage.shards.manifest import Shard
 

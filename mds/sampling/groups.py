@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mds.base.errors import SchemaError
 from mds.core.display import counted
 from mds.core.dtypes import Array, Ints
-from mds.core.errors import SchemaError
 
 _MOST_FOLDS = 100
 # Bounds the table of how many rows of each stratum each fold has.

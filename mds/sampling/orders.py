@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 
+from mds.base.errors import SchemaError
 from mds.core.dtypes import Ints
-from mds.core.errors import SchemaError
 
 
 def to_seed(seed: int | None) -> int:

@@ -5,7 +5,7 @@ from typing import Annotated, TypeAlias
 
 import msgspec
 
-from mds.core.errors import SchemaError
+from mds.base.errors import SchemaError
 
 StoredCount: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 _MOST_PLACES = 10**7

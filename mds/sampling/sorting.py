@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mds.base.threads import ordered_map
 from mds.core.dtypes import Array, Bytes, Ints
 from mds.core.rows import in_budgets
 from mds.core.spans import gather
-from mds.core.threads import ordered_map
 
 # Python's sort beats further passes of NumPy once few strings are tied, or they share a long start.
 _FEW_TIES, _DEEPEST = 200, 256

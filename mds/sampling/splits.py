@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from mds.base.errors import SchemaError, warn
 from mds.core.display import counted
 from mds.core.dtypes import Ints
-from mds.core.errors import SchemaError, warn
 from mds.core.rows import Rows, offsets_of
 from mds.sampling import orders
 from mds.sampling.groups import parts_of_groups

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from mds.base.errors import LimitError
 from mds.core.dtypes import Array, Ints
-from mds.core.errors import LimitError
 
 # Each pair of a stratum and a part takes 10 bytes. Seeded splits rest on a random number for each.
 _MOST_PAIRS, _PAIRS_AT_ONCE = 1 << 28, 1 << 18

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import PurePath
 
+from mds.base.errors import RefusedError
+from mds.base.threads import NETWORK_THREADS, ordered_map
 from mds.core.display import natural_order
-from mds.core.errors import RefusedError
-from mds.core.sources.base import Access, Source
-from mds.core.threads import NETWORK_THREADS, ordered_map
+from mds.sources.base import Access, Source
 from mds.storage.formats import FORMATS, MARKERS, SUFFIXES, formats_to_try
 from mds.storage.io import atomic, globs
 from mds.storage.io.locations import Location
 from mds.storage.io.searches import Search
-from mds.storage.read.session import Session
+from mds.storage.read.context import ReadContext
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Finder:
         defers: Keep only each file's schema, length and digest, to plan a job over any number.
     """
 
-    session: Session
+    context: ReadContext
     defers: bool = False
 
     def find(self, sources: Iterable[Location | Source]) -> list[Source]:
@@ -53,7 +53,7 @@ class Finder:
         refusal = None
         for each in formats_to_try(location):
             try:
-                files = each.open(location, self.session)
+                files = each.open(location, self.context)
             except RefusedError as error:
                 # A store that may not be listed also refuses to say that a name is missing.
                 refusal = refusal or error
@@ -81,11 +81,11 @@ class Finder:
         raise globs.no_match(folder.name)
 
     def _open_all(self, search: Search) -> list[Source]:
-        self.session.searches.append(search)
+        self.context.searches.append(search)
         found = [each for each in search.found if not atomic.is_temporary(each.base_name)]
         found.sort(key=lambda each: natural_order(each.name))
         for each in FORMATS:
-            found = each.without_unfinished(found, self.session)
+            found = each.without_unfinished(found, self.context)
         threads = NETWORK_THREADS if any(each.access == Access.NETWORK for each in found) else 0
         return [source for sources in ordered_map(self._open, found, threads) for source in sources]
 

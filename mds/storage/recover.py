@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 
+from mds.base.errors import MdsError, reword
+from mds.base.progress import Meter
 from mds.core.display import counted, format_rows
-from mds.core.errors import MdsError, reword
-from mds.core.progress import Meter
-from mds.core.sources.base import Source
-from mds.core.sources.concat import Concat
-from mds.core.sources.memory import no_rows
-from mds.core.sources.selection import Selection
+from mds.sources.base import Source
+from mds.sources.concat import Concat
+from mds.sources.memory import no_rows
+from mds.sources.selection import Selection
 from mds.storage.formats import FORMATS
 from mds.storage.io.locations import Location
 from mds.storage.read import damage
-from mds.storage.read.session import Session
+from mds.storage.read.context import ReadContext
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ class Recovery:
         return f"saved {counted(self.saved, 'example')}, lost {' and '.join(losses) or 'none'}"
 
 
-def find_intact(location: Location, session: Session) -> tuple[Source, Recovery]:
+def find_intact(location: Location, context: ReadContext) -> tuple[Source, Recovery]:
     try:
-        found = next(filter(None, (each.salvage(location, session) for each in FORMATS)), None)
+        found = next(filter(None, (each.salvage(location, context) for each in FORMATS)), None)
     except MdsError as error:
         if "`mds recover`" in str(error):  # It has just failed.
             reword(error, remedy="nothing can be saved from it, so restore it from a copy")

@@ -5,16 +5,16 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypedDict
 
-from mds.core.errors import SchemaError, worded
-from mds.core.progress import Meter, Progress
+from mds.base.errors import SchemaError
+from mds.base.progress import Meter, Progress
 from mds.core.schema import Schema
-from mds.core.sources.base import Source
-from mds.core.sources.concat import Concat
-from mds.core.sources.memory import check_unaltered
-from mds.core.sources.merging import NO_SOURCES
-from mds.core.sources.streaming import total_bytes
+from mds.sources.base import Source
+from mds.sources.concat import Concat
+from mds.sources.memory import check_unaltered
+from mds.sources.merging import NO_SOURCES
+from mds.sources.streaming import total_bytes
 from mds.storage.formats import DEFAULT, FORMATS, SAVED, SUFFIXES, FormatName, format_by_suffix
 from mds.storage.io import checkpoints
 from mds.storage.io.file_objects import FileObject
@@ -27,12 +27,11 @@ from mds.storage.io.targets import (
     require_file_name,
     to_location,
 )
-from mds.storage.layout.codecs import Compression, Encoding, to_encoding
+from mds.storage.layout.codecs import BlockBytes, Compression, Encoding, to_encoding
 from mds.storage.layout.limits import check_writable
-from mds.storage.layout.padding import warn_of_padding
+from mds.storage.read.context import ReadContext
 from mds.storage.read.deferred import Deferred
 from mds.storage.read.format import WriteOptions
-from mds.storage.read.session import Session
 from mds.storage.read.stored import Stored
 
 SchemaChange: TypeAlias = Callable[[Schema], Schema]
@@ -46,26 +45,43 @@ _OTHER_FORMATS = (
 )
 
 
+class FileOptions(TypedDict, total=False):
+    """The keywords of every call that writes `.mds` files. `save` describes them."""
+
+    compression: Compression
+    block_bytes: BlockBytes
+    sync: bool
+
+
+class SaveOptions(FileOptions, total=False):
+    """The keywords of every call that writes one set, in any format and to any place."""
+
+    format: FormatName
+    storage_options: StorageOptions
+
+
+def file_settings(saving: FileOptions) -> tuple[Encoding, bool]:
+    """How blocks are encoded, and whether to sync."""
+    encoding = to_encoding(saving.get("compression"), saving.get("block_bytes"))
+    return encoding, saving.get("sync", True)
+
+
 class Destination:
     """A target with the options of `save`, checked before any work is done."""
 
     def __init__(
-        self,
-        target: Target,
-        format: FormatName = None,
-        compression: Compression = None,
-        block_bytes: int | None = None,
-        sync: bool = True,
-        storage_options: StorageOptions = None,
-        progress: Progress | None = None,
+        self, target: Target, saving: SaveOptions, progress: Progress | None = None
     ) -> None:
-        self.location = to_location(target, storage_options)
+        self.location = to_location(target, saving.get("storage_options"))
+        format = saving.get("format")
         self.format = SAVED[format] if format else format_by_suffix(self.location)
-        self._compression, self._sync, self._progress = compression, sync, progress
-        self._block_bytes = block_bytes
-        if block_bytes and self.format is not DEFAULT:
-            remedy = worded("leave out {}", "block_bytes=", "--block-bytes")
-            raise SchemaError(f"{self.location.name}: only .mds files have a block size", remedy)
+        self._compression, self._block_bytes = saving.get("compression"), saving.get("block_bytes")
+        self._encoding, self._sync = file_settings(saving)
+        self._progress = progress
+        if self._block_bytes and self.format is not DEFAULT:
+            raise SchemaError(
+                f"{self.location.name}: only .mds files have a block size", "leave out block_bytes="
+            )
         self.location.require_writable()
         _require_outside_sets(self.location)
         if self.format.marker is None:
@@ -80,8 +96,6 @@ class Destination:
         Unless it keeps the parts of a merge, the bytes depend on the content alone.
         """
         check_storable(source, self.location)
-        if not (self._compression or (keeps_parts and self.format is DEFAULT)):
-            warn_of_padding(source)
         meter = Meter(self._progress, total_bytes(source) if self._progress else 0)
         options = WriteOptions(self._compression, self._block_bytes, self._sync, meter, keeps_parts)
         with self.format.staged(source, self.location, options):
@@ -102,17 +116,16 @@ class Destination:
             completed: Adds to the merged schema what is known only at the end.
             recoded: Then gives the classes another order, which takes a second pass.
         """
-        encoding = to_encoding(self._compression, self._block_bytes)
         if self.format is DEFAULT and recoded is None:
             with self.location.replacing(self._sync) as sink:
-                DEFAULT.write_parts(parts, sink, encoding, completed)
+                DEFAULT.write_parts(parts, sink, self._encoding, completed)
             checkpoints.clear(self.location)
             return
         with tempfile.TemporaryFile(dir=self.scratch_folder()) as file:
-            encoding = encoding if self.format is DEFAULT else Encoding()
+            encoding = self._encoding if self.format is DEFAULT else Encoding()
             DEFAULT.write_parts(parts, StreamSink(file), encoding, completed)
             file.seek(0)
-            (source,) = DEFAULT.open(FileObject(file), Session()) or []
+            (source,) = DEFAULT.open(FileObject(file), ReadContext()) or []
             schema = recoded(source.schema) if recoded else source.schema
             self.save(Concat([source], schema), keeps_parts=True)
 
@@ -122,26 +135,19 @@ class Destination:
         return path and str(next(folder for folder in Path(path).parents if folder.is_dir()))
 
 
-def optional_destination(
-    out: PathLike | None,
-    format: FormatName,
-    compression: Compression,
-    block_bytes: int | None,
-    sync: bool,
-    storage_options: StorageOptions,
-) -> Destination | None:
+def optional_destination(out: PathLike | None, saving: SaveOptions) -> Destination | None:
     """For a call that returns its result opened, or without `out` in memory."""
     if out is None:
-        refuse_file_options(format, compression, block_bytes)
+        refuse_file_options(saving)
         return None
-    destination = Destination(out, format, compression, block_bytes, sync, storage_options)
+    destination = Destination(out, saving)
     if destination.location.is_stream():
         raise SchemaError(f"out: {destination.location.name} cannot be read back", "name a file")
     return destination
 
 
-def refuse_file_options(*options: object) -> None:
-    if any(options):
+def refuse_file_options(saving: SaveOptions) -> None:
+    if any(map(saving.get, ("format", "compression", "block_bytes"))):
         raise SchemaError("format, compression and block_bytes describe a file", "pass out= too")
 
 
@@ -163,9 +169,9 @@ def check_replaceable(source: Source, output: Location, inside: str | None = Non
 
 def check_apart(source: Source, output: Location, inside: str | None = None) -> None:
     """As `Search.refuse_as_source`, for each search that found a part of the source."""
-    sessions = {leaf.session for leaf in source.leaves() if isinstance(leaf, Stored | Deferred)}
-    for session in sessions:
-        for search in session.searches:
+    contexts = {leaf.context for leaf in source.leaves() if isinstance(leaf, Stored | Deferred)}
+    for context in contexts:
+        for search in context.searches:
             search.refuse_as_source(output, inside)
 
 

@@ -1,6 +1,6 @@
 """Feeding PyTorch: resumable loaders, and a dataset for the stock `DataLoader`."""
 
-from mds.core.errors import import_extra as _import_extra
+from mds.base.errors import import_extra as _import_extra
 
 _import_extra("torch", "torch")  # First, so that a missing torch says how to install it.
 

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self
 import numpy as np
 import torch
 
+from mds.base.arguments import checked
+from mds.base.errors import ArgumentError
 from mds.core import messagepack
-from mds.core.arguments import checked
 from mds.core.dtypes import dtype_name
-from mds.core.errors import ArgumentError
 from mds.core.ragged import Ragged
 from mds.core.schema import METADATA
-from mds.core.sources.memory import Memory
 from mds.dataset.contents import flattened
+from mds.sources.memory import Memory
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar

@@ -13,16 +13,16 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Sampler
 
-from mds.core.errors import MisuseError
+from mds.base.errors import MisuseError
 from mds.core.ragged import Ragged
-from mds.core.sources.memory import read_batch
-from mds.dataset.feeding.feed import Bookmarked, Feed
-from mds.dataset.feeding.launchers import torch_ranking
-from mds.dataset.feeding.reading import Damage, DamageWatch, Reader, called
+from mds.dataset.feed import Bookmarked, Feed
 from mds.dataset.sets import source_of
-from mds.sampling.feeding.bookmark import EpochIterator, Task, tasks_of
-from mds.sampling.feeding.permutation import hashed
-from mds.sampling.feeding.plan import Place, Stint
+from mds.loader.bookmark import EpochIterator, Task, tasks_of
+from mds.loader.launchers import torch_ranking
+from mds.loader.reading import Damage, DamageWatch, Reader, called
+from mds.sampling.plans.permutation import hashed
+from mds.sampling.plans.plan import Place, Stint
+from mds.sources.memory import read_batch
 from mds.torch import lightning
 from mds.torch.batches import Batch, to_batch, to_torch
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from mds.core.callers import callers
+from mds.base.callers import callers
 
 _COUNTS = ("ready", "started", "processed", "completed")
 

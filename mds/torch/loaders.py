@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeAlias, TypeVar, overload
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from mds.core.arguments import Count, Positive, check, checked
+from mds.base.arguments import Count, Positive, check, checked
+from mds.base.errors import SchemaError
 from mds.core.dtypes import Array
-from mds.core.errors import SchemaError
-from mds.dataset.feeding.feed import FEED_OPTIONS, Feed, to_feed
+from mds.dataset.feed import FEED_OPTIONS, Feed, to_feed
 from mds.dataset.sets import DataSet, MultiDataSet
 from mds.torch.batches import Batch, RaggedTensor
 from mds.torch.feeding import Loader, feed_loader

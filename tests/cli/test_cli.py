@@ -440,7 +440,7 @@ def test_start_up_imports_nothing_heavy():
         "from mds.cli import main; main(['verify', 'a.mds']); print(*sys.modules)"
     ).split()
     assert "mds.cli.app" in loaded
-    assert not {"zarr", "fsspec", "numcodecs", "mds.report", "mds.interop"} & set(loaded)
+    assert not {"zarr", "fsspec", "numcodecs", "mds.cli.report", "mds.importers"} & set(loaded)
 
 
 def test_a_pipe_carries_only_the_data():

@@ -171,8 +171,8 @@ def test_groups_of_large_ids_stay_apart_beside_a_null():
 
 
 def test_pandas_needs_no_pyarrow(monkeypatch):
-    monkeypatch.setattr("mds.interop.tables.as_field.find_spec", lambda name: None)
-    monkeypatch.setattr("mds.interop.tables.by_column._arrow_adder", None)
+    monkeypatch.setattr("mds.tables.as_field.find_spec", lambda name: None)
+    monkeypatch.setattr("mds.tables.by_column._arrow_adder", None)
     assert field(pd.array([BIG, None], "Int64")) == field([BIG, 0], mask=[True, False])
     assert field(pd.Categorical(np.int8([4, 5]))) == field(np.int8([4, 5]))
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import mds
 from mds.core.rows import as_array
-from mds.core.sources.base import Source
 from mds.dataset.sets import source_of
+from mds.sources.base import Source
 from mds.storage.layout import codecs
 from tests.support import flip, speech, strategies
 from tests.support.interrupts import open_descriptors

@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from mds.core.threads import ordered_map
+from mds.base.threads import ordered_map
 
 
 @pytest.mark.parametrize("threads", [0, 1, 3])

@@ -80,7 +80,7 @@ def check_reports(call, data):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_progress_rises_to_its_total(data, name, monkeypatch):
-    monkeypatch.setattr("mds.dataset.operations.row_lengths.ROWS_AT_ONCE", 1000)
+    monkeypatch.setattr("mds.ops.row_lengths.ROWS_AT_ONCE", 1000)
     monkeypatch.setattr("mds.arrow.export._BATCH_BYTES", 4 << 20)
     assert check_reports(CALLS[name], data) == CALLS[name](data)
 

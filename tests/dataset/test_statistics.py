@@ -16,7 +16,7 @@ from tests.support import model, peak_bytes, run_python, speech, strategies
 
 @pytest.fixture(autouse=True)
 def tiny_portions(monkeypatch):
-    monkeypatch.setattr("mds.dataset.operations.statistics._BYTES_AT_ONCE", 100)
+    monkeypatch.setattr("mds.ops.statistics._BYTES_AT_ONCE", 100)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -152,7 +152,7 @@ def test_we_read_hugging_face(tmp_path):
 
 @pytest.mark.parametrize("has_pyarrow", [True, False])
 def test_polars_in_the_constructor(monkeypatch, has_pyarrow):
-    monkeypatch.setattr("mds.interop.tables.as_field.find_spec", lambda name: has_pyarrow)
+    monkeypatch.setattr("mds.tables.as_field.find_spec", lambda name: has_pyarrow)
     big = 2**53 + 1
     for dtype in (pl.Int64, pl.Int128):
         assert mds.MultiDataSet(pl.Series([big, None], dtype=dtype)) == mds.MultiDataSet(

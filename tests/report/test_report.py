@@ -13,12 +13,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import mds
+from mds.cli.report import words
+from mds.cli.report.examples import entries
+from mds.cli.report.page import render
+from mds.cli.report.survey import survey
+from mds.cli.report.tallies import Numbers
 from mds.dataset.sets import source_of
-from mds.report import words
-from mds.report.examples import entries
-from mds.report.page import render
-from mds.report.survey import survey
-from mds.report.tallies import Numbers
 from tests.support import peak_bytes, speech, text
 from tests.support.hostile import MARKUP, TEXT, hostile
 from tests.support.strategies import datasets

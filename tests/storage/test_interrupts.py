@@ -186,7 +186,7 @@ def test_a_handler_that_closes_a_writer_saves_every_appended_row(tmp_path, mode,
 @pytest.mark.parametrize("where", ["memory", "file", "zstd"])
 @in_own_thread
 def test_batches_neither_skip_nor_repeat(tmp_path, monkeypatch, where):
-    monkeypatch.setattr("mds.dataset.prefetch._MEASURED_ROWS", 2)
+    monkeypatch.setattr("mds.loader.prefetch._MEASURED_ROWS", 2)
     data = mds.MultiDataSet({"n": np.arange(8), "zeros": np.zeros((8, 50))})
     data.save(tmp_path / "set.mds", compression="zstd" if where == "zstd" else None)
 

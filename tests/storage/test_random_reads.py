@@ -10,7 +10,7 @@ from mds.storage.io import syscalls
 from mds.storage.io.maps import Pages
 from mds.storage.layout import codecs
 from mds.storage.layout.codecs import Codec
-from mds.storage.read import session
+from mds.storage.read import context
 from tests.support import flip
 
 DATA = mds.MultiDataSet(np.arange(4000, dtype=np.uint16).repeat(100).reshape(-1, 100))
@@ -48,7 +48,7 @@ def test_frames_of_other_sizes_with_the_right_total_are_refused():
 def test_a_warning_when_random_rows_keep_missing_the_cache(
     tmp_path, monkeypatch, block_bytes, cache_bytes, shuffle, count
 ):
-    monkeypatch.setattr(session, "_WATCHED_BYTES", 1 << 19)
+    monkeypatch.setattr(context, "_WATCHED_BYTES", 1 << 19)
     DATA.save(path := tmp_path / "set.mds", compression="zstd", block_bytes=block_bytes)
     lazy = mds.open(path, limits=mds.Limits(cache_bytes=cache_bytes))
     with warnings.catch_warnings(record=True) as caught:
@@ -79,7 +79,7 @@ def test_blocks_are_announced_only_while_reads_reach_the_disk(
 
 @pytest.mark.filterwarnings("error")
 def test_reading_in_order_is_not_held_against_later_random_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(session, "_WATCHED_BYTES", 1 << 19)
+    monkeypatch.setattr(context, "_WATCHED_BYTES", 1 << 19)
     DATA.save(path := tmp_path / "set.mds", compression="zstd")
     lazy = mds.open(path, limits=mds.Limits(cache_bytes=1 << 17))
     for start in range(0, 4000, 20):

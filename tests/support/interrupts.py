@@ -74,7 +74,7 @@ def in_own_thread(test):
 _DELICATE = (
     "bookmark.py",
     *("writer.py", "growing.py", "appender.py", "atomic.py", "syscalls.py", "claims.py"),
-    *("locks.py", "threads.py", "cursor.py", "readers.py", "session.py"),
+    *("locks.py", "threads.py", "cursor.py", "readers.py", "context.py"),
 )
 
 

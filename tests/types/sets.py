@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import mds
-from mds.dataset.views import LazyArray
+from mds.sources.accessors import LazyArray
 
 Array = NDArray[Any]
 Values = Array | mds.Ragged

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from copy import copy
 from typing import Any, TypeAlias
 
+from mds.base.arguments import Names, listed
+from mds.base.errors import SchemaError
 from mds.core import messagepack
-from mds.core.arguments import Names, listed
-from mds.core.errors import SchemaError, worded
 
 DropAttrs: TypeAlias = bool | Names
 """The keys to leave out; or `True` for those on which the inputs disagree."""
@@ -41,10 +41,9 @@ class UnitedAttrs:
         if messagepack.canonical(kept) == messagepack.canonical(value):
             return
         if not self._drops_any:
-            option = f"drop_attrs={[key]!r:.200}", f"--drop-attr {key!r:.200}"
             raise SchemaError(
                 f"attrs[{key!r:.200}] is {kept!r:.40} in {owner}, but {value!r:.40} in {name}",
-                worded("make them agree, or leave it out with {}", *option),
+                f"make them agree, or leave it out with drop_attrs={[key]!r:.200}",
             )
         self._dropped.add(key)
         del self.kept[key]

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from mds.base.cached import cached
+from mds.base.errors import concerning
 from mds.core import ragged
-from mds.core.cached import cached
 from mds.core.dtypes import Array, Ints, cast_exactly, is_string
-from mds.core.errors import concerning
 from mds.core.field import check_codes
 from mds.core.masks import names_a_class
 from mds.core.rows import offsets_of

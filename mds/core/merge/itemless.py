@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from mds.base.errors import SchemaError
 from mds.core.dtypes import BOOL
-from mds.core.errors import SchemaError
 from mds.core.merge.schema import resolve
 from mds.core.schema import FieldSchema, Schema
 

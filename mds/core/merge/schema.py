@@ -1,6 +1,5 @@
 """The schema that several schemas merge to."""
 
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -8,8 +7,8 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from mds.base.errors import SchemaError, concerning
 from mds.core.dtypes import BOOL, DType, dtype_name, kind, to_python, widest
-from mds.core.errors import SchemaError, Worded, concerning, worded
 from mds.core.field import TimeAxis, declare_time_axes, pad_bytes
 from mds.core.schema import Classes, Column, FieldSchema, Schema, Shape
 
@@ -32,11 +31,7 @@ def resolve(
             raise SchemaError(
                 f"field {odd!r} is not in every input: {first_name} has {list(first)}, but {name} "
                 f"has {list(schema)}",
-                worded(
-                    "add it, or choose the common ones with {}",
-                    "mds.open(fields=...)",
-                    "`mds convert --field`",
-                ),
+                "add it, or choose the common ones with mds.open(fields=...)",
             )
     by_field = {
         field: [_Input(name, schema[field]) for schema, name in inputs.items()] for field in first
@@ -78,17 +73,13 @@ def _mismatch(
     )
 
 
-def _in_python(step: str, call: str) -> Worded:
-    return worded(f"{step} {{}}with {call}", "", "in Python ")
-
-
 def _resolve_field(inputs: Sequence[_Input], time_axis: int | None, promote: bool) -> FieldSchema:
-    _agree(inputs, "the role", lambda f: f.role, _in_python("move it", ".replace()"))
+    _agree(inputs, "the role", lambda f: f.role, "move it with .replace()")
     _agree(
         inputs,
         "the layout",
         lambda f: f"ragged (depth {f.depth})" if f.depth else "dense",
-        _in_python("make them alike,", ".padded() or mds.Ragged.from_rows"),
+        "make them alike, with .padded() or mds.Ragged.from_rows",
     )
     shape = _resolve_shape(inputs, time_axis)
     dtype = _resolve_dtype(inputs, "the dtype", lambda f: f.dtype, promote)
@@ -141,10 +132,9 @@ def _way_to_one_shape(one: FieldSchema, other: FieldSchema, time_axis: int | Non
     axis, *more = (n for n in one.axes if one.shape[n - 1] != other.shape[n - 1])
     if more:
         return "only a time_axis is padded, so all axes but one must agree"
-    return worded(
-        "if the axis that differs is time, have it padded: pass {}",
-        f"time_axis={ {one.name: axis} } here, or where the set is made",
-        f"--time-axis {shlex.quote(f'{one.name}={axis}')}",
+    return (
+        "if the axis that differs is time, have it padded: "
+        f"pass time_axis={ {one.name: axis} } here, or where the set is made"
     )
 
 
@@ -161,13 +151,9 @@ def _resolve_dtype(
         common = widest([merged, dtype])
         if common is None or (dtype != first and not promote and kind(dtype) not in "USTO"):
             cast = "mds.Ragged.from_rows(rows, dtype)" if other.field.depth else ".astype()"
-            way_out = _in_python("cast one", cast)
+            way_out = f"cast one with {cast}"
             if common is not None:
-                way_out = worded(
-                    "{} to widen",
-                    f"{way_out}, or merge with promote=True",
-                    f"{way_out.in_shell}, or pass --promote",
-                )
+                way_out += ", or pass promote=True to widen"
             _mismatch(inputs[0], other, what, lambda f: dtype_name(dtype_of(f)), way_out)
         merged = common
     return merged

@@ -9,8 +9,8 @@ import os
 from contextlib import suppress
 from itertools import takewhile
 
+from mds.base.errors import LimitError, LockedError, SourceChangedError, concerning, warn
 from mds.core.display import format_bytes
-from mds.core.errors import LimitError, LockedError, SourceChangedError, concerning, warn
 from mds.core.schema import Schema
 from mds.storage.binary.encoder import Encoder, begin_file
 from mds.storage.binary.manifest import ManifestReader
@@ -25,7 +25,7 @@ from mds.storage.layout.codecs import Encoding
 from mds.storage.layout.errors import needs_upgrade
 from mds.storage.layout.limits import Limits
 from mds.storage.layout.schema_json import ITEMLESS_PARTS, VERSIONS, requirements
-from mds.storage.read.session import Session
+from mds.storage.read.context import ReadContext
 
 # Copies of the schema that take over a quarter of a file cause a warning past the first of these
 # sizes, and an error past the second.
@@ -121,7 +121,7 @@ class Appender:
     def committed(self) -> BinaryFile:
         """The rows that readers see. There must be some."""
         file = _LockedFile(self._descriptor, self._path)
-        return BinaryFile(file, LocalLocation(self._path), Session(), self.published)
+        return BinaryFile(file, LocalLocation(self._path), ReadContext(), self.published)
 
     def _manifest_reader(self) -> ManifestReader:
         return ManifestReader(_LockedFile(self._descriptor, self._path), Limits(), look_behind=0)

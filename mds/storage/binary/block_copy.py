@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mds.base.progress import Meter
+from mds.base.threads import ordered_map
 from mds.core.dtypes import Ints
 from mds.core.merge.convert import needs_recoding
-from mds.core.progress import Meter
 from mds.core.rows import expand, offsets_of
 from mds.core.schema import METADATA, FieldSchema, Key, Schema
-from mds.core.sources.converted import Converted
-from mds.core.sources.selection import Selection
-from mds.core.threads import ordered_map
+from mds.sources.converted import Converted
+from mds.sources.selection import Selection
 from mds.storage.binary.blocks import FileBlockReader
 from mds.storage.binary.encoder import Encoded, Encoder
+from mds.storage.binary.multi_file import Combinable, MultiFile
 from mds.storage.binary.records import BLOCK
-from mds.storage.binary.shelf import Shelf, Shelvable
 from mds.storage.layout.index import ArrayId, Index
 from mds.storage.read.blocks import BlockError
 
@@ -32,17 +32,19 @@ class _Recipe(NamedTuple):
     """The position of a run to copy, or a column to read and write anew."""
 
 
-def copy_parts(encoder: Encoder, files: Sequence[Shelvable], schema: Schema, meter: Meter) -> None:
+def copy_parts(encoder: Encoder, files: Sequence[Combinable], schema: Schema, meter: Meter) -> None:
     """Every block is copied as it is, except for codes whose classes have been renumbered."""
-    shelf = Shelf(files, schema)
-    parts = list(_parts(shelf, files))
+    multi_file = MultiFile(files, schema)
+    parts = list(_parts(multi_file, files))
     runs = [
         first + step
-        for first, (*_, recipe) in zip(shelf.index.part_run_starts.tolist(), parts, strict=False)
+        for first, (*_, recipe) in zip(
+            multi_file.index.part_run_starts.tolist(), parts, strict=False
+        )
         for step in recipe.steps
         if isinstance(step, int)
     ]
-    copier = _RunCopier(shelf.block_reader, np.array(runs, np.int64))
+    copier = _RunCopier(multi_file.block_reader, np.array(runs, np.int64))
     try:
         for file, rows, (layout, steps) in parts:
             with encoder.part(layout, len(rows)):
@@ -52,25 +54,27 @@ def copy_parts(encoder: Encoder, files: Sequence[Shelvable], schema: Schema, met
                     else:
                         encoder.add_column(Converted(Selection(file, rows), layout), step, meter)
     except BlockError as error:
-        shelf.fail(error)
+        multi_file.fail(error)
     copier.finish()
 
 
-def _parts(shelf: Shelf, files: Sequence[Shelvable]) -> Iterator[tuple[Shelvable, range, _Recipe]]:
-    index, recipes = shelf.index, dict[int, _Recipe]()
+def _parts(
+    multi_file: MultiFile, files: Sequence[Combinable]
+) -> Iterator[tuple[Combinable, range, _Recipe]]:
+    index, recipes = multi_file.index, dict[int, _Recipe]()
     layouts, starts = index.part_layouts.tolist(), index.part_row_starts.tolist()
 
     @cache  # Each such field would otherwise list the codes of all classes again.
     def with_united_classes(bare: FieldSchema) -> FieldSchema:
-        united = shelf.schema[bare.name]
+        united = multi_file.schema[bare.name]
         return replace(bare, dtype=united.dtype, classes=united.classes)
 
-    for file, (first, stop) in zip(files, pairwise(shelf.file_parts.tolist()), strict=True):
+    for file, (first, stop) in zip(files, pairwise(multi_file.file_parts.tolist()), strict=True):
         for part in range(first, stop):
             if (number := layouts[part]) not in recipes:
                 recoded = {
                     field.name: with_united_classes(replace(file.schema[field.name], classes=None))
-                    for field in shelf.schema.fields
+                    for field in multi_file.schema.fields
                     if needs_recoding(file.schema[field.name], field)
                 }
                 recipes[number] = _recipe(index, number, recoded)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mds.core.dtypes import Bytes, Ints
 from mds.core.rows import offsets_of
-from mds.core.sources.base import Access
+from mds.sources.base import Access
 from mds.storage.binary.file_index import FileIndex
 from mds.storage.binary.records import ALIGNMENT
 from mds.storage.io.maps import Map
@@ -17,7 +17,7 @@ from mds.storage.io.readers import ByteFile
 from mds.storage.layout.checksums import checksum
 from mds.storage.layout.codecs import Codec, decode_frames
 from mds.storage.read.blocks import BlockReader
-from mds.storage.read.session import Session
+from mds.storage.read.context import ReadContext
 
 # Longer requests would leave other connections idle.
 _REQUEST_BYTES = 4 << 20
@@ -26,8 +26,8 @@ _READ_BYTES = 2 << 20
 
 
 class FileBlockReader(BlockReader):
-    def __init__(self, file: ByteFile, file_index: FileIndex, session: Session) -> None:
-        super().__init__(file_index.index, session, file.access)
+    def __init__(self, file: ByteFile, file_index: FileIndex, context: ReadContext) -> None:
+        super().__init__(file_index.index, context, file.access)
         self._file, self.file_index = file, file_index
         self._offsets, self._overwrites = file_index.block_offsets, 0
 

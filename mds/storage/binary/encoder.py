@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mds.base.progress import Meter
+from mds.base.threads import CPU_THREADS, ordered_map
 from mds.core.dtypes import Array, Bytes
-from mds.core.progress import Meter
 from mds.core.schema import Key, Schema
-from mds.core.sources.base import Source
-from mds.core.threads import CPU_THREADS, ordered_map
+from mds.sources.base import Source
 from mds.storage.binary.records import (
     ALIGNMENT,
     BLOCK,

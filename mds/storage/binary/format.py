@@ -4,31 +4,31 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 
-from mds.core.errors import concerning
+from mds.base.errors import concerning
+from mds.base.progress import Meter
 from mds.core.merge.schema import resolve
-from mds.core.progress import Meter
 from mds.core.schema import Schema
-from mds.core.sources.base import Access, Source
+from mds.sources.base import Access, Source
 from mds.storage.binary.encoder import begin_file
 from mds.storage.binary.merging import add_merged
+from mds.storage.binary.multi_file import MultiFile
 from mds.storage.binary.reader import BinaryFile
 from mds.storage.binary.salvage import salvage
-from mds.storage.binary.shelf import Shelf
 from mds.storage.io.locations import Location
 from mds.storage.io.sinks import Sink
 from mds.storage.layout.codecs import Encoding, to_encoding
 from mds.storage.layout.limits import check_writable
+from mds.storage.read.context import ReadContext
 from mds.storage.read.format import Salvage, SavedFormat, WriteOptions
-from mds.storage.read.session import Session
 
 
 class BinaryFormat(SavedFormat):
     name, suffix = "mds", ".mds"
 
-    def open(self, location: Location, session: Session) -> list[BinaryFile] | None:
+    def open(self, location: Location, context: ReadContext) -> list[BinaryFile] | None:
         with suppress(FileNotFoundError, IsADirectoryError):
             location = location.pinned()
-            return [BinaryFile(location.file(), location, session)]
+            return [BinaryFile(location.file(), location, context)]
         return None
 
     def check_opened(self, sources: Sequence[Source]) -> None:
@@ -39,11 +39,11 @@ class BinaryFormat(SavedFormat):
         for files in by_schema.values():
             files[0].check_index()
             if len(files) > 1:
-                Shelf(files, files[0].schema)  # Making its index checks those of all.
+                MultiFile(files, files[0].schema)  # Making its index checks those of all.
 
-    def salvage(self, location: Location, session: Session) -> Salvage | None:
+    def salvage(self, location: Location, context: ReadContext) -> Salvage | None:
         with suppress(FileNotFoundError, IsADirectoryError), concerning(location.name):
-            return salvage(location.file(), session)
+            return salvage(location.file(), context)
         return None
 
     @contextmanager

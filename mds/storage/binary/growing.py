@@ -6,21 +6,21 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from mds.base.errors import SchemaError
+from mds.base.progress import Meter
 from mds.core import messagepack
 from mds.core.dtypes import is_unicode
-from mds.core.errors import SchemaError
 from mds.core.merge.attrs import DropAttrs, UnitedAttrs, changed_attrs
 from mds.core.merge.convert import becomes_text
 from mds.core.merge.itemless import resolve_leniently
 from mds.core.merge.schema import fits
-from mds.core.progress import Meter
 from mds.core.ragged import unnest
 from mds.core.schema import Schema
-from mds.core.sources.base import Source
-from mds.core.sources.copying import materialize
-from mds.core.sources.memory import Memory, check_unaltered
-from mds.core.sources.merging import item_count
-from mds.core.sources.streaming import stream, total_bytes
+from mds.sources.base import Source
+from mds.sources.copying import materialize
+from mds.sources.memory import Memory, check_unaltered
+from mds.sources.merging import item_count
+from mds.sources.streaming import stream, total_bytes
 from mds.storage.binary.appender import Appender
 from mds.storage.binary.encoder import Encoder, Mark
 from mds.storage.binary.merging import add_merged

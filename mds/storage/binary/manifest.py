@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from mds.core.errors import CorruptFileError
+from mds.base.errors import CorruptFileError
 from mds.core.schema import Schema
-from mds.core.sources.base import Access
+from mds.sources.base import Access
 from mds.storage.binary.records import (
     BLOCK,
     END_MAGIC,

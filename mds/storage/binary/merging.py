@@ -6,12 +6,12 @@ from functools import partial
 from itertools import groupby, islice
 from typing import cast
 
+from mds.base.progress import Meter
 from mds.core.merge.convert import becomes_text
 from mds.core.merge.schema import fits
-from mds.core.progress import Meter
 from mds.core.schema import Column, FieldSchema, Schema
-from mds.core.sources.base import Source
-from mds.core.sources.concat import Concat
+from mds.sources.base import Source
+from mds.sources.concat import Concat
 from mds.storage.binary.block_copy import copy_parts
 from mds.storage.binary.encoder import Encoder
 from mds.storage.binary.reader import BinaryFile

@@ -4,41 +4,41 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from mds.core.cached import cached
-from mds.core.errors import CorruptFileError, FormatError, concerning
-from mds.core.pickling import picklable
-from mds.core.progress import Meter
-from mds.core.sources.base import Access
+from mds.base.cached import cached
+from mds.base.errors import CorruptFileError, FormatError, concerning
+from mds.base.pickling import picklable
+from mds.base.progress import Meter
+from mds.sources.base import Access
 from mds.storage.binary.blocks import FileBlockReader
 from mds.storage.binary.file_index import checked_index
 from mds.storage.binary.manifest import Manifest, ManifestReader
+from mds.storage.binary.multi_file import Combinable
 from mds.storage.binary.records import HEADER_SIZE, Header, Trailer
-from mds.storage.binary.shelf import Shelvable
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile, changed
 from mds.storage.layout.codecs import Codec
 from mds.storage.layout.errors import damaged
 from mds.storage.layout.index import check_attained
 from mds.storage.layout.schema_json import version_of
+from mds.storage.read.context import ReadContext
 from mds.storage.read.deferred import Opener
-from mds.storage.read.session import Session
 
 
-class BinaryFile(Shelvable):
+class BinaryFile(Combinable):
     format = "mds"
 
     def __init__(
         self,
         file: ByteFile,
         location: Location,
-        session: Session,
+        context: ReadContext,
         commit: Trailer | None = None,
     ) -> None:
         """Open the newest commit, or the given one, whatever has been appended since."""
         self.trailer: Trailer
-        self.file, self._location, self.session = file, location, session
+        self.file, self._location, self.context = file, location, context
         self.name, self.access = file.name, file.access
-        self._manifest_reader = ManifestReader(file, session.limits)
+        self._manifest_reader = ManifestReader(file, context.limits)
         with concerning(self.name):
             header, self.trailer = self._manifest_reader.newest()
         if commit is not None:
@@ -61,16 +61,16 @@ class BinaryFile(Shelvable):
         reader = vars(self).pop("_manifest_reader", None)
         try:
             with concerning(self.name):
-                reader = reader or ManifestReader(self.file, self.session.limits)
+                reader = reader or ManifestReader(self.file, self.context.limits)
                 return Manifest(self.schema, reader.commits(self.trailer))
         except CorruptFileError:
             self.file.check_unchanged()
             raise
 
     def open_blocks(self) -> FileBlockReader:
-        file_index = checked_index([self.manifest], self.schema, self.session.limits)
+        file_index = checked_index([self.manifest], self.schema, self.context.limits)
         check_attained(file_index.index)
-        return FileBlockReader(self.file, file_index, self.session)
+        return FileBlockReader(self.file, file_index, self.context)
 
     @property
     def block_reader(self) -> FileBlockReader:
@@ -82,7 +82,7 @@ class BinaryFile(Shelvable):
             raise TypeError(
                 f"a set that reads the stream {self.name} cannot be pickled; open a path"
             )
-        return FileOpener(self._location, self.session, self.trailer)
+        return FileOpener(self._location, self.context, self.trailer)
 
     def stored_bytes(self) -> int:
         return self.trailer.end
@@ -99,7 +99,7 @@ class BinaryFile(Shelvable):
             raise damaged(
                 "one of the two commit slots fails its checksum, though the data is whole"
             )
-        reader = ManifestReader(self.file, self.session.limits)
+        reader = ManifestReader(self.file, self.context.limits)
         for trailer in reader.chain(self.trailer):
             if trailer.has_own_schema:
                 reader.schema_bytes(trailer)
@@ -119,7 +119,7 @@ class BinaryFile(Shelvable):
 @dataclass(frozen=True)
 class FileOpener(Opener):
     location: Location
-    session: Session
+    context: ReadContext
     commit: Trailer
 
     def identity(self) -> str:
@@ -129,6 +129,6 @@ class FileOpener(Opener):
         try:
             file = self.location.file()
             file.seal(self.commit.end, self.commit.encode())
-            return BinaryFile(file, self.location, self.session, self.commit)
+            return BinaryFile(file, self.location, self.context, self.commit)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError, FormatError):
             raise changed(self.location.name) from None

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mds.core.errors import CorruptFileError, FormatError, worded
-from mds.core.pickling import picklable
+from mds.base.errors import CorruptFileError, FormatError
+from mds.base.pickling import picklable
 from mds.storage.layout.checksums import checksum, to_hex
 from mds.storage.layout.errors import damaged
 from mds.storage.layout.schema_json import VERSIONS, check_version
@@ -198,13 +198,13 @@ def _foreign(head: bytes) -> tuple[str, str]:
     """What a file without our magic seems to be, and what reads it."""
     nd4j_modes = (b"MIXED_DATA_TYPES", b"LONG_SHAPE", b"\x07JAVACPP", b"\x04HEAP", b"\x06DIRECT")
     if any(mode in head for mode in (*nd4j_modes, b"\x00\x05float", b"\x00\x06double")):
-        remedy = worded("read it with {}", "mds.read_nd4j", "`mds import nd4j`")
+        remedy = "read it with mds.read_nd4j"
         return "it looks like an ND4J file", remedy
     if head.startswith((b"PK\x03\x04", b"\x89HDF")):
-        remedy = worded("read npz and HDF5 with {}", "mds.read_arrays", "`mds import arrays`")
+        remedy = "read npz and HDF5 with mds.read_arrays"
         return "it is a zip or HDF5 file", remedy
     if head.startswith((b"PAR1", b"ARROW1")):
-        remedy = worded("read it with {}", "mds.read_table", "`mds import table`")
+        remedy = "read it with mds.read_table"
         return "it is a Parquet or Arrow file", remedy
     if head.startswith(b"\x93NUMPY"):
         return "it is an .npy file", "pass np.load(path) to mds.MultiDataSet"

@@ -7,10 +7,10 @@ from contextlib import suppress
 from itertools import chain
 from typing import NoReturn
 
-from mds.core.errors import CorruptFileError, FormatError
+from mds.base.errors import CorruptFileError, FormatError
+from mds.base.threads import PORTION_BYTES
 from mds.core.schema import Schema
-from mds.core.sources.base import Access
-from mds.core.threads import PORTION_BYTES
+from mds.sources.base import Access
 from mds.storage.binary.blocks import FileBlockReader
 from mds.storage.binary.file_index import FileIndex, build_index
 from mds.storage.binary.manifest import Commit, Manifest, ManifestReader
@@ -24,13 +24,13 @@ from mds.storage.binary.records import (
     Trailer,
 )
 from mds.storage.io.readers import ByteFile
+from mds.storage.read.context import ReadContext
 from mds.storage.read.format import Salvage
-from mds.storage.read.session import Session
 from mds.storage.read.stored import Stored
 
 
-def salvage(file: ByteFile, session: Session) -> Salvage:
-    reader, size = ManifestReader(file, session.limits), file.size()
+def salvage(file: ByteFile, context: ReadContext) -> Salvage:
+    reader, size = ManifestReader(file, context.limits), file.size()
     slot: Slot | None = None
     header_error: Exception | None = None
     try:
@@ -50,7 +50,7 @@ def salvage(file: ByteFile, session: Session) -> Salvage:
     # Commits after the newest whole schema may use classes that it does not name.
     newest, schema = with_schema
     commits = [commit for copies in found[newest:] if (commit := _first_whole(reader, copies))]
-    readable = list(_readable(commits[::-1], schema, file, session))
+    readable = list(_readable(commits[::-1], schema, file, context))
     last = found[0][0]
     # An appender pins the end first, so a file that is not pinned has only its first commit.
     is_last = last.end == size or (slot is not None and (slot.end or last.start == HEADER_SIZE))
@@ -112,27 +112,27 @@ def _first_whole(reader: ManifestReader, copies: list[Trailer]) -> Commit | None
 
 
 def _readable(
-    commits: list[Commit], schema: Schema, file: ByteFile, session: Session
+    commits: list[Commit], schema: Schema, file: ByteFile, context: ReadContext
 ) -> Iterator[tuple[int, Stored]]:
     """As few sources as will do: halve the commits until each half is whole and has no gap."""
     if not commits:
         return
     with suppress(CorruptFileError):
-        file_index = build_index([Manifest(schema, commits)], schema, session.limits)
-        source = _Commits(file, file_index, session)
+        file_index = build_index([Manifest(schema, commits)], schema, context.limits)
+        source = _Commits(file, file_index, context)
         first = commits[0].trailer.rows - int(file_index.commit_rows[0])
         if first >= 0 and first + source.length == commits[-1].trailer.rows:
             yield from [(first, source)] if source.length else []
             return
     if middle := len(commits) // 2:
-        yield from _readable(commits[:middle], schema, file, session)
-        yield from _readable(commits[middle:], schema, file, session)
+        yield from _readable(commits[:middle], schema, file, context)
+        yield from _readable(commits[middle:], schema, file, context)
 
 
 class _Commits(Stored):
-    def __init__(self, file: ByteFile, file_index: FileIndex, session: Session) -> None:
-        self._block_reader = FileBlockReader(file, file_index, session)
-        self.name, self.access, self.session = file.name, max(file.access, Access.DISK), session
+    def __init__(self, file: ByteFile, file_index: FileIndex, context: ReadContext) -> None:
+        self._block_reader = FileBlockReader(file, file_index, context)
+        self.name, self.access, self.context = file.name, max(file.access, Access.DISK), context
         self.schema, self.length = file_index.index.schema, int(file_index.commit_rows.sum())
 
     def open_blocks(self) -> FileBlockReader:

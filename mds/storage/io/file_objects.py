@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, NoReturn
 
-from mds.core.errors import ArgumentError, SchemaError
-from mds.core.sources.base import Access
+from mds.base.errors import ArgumentError, SchemaError
+from mds.sources.base import Access
 from mds.storage.io.local import LocalLocation
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile, StreamFile, name_of

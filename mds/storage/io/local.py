@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from mds.core.pickling import picklable
-from mds.core.sources.base import Access
+from mds.base.pickling import picklable
+from mds.sources.base import Access
 from mds.storage.io import atomic, globs, syscalls
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile, LocalFile, StreamFile

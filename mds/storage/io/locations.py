@@ -7,8 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 
-from mds.core.errors import RefusedError
-from mds.core.sources.base import Access
+from mds.base.errors import RefusedError
+from mds.sources.base import Access
 from mds.storage.io.readers import ByteFile
 from mds.storage.io.sinks import Sink
 from mds.storage.io.syscalls import Buffer

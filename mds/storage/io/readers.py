@@ -13,10 +13,10 @@ from typing import IO
 
 import numpy as np
 
+from mds.base.errors import CorruptFileError, SourceChangedError
+from mds.base.locks import Lock
 from mds.core.dtypes import Bytes
-from mds.core.errors import CorruptFileError, SourceChangedError
-from mds.core.locks import Lock
-from mds.core.sources.base import Access
+from mds.sources.base import Access
 from mds.storage.io import syscalls
 from mds.storage.io.maps import Map
 

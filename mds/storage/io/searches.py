@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mds.core.errors import SchemaError
+from mds.base.errors import SchemaError
 from mds.storage.io import globs
 from mds.storage.io.locations import Location
 

@@ -17,8 +17,8 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any, TypeAlias
 
-from mds.core.errors import warn
-from mds.core.locks import Lock
+from mds.base.errors import warn
+from mds.base.locks import Lock
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 

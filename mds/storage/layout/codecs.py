@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mds.core.arguments import Bounds
+from mds.base.arguments import Bounds
 from mds.core.dtypes import Bytes, Ints
 
 Compression: TypeAlias = Literal["zstd", "lz4"] | None

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from mds.base.errors import CorruptFileError, FormatError, UnsupportedVersionError
 from mds.core.dtypes import Array
-from mds.core.errors import CorruptFileError, FormatError, UnsupportedVersionError
 
 # A flipped bit can make a manifest look foreign or newer, as well as damaged.
 UNREADABLE_MANIFEST = (CorruptFileError, FormatError, UnsupportedVersionError)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mds.core.cached import cached
+from mds.base.cached import cached
 from mds.core.dtypes import INT64, Array, Ints, is_string
 from mds.core.merge.schema import fits
 from mds.core.rows import expand, offsets_of

@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from mds.core.arguments import Amount, check
-from mds.core.errors import LimitError, concerning, problem_of, worded
-from mds.core.pickling import picklable
+from mds.base.arguments import Amount, check
+from mds.base.errors import LimitError, concerning, problem_of
+from mds.base.pickling import picklable
 from mds.core.schema import Schema
 from mds.storage.io import syscalls
 
@@ -54,11 +54,7 @@ def check_limit(limits: Limits, name: str, found: int, what: str) -> None:
         way_out = "read it in parts with mds.open, or " if name == "load_bytes" else ""
         raise LimitError(
             f"{what} is {found:,}, past the limit of {allowed:,}",
-            worded(
-                way_out + "if you trust it, pass {}",
-                f"limits=mds.Limits({name}=...)",
-                f"--limit {name}=N",
-            ),
+            f"{way_out}if you trust it, pass limits=mds.Limits({name}=...)",
         )
 
 

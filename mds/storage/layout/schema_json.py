@@ -8,14 +8,14 @@ from typing import Annotated, Any, TypeAlias, TypeVar, get_type_hints
 
 import msgspec
 
-from mds.core import messagepack
-from mds.core.dtypes import dtype_name, is_string, parse_dtype
-from mds.core.errors import (
+from mds.base.errors import (
     CorruptFileError,
     SchemaError,
     concerning,
     problem_of,
 )
+from mds.core import messagepack
+from mds.core.dtypes import dtype_name, is_string, parse_dtype
 from mds.core.field import check_field, pad_bytes
 from mds.core.merge.itemless import typed_as
 from mds.core.merge.schema import fits

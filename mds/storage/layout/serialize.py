@@ -9,14 +9,14 @@ from typing import IO, Any
 
 import numpy as np
 
+from mds.base.errors import SchemaError, concerning
+from mds.base.threads import PORTION_BYTES
 from mds.core.dtypes import INT64, Bytes, as_bytes
-from mds.core.errors import SchemaError, concerning
 from mds.core.field import check_codes
 from mds.core.ragged import unnest
 from mds.core.schema import Column, Key, Schema
-from mds.core.sources.base import Source
-from mds.core.sources.streaming import stream
-from mds.core.threads import PORTION_BYTES
+from mds.sources.base import Source
+from mds.sources.streaming import stream
 from mds.storage.layout.index import ArrayId
 
 

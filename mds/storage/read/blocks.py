@@ -6,16 +6,16 @@ from itertools import count, pairwise
 
 import numpy as np
 
+from mds.base.threads import CPU_THREADS, PORTION_BYTES, ordered_map, run_all
 from mds.core.dtypes import Bytes, Ints
 from mds.core.rows import in_budgets, offsets_of
-from mds.core.sources.base import Access
-from mds.core.threads import CPU_THREADS, PORTION_BYTES, ordered_map, run_all
+from mds.sources.base import Access
 from mds.storage.io.maps import Map
 from mds.storage.layout import codecs
 from mds.storage.layout.checksums import checksum
 from mds.storage.layout.codecs import Codec
 from mds.storage.layout.index import Index
-from mds.storage.read.session import Session
+from mds.storage.read.context import ReadContext
 
 # Fetched in one round of parallel requests.
 _NETWORK_BYTES = 16 << 20
@@ -32,10 +32,10 @@ class BlockError(Exception):
 class BlockReader(ABC):
     """The blocks of one file or store, by their number in its index."""
 
-    def __init__(self, index: Index, session: Session, access: Access) -> None:
-        self.index, self.access, self.session = index, access, session
+    def __init__(self, index: Index, context: ReadContext, access: Access) -> None:
+        self.index, self.access, self.context = index, access, context
         self._number = next(_reader_numbers)
-        self.fits_cache = session.holds(index.blocks.decoded)
+        self.fits_cache = context.holds(index.blocks.decoded)
 
     @abstractmethod
     def fetch(self, blocks: Ints) -> Sequence[Bytes]:
@@ -122,7 +122,7 @@ class BlockReader(ABC):
     def cached(self, blocks: Ints) -> list[Bytes]:
         """Decoded blocks, which the caller must not change."""
         keys = [(self._number, block) for block in blocks.tolist()]
-        recalled = self.session.recall(keys)
+        recalled = self.context.recall(keys)
         positions = [position for position, data in enumerate(recalled) if data is None]
         if positions:
             missing = blocks[positions]
@@ -132,7 +132,7 @@ class BlockReader(ABC):
             run_all(lambda task: self.load(missing[task], outs[task]), self.tasks(missing))
             for position, out in zip(positions, outs, strict=True):
                 recalled[position] = out
-                self.session.keep(keys[position], out)
+                self.context.keep(keys[position], out)
         return recalled  # type: ignore[return-value]
 
     def scan(self) -> Iterator[tuple[int, list[BlockError]]]:

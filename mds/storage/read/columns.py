@@ -6,13 +6,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from mds.core.cached import cached
+from mds.base.cached import cached
 from mds.core.dtypes import Ints
 from mds.core.merge.convert import needs_recoding
 from mds.core.rows import Rows
 from mds.core.schema import METADATA, Key, Schema
-from mds.core.sources.base import Access, Source, Table
-from mds.core.sources.concat import Concat
+from mds.sources.base import Access, Source, Table
+from mds.sources.concat import Concat
 from mds.storage.io.maps import PerMap
 from mds.storage.read.mapped import direct_reader
 from mds.storage.read.padded_parts import PaddedParts

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from mds.base.errors import CorruptFileError
 from mds.core.display import counted, format_rows
 from mds.core.dtypes import INT64, Ints
-from mds.core.errors import CorruptFileError
 from mds.core.rows import as_array, in_steps, offsets_of
 from mds.core.schema import Key
 from mds.core.spans import gather

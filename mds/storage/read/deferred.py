@@ -6,21 +6,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from mds.core.cached import cached
+from mds.base.cached import cached
+from mds.base.progress import Meter
 from mds.core.dtypes import Array, Ints
-from mds.core.progress import Meter
 from mds.core.ragged import Ragged
 from mds.core.rows import Rows, Steps
 from mds.core.schema import Key, Schema
-from mds.core.sources.base import Access, Source, Table
-from mds.storage.read.session import Session
+from mds.sources.base import Access, Source, Table
+from mds.storage.read.context import ReadContext
 
 
 class Opener(ABC):
     """Names one save of a file or store, in a form that pickles."""
 
     __slots__ = ()
-    session: Session
+    context: ReadContext
 
     @abstractmethod
     def identity(self) -> str:
@@ -42,8 +42,8 @@ class Deferred(Source):
         self.name, self.schema, self.length, self.access = name, schema, length, Access(access)
 
     @property
-    def session(self) -> Session:
-        return self._opener.session
+    def context(self) -> ReadContext:
+        return self._opener.context
 
     @property
     def digest(self) -> str:
@@ -61,8 +61,8 @@ class Deferred(Source):
         assert self.name is not None
         return Deferred(self._opener, self.name, self.schema, self.length, self.access)
 
-    def shelved(self, sources: Sequence[Source], schema: Schema) -> Source | None:
-        return self._file.shelved(sources, schema)
+    def combined(self, sources: Sequence[Source], schema: Schema) -> Source | None:
+        return self._file.combined(sources, schema)
 
     def children(self) -> Sequence[Source]:
         return ()  # It stands in for the file, so that listing files opens none.

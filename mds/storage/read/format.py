@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from mds.core.progress import Meter
+from mds.base.progress import Meter
 from mds.core.schema import Schema
-from mds.core.sources.base import Source
+from mds.sources.base import Source
 from mds.storage.io.locations import Location
 from mds.storage.layout.codecs import Compression
+from mds.storage.read.context import ReadContext
 from mds.storage.read.deferred import Deferred
-from mds.storage.read.session import Session
 from mds.storage.read.stored import Stored
 
 
@@ -34,11 +34,11 @@ class Format(ABC):
     """If the format is a folder, the file in it that makes it one."""
 
     @abstractmethod
-    def open(self, location: Location, session: Session) -> Sequence[Stored | Deferred] | None:
+    def open(self, location: Location, context: ReadContext) -> Sequence[Stored | Deferred] | None:
         """The set's files, or None if what is there is not of this format."""
 
     @abstractmethod
-    def salvage(self, location: Location, session: Session) -> Salvage | None:
+    def salvage(self, location: Location, context: ReadContext) -> Salvage | None:
         """As `open`, for a set that may be damaged."""
 
     def check_opened(self, sources: Sequence[Source]) -> None:  # noqa: B027
@@ -50,7 +50,7 @@ class Format(ABC):
     def check_new_entry(self, location: Location) -> None:  # noqa: B027
         """Raise if a set saved here would lie in a set of this format, and not be read with it."""
 
-    def without_unfinished(self, found: list[Location], session: Session) -> list[Location]:
+    def without_unfinished(self, found: list[Location], context: ReadContext) -> list[Location]:
         """Leave out of a pattern's matches what a writer of this format has not committed."""
         return found
 

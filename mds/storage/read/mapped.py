@@ -7,8 +7,8 @@ import numpy as np
 
 from mds.core.dtypes import Array, Bytes, Ints, from_bytes
 from mds.core.schema import Column, Key
-from mds.core.sources.base import Table
 from mds.core.spans import windows
+from mds.sources.base import Table
 from mds.storage.read.stored_array import Arrays
 
 

@@ -12,8 +12,8 @@ from mds.core import ragged, strings
 from mds.core.dtypes import INT64, Array, Bytes, Ints, from_bytes, is_string
 from mds.core.rows import Rows, Steps, offsets_of
 from mds.core.schema import Column, Key, Schema
-from mds.core.sources.base import Source, Table
 from mds.core.spans import Spans, gather
+from mds.sources.base import Source, Table
 from mds.storage.read.stored_array import Arrays, StoredArray
 
 _PAIR_BYTES = 2 * INT64.itemsize

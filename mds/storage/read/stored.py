@@ -10,25 +10,25 @@ from typing import Any, NoReturn, SupportsIndex
 
 import numpy as np
 
+from mds.base.cached import cached
+from mds.base.errors import LimitError, SchemaError, concerning, problem_of
+from mds.base.progress import Meter
 from mds.core import messagepack
-from mds.core.cached import cached
 from mds.core.dtypes import Array, Ints
-from mds.core.errors import LimitError, SchemaError, concerning, problem_of
-from mds.core.progress import Meter
 from mds.core.ragged import Ragged
 from mds.core.rows import Rows, Steps, in_steps
 from mds.core.schema import METADATA, Key
-from mds.core.sources.base import Source, Table
-from mds.core.sources.memory import no_rows
-from mds.core.sources.streaming import stream
+from mds.sources.base import Source, Table
+from mds.sources.memory import no_rows
+from mds.sources.streaming import stream
 from mds.storage.layout.errors import malformed
 from mds.storage.layout.index import Index
 from mds.storage.read import damage
 from mds.storage.read.blocks import BlockError, BlockReader
 from mds.storage.read.columns import ColumnReaders
+from mds.storage.read.context import ReadContext
 from mds.storage.read.deferred import Deferred, Opener
 from mds.storage.read.part_range import MalformedError
-from mds.storage.read.session import Session
 from mds.storage.read.stored_array import Arrays
 
 _READ_ERRORS = (BlockError, MalformedError, SchemaError, MemoryError)
@@ -38,7 +38,7 @@ _CHECK_SECONDS = 0.9
 
 class Stored(Source):
     name: str
-    session: Session
+    context: ReadContext
     format: str
     version: tuple[int, int]
     digest: str
@@ -195,4 +195,4 @@ class Stored(Source):
                     parts.lengths(rows, key)
 
     def close(self) -> None:
-        self.session.clear()
+        self.context.clear()

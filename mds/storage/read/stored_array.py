@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from mds.core.cached import cached
+from mds.base.cached import cached
 from mds.core.dtypes import Array, Bytes, Ints, from_bytes
 from mds.core.rows import expand, in_budgets, offsets_of
 from mds.core.schema import Column, Key
@@ -55,7 +55,7 @@ class StoredArray:
             inside = out[edges[whole.start] - start : edges[whole.stop] - start]
             self.block_reader.load_all(self.blocks[whole.start : whole.stop], inside)
         if keep := len(out) < _SMALL_READ:
-            self.block_reader.session.note_wanted(len(out))
+            self.block_reader.context.note_wanted(len(out))
         for edge in {first, last}:
             if edge not in whole:
                 origin = int(edges[edge])
@@ -156,7 +156,7 @@ class StoredArray:
         is_small = 0 < total <= min(_SMALL_BLOCK * len(blocks), max(_HELD_BYTES, 2 * wanted))
         # Keeping a small block costs about as much as decoding it. That pays if the whole file is
         # kept, or if the block holds other rows, which the next batches may want.
-        pays = reader.fits_cache or (total > 2 * wanted and reader.session.holds(block_sizes))
+        pays = reader.fits_cache or (total > 2 * wanted and reader.context.holds(block_sizes))
         if is_small and not pays and (mapped := reader.map()):
             starts = reader.map_offsets(blocks)
             assert starts is not None
@@ -164,8 +164,8 @@ class StoredArray:
             return self._announcer.read(
                 mapped.pages, starts, stops, partial(reader.decoded, blocks)
             )
-        reader.session.note_wanted(wanted)
-        reader.session.warn_of_waste()
+        reader.context.note_wanted(wanted)
+        reader.context.warn_of_waste()
         if 0 < total <= min(_HELD_BYTES, _SMALL_BLOCK * len(sizes)):
             return np.concatenate(reader.cached(blocks))
         return None

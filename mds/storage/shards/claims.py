@@ -14,7 +14,7 @@ import platform
 import time
 from contextlib import suppress
 
-from mds.core.errors import LockedError
+from mds.base.errors import LockedError
 from mds.storage.io.file_lock import FileLock
 from mds.storage.io.locations import Location
 

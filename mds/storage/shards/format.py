@@ -3,15 +3,15 @@
 import errno
 from contextlib import suppress
 
-from mds.core.errors import CorruptFileError, FormatError, RefusedError, SchemaError, warn
-from mds.core.sources.merging import merged
+from mds.base.errors import CorruptFileError, FormatError, RefusedError, SchemaError, warn
+from mds.sources.merging import merged
 from mds.storage.binary.salvage import salvage
 from mds.storage.io.locations import Location
 from mds.storage.layout.errors import UNREADABLE_MANIFEST
 from mds.storage.layout.limits import Limits
+from mds.storage.read.context import ReadContext
 from mds.storage.read.deferred import Deferred
 from mds.storage.read.format import Format, Salvage
-from mds.storage.read.session import Session
 from mds.storage.read.stored import Stored
 from mds.storage.shards.manifest import (
     NAME,
@@ -28,27 +28,27 @@ from mds.storage.shards.reader import shards_of
 class ShardsFormat(Format):
     marker = NAME
 
-    def open(self, location: Location, session: Session) -> list[Deferred] | None:
-        if (manifest := _manifest_if_present(location, session.limits, NAME)) is None:
+    def open(self, location: Location, context: ReadContext) -> list[Deferred] | None:
+        if (manifest := _manifest_if_present(location, context.limits, NAME)) is None:
             return None
         if location.is_listable:
             _warn_of_other_sets(location)
-        return shards_of(location, manifest, session)
+        return shards_of(location, manifest, context)
 
-    def salvage(self, location: Location, session: Session) -> Salvage | None:
-        if (manifest := _manifest_or_spare(location, session.limits)) is None:
+    def salvage(self, location: Location, context: ReadContext) -> Salvage | None:
+        if (manifest := _manifest_or_spare(location, context.limits)) is None:
             return None
         readable: list[tuple[int, Stored]] = []
         first, subfolder = 0, location.child(manifest.subfolder)
         for shard in manifest.shards:
             with suppress(CorruptFileError, FormatError, FileNotFoundError):
-                found = salvage(subfolder.child(shard_name(shard.number)).file(), session)
+                found = salvage(subfolder.child(shard_name(shard.number)).file(), context)
                 schema = manifest.schemas[shard.schema]
                 is_alike = found.rows == shard.rows and found.schema == schema
                 if is_alike and found.digest in (None, shard.digest):
                     readable += [(first + start, source) for start, source in found.readable]
             first += shard.rows
-        return Salvage(merged(shards_of(location, manifest, session)).schema, readable, first)
+        return Salvage(merged(shards_of(location, manifest, context)).schema, readable, first)
 
     def check_folder(self, folder: Location, entries: list[str], has_sets: bool) -> None:
         if SPARE in entries and not has_sets:
@@ -68,14 +68,14 @@ class ShardsFormat(Format):
                     "save it elsewhere; to add its rows, reshard a list of both into the folder",
                 )
 
-    def without_unfinished(self, found: list[Location], session: Session) -> list[Location]:
+    def without_unfinished(self, found: list[Location], context: ReadContext) -> list[Location]:
         """Drop shards that no manifest names. If they are all that matched, raise."""
         folders = {folder.name: folder for folder in (each.parent() for each in found)}
         stray = {
             name
             for name, folder in folders.items()
             if SUBFOLDER.fullmatch(folder.base_name)
-            and committed_subfolder(folder.parent(), session.limits) != folder.base_name
+            and committed_subfolder(folder.parent(), context.limits) != folder.base_name
         }
         if stray and len(stray) == len(folders):
             raise _unfinished(min(stray))

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 
-from mds.core.errors import CorruptFileError, MdsError, OccupiedError, SourceChangedError
-from mds.core.progress import Meter
+from mds.base.errors import CorruptFileError, MdsError, OccupiedError, SourceChangedError
+from mds.base.progress import Meter
+from mds.base.threads import NETWORK_THREADS, run_all
 from mds.core.schema import Schema
-from mds.core.sources.base import Source
-from mds.core.threads import NETWORK_THREADS, run_all
+from mds.sources.base import Source
 from mds.storage.binary.encoder import begin_file
 from mds.storage.io import atomic
 from mds.storage.io.locations import Location

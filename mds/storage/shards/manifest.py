@@ -10,9 +10,9 @@ from typing import Annotated
 
 import msgspec
 
-from mds.core.errors import CorruptFileError, SchemaError, concerning, problem_of, worded
+from mds.base.errors import CorruptFileError, SchemaError, concerning, problem_of
+from mds.base.pickling import picklable
 from mds.core.merge.schema import resolve
-from mds.core.pickling import picklable
 from mds.core.schema import Schema
 from mds.storage.io.locations import Location
 from mds.storage.layout.checksums import hex_checksum
@@ -127,10 +127,9 @@ def read_manifest(folder: Location, limits: Limits, name: str = NAME) -> ShardMa
         except CorruptFileError as error:
             has_spare = name != SPARE and folder.child(SPARE).exists()
             recover = "try `mds recover` on the folder, " * has_spare
-            remedy = worded(
-                f"restore it from a copy, {recover}or pass a list of the shards' paths to {{}}",
-                "mds.reshard",
-                "`mds reshard`",
+            remedy = (
+                f"restore it from a copy, {recover}or pass a list of the shards' paths to "
+                "mds.reshard"
             )
             raise CorruptFileError(problem_of(error), remedy) from None
 

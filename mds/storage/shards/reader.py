@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from mds.core.errors import CorruptFileError
+from mds.base.errors import CorruptFileError
+from mds.base.pickling import picklable
 from mds.core.merge.attrs import UnitedAttrs
-from mds.core.pickling import picklable
 from mds.core.schema import Schema
 from mds.storage.binary.reader import BinaryFile
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import changed
+from mds.storage.read.context import ReadContext
 from mds.storage.read.deferred import Deferred, Opener
-from mds.storage.read.session import Session
 from mds.storage.shards.manifest import (
     NAME,
     SPARE,
@@ -27,12 +27,12 @@ class MissingShardError(CorruptFileError, FileNotFoundError):
     """A manifest names a shard that is not there."""
 
 
-def shards_of(folder: Location, manifest: ShardManifest, session: Session) -> list[Deferred]:
+def shards_of(folder: Location, manifest: ShardManifest, context: ReadContext) -> list[Deferred]:
     subfolder, sources = folder.child(manifest.subfolder), list[Deferred]()
     agreed = _with_agreed_attrs(manifest)
     for shard in manifest.shards:
         schema, is_first = manifest.schemas[shard.schema], not sources
-        opener = ShardOpener(subfolder, shard, schema, session, is_first)
+        opener = ShardOpener(subfolder, shard, schema, context, is_first)
         name = f"{subfolder.name}/{shard_name(shard.number)}"
         sources.append(Deferred(opener, name, agreed[shard.schema], shard.rows, folder.access))
     return sources
@@ -54,7 +54,7 @@ class ShardOpener(Opener):
     subfolder: Location
     shard: Shard
     schema: Schema
-    session: Session
+    context: ReadContext
     verifies_spare: bool
 
     def identity(self) -> str:
@@ -64,9 +64,9 @@ class ShardOpener(Opener):
         shard, folder = self.shard, self.subfolder.parent()
         location = self.subfolder.child(shard_name(shard.number)).pinned(shard.digest)
         try:
-            file = BinaryFile(location.file(), location, self.session)
+            file = BinaryFile(location.file(), location, self.context)
         except (FileNotFoundError, IsADirectoryError):
-            if committed_subfolder(folder, self.session.limits) != self.subfolder.base_name:
+            if committed_subfolder(folder, self.context.limits) != self.subfolder.base_name:
                 raise changed(folder.name) from None
             raise MissingShardError(f"{location.name}: this shard is missing", _WAY_OUT) from None
         if (file.digest, file.length, file.schema) != (shard.digest, shard.rows, self.schema):

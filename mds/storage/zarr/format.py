@@ -3,12 +3,12 @@
 from contextlib import AbstractContextManager
 from functools import partial
 
-from mds.core.errors import concerning
-from mds.core.sources.base import Source
+from mds.base.errors import concerning
+from mds.sources.base import Source
 from mds.storage.io.locations import Location
 from mds.storage.layout.errors import UNREADABLE_MANIFEST, damaged
+from mds.storage.read.context import ReadContext
 from mds.storage.read.format import Salvage, SavedFormat, WriteOptions
-from mds.storage.read.session import Session
 from mds.storage.zarr.lease import is_marker
 from mds.storage.zarr.manifest import ROOT, plain_zarr
 from mds.storage.zarr.publishing import staged
@@ -19,21 +19,21 @@ from mds.storage.zarr.writer import write_arrays
 class ZarrFormat(SavedFormat):
     name, suffix, marker = "zarr", ".zarr", ROOT
 
-    def open(self, location: Location, session: Session) -> list[ZarrStore] | None:
+    def open(self, location: Location, context: ReadContext) -> list[ZarrStore] | None:
         if not (found := find_root(location)):
             return None
-        store = ZarrStore(location, found, session)
+        store = ZarrStore(location, found, context)
         store.check_documents()
         return [store]
 
-    def salvage(self, location: Location, session: Session) -> Salvage | None:
+    def salvage(self, location: Location, context: ReadContext) -> Salvage | None:
         try:
             found = find_root(location) or find_spare(location)
-            store = found and ZarrStore(location, found, session)
+            store = found and ZarrStore(location, found, context)
         except UNREADABLE_MANIFEST:
             if not (found := find_spare(location)):
                 raise
-            store = ZarrStore(location, found, session)
+            store = ZarrStore(location, found, context)
         return Salvage(store.schema, [(0, store)], store.length) if store else None
 
     def check_folder(self, folder: Location, entries: list[str], has_sets: bool) -> None:

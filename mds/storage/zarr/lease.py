@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from random import SystemRandom
 
-from mds.core.errors import LockedError
+from mds.base.errors import LockedError
 from mds.storage.io import atomic
 from mds.storage.io.locations import Location
 

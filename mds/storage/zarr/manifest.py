@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from mds.core.errors import CorruptFileError, FormatError, MdsError, worded
+from mds.base.errors import CorruptFileError, FormatError, MdsError
 from mds.core.schema import METADATA, Column, Schema
 from mds.storage.layout.checksums import hex_checksum
 from mds.storage.layout.codecs import Codec
@@ -109,7 +109,7 @@ def _manifest_checksum(document: dict[str, Any]) -> str:
 def plain_zarr() -> FormatError:
     return FormatError(
         "a plain Zarr store, not one that mds wrote",
-        worded("read it with {}", "mds.read_arrays(path, features=...)", "`mds import arrays`"),
+        "read it with mds.read_arrays(path, features=...)",
     )
 
 

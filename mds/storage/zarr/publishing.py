@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from mds.core.errors import MdsError, OccupiedError, problem_of
-from mds.core.threads import NETWORK_THREADS, run_all
+from mds.base.errors import MdsError, OccupiedError, problem_of
+from mds.base.threads import NETWORK_THREADS, run_all
 from mds.storage.io import atomic
 from mds.storage.io.local import LocalLocation, naming_os_errors
 from mds.storage.io.locations import Location

@@ -16,13 +16,13 @@ import msgspec
 import numpy as np
 import xxhash
 
+from mds.base.errors import FormatError, MdsError, concerning
+from mds.base.pickling import picklable
+from mds.base.progress import Meter
 from mds.core.dtypes import Bytes, Ints
-from mds.core.errors import FormatError, MdsError, concerning
-from mds.core.pickling import picklable
-from mds.core.progress import Meter
 from mds.core.rows import ceil_divide, offsets_of
 from mds.core.schema import Key
-from mds.core.sources.base import Access
+from mds.sources.base import Access
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import changed
 from mds.storage.layout.checksums import hex_checksum
@@ -32,8 +32,8 @@ from mds.storage.layout.index import MAX_COUNT, BlockTable, Index, arrays_of, ch
 from mds.storage.layout.limits import check_limit
 from mds.storage.layout.schema_json import decode_schema
 from mds.storage.read.blocks import BlockError, BlockReader
+from mds.storage.read.context import ReadContext
 from mds.storage.read.deferred import Opener
-from mds.storage.read.session import Session
 from mds.storage.read.stored import Stored
 from mds.storage.zarr import text
 from mds.storage.zarr.manifest import (
@@ -96,17 +96,17 @@ class _Snapshot:
 class ZarrStore(Stored):
     format = "zarr"
 
-    def __init__(self, location: Location, found: FoundRoot, session: Session) -> None:
-        self._location, self.session = location, session
+    def __init__(self, location: Location, found: FoundRoot, context: ReadContext) -> None:
+        self._location, self.context = location, context
         self.name, self.access = location.name, location.access
         data = found.data
         with concerning(self.name):
-            check_limit(session.limits, "manifest_bytes", len(data), "the size of the manifest")
+            check_limit(context.limits, "manifest_bytes", len(data), "the size of the manifest")
             self._snapshot = _Snapshot(found, self.name)
             self._manifest = self._snapshot.root.checked_manifest()
-            self.schema = decode_schema(msgspec.json.encode(self._manifest.schema), session.limits)
+            self.schema = decode_schema(msgspec.json.encode(self._manifest.schema), context.limits)
             self.length = self._manifest.examples
-            check_limit(session.limits, "examples", self.length, "the number of examples")
+            check_limit(context.limits, "examples", self.length, "the number of examples")
         self.version, self.digest = self._snapshot.root.version, str(self._snapshot.root.checksum)
         self._root_bytes = len(data)
         self.check_index()
@@ -139,8 +139,8 @@ class ZarrStore(Stored):
                 np.full(len(table), CODECS[manifest.compression], np.uint8),
             ),
         )
-        check_index(index, self.session.limits)
-        return _ChunkReader(index, self.session, self._snapshot, chunkings)
+        check_index(index, self.context.limits)
+        return _ChunkReader(index, self.context, self._snapshot, chunkings)
 
     def _block_sizes(self, entry: ArrayEntry, chunking: Chunking, key: Key) -> Ints:
         """Check an entry, and say how many of the array's bytes each chunk holds."""
@@ -151,7 +151,7 @@ class ZarrStore(Stored):
         else:
             full, size = chunking.chunk_bytes, entry.count * chunking.column.item_bytes
             chunks = ceil_divide(size, max(1, full))
-        check_limit(self.session.limits, "block_bytes", full, f"a chunk of {key}")
+        check_limit(self.context.limits, "block_bytes", full, f"a chunk of {key}")
         require(
             entry.path == chunking.path
             and entry.chunk_rows > 0
@@ -190,7 +190,7 @@ class ZarrStore(Stored):
                 raise damaged(f"{self.name}: {problem}")
 
     def opener(self) -> Opener:
-        return StoreOpener(self._location, self.session, self.digest)
+        return StoreOpener(self._location, self.context, self.digest)
 
     def stored_bytes(self) -> int:
         return self._root_bytes + int(self.index.blocks.stored.sum())
@@ -200,7 +200,7 @@ class ZarrStore(Stored):
 @dataclass(frozen=True)
 class StoreOpener(Opener):
     location: Location
-    session: Session
+    context: ReadContext
     digest: str
 
     def identity(self) -> str:
@@ -209,7 +209,7 @@ class StoreOpener(Opener):
     def open(self) -> ZarrStore:
         with suppress(FormatError):
             found = find_root(self.location)
-            store = found and ZarrStore(self.location, found, self.session)
+            store = found and ZarrStore(self.location, found, self.context)
             if store and store.digest == self.digest:
                 return store
         raise changed(self.location.name)
@@ -217,9 +217,9 @@ class StoreOpener(Opener):
 
 class _ChunkReader(BlockReader):
     def __init__(
-        self, index: Index, session: Session, snapshot: _Snapshot, chunkings: list[Chunking]
+        self, index: Index, context: ReadContext, snapshot: _Snapshot, chunkings: list[Chunking]
     ) -> None:
-        super().__init__(index, session, snapshot.folder.access)
+        super().__init__(index, context, snapshot.folder.access)
         self._snapshot, self._chunkings = snapshot, chunkings
 
     def _locate(self, block: int) -> tuple[Chunking, str]:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from mds.base.errors import LimitError
 from mds.core.dtypes import Bytes
-from mds.core.errors import LimitError
 from mds.core.ragged import unnest
 from mds.core.rows import in_steps
 from mds.core.schema import Column, Key, Schema
-from mds.core.sources.base import ROWS_AT_ONCE, Source
+from mds.sources.base import ROWS_AT_ONCE, Source
 from mds.storage.layout.index import ArrayId
 from mds.storage.layout.limits import Limits
 

@@ -6,10 +6,10 @@ import msgspec
 import numpy as np
 import xxhash
 
+from mds.base.progress import Meter
+from mds.base.threads import CPU_THREADS, NETWORK_THREADS, ordered_map
 from mds.core.dtypes import INT64, Bytes, DType
-from mds.core.progress import Meter
-from mds.core.sources.base import Access, Source
-from mds.core.threads import CPU_THREADS, NETWORK_THREADS, ordered_map
+from mds.sources.base import Access, Source
 from mds.storage.io.locations import Location
 from mds.storage.io.syscalls import Buffer
 from mds.storage.layout import codecs

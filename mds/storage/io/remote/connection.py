@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
-from mds.core.errors import MdsError, RefusedError, TransferError, import_extra, worded
-from mds.core.locks import Lock
+from mds.base.errors import MdsError, RefusedError, TransferError, import_extra
+from mds.base.locks import Lock
 from mds.storage.io.remote import web
 from mds.storage.io.remote.secrets import secrets_in
 from mds.storage.io.remote.urls import Url, without_secrets
@@ -18,7 +18,6 @@ R = TypeVar("R")
 # The driver for zip files in fsspec 2025.3 answers with a KeyError.
 MISSING = (FileNotFoundError, NotADirectoryError, KeyError)
 
-_OPTIONS = "storage_options", "--storage-option"
 # Other drivers that are not asynchronous may share one socket or file between their calls.
 _THREAD_SAFE = {"memory", "file", "hf"}
 
@@ -94,14 +93,12 @@ class Connection:
             said = said.replace(secret, "***") if secret else said
         # gcsfs tells a 403 only by this word.
         if isinstance(error, PermissionError) or status in (401, 403) or said[:10] == "Forbidden:":
-            remedy = "check the keys in {} or the environment, or the URL's signature"
-            return RefusedError(
-                f"{name}: the store refused access ({said})", worded(remedy, *_OPTIONS)
-            )
+            remedy = "check the keys in storage_options or the environment, or the URL's signature"
+            return RefusedError(f"{name}: the store refused access ({said})", remedy)
         is_past_the_end = status == 416 or getattr(error, "errno", None) == errno.EINVAL
         return (PastTheEndError if is_past_the_end else TransferError)(
             f"{name}: the transfer failed ({type(error).__name__}: {said})",
-            worded("check the URL, {} and the connection, then try again", *_OPTIONS),
+            "check the URL, storage_options and the connection, then try again",
         )
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from mds.core.pickling import picklable
+from mds.base.pickling import picklable
 from mds.storage.io import atomic
 from mds.storage.io.file_lock import FileLock
 from mds.storage.io.local import LocalLocation

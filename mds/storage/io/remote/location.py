@@ -12,10 +12,10 @@ from typing import Any, NoReturn, Self, SupportsIndex, TypeVar
 
 from xxhash import xxh3_64_hexdigest
 
-from mds.core.errors import SchemaError
-from mds.core.pickling import _restore, picklable
-from mds.core.sources.base import Access
-from mds.core.threads import NETWORK_THREADS, ordered_map, run_all
+from mds.base.errors import SchemaError
+from mds.base.pickling import _restore, picklable
+from mds.base.threads import NETWORK_THREADS, ordered_map, run_all
+from mds.sources.base import Access
 from mds.storage.io.globs import for_glob, is_pattern
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile, LocalFile

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from mds.base.errors import TransferError, warn
 from mds.core.display import format_bytes
 from mds.core.dtypes import Bytes
-from mds.core.errors import TransferError, warn
-from mds.core.sources.base import Access
+from mds.sources.base import Access
 from mds.storage.io.readers import ByteFile, LocalFile, changed
 from mds.storage.io.remote import web
 from mds.storage.io.remote.connection import (

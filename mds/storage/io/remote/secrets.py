@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mds.core.callers import callers
+from mds.base.callers import callers
 from mds.storage.io.remote.urls import shown
 
 _SECRET_NAME = re.compile("key|secret|token|pass|pwd|auth|cred|sas|sig|conn|cookie", re.IGNORECASE)

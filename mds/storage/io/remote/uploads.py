@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol, Self
 
-from mds.core.errors import SourceChangedError
+from mds.base.errors import SourceChangedError
 from mds.storage.io import atomic
 from mds.storage.io.syscalls import Buffer
 

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
-from mds.core.errors import import_extra
+from mds.base.errors import import_extra
 
 R = TypeVar("R")
 

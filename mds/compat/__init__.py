@@ -1,0 +1,1 @@
+"""The orders of earlier releases, which only a stored state selects."""

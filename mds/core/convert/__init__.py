@@ -1,0 +1,1 @@
+"""Values of Python, pandas and Arrow as columns. Nothing here reads a file."""

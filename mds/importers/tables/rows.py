@@ -1,0 +1,78 @@
+"""Rows of dicts. One pass finds their types and spools them to a file; a second converts them."""
+
+import pickle
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from mds.base.errors import SchemaError
+from mds.core.convert.choices import Choices
+from mds.core.convert.values import ValueType
+from mds.importers.metering import CallMeter
+from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch, Batches, Columns, blaming
+
+
+class Rows(NamedTuple):
+    dicts: list[Any]
+    numbers: Sequence[int]
+    unit: str
+    """What the numbers count: rows or lines."""
+    file: str
+
+    def place(self, row: int) -> str:
+        return f"{self.unit} {self.numbers[row]}"
+
+
+def batches(
+    groups: Iterable[Rows], choices: Choices, scratch: str | None, name: str, meter: CallMeter
+) -> Batches:
+    """`scratch` is the folder for the temporary file.
+
+    Making `groups` is the first half of the meter's work, and converting them here is the rest.
+    """
+    found, lengths = ValueType((), choices), []
+    with tempfile.SpooledTemporaryFile(4 * BATCH_BYTES, dir=scratch) as spool:
+        for rows in groups:
+            found = blaming(
+                partial(found.observing, rows.dicts), len(rows.dicts), rows.place, rows.file
+            )
+            pickle.dump(rows, spool, pickle.HIGHEST_PROTOCOL)
+            lengths.append(len(rows.dicts))
+        if not lengths:
+            raise SchemaError(f"{name} has no rows, and so no columns", "check what made it")
+        spool.seek(0)
+        left = sum(lengths)
+        meter.total = meter.total or left
+        for length in lengths:
+            rows = pickle.load(spool)
+            yield Batch(length, partial(_read, found, rows), rows.place, rows.file)
+            meter.advance((meter.total - meter.done) * length // left)
+            left -= length
+
+
+def _read(found: ValueType, rows: Rows, chosen: range) -> Columns:
+    found.add(columns := Columns([], {}), rows.dicts[chosen.start : chosen.stop])
+    return columns
+
+
+def in_groups(dicts: Iterable[Any], meter: CallMeter) -> Iterator[Rows]:
+    """Each row is copied as it comes, since a generator may fill the same dict or array again."""
+    copies, size, first = list[Any](), 0, 0
+    for number, row in enumerate(dicts):
+        if not isinstance(row, Mapping):
+            raise SchemaError(f"table: row {number} is {row!r:.40}", "give a dict for each row")
+        try:
+            pickled = pickle.dumps(dict(row), pickle.HIGHEST_PROTOCOL)
+        except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+            raise SchemaError(
+                f"table: row {number} cannot be stored ({error})", "give plain values"
+            ) from None
+        copies.append(pickle.loads(pickled))
+        size += len(pickled)
+        if size >= BATCH_BYTES // 4 or len(copies) == BATCH_ROWS:
+            yield Rows(copies, range(first, number + 1), "row", "the table")
+            meter.advance(len(copies) // 2)
+            copies, size, first = [], 0, number + 1
+    if copies:
+        yield Rows(copies, range(first, first + len(copies)), "row", "the table")

@@ -1,0 +1,158 @@
+"""The options that decide how many steps a batch's rows have: `crop`, `pad` and `pad_multiple`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mds.base.errors import SchemaError, concerning
+from mds.core.dtypes import Array, Ints
+from mds.core.rows import Steps, ceil_divide
+from mds.core.schema import FieldSchema, Schema
+from mds.ops import row_lengths
+from mds.sources.base import Source, Table
+from mds.sources.memory import Memory, holding, read, read_padded
+from mds.sources.windows import Windows
+
+
+@dataclass(frozen=True)
+class Shapes:
+    crop: Mapping[str, int]
+    pad: Mapping[str, bool | int]
+    """For each ragged field: whether it is padded, or to which width."""
+    multiple: int
+
+    @classmethod
+    def of(cls, source: Source, crop: Mapping[str, int], pad: Any, multiple: int) -> "Shapes":
+        schema, own = source.schema, pad if isinstance(pad, Mapping) else {}
+        for field in fields_named(schema, crop, "crop"):
+            if not (field.depth or field.time_axis):
+                raise SchemaError(
+                    f"crop: field {field.name!r}, {field.column}, has no steps",
+                    "name a ragged field or one with a time_axis",
+                )
+        require_ragged(schema, own, "pad")
+        pads = {f.name: own.get(f.name, True) if pad is own else pad for f in schema.ragged_fields}
+        shapes = cls(crop, pads, multiple)
+        for name in filter(shapes.is_fixed, pads):
+            if (is_long := (lengths := shapes.lengths(source, name)) > pads[name]).any():
+                raise SchemaError(
+                    f"pad: row {is_long.argmax()} has {lengths[is_long][0]} steps in {name!r}, "
+                    f"more than {pads[name]}",
+                    "give a greater width, or crop it",
+                )
+        return shapes
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `batches` would give the same."""
+        pads = {(type(each), each) for each in self.pad.values()}
+        return not self.crop and (
+            pads <= {(bool, False)} or (pads, self.multiple) == ({(bool, True)}, 1)
+        )
+
+    def is_fixed(self, name: str) -> bool:
+        return not isinstance(self.pad[name], bool)
+
+    def lengths(self, source: Source, name: str) -> Ints:
+        """Of each row, once it is cropped."""
+        lengths = row_lengths.lengths(source, name)
+        return np.minimum(lengths, self.crop[name]) if name in self.crop else lengths
+
+    def widths(self, name: str, lengths: Any) -> Any:
+        """That of a batch whose longest row has each of these lengths."""
+        if not self.pad.get(name):
+            return lengths
+        if self.is_fixed(name):
+            return np.full_like(lengths, self.pad[name])
+        return self._rounded(lengths)
+
+    def _rounded(self, lengths: Any) -> Any:
+        return (
+            lengths if self.multiple == 1 else ceil_divide(lengths, self.multiple) * self.multiple
+        )
+
+    def cropped(self, source: Source, rows: Ints, fractions: Array) -> Source:
+        """These rows in memory. Each crop starts at its row's fraction of the possible starts."""
+        if not self.crop:
+            return read(source, rows)
+        fields = list(map(source.schema.__getitem__, self.crop))
+        cut = {key: field.name for field in fields if field.depth for key in field.step_keys}
+        table = source.take(rows, [key for key in source.schema.columns if key not in cut])
+        batch: Source = Memory(source.schema, len(rows), table)
+        lengths = {
+            f.name: source.lengths(rows, f.values_key)[0]
+            if f.depth
+            else row_lengths.steps(batch, f)
+            for f in fields
+        }
+        lengths = _longest_of_each_width(fields, lengths)
+        starts = {name: self._starts(name, lengths, fractions) for name in lengths}
+        for key, name in cut.items():
+            counts = np.minimum(lengths[name], self.crop[name])
+            table[key] = source.take_steps(Steps(rows, starts[name], counts), key)
+        for field in fields:
+            if field.time_axis and (spare := field.steps - self.crop[field.name]) > 0:
+                windows = Windows(
+                    batch, [field.name], self.crop[field.name], 1, np.full(len(rows), spare + 1)
+                )
+                batch = read(windows, np.arange(len(rows)) * (spare + 1) + starts[field.name])
+        return batch
+
+    def _starts(self, name: str, lengths: Mapping[str, Ints], fractions: Array) -> Ints:
+        """Fields of one length share a start, which must suit the longest of their crops."""
+        own = lengths[name]
+        longest = np.max([(each == own) * self.crop[other] for other, each in lengths.items()], 0)
+        starts: Ints = (fractions * (np.maximum(own - longest, 0) + 1)).astype(np.int64)
+        return starts
+
+    def padded(self, batch: Source, least: int) -> Memory:
+        """As users see it. No ragged axis is padded to less than `least`."""
+        schema, rows = batch.schema, range(batch.length)
+        fields, arrays = [], Table()
+        for field in (each for each in schema.ragged_fields if self.pad[each.name]):
+            values, mask = read_padded(batch, rows, field)
+            outer, *inner = (max(size, least) for size in values.shape[1 : 1 + field.depth])
+            sizes = [int(self.widths(field.name, outer)), *map(self._rounded, inner)]
+            values, mask = widened(values, sizes, field.fill()), widened(mask, sizes, np.array(0))
+            arrays |= {field.values_key: values, field.mask_key: mask}
+            fields.append(field.padded(values, mask))
+        arrays |= {
+            key: batch.take_decoded(rows, key) for key in schema.columns if key not in arrays
+        }
+        return holding(schema.with_fields(fields), batch.length, arrays)
+
+
+def _longest_of_each_width(fields: list[FieldSchema], lengths: dict[str, Ints]) -> dict[str, Ints]:
+    """So that fields of one width are cropped alike, even if a loss mask ends one of them early."""
+    widths = {f.name: lengths[f.name] if f.depth else f.steps for f in fields}
+    return {
+        name: np.max([(widths[other] == width) * lengths[other] for other in widths], axis=0)
+        for name, width in widths.items()
+    }
+
+
+def widened(array: Array, sizes: list[int], fill: Array) -> Array:
+    """With the axes after the first padded to these sizes."""
+    shape = (len(array), *sizes, *array.shape[1 + len(sizes) :])
+    if shape == array.shape:
+        return array
+    wide = np.full(shape, fill, array.dtype)
+    wide[tuple(map(slice, array.shape))] = array
+    return wide
+
+
+def fields_named(schema: Schema, names: Any, option: str) -> tuple[FieldSchema, ...]:
+    with concerning(option):
+        return schema.only(names).fields
+
+
+def require_ragged(schema: Schema, names: Any, option: str) -> None:
+    for field in fields_named(schema, names, option):
+        if not field.depth:
+            raise SchemaError(
+                f"{option}: field {field.name!r}, {field.column}, has the same shape in every "
+                "batch",
+                "name a ragged field",
+            )

@@ -1,0 +1,240 @@
+"""What a `column` argument names: a field, else a metadata key, or an array in their place."""
+
+import datetime
+from collections.abc import Hashable, Iterator, Mapping, Set, Sized
+from contextlib import suppress
+from dataclasses import is_dataclass
+from numbers import Number
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from mds.base.errors import ArgumentError, SchemaError, concerning
+from mds.base.progress import Meter
+from mds.core import ragged
+from mds.core.dtypes import Array, is_string, to_array
+from mds.core.field import Field
+from mds.core.masks import blanks, names_a_class, valid_items
+from mds.core.rows import Rows
+from mds.core.schema import FieldSchema, Schema
+from mds.ops.building import with_fields
+from mds.sources.accessors import Metadata, metadata_items
+from mds.sources.base import Source
+from mds.sources.copying import materialize_rows
+from mds.sources.memory import no_rows
+from mds.sources.side_by_side import under
+from mds.sources.streaming import portions
+
+
+class RowValues(NamedTuple):
+    """A value for each row, as one field of a source."""
+
+    source: Source
+    field: FieldSchema
+    names: Array | None = None
+    """What its codes stand for."""
+
+    @property
+    def is_single(self) -> bool:
+        """Whether each row is one value."""
+        return not self.field.depth and set(self.field.shape) <= {1}
+
+    def portions(self) -> Iterator[Rows]:
+        return portions(self.source, [self.field.values_key])
+
+    def stored(self, rows: Rows) -> Any:
+        key = self.field.values_key
+        return self.source.take(rows, [key])[key]
+
+    def preloaded(self, meter: Meter) -> "RowValues":
+        """To read all of in one call. To report its rows, it is read here."""
+        if not meter.progress:
+            return self
+        alone = under(self.source, Schema((self.field,)))
+        return self._replace(source=materialize_rows(alone, meter))
+
+    def all_stored(self, meter: Meter) -> Any:
+        return self.preloaded(meter).stored(range(self.source.length))
+
+    def has_value(self, rows: Rows) -> Array:
+        field, present = self.field, np.ones(len(rows), np.bool_)
+        if field.mask and not field.mask.depth and set(field.mask.shape) <= {1}:
+            present &= self.source.take_decoded(rows, field.mask_key).reshape(-1) != 0
+        if field.classes is not None and self.is_single:
+            present &= names_a_class(self.stored(rows).reshape(-1), field.classes)
+        return present
+
+    def read(self, rows: Rows) -> tuple[Any, Array | None]:
+        """The values, with names for codes; and which items are valid, unless all are."""
+        field, values = self.field, self.source.take_decoded(rows, self.field.values_key)
+        mask = field.mask and self.source.take_decoded(rows, field.mask_key)
+        valid, (levels, items) = valid_items(field, values, mask), ragged.unnest(values)
+        if self.names is not None:
+            valid = (items >= 0) & (items < len(self.names)) & (True if valid is None else valid)
+            items = _at(self.names, np.where(valid, items.astype(np.int64), -1))
+        is_whole = valid is None or valid.all()
+        return ragged.nest(levels, items), None if is_whole else np.broadcast_to(valid, items.shape)  # type: ignore[arg-type]
+
+
+def _at(array: Array, positions: Array) -> Array:
+    """-1 gives a blank, so that no other row's value lies under the mask."""
+    return np.concatenate([array, blanks((1, *array.shape[1:]), array.dtype)]).take(positions, 0)
+
+
+def chosen_fields(schema: Schema, names: list[str]) -> tuple[FieldSchema, ...]:
+    """Those of a `fields` argument that must name at least one."""
+    with concerning("fields"):
+        if not names:
+            raise SchemaError("the list is empty", f"choose among {list(schema)}")
+        return schema.only(names).fields
+
+
+def passes(source: Source, column: Any) -> int:
+    """How often a job on this column goes through the rows: a metadata key is gathered first."""
+    return 1 + (isinstance(column, str) and column not in source.schema)
+
+
+def column_names(source: Source, meter: Meter) -> set[str]:
+    """The fields, and every key in any row's metadata."""
+    items = metadata_items(source, meter) if source.schema.has_metadata else ()
+    return {*source.schema, *(key for item in items if isinstance(item, dict) for key in item)}
+
+
+def row_values(source: Source, column: Any, meter: Meter | None = None) -> RowValues:
+    if not isinstance(column, str):
+        found = of_array(column)
+        if found.source.length != source.length:
+            raise SchemaError(
+                f"found {found.source.length} values for {source.length} examples",
+                "give one for each, or the name of a single column, not in a list",
+            )
+        return found
+    if column in source.schema:
+        return _of_field(source, column)
+    return _of_metadata(source, column, meter or Meter())
+
+
+def as_array(values: RowValues) -> Any:
+    array, valid = values.read(rows := range(values.source.length))
+    if not values.field.depth:
+        if valid is None:
+            return array
+        from mds.ops.nullable import nullable  # `numpy.ma` is slow to import.
+
+        return nullable(np.ma.masked_array(array, ~valid))
+    if valid is not None or not values.has_value(rows).all():
+        raise SchemaError(
+            f"field {values.field.name!r} is ragged and has gaps, which a Ragged cannot show",
+            "take the column of padded()",
+        )
+    return array
+
+
+def _of_field(source: Source, name: str) -> RowValues:
+    field = source.schema[name]
+    if field.classes is None:
+        return RowValues(source, field)
+    names = _of_one_type(list(field.classes))
+    return RowValues(source, field, _objects(field.classes) if names is None else names)
+
+
+def _of_metadata(source: Source, key: str, meter: Meter) -> RowValues:
+    values, is_known = [], source.schema.has_metadata and not source.length
+    for item in metadata_items(source, meter) if source.schema.has_metadata else ():
+        has_key = isinstance(item, dict) and key in item
+        values.append(item[key] if has_key else None)
+        is_known = is_known or has_key
+    if not is_known:
+        first = Metadata(source)[0] if source.schema.has_metadata else None
+        keys = f" or the metadata's {list(first)!r:.200}" if isinstance(first, dict) else ""
+        raise SchemaError(
+            f"{key!r:.80} is neither a field nor a key in any row's metadata",
+            f"choose among the fields {list(source.schema)!r:.400}{keys}",
+        )
+    return _of_list(values)
+
+
+def of_array(array: Any) -> RowValues:
+    if not (isinstance(array, Field) or _is_array(array)):
+        raise ArgumentError(
+            f"expected a field's name, a metadata key or an array, found {array!r:.40}"
+        )
+    if isinstance(array, list | tuple) or (isinstance(array, np.ndarray) and array.dtype == object):
+        return _of_list(list(array) if isinstance(array, list | tuple) else array.tolist())
+    if isinstance(array, np.ndarray) and hasattr(array, "filled"):
+        valid = ~np.ma.getmaskarray(array)
+        rows = valid.any(axis=tuple(range(1, valid.ndim)))
+        array = Field(np.ma.getdata(array), mask=rows if (rows == valid.T).all() else valid)
+    return _as_field(array)
+
+
+def _is_array(value: Any) -> bool:
+    has_rows = isinstance(value, Sized) and getattr(value, "ndim", 1) != 0
+    return has_rows and not isinstance(value, Mapping | Set | bytes)
+
+
+def _as_field(array: Any) -> RowValues:
+    return _of_field(with_fields(no_rows(Schema()), {"values": array}), "values")
+
+
+def _of_list(values: list[Any]) -> RowValues:
+    present = np.array([value is not None for value in values], np.bool_)
+    given = [value for value in values if value is not None]
+    if (array := _of_one_type(given)) is not None:
+        if len(given) == len(values):
+            return _as_field(array)
+        filled = _at(array, np.where(present, present.cumsum() - 1, -1))
+        return _as_field(Field(filled, mask=present))
+    firsts: dict[Hashable, tuple[int, Any]] = {}
+    with concerning("a value"):
+        codes = [
+            firsts.setdefault(hashable(v), (len(firsts), v))[0] if v is not None else 0
+            for v in values
+        ]
+    names = _objects([value for _, value in firsts.values()])
+    return _as_field(Field(codes, mask=present))._replace(names=names)
+
+
+def _of_one_type(values: list[Any]) -> Array | None:
+    """As an array, if they are single values that one dtype holds exactly."""
+    types = set(map(type, values))
+    if any(issubclass(each, list | tuple | dict) for each in types):
+        return None
+    if any(issubclass(each, datetime.date | datetime.timedelta) for each in types):
+        values = list(map(_numpy_time, values))
+    elif len(types) > 1:  # Unlike Python's, NumPy's integers pass for equal to floats near them.
+        values = [each.item() if _is_numpy_integer(each) else each for each in values]
+    with suppress(SchemaError):
+        has_strings = any(issubclass(each, str | bytes) for each in types)
+        array = to_array(_objects(values) if has_strings else values)
+        return array if has_strings or not is_string(array.dtype) else None
+    return None
+
+
+def _is_numpy_integer(value: Any) -> bool:
+    return isinstance(value, np.generic) and value.dtype.kind in "iu"
+
+
+def _numpy_time(value: Any) -> Any:
+    if hasattr(value, "to_numpy"):  # Of pandas, which has nanoseconds.
+        return value.to_numpy()
+    if isinstance(value, datetime.timedelta):
+        return np.timedelta64(value)
+    return np.datetime64(value) if isinstance(value, datetime.date) else value
+
+
+def _objects(values: Any) -> Array:
+    return np.fromiter(values, object, len(values))
+
+
+def hashable(value: Any) -> Hashable:
+    """Equal for equal plain values, whether a list or a row of an array holds them."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return tuple(map(hashable, value))
+    if isinstance(value, dict):
+        return frozenset((key, hashable(item)) for key, item in value.items())
+    if not isinstance(value, str | bytes | Number | None) and not is_dataclass(value):
+        raise SchemaError(f"a {type(value).__name__} cannot be compared", "give plain values")
+    return cast(Hashable, value)

@@ -1,0 +1,135 @@
+"""Looking up rows by their keys."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from mds.base.errors import MissingKeyError, SchemaError, concerning
+from mds.base.progress import Meter
+from mds.core import ragged
+from mds.core.dtypes import Array, Ints, without_bfloat16
+from mds.ops.columns import RowValues, hashable, of_array, row_values
+from mds.sources.base import Source
+
+_ATTOSECONDS = {unit: 1000**n for n, unit in enumerate(["as", "fs", "ps", "ns", "us", "ms", "s"])}
+_ATTOSECONDS |= {
+    unit: seconds * 10**18
+    for unit, seconds in [("m", 60), ("h", 3600), ("D", 86_400), ("W", 604_800)]
+}
+
+
+def keys_of(column: RowValues, meter: Meter | None = None) -> Iterator[Hashable]:
+    """Each row's value as Python's, which compares numbers and text exactly. None for no value."""
+    portions = (meter or Meter()).counting(column.portions())
+    return chain.from_iterable(_keys(column, rows) for rows in portions)
+
+
+def _keys(column: RowValues, rows: Any) -> list[Hashable]:
+    values, valid = column.read(rows)
+    levels, items = ragged.unnest(values)
+    items = _as_python(items)
+    if valid is not None:
+        items[~valid] = None
+    if column.is_single and column.names is None:
+        return list(items.reshape(-1).tolist())
+    each = items.reshape(-1) if column.is_single else ragged.nest(levels, items)
+    return [
+        _as_key(row) if has_value else None
+        for row, has_value in zip(each, column.has_value(rows), strict=True)
+    ]
+
+
+def _as_key(row: Any) -> Hashable:
+    return tuple(map(_as_key, row)) if isinstance(row, ragged.Ragged) else hashable(row)
+
+
+def _as_python(items: Array) -> Array:
+    """NaN and NaT match nothing. A time is its kind and a count in the finest unit of all."""
+    if items.dtype.kind not in "Mm":
+        items = without_bfloat16(items)
+        objects = items.astype(object)
+        if items.dtype.kind in "fc":
+            objects[np.isnan(items)] = None
+        return objects
+    if items.dtype.kind == "M" and np.datetime_data(items.dtype)[0] in ("Y", "M"):
+        items = items.astype("M8[D]")
+    unit, multiple = np.datetime_data(items.dtype)
+    scale, kind = (
+        (_ATTOSECONDS[unit], items.dtype.kind)
+        if unit in _ATTOSECONDS
+        else (12 if unit == "Y" else 1, "months")
+    )
+    ticks = items.astype(np.int64).astype(object) * (scale * multiple)
+    objects = np.frompyfunc(partial(_Time, kind), 1, 1)(ticks)
+    return np.where(np.isnat(items), np.array(None), objects)
+
+
+@dataclass(frozen=True, slots=True)
+class _Time:
+    kind: str
+    count: int
+
+
+def find(source: Source, column: Any, keys: Any, meter: Meter) -> Any:
+    is_one = (
+        isinstance(keys, str | bytes)
+        or getattr(keys, "ndim", None) == 0
+        or not hasattr(keys, "__iter__")
+    )
+    with concerning("keys"):
+        given = [keys] if is_one else keys if hasattr(keys, "shape") else list(keys)
+        wanted = of_array(given)
+        wanted_keys = list(keys_of(wanted))
+    with concerning("column"):
+        values = row_values(source, column, meter)
+    with concerning(f"column {column!r}" if isinstance(column, str) else "column"):
+        rows = rows_by_key(values, meter, set(wanted_keys))
+        found = np.array([rows.get(key, -1) for key in wanted_keys], np.int64)
+        if (found < 0).any():
+            raise missing_keys(wanted, found, "check it against ds.column()")
+    return int(found[0]) if is_one else found
+
+
+def rows_by_key(
+    column: RowValues, meter: Meter, wanted: set[Hashable] | None = None
+) -> dict[Hashable, int]:
+    """For all keys or the wanted ones, none of which may be repeated."""
+    rows: dict[Hashable, int] = {}
+    for row, key in enumerate(keys_of(column, meter)):
+        if (
+            key is not None
+            and (wanted is None or key in wanted)
+            and rows.setdefault(key, row) != row
+        ):
+            raise SchemaError(
+                f"rows {rows[key]} and {row} both have the key {shown_key(column, row)}",
+                "keep the first of each with unique()",
+            )
+    return rows
+
+
+def missing_keys(keys: RowValues, found: Ints, remedy: str) -> MissingKeyError:
+    first, count = int(found.argmin()), int((found < 0).sum())
+    more = f", nor {count - 1:,} more" if count > 1 else ""
+    return MissingKeyError(f"no row has the key {shown_key(keys, first)}{more}", remedy)
+
+
+def shown_key(column: RowValues, row: int) -> str:
+    if not column.has_value(rows := range(row, row + 1))[0]:
+        return f"of row {row}, which has no value"
+    value = column.read(rows)[0][0]
+    if isinstance(value, np.generic | np.ndarray):
+        value = str(value) if value.dtype.kind in "Mm" else value.tolist()
+    return f"{value!r:.80}"
+
+
+def families(keys: Any) -> set[str]:
+    """Keys of different families never match."""
+    types = set(map(type, keys)) - {type(None)}
+    words = {str: "text", _Time: "times", tuple: "lists", frozenset: "dicts"}
+    return {"numbers" if issubclass(each, Number) else words.get(each, "bytes") for each in types}

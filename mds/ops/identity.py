@@ -1,0 +1,150 @@
+"""Telling whether a source has the rows that it had before, without reading them all."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import groupby
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from mds.base.cached import cached
+from mds.base.errors import CorruptFileError
+from mds.core.dtypes import Ints, as_bytes
+from mds.core.rows import as_array, in_steps, offsets_of
+from mds.core.schema import Schema
+from mds.sampling.row_records import RowCheck, RowRecord
+from mds.sources.base import ROWS_AT_ONCE, Source
+from mds.sources.compare import fingerprint
+from mds.sources.memory import Memory
+from mds.sources.selection import Selection
+from mds.sources.side_by_side import under
+from mds.sources.streaming import total_bytes
+from mds.storage.read.deferred import Deferred
+from mds.storage.read.stored import Stored
+
+# The sample has a run of rows at the start of each file, and at this many evenly spaced places.
+_EVEN_PLACES, _RUN_ROWS, _RUN_BYTES = 9, 8, 64 << 10
+# Larger arrays may be maps of a disk, so they are sampled as files are.
+_MOST_HASHED_BYTES = 4 << 30
+
+
+def identity(source: Source, digest_of: Callable[[Memory], str]) -> str:
+    """A digest of how the source is made, from which saves and arrays. It reads no stored rows."""
+
+    class Identifier(pickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, Stored | Deferred):
+                return str, (value.digest,)
+            return (str, (digest_of(value),)) if isinstance(value, Memory) else NotImplemented
+
+    digest = xxhash.xxh3_128()
+    pickler = Identifier(SimpleNamespace(write=digest.update), protocol=4)
+    pickler.fast = True  # Or the result would depend on which equal objects are the same one.
+    pickler.dump(source)
+    return digest.hexdigest()
+
+
+class SourceRows(RowCheck):
+    """Digests decide where they can. Between different files, a fixed sample of rows does."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._base, self._rows = source.as_selection()
+        self._record: RowRecord | None = None
+
+    def record(self) -> RowRecord:
+        if self._record is None:
+            starts, run, sample = _sampled_places(self._source), 1, None
+            with suppress(CorruptFileError, OSError):  # A state must be saved in spite of them.
+                run = _run_rows(self._source, starts)
+                sample = self._sample(starts, run, self._source.length)
+            gaps = [(gap, len(list(same))) for gap, same in groupby(np.diff(starts).tolist())]
+            self._record = RowRecord(self._source.length, *self._digests, gaps, run, sample)
+        return self._record
+
+    def starts_with(self, saved: RowRecord) -> bool:
+        if saved.length > self._source.length:
+            return False
+        base, order, is_content = self._digests
+        if saved.length == self._source.length and base and saved.base:
+            if (saved.base, saved.order) == (base, order):
+                self._record = self._record or (saved if saved.sample else None)
+                return True
+            if saved.base == base or (is_content and saved.is_content):
+                return False
+        starts = offsets_of([gap for gap, times in saved.gaps for _ in range(times)])
+        return saved.sample == self._sample(starts, saved.run, saved.length)
+
+    def view(self) -> str | None:
+        digests = "".join(map(digest_of_integers, _row_numbers(self._source)))
+        return xxhash.xxh3_64_hexdigest(digests.encode()) if digests else None
+
+    @cached
+    def _digests(self) -> tuple[str | None, str, bool]:
+        in_memory = [leaf for leaf in self._base.leaves() if isinstance(leaf, Memory)]
+        is_large = sum(map(total_bytes, in_memory)) > _MOST_HASHED_BYTES
+        base = None if is_large else identity(self._base, _digest_of_fields)
+        is_whole = isinstance(self._rows, range) and len(self._rows) == self._base.length
+        order = xxhash.xxh3_64()
+        for some in () if is_whole else in_steps(self._rows, ROWS_AT_ONCE):
+            order.update(as_bytes(as_array(some).astype("<i8", copy=False)).data)
+        return base, order.hexdigest(), is_whole and isinstance(self._base, Memory)
+
+    def _sample(self, starts: Ints, run: int, length: int) -> str:
+        rows = np.unique(starts.clip(max=max(0, length - run))[:, None] + np.arange(run))
+        schema = Schema(self._source.schema.fields, self._source.schema.has_metadata)
+        return fingerprint(Selection(under(self._source, schema), rows[rows < length]))
+
+
+def digest_of_integers(values: Ints) -> str:
+    return xxhash.xxh3_64_hexdigest(as_bytes(values.astype("<i8", copy=False)).data)
+
+
+def _row_numbers(source: Source) -> Iterator[Ints]:
+    """Those that the lazy views in a source hold."""
+    if not isinstance(rows := source.as_selection()[1], range):
+        yield rows
+    for child in source.children():
+        yield from _row_numbers(child)
+
+
+def _digest_of_fields(source: Memory) -> str:
+    """Without the metadata, which is slow to bring into one form."""
+    return fingerprint(under(source, Schema(source.schema.fields)))
+
+
+def _sampled_places(source: Source) -> Ints:
+    even = np.arange(_EVEN_PLACES) * max(0, source.length - 1) // (_EVEN_PLACES - 1)
+    return np.union1d(even, _file_starts(source))
+
+
+def _run_rows(source: Source, starts: Ints) -> int:
+    size = total_bytes(Selection(source, starts[:1])) if source.length else 1
+    return max(1, min(_RUN_ROWS, _RUN_BYTES // max(1, size)))
+
+
+def _file_starts(source: Source) -> Ints:
+    """The first row that the source takes from each of its files, in rising order."""
+    base, rows = source.as_selection()
+    if base is not source:
+        starts = _file_starts(base)
+        if isinstance(rows, range):
+            return np.union1d(
+                [0], starts[(starts > rows.start) & (starts < rows.stop)] - rows.start
+            )
+        if len(starts) == 1:
+            return starts
+        firsts = np.zeros(len(starts), np.int64)
+        firsts[starts.searchsorted(rows[::-1], "right") - 1] = np.arange(len(rows))[::-1]
+        return np.union1d([0], firsts)
+    if len(segments := source.segments()) > 1:
+        offsets = offsets_of([each.length for each in segments])
+        found = [
+            offset + _file_starts(each) for offset, each in zip(offsets, segments, strict=False)
+        ]
+    else:
+        found = [_file_starts(each) for each in source.children() if each.length == source.length]
+    return np.unique(np.concatenate([np.zeros(1, np.int64), *found]))

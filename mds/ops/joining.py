@@ -1,0 +1,153 @@
+"""Two sets side by side, and a set under other names."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from mds.base.errors import SchemaError, concerning
+from mds.base.progress import Meter, Progress
+from mds.core import messagepack
+from mds.core.dtypes import Ints
+from mds.core.merge.attrs import DropAttrs, UnitedAttrs
+from mds.core.schema import METADATA, Key, Schema
+from mds.ops import finding
+from mds.ops.columns import column_names, passes, row_values
+from mds.sources import compare
+from mds.sources.base import Source
+from mds.sources.blanks import with_blank_row
+from mds.sources.selection import Selection
+from mds.sources.side_by_side import SideBySide, origins_in, under
+
+Missing: TypeAlias = Literal["error", "mask", "drop"]
+
+_RENAME = "rename it in one, or remove it with replace"
+
+
+def renamed(source: Source, names: Mapping[str, str]) -> Source:
+    with concerning("names"):
+        source.schema.require(names)
+        new = {old: messagepack.checked_text(names.get(old, old)) for old in source.schema}
+    owners: dict[str, str] = {}
+    for old, name in new.items():
+        if owners.setdefault(name, old) != old:
+            raise SchemaError(
+                f"names: {owners[name]!r} and {old!r} would both be {name!r}",
+                "rename the other too, or remove it with replace",
+            )
+    schema = replace(
+        source.schema, fields=tuple(replace(f, name=new[f.name]) for f in source.schema.fields)
+    )
+    origins = {
+        key if key == METADATA else Key(key.kind, new[key.field]): (source, key)
+        for key in source.schema.columns
+    }
+    return SideBySide(schema, source.length, origins)
+
+
+def joined(
+    ours: Source,
+    other: Source,
+    on: Any,
+    missing: Missing,
+    drop_attrs: DropAttrs,
+    progress: Progress | None,
+) -> Source:
+    inputs = {ours.schema.encoded_attrs: "this set", other.schema.encoded_attrs: "other"}
+    attrs = UnitedAttrs(drop_attrs).united_with(inputs).encoded()
+    own_key, other_key = _keys_for_each(ours, other, on)
+    if on is None:
+        left_out = _require_aligned(ours, other, progress)
+    else:
+        # As a field, the other's key would hide one in our metadata, and have gaps where that
+        # has none.
+        left_out = {other_key} if isinstance(other_key, str) else set()
+    added = tuple(field for field in other.schema.fields if field.name not in left_out)
+    for field in added:
+        if field.name in ours.schema:
+            raise SchemaError(f"both sets have a field {field.name!r}", _RENAME)
+    theirs = under(other, Schema(added))
+    if on is not None:
+        total = ours.length * passes(ours, own_key) + other.length * passes(other, other_key)
+        with Meter(progress, total) as meter:
+            rows = _matching_rows(ours, own_key, other, other_key, missing, meter)
+        if missing == "drop":
+            ours, rows = Selection(ours, np.flatnonzero(rows >= 0)), rows[rows >= 0]
+        if missing == "mask":
+            theirs, rows = with_blank_row(theirs), np.where(rows < 0, theirs.length, rows)
+        is_in_order = np.array_equal(rows, np.arange(len(rows)))
+        theirs = Selection(theirs, range(len(rows)) if is_in_order else rows)
+    fields = sorted([*ours.schema.fields, *theirs.schema.fields], key=lambda field: field.role)
+    schema = Schema(tuple(fields), ours.schema.has_metadata, attrs)
+    return SideBySide(schema, ours.length, origins_in(ours) | origins_in(theirs))
+
+
+def _keys_for_each(ours: Source, other: Source, on: Any) -> tuple[Any, Any]:
+    if not (isinstance(on, tuple) and len(on) == 2):
+        return on, on
+    are_two_names = all(isinstance(key, str) for key in on) and on[0] != on[1]
+    if are_two_names and all(column_names(side, Meter()) >= set(on) for side in (ours, other)):
+        raise SchemaError(
+            f"on={on!r} may mean one key for each set or a key of two columns, as both have both",
+            f"give the keys themselves, as in on=(ds.column({on[0]!r}), other.column({on[1]!r})), "
+            "and rename any field that both have",
+        )
+    return on
+
+
+def _require_aligned(ours: Source, other: Source, progress: Progress | None) -> set[str]:
+    """Refuse to pair rows by position if a shared column disagrees. Return the shared fields."""
+    if ours.length != other.length:
+        raise SchemaError(
+            f"this set has {ours.length} examples, but other has {other.length}",
+            "to match rows by a key, name its column with on=",
+        )
+    with Meter(
+        progress, sum(side.length * side.schema.has_metadata for side in (ours, other))
+    ) as meter:
+        shared = column_names(ours, meter) & column_names(other, meter)
+    for name in sorted(shared):
+        if difference := _difference(ours, other, name):
+            raise SchemaError(
+                f"both sets have a column {name!r}, and it differs ({difference})",
+                f"to match rows by it, pass on={name!r}; or {_RENAME}",
+            )
+    return shared & set(ours.schema)
+
+
+def _difference(ours: Source, other: Source, name: str) -> str | None:
+    own, theirs = row_values(ours, name), row_values(other, name)
+    are_fields = name in ours.schema and name in other.schema
+    if are_fields:
+        alone = (under(side, Schema((side.schema[name],))) for side in (ours, other))
+        found = next(iter(compare.differences(*alone, metadata=False, most=1)), None)
+        if not (found and own.is_single and theirs.is_single):  # Equal keys may differ in type.
+            return found
+    for row, (a, b) in enumerate(zip(finding.keys_of(own), finding.keys_of(theirs), strict=True)):
+        # Of two fields only ours is kept, so there even a gap counts.
+        if a != b and (are_fields or None not in (a, b)):
+            return f"row {row}: {finding.shown_key(own, row)} != {finding.shown_key(theirs, row)}"
+    return None
+
+
+def _matching_rows(
+    ours: Source, own_key: Any, other: Source, other_key: Any, missing: Missing, meter: Meter
+) -> Ints:
+    """For each of our rows, the other's with its key, or -1."""
+    with concerning("on"):
+        keys = row_values(ours, own_key, meter)
+    with concerning(
+        f"on={other_key!r}, in other" if isinstance(other_key, str) else "on, in other"
+    ):
+        by_key = finding.rows_by_key(row_values(other, other_key, meter), meter)
+        rows = np.fromiter((by_key.get(key, -1) for key in finding.keys_of(keys, meter)), np.int64)
+        if (rows < 0).all():
+            own, theirs = finding.families(finding.keys_of(keys)), finding.families(by_key)
+            if own and theirs and not own & theirs:
+                raise SchemaError(
+                    f"the keys are {min(theirs)}, but in this set {min(own)}", "convert one of them"
+                )
+        if missing == "error" and (rows < 0).any():
+            raise finding.missing_keys(keys, rows, 'pass missing="mask" or missing="drop"')
+    return rows

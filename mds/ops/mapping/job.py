@@ -1,0 +1,163 @@
+"""One call of `map`: its batches, where they run, and where their results go."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from mds.base.errors import ArgumentError, concerning
+from mds.base.progress import Meter, Progress
+from mds.core.dtypes import DType, refuse_integers_beside_floats
+from mds.core.rows import pick
+from mds.core.schema import Schema
+from mds.dataset.options import Resume
+from mds.distributed.executors import ExecutorChoice
+from mds.distributed.workers import Shipped, results_in_order
+from mds.ops.filtering import naming_rows
+from mds.ops.mapping.checkpoint import Checkpoint
+from mds.ops.mapping.results import Forms, united
+from mds.ops.mapping.task import Outcome, run_batches
+from mds.sources.base import Access, Source
+from mds.sources.copying import materialize
+from mds.sources.memory import Memory, no_rows, read
+from mds.sources.merging import merged
+from mds.sources.selection import excerpt
+from mds.sources.streaming import total_bytes
+from mds.storage.layout.limits import Limits, check_gathered
+from mds.storage.open import Finder
+from mds.storage.read.context import ReadContext
+from mds.storage.save import Destination, check_replaceable
+
+# Quick batches go to a worker several at a time, since each trip costs a millisecond or two. A kill
+# loses the tasks under way, so a task is also a small share of what is done.
+_TASK_SECONDS, _TASKS_DONE = 0.2, 8
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    fn: Callable[[Any], Any]
+    to_set: Callable[[Memory], Any]
+    batch_size: int
+    workers: int
+    executor: ExecutorChoice
+    progress: Progress | None
+    _numpy_rows: dict[str, set[DType]] = field(default_factory=dict, init=False)
+    """The dtypes that each field's rows have had so far."""
+
+    def __post_init__(self) -> None:
+        if self.workers and self.executor is not None:
+            raise ArgumentError("workers and executor both say where fn runs", "give one")
+
+    @property
+    def _is_local(self) -> bool:
+        return not self.workers and self.executor is None
+
+    def in_memory(self, limits: Limits, resume: Resume) -> Memory:
+        if resume:
+            raise ArgumentError("resume=True goes on with a file", "pass out= too")
+        forms, parts, size = Forms(), [], 0
+
+        def keep(part: Source, batches: int) -> None:
+            nonlocal size
+            check_gathered(limits, size := size + total_bytes(part))
+            forms.admit(part)
+            parts.append(part)
+
+        self._run_rest(0, keep)
+        return materialize(united(parts))
+
+    def to_file(self, destination: Destination, limits: Limits, resume: Resume) -> Source:
+        check_replaceable(self.source, destination.location)
+        _try_out(destination)
+        with Checkpoint(destination, self.source, self.batch_size, bool(resume)) as checkpoint:
+            if resume != "force":
+                checkpoint.check_results(self._results_of)
+            self._run_rest(checkpoint.batches, checkpoint.add)
+            checkpoint.finish(destination)
+        return merged(Finder(ReadContext(limits)).open(destination.location))
+
+    def _results_of(self, batches: range) -> list[Source]:
+        size, parts = self.batch_size, list[Source]()
+        rows = range(self.source.length)[batches.start * size : batches.stop * size]
+        self._run(rows, lambda part, _: parts.append(part), Meter())
+        return parts
+
+    def _run_rest(self, skipped: int, keep: Callable[[Source, int], None]) -> None:
+        rows = range(self.source.length)[skipped * self.batch_size :]
+        meter = Meter(self.progress, self.source.length)
+        meter.advance(self.source.length - len(rows))
+        self._run(rows, keep, meter)
+
+    def _run(self, rows: range, keep: Callable[[Source, int], None], meter: Meter) -> None:
+        """Hand each result to `keep`, in order, with how many input batches it covers."""
+        size = self.batch_size
+        pace = _Pace(rows, size, is_fixed=self._is_local)
+        with closing(self._outcomes(pace)) as outcomes:
+            while rows:
+                with naming_rows("map", rows[:size]):
+                    results, seconds, failure = next(outcomes)
+                for part, batches, numpy_rows in results:
+                    with naming_rows("map", rows[:size]):
+                        self._admit(numpy_rows)
+                        keep(part, batches)
+                    meter.advance(len(rows[: batches * size]))
+                    rows = rows[batches * size :]
+                if failure:
+                    with naming_rows("map", rows[:size]):
+                        failure.raise_here()
+                pace.note(sum(each.batches for each in results), seconds)
+
+    def _admit(self, numpy_rows: Iterable[tuple[str, DType]]) -> None:
+        for name, dtype in numpy_rows:
+            (seen := self._numpy_rows.setdefault(name, set())).add(dtype)
+            with concerning(f"what fn returned as {name!r}"):
+                refuse_integers_beside_floats(seen)
+
+    def _outcomes(self, spans: Iterable[range]) -> Generator[Outcome, None, None]:
+        base, base_rows = self.source.as_selection()
+        fn, whole = Shipped((self.fn, self.to_set), "fn"), Shipped(base, "the set")
+        # A worker that is sent all of a lazy set opens its files once, not for each task.
+        is_lazy = all(leaf.table is None for leaf in base.leaves())
+        sends_all = self._is_local or (is_lazy and (self.workers or whole.is_small()))
+
+        def task(rows: range) -> Callable[[], Outcome]:
+            if sends_all:
+                return partial(run_batches, fn, whole, pick(base_rows, rows), self.batch_size)
+            # An excerpt of windows or packed rows would hold the whole of each series that it cuts.
+            own = (read if self.source.access == Access.MEMORY else excerpt)(self.source, rows)
+            return partial(run_batches, fn, own, range(len(rows)), self.batch_size)
+
+        shipped = [fn, whole] if sends_all else [fn]
+        return results_in_order(map(task, spans), self.workers, self.executor, shipped)
+
+
+class _TrialOverError(Exception):
+    pass
+
+
+def _try_out(destination: Destination) -> None:
+    """Begin a save and drop it, so that an `out` that is in the way is refused before the work."""
+    if destination.location.local_path:  # An object store would keep a trace of it.
+        with suppress(_TrialOverError), destination.staged(no_rows(Schema())):
+            raise _TrialOverError
+
+
+class _Pace:
+    """The rows of each task."""
+
+    def __init__(self, rows: range, batch_size: int, is_fixed: bool) -> None:
+        self._rows, self._batch_size, self._is_fixed = rows, batch_size, is_fixed
+        self._done, self._batches = 0, 1
+
+    def note(self, batches: int, seconds: float) -> None:
+        self._done += batches
+        fitting = int(_TASK_SECONDS * batches / max(seconds, 1e-6))
+        self._batches = 1 if self._is_fixed else max(1, min(fitting, self._done // _TASKS_DONE))
+
+    def __iter__(self) -> Iterator[range]:
+        rest = self._rows
+        while rows := rest[: self._batches * self._batch_size]:
+            rest = rest[len(rows) :]
+            yield rows

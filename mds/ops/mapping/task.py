@@ -1,0 +1,49 @@
+"""What a worker of `map` does with some batches."""
+
+import time
+from itertools import groupby
+from typing import NamedTuple
+
+from mds.base.errors import concerning
+from mds.core.dtypes import DType
+from mds.core.rows import Rows, in_steps
+from mds.distributed.workers import Failure, Shipped
+from mds.ops.mapping.results import numpy_rows, to_source
+from mds.sources.base import Source, to_copy
+from mds.sources.concat import Concat
+from mds.sources.copying import materialize
+from mds.sources.memory import read_batch
+
+
+class Result(NamedTuple):
+    part: Source
+    batches: int
+    """How many it is the result of."""
+    numpy_rows: set[tuple[str, DType]]
+
+
+class Outcome(NamedTuple):
+    results: list[Result]
+    seconds: float
+    failure: Failure | None
+    """That of the batch after the results."""
+
+
+def run_batches(fn: Shipped, source: Source | Shipped, rows: Rows, batch_size: int) -> Outcome:
+    singles, failure, start = [], None, time.perf_counter()
+    try:
+        function, to_set = fn.value
+        own: Source = source.value if isinstance(source, Shipped) else source
+        for some in in_steps(rows, batch_size):
+            result = function(to_set(read_batch(own, to_copy(own, some), pad=False)))
+            with concerning("what fn returned"):
+                part = to_source(result)
+            singles.append(Result(part, 1, set(numpy_rows(result, part))))
+    except Exception as error:
+        failure = Failure(error)
+    results = []
+    for (schema, dtypes), group in groupby(singles, lambda one: (one.part.schema, one.numpy_rows)):
+        alike = [each.part for each in group]
+        joined = materialize(Concat(alike, schema)) if alike[1:] else alike[0]
+        results.append(Result(joined, len(alike), dtypes))
+    return Outcome(results, time.perf_counter() - start, failure)

@@ -1,0 +1,171 @@
+"""Columns in memory, and reading any source into them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from mds.base.errors import SchemaError, concerning
+from mds.base.progress import Meter
+from mds.core import ragged
+from mds.core.dtypes import Array, Ints, is_string
+from mds.core.field import check_codes, check_steps, column_of
+from mds.core.masks import restricted
+from mds.core.rows import Rows, Steps
+from mds.core.schema import Column, FieldSchema, Key, Schema
+from mds.sources.base import Access, Source, Table, take_arrays
+
+
+class Memory(Source):
+    access = Access.MEMORY
+    table: Table
+
+    def __init__(self, schema: Schema, length: int, table: Table) -> None:
+        self.schema, self.length, self.table = schema, length, table
+
+    @property
+    def arrays(self) -> Table:
+        """The columns as users see them."""
+        return (
+            take_arrays(self, range(self.length), self.table)
+            if self.schema.string_columns
+            else self.table
+        )
+
+    def children(self) -> Sequence[Source]:
+        return ()
+
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        return {key: ragged.take(self.table[key], rows) for key in keys}
+
+    def lengths(self, rows: Rows, key: Key) -> Ints:
+        return ragged.level_lengths(ragged.unnest(self.table[key])[0], rows)
+
+    def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
+        return ragged.pad(self.table[key], rows, fill)
+
+    def take_steps(self, steps: Steps, key: Key) -> ragged.Ragged:
+        stored: ragged.Ragged = ragged.to_stored(ragged.take_steps(self._held(key)[0], steps))
+        return stored
+
+    def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
+        return read(self, rows), range(len(rows))
+
+    def verify(self, meter: Meter) -> None:
+        """The user shares these arrays, and may have changed them since they were checked."""
+        for key in self.schema.columns:
+            with concerning(f"{key} was changed after the set was made"):
+                self._check_column(key, *self._held(key))
+        meter.advance(self.length)
+
+    def _held(self, key: Key) -> tuple[Any, Column]:
+        """A column in the form in which it lies here, and the type that it must have."""
+        return self.table[key], self.schema.columns[key]
+
+    def _check_column(self, key: Key, values: Any, column: Column) -> None:
+        found = column_of(values)
+        if (len(values), found) != (self.length, column):
+            raise SchemaError(
+                f"it was {column} with N = {self.length}, but is {found} with N = {len(values)}",
+                "make a new set of the new array",
+            )
+        if key.kind == "mask" and column.depth:
+            check_steps(self._held(self.schema[key.field].values_key)[0], values)
+        while isinstance(values, ragged.Ragged):
+            ragged.check_offsets(values.offsets, len(values.values))
+            values = values.values
+        if key.kind == "values" and (field := self.schema[key.field]).classes is not None:
+            check_codes(values, field.classes, field.pad_value)
+
+
+class Decoded(Memory):
+    """Columns that a user holds. Strings may change in place, so each read encodes them anew."""
+
+    def __init__(self, schema: Schema, length: int, arrays: Table) -> None:
+        table = {key: arrays[key] for key in arrays if key not in schema.string_columns}
+        super().__init__(schema, length, table)
+        self._arrays = arrays
+
+    @property
+    def arrays(self) -> Table:
+        return self._arrays
+
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        return {key: ragged.to_stored(ragged.take(self._arrays[key], rows)) for key in keys}
+
+    def lengths(self, rows: Rows, key: Key) -> Ints:
+        if key in self.table:
+            return super().lengths(rows, key)
+        levels = ragged.stored_levels(ragged.take(self._arrays[key], rows))
+        return ragged.level_lengths(levels, range(len(rows)))
+
+    def take_decoded(self, rows: Rows, key: Key) -> Any:
+        return ragged.take(self._arrays[key], rows)
+
+    def _held(self, key: Key) -> tuple[Any, Column]:
+        return self._arrays[key], self.schema.column(key)
+
+
+def holding(schema: Schema, length: int, arrays: Table) -> Memory:
+    """The source of columns that are as users see them."""
+    return (Decoded if schema.string_columns else Memory)(schema, length, arrays)
+
+
+def check_unaltered(source: Source) -> None:
+    """Refuse to store arrays whose codes, offsets or shapes were made wrong in place."""
+    for leaf in source.leaves():
+        if leaf.table is not None:
+            leaf.verify(Meter())
+
+
+def no_rows(schema: Schema) -> Memory:
+    table = {
+        key: ragged.nest([np.zeros(1, np.int64)] * depth, np.empty((0, *shape), dtype))
+        for key, (dtype, shape, depth) in schema.columns.items()
+    }
+    return Memory(schema, 0, table)
+
+
+def blank_rows(field: FieldSchema, length: int) -> Any:
+    """Rows that are empty or all padding, as users see them. They take no memory for each."""
+    can_pad = field.pad_bytes is not None or field.dtype.kind != "u"
+    fill = field.fill() if can_pad else np.zeros((), field.dtype)
+    items = np.broadcast_to(fill, (0 if field.depth else length, *field.shape))
+    sizes = [length, *[0] * field.depth][: field.depth]
+    return ragged.nest([np.zeros(size + 1, np.int64) for size in sizes], items)
+
+
+def read(source: Source, rows: Rows) -> Memory:
+    """Every column of these rows."""
+    return Memory(source.schema, len(rows), source.take(rows, source.schema.columns))
+
+
+def read_batch(source: Source, rows: Rows, pad: bool) -> Memory:
+    """As `read`, for users. `pad` pads each ragged field to its longest row, and masks it."""
+    schema = source.schema
+    if not (pad and schema.ragged_fields):
+        return holding(schema, len(rows), take_arrays(source, rows, schema.columns))
+    padded = {key for field in schema.ragged_fields for key in (field.values_key, field.mask_key)}
+    arrays = take_arrays(source, rows, [key for key in schema.columns if key not in padded])
+    fields = []
+    for field in schema.ragged_fields:
+        arrays[field.values_key], arrays[field.mask_key] = both = read_padded(source, rows, field)
+        fields.append(field.padded(*both))
+    return holding(schema.with_fields(fields), len(rows), arrays)
+
+
+def read_padded(source: Source, rows: Rows, field: FieldSchema) -> tuple[Array, Array]:
+    """A ragged field as one array, and a mask that is its own wherever there is no padding."""
+    key, every_row = field.values_key, range(len(rows))
+    if is_string(field.dtype):
+        values, valid = ragged.pad(source.take_decoded(rows, key), every_row, field.fill())
+    else:
+        values, valid = source.take_padded(rows, key, field.fill())
+    if field.mask is None:
+        return values, valid
+    own, zero = source.take_decoded(rows, field.mask_key), np.zeros((), field.mask.dtype)
+    if field.mask.depth:
+        own, _ = ragged.pad(own, every_row, zero)
+    return values, restricted(own, valid)

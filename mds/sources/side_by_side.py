@@ -1,0 +1,80 @@
+"""Columns of several sources of one length, under new names."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from mds.core.dtypes import Array, Ints
+from mds.core.ragged import Ragged
+from mds.core.rows import Rows, Steps
+from mds.core.schema import Key, Schema
+from mds.sources.base import Access, Source, Table, to_copy
+from mds.sources.memory import Memory, holding
+from mds.sources.selection import excerpt
+
+Origins: TypeAlias = Mapping[Key, tuple[Source, Key]]
+
+
+class SideBySide(Source):
+    """For each column of `schema`, `origins` has a source with a column of that very type."""
+
+    def __init__(self, schema: Schema, length: int, origins: Origins) -> None:
+        self.schema, self.length = schema, length
+        self._origins = {key: origins[key][0].origin(origins[key][1]) for key in schema.columns}
+        self.access = max((child.access for child in self.children()), default=Access.MEMORY)
+
+    def children(self) -> Sequence[Source]:
+        return list(dict.fromkeys(source for source, _ in self._origins.values()))
+
+    def origin(self, key: Key) -> tuple[Source, Key]:
+        return self._origins[key]
+
+    def _rows_for(self, source: Source, rows: Rows) -> Rows:
+        """Only a source that is all in memory may give views."""
+        return rows if self.access == Access.MEMORY else to_copy(source, rows)
+
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        table: Table = {}
+        while missing := [key for key in keys if key not in table]:
+            source = self._origins[missing[0]][0]
+            # A column that has two names here is read twice, so that they share no array.
+            names = {self._origins[k][1]: k for k in missing if self._origins[k][0] is source}
+            taken = source.take(self._rows_for(source, rows), names)
+            table |= {key: taken[own] for own, key in names.items()}
+        return table
+
+    def lengths(self, rows: Rows, key: Key) -> Ints:
+        source, own = self._origins[key]
+        return source.lengths(rows, own)
+
+    def take_decoded(self, rows: Rows, key: Key) -> Any:
+        source, own = self._origins[key]
+        return source.take_decoded(self._rows_for(source, rows), own)
+
+    def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
+        source, own = self._origins[key]
+        return source.take_padded(rows, own, fill)
+
+    def take_steps(self, steps: Steps, key: Key) -> Ragged:
+        source, own = self._origins[key]
+        return source.take_steps(steps, own)
+
+    def sizes(self, rows: Rows, key: Key) -> list[int]:
+        source, own = self._origins[key]
+        return source.sizes(rows, own)
+
+    def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
+        excerpts = {child: excerpt(child, rows) for child in self.children()}
+        origins = {key: (excerpts[source], own) for key, (source, own) in self._origins.items()}
+        return SideBySide(self.schema, len(rows), origins), range(len(rows))
+
+
+def origins_in(source: Source) -> dict[Key, tuple[Source, Key]]:
+    return {key: (source, key) for key in source.schema.columns}
+
+
+def under(source: Source, schema: Schema) -> Source:
+    """The source with fewer of its columns, or with other attrs."""
+    if isinstance(source, Memory):  # So that no other array is kept alive or pickled.
+        arrays = source.arrays
+        return holding(schema, source.length, {key: arrays[key] for key in schema.columns})
+    return SideBySide(schema, source.length, origins_in(source))

@@ -1,0 +1,395 @@
+"""What a feed promises of its rows, on every rank, over every combination of options."""
+
+import json
+from collections import Counter
+from itertools import islice
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import mds
+from mds import Feed, MultiDataSet, Ragged, SchemaError
+from mds.sampling.plans import quotas
+from mds.sampling.plans.permutation import hashed, permuted
+
+BUDGET = 24
+
+
+@pytest.fixture(autouse=True)
+def small_pools_and_windows(monkeypatch):
+    monkeypatch.setattr(quotas, "_POOL_BATCHES", 4)
+    monkeypatch.setattr(quotas, "_FEWEST_POOL_STEPS", 2)
+    monkeypatch.setitem(Feed.__init__.__wrapped__.__kwdefaults__, "window_bytes", 1000)
+
+
+def sequences(rows, first=0):
+    ids = np.arange(first, first + rows)
+    lengths = np.random.RandomState(first).randint(0, 13, rows)
+    tokens = Ragged(np.ones(lengths.sum(), np.int8), np.cumsum([0, *lengths]))
+    return MultiDataSet({"id": ids, "tokens": tokens, "kind": np.minimum(ids % 7, 2)})
+
+
+def ids_of(batch):
+    mask = batch.features_masks["id"]
+    return batch.features["id"][slice(None) if mask is None else mask].tolist()
+
+
+class Ranks:
+    """One feed for each rank, which go in step."""
+
+    def __init__(self, world_size, state=None, **options):
+        self.feeds = [
+            Feed(rank=rank, world_size=world_size, **options) for rank in range(world_size)
+        ]
+        for feed in self.feeds if state else ():
+            feed.load_state_dict(json.loads(json.dumps(state)))
+
+    def epoch(self, steps=None):
+        return list(islice(zip(*self.feeds, strict=True), steps))
+
+    def state(self):
+        first, *others = (feed.state_dict() for feed in self.feeds)
+        assert all(other == first for other in others)
+        return first
+
+
+def drawn(steps):
+    return [row for step in steps for batch in step for row in ids_of(batch)]
+
+
+@st.composite
+def options(draw):
+    sizes = draw(st.lists(st.sampled_from([23, 40, 1, 2, 7, 64]), min_size=1, max_size=3))
+    sets = {f"s{n}": sequences(size, 1000 * n) for n, size in enumerate(sizes)}
+    chosen = {"data": sets if len(sets) > 1 else sets["s0"], "seed": draw(st.integers(0, 3))}
+    chosen["shuffle"] = draw(st.sampled_from([True, False, "blocks"]))
+    chosen["last"] = draw(st.sampled_from(["repeat", "drop", "fill"]))
+    chosen |= draw(
+        st.sampled_from([{}, {"bucket_by": "tokens"}, {"max_tokens": {"tokens": BUDGET}}])
+    )
+    chosen["batch_size"] = draw(
+        st.sampled_from([3, 1, 2, 5, *[None] * 3 * ("max_tokens" in chosen)])
+    )
+    chosen |= draw(
+        st.sampled_from([{}, {"crop": {"tokens": 5}}, {"pad_multiple": 4}, {"pad": False}])
+    )
+    if chosen["last"] != "fill":
+        chosen["balance"] = draw(st.sampled_from([None, None, "kind"]))
+        if len(sets) > 1 and draw(st.booleans()):
+            chosen["weights"] = {name: draw(st.sampled_from([1, 0.2, 3])) for name in sets}
+    return chosen
+
+
+def draws_of(chosen, epoch):
+    """The epoch's rows, by a plan that cuts nothing."""
+    plain = {name: chosen.get(name) for name in ("data", "seed", "shuffle", "weights", "balance")}
+    feed = Feed(batch_size=1000, **plain)
+    feed.set_epoch(epoch)
+    return Counter(ids_of(next(iter(feed))))
+
+
+def assert_as_promised(steps, expected, chosen, world_sizes):
+    found, world_size = Counter(drawn(steps)), max(world_sizes)
+    is_budgeted, size = "max_tokens" in chosen, chosen["batch_size"]
+    if chosen["last"] == "drop":
+        assert not found - expected
+        assert (expected - found).total() < world_size * (1 if is_budgeted else size)
+    else:
+        assert not expected - found
+        assert (found - expected).total() < (world_size if chosen["last"] == "repeat" else 1)
+    if (found - expected).total():  # Then there was no other way to give each rank a row.
+        assert {len(batch) for batch in steps[-1]} == {1} or min(
+            len(b) for s in steps for b in s
+        ) == 1
+    for batch in (batch for step in steps for batch in step):
+        tokens = batch.features["tokens"]
+        width = tokens.lengths.max() if isinstance(tokens, Ragged) else tokens.shape[1]
+        assert 0 < len(batch) <= (size or BUDGET)
+        assert width % chosen.get("pad_multiple", 1) == 0
+        assert width <= chosen.get("crop", {"tokens": 12})["tokens"]
+        assert (
+            len(batch) * width <= BUDGET
+            if is_budgeted
+            else chosen["last"] == "repeat" or len(batch) == size
+        )
+
+
+@settings(max_examples=2 * settings().max_examples)
+@given(options(), st.integers(1, 4))
+def test_each_row_as_often_as_promised_in_equal_steps(chosen, world_size):
+    ranks = Ranks(world_size, **chosen)
+    for epoch in range(2):
+        steps = ranks.epoch()
+        assert {len(feed) for feed in ranks.feeds} == {len(steps)}
+        assert {feed.epochs_completed for feed in ranks.feeds} == {epoch + 1}
+        assert_as_promised(steps, draws_of(chosen, epoch), chosen, [world_size])
+
+
+@settings(max_examples=2 * settings().max_examples)
+@given(options(), st.lists(st.integers(1, 4), min_size=2, max_size=4), st.data())
+def test_a_resume_on_any_world_size_repeats_and_skips_nothing(chosen, world_sizes, choices):
+    (ranks := Ranks(world_sizes[0], **chosen)).epoch()
+    steps, state = [], ranks.state()
+    for world_size in world_sizes:
+        whole = Ranks(world_size, state, **chosen).epoch()
+        ranks = Ranks(world_size, state, **chosen)
+        count = choices.draw(st.integers(0, len(whole)))
+        steps += ranks.epoch(count)
+        state = ranks.state()
+        rest = Ranks(world_size, state, **chosen).epoch() if count < len(whole) else []
+        assert rest == whole[count:]
+        if not rest:
+            break
+    assert_as_promised(steps + rest, draws_of(chosen, 1), chosen, world_sizes)
+
+
+@given(options(), st.integers(0, 30), st.integers(1, 3))
+def test_new_weights_and_sources_go_on_where_each_source_was(chosen, count, world_size):
+    assume(chosen["last"] == "repeat")
+    old = {"a": sequences(40), "b": sequences(23, 1000)}
+    chosen |= {"data": old, "weights": {"a": 1, "b": 1}}
+    before = Ranks(1, **chosen)
+    rows = drawn(before.epoch(count))
+    new = {"data": {"c": sequences(7, 2000), **old}, "weights": {"a": 1, "b": 0, "c": 3}}
+    after = Ranks(world_size, before.state(), **chosen | new)
+    rows += drawn(after.epoch())
+    later = drawn(after.epoch())
+    assert Counter(row // 1000 for row in later)[2] == pytest.approx(70 * 3 / 4, abs=world_size)
+    assert not any(row // 1000 == 1 for row in later)
+    for number, (name, data) in enumerate(sorted(new["data"].items()) if world_size == 1 else ()):
+        own = Counter(row for row in rows + later if row // 1000 == number)
+        alone = Feed(
+            {name: data}, 1000, **{key: chosen[key] for key in ("seed", "shuffle", "balance")}
+        )
+        expected = (row for _ in range(99) for batch in alone for row in ids_of(batch))
+        assert own == Counter(islice(expected, own.total()))
+
+
+@pytest.mark.parametrize("world_size", [1, 3])
+@pytest.mark.parametrize("shuffle", [False, "blocks"])
+@pytest.mark.parametrize("mix", [{}, {"weights": {"a": 1, "b": 3}}, {"balance": "kind"}], ids=str)
+def test_len_holds_for_sets_that_are_sorted_by_length(monkeypatch, world_size, shuffle, mix):
+    """Lightning ends an epoch after `len` batches, and so would skip the rest."""
+    monkeypatch.setattr(quotas, "_POOL_BATCHES", 200)
+    lengths = np.repeat([1, 40], [5000, 1000])
+    tokens = Ragged(np.ones(lengths.sum(), np.int8), np.cumsum([0, *lengths]))
+    data = MultiDataSet({"tokens": tokens, "kind": np.arange(6000) % 5 == 0})
+    ranking = {"rank": 0, "world_size": world_size}
+    sets = {"a": data, "b": data[:500]}
+    feed = Feed(
+        sets, max_tokens={"tokens": 80}, shuffle=shuffle, window_bytes=1 << 15, **mix, **ranking
+    )
+    assert {sum(1 for _ in feed) for _ in range(4)} == {len(feed)}
+
+
+def test_without_buckets_any_batch_size_resumes():
+    first = Ranks(2, data=sequences(50), batch_size=4)
+    rows = drawn(first.epoch(3))
+    rows += drawn(Ranks(3, first.state(), data=sequences(50), batch_size=7).epoch())
+    assert rows == drawn(Ranks(1, data=sequences(50), batch_size=1).epoch())
+
+
+def test_any_span_is_near_the_weights():
+    weights = {"a": 0.7, "b": 0.2, "c": 0.07, "d": 0.03}
+    feed = Feed(
+        {name: sequences(50, 1000 * n) for n, name in enumerate(weights)}, 9, weights=weights
+    )
+    rows = np.array([row for _ in range(5) for batch in feed for row in ids_of(batch)])
+    for number, weight in enumerate(weights.values()):
+        assert np.ptp((rows // 1000 == number).cumsum() - weight * np.arange(len(rows))) < 2
+    laps = rows[rows < 1000].reshape(-1, 50)
+    assert (np.sort(laps) == np.arange(50)).all()
+    assert len(np.unique(laps, axis=0)) == len(laps)
+
+
+def test_balance():
+    data = sequences(60).replace(features_masks={"kind": np.arange(60) > 0})
+    with pytest.warns(UserWarning, match="1 of 60 rows have no value"):
+        feed = Feed(data, 6, balance="kind")
+    batches = [batch for _ in range(4) for batch in feed]
+    assert all(np.bincount(batch.features["kind"]).tolist() == [2, 2, 2] for batch in batches)
+    assert {row for batch in batches for row in ids_of(batch)} == set(range(1, 60))
+
+
+def test_buckets_give_ranks_like_lengths_and_favour_no_place(monkeypatch):
+    monkeypatch.setattr(quotas, "_POOL_BATCHES", 50)
+    ranks = Ranks(2, data=sequences(400), max_tokens={"tokens": 50})
+    widths = np.array(
+        [
+            [[b.features["tokens"].shape[1] for b in step] for step in ranks.epoch()]
+            for _ in range(40)
+        ]
+    )
+    assert np.abs(np.diff(widths)).mean() < 0.6
+    assert np.ptp(widths.mean(axis=(0, 1))) < 0.1
+    assert np.abs(widths.mean(axis=(0, 2)) - widths.mean()).max() < 2
+
+
+@pytest.mark.parametrize("length", [1, 2, 3, 16, 17, 2**8 + 1, 2**16, 2**16 + 1, 2**18 + 1])
+def test_a_shuffle_is_a_permutation(length):
+    assert (np.sort(permuted(np.arange(length), length, hashed(length))) == np.arange(length)).all()
+
+
+def test_a_shuffle_of_very_many_stays_within_them():
+    entries = permuted(np.arange(length := 2**48 - 5 - 9999, 2**48 - 5), 2**48 - 5, hashed(0))
+    assert len(set(entries)) == 9999
+    assert np.histogram(entries, 10, (0, length))[0] == pytest.approx(1000, abs=150)
+
+
+@pytest.mark.parametrize("length", [3, 5, 17, 100])
+def test_each_pair_of_neighbours_is_about_as_likely(length):
+    keys = hashed(np.arange(count := 30 * length**2))
+    first, second = (permuted(np.full(count, position), length, keys) for position in (0, 1))
+    pairs = np.bincount(first * length + second, minlength=length**2)[
+        np.arange(length**2) % (length + 1) > 0
+    ]
+    chi_squared = ((pairs - pairs.mean()) ** 2 / pairs.mean()).sum()
+    assert chi_squared < len(pairs) + 5 * (2 * len(pairs)) ** 0.5
+
+
+def test_a_trillion_rows_start_and_resume_at_once():
+    data = MultiDataSet({"id": np.broadcast_to(np.int8(1), 10**12)})
+    feed = Feed(data, 4)
+    feed.load_state_dict(feed.state_dict() | {"offset": 10**12 - 6})
+    assert list(map(len, feed)) == [4, 2]
+
+
+def test_orders_never_change():
+    """Saved states rest on them."""
+    sets = {"a": sequences(20), "b": sequences(9, 100)}
+    plans = [
+        {"shuffle": True},
+        {"shuffle": "blocks"},
+        {"balance": "kind"},
+        {"weights": {"a": 1, "b": 2}, "max_tokens": {"tokens": 30}},
+    ]
+    assert [
+        drawn(Ranks(2, data=sets, batch_size=4, seed=1, **plan).epoch())[:6] for plan in plans
+    ] == [
+        [17, 104, 8, 3, 107, 10],
+        [19, 108, 3, 2, 105, 13],
+        [15, 106, 12, 0, 104, 8],
+        [17, 100, 106, 107, 3, 103],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"seed": 1}, "seed is 0 in the state, but 1 here"),
+        ({"shuffle": False}, "shuffle is True"),
+        ({"max_tokens": {"tokens": 25}}, "max_tokens is"),
+        ({"batch_size": 4}, "batch_size is None"),
+        ({"crop": {"tokens": 5}}, "widths in 'tokens' of 'a' is"),
+        ({"balance": "kind"}, "balance of 'a' is None"),
+        ({"data": {"a": sequences(21)}}, "length of 'a' is 20"),
+        ({"data": {"a": sequences(20).rename({"kind": "sort"})}}, "schema of 'a'"),
+        ({"data": {"b": sequences(20)}}, "the source 'a', which this feed lacks"),
+    ],
+)
+def test_a_state_of_another_feed_is_refused(changes, problem):
+    chosen = {"data": {"a": sequences(20)}, "max_tokens": {"tokens": 24}}
+    (ranks := Ranks(1, **chosen)).epoch(1)
+    feed = Feed(**chosen | changes)
+    before = feed.state_dict()
+    with pytest.raises(SchemaError, match=f"cannot resume: .*{problem}"):
+        feed.load_state_dict(ranks.state())
+    assert feed.state_dict() == before
+    for state in (
+        sequences(20).batches(2).state_dict(),
+        before | {"deals": [[1, 1, 1]]},
+        before | {"mds_feed": 3},
+    ):
+        with pytest.raises(SchemaError, match="cannot resume"):
+            feed.load_state_dict(state)
+
+
+def test_a_state_past_its_pool_is_refused():
+    feed = Feed(sequences(20), max_tokens={"tokens": 2**70}, batch_size=4)
+    next(iter(feed))
+    with pytest.raises(SchemaError, match="cannot resume"):
+        feed.load_state_dict(feed.state_dict() | {"epoch": 2**70})
+    feed.load_state_dict(feed.state_dict() | {"deals": [[1, 3, 99]]})
+    with pytest.raises(SchemaError, match="at step 99 of a pool"):
+        next(iter(feed))
+
+
+def test_a_second_set_joins_one_with_no_name():
+    first, old, new = Feed(sequences(20), 4), sequences(20), sequences(9, 100)
+    next(iter(first))
+    with pytest.raises(SchemaError, match="under the name ''"):
+        Feed({"old": old, "new": new}, 4).load_state_dict(first.state_dict())
+    with pytest.raises(SchemaError, match="could not give each row exactly once"):
+        Feed({"": old, "new": new}, 4, last="fill").load_state_dict(first.state_dict())
+
+
+@given(options(), st.integers(1, 3), st.integers(0, 3), st.integers(1, 6))
+def test_looks_cost_no_row_and_a_loop_of_them_moves_on(chosen, world_size, done, looks):
+    (first := Ranks(world_size, **chosen)).epoch(done)
+    rest = Ranks(world_size, first.state(), **chosen).epoch()
+    assume(len(rest) >= looks)
+    ranks = Ranks(world_size, first.state(), **chosen)
+    *looked, epoch = [ranks.epoch(steps) for steps in [*[1] * looks, None]]
+    assert looked == [[step] for step in (rest[0], *rest[: looks - 1])]
+    assert epoch == [rest[looks - 1], *rest[: looks - 1], *rest[looks:]]
+    assert ranks.epoch() == Ranks(world_size, ranks_after(first, chosen), **chosen).epoch()
+
+
+def ranks_after(ranks, chosen):
+    """The state at the end of the epoch that the ranks are in."""
+    (others := Ranks(len(ranks.feeds), ranks.state(), **chosen)).epoch()
+    return others.state()
+
+
+def test_an_iteration_after_looks_elsewhere_is_in_order():
+    feed, firsts = Feed(sequences(20), 4, shuffle=False), []
+    for _ in range(3):
+        firsts.append(ids_of(next(iter(feed)))[0])
+        firsts.append(ids_of(next(iter(feed)))[0])
+    assert firsts == [0, 0, 4, 8, 12, 16]
+    assert [row for batch in feed for row in ids_of(batch)] == list(range(20))
+
+
+def test_a_loop_of_looks_goes_through_the_epochs():
+    feed, plain = Feed(sequences(10), 4), Feed(sequences(10), 4)
+    expected = [ids_of(batch) for _ in range(3) for batch in plain]
+    assert [ids_of(next(iter(feed))) for _ in range(10)] == [expected[0], *expected]
+
+
+@pytest.mark.parametrize("batch_size", [None, 3])
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_a_budget_without_shuffle_keeps_the_order(batch_size, world_size):
+    chosen = {"data": sequences(64), "max_tokens": {"tokens": BUDGET}, "batch_size": batch_size}
+    chosen |= {"shuffle": False, "last": "fill"}
+    first = Ranks(world_size, **chosen)
+    rows = drawn(first.epoch(2))
+    assert rows + drawn(Ranks(2, first.state(), **chosen).epoch()) == list(range(64))
+    assert drawn(Ranks(1, **chosen, bucket_by="tokens").epoch()) != list(range(64))
+
+
+@pytest.mark.parametrize(
+    ("chosen", "share"),
+    [
+        ({"batch_size": 1}, 1 / 2),
+        ({"batch_size": 2, "weights": {"a": 1, "b": 7}}, 1 / 8),
+        ({"batch_size": 1, "weights": {"a": 1, "b": 1.001}, "shuffle": False}, 1 / 2),
+        ({"batch_size": 1, "max_tokens": {"tokens": BUDGET}, "shuffle": False}, 1 / 2),
+        ({"batch_size": 1, "bucket_by": np.zeros(2000), "shuffle": False}, 1 / 2),
+        ({"batch_size": 1, "balance": np.arange(2000) < 1000, "shuffle": False}, 1 / 2),
+    ],
+)
+def test_each_rank_sees_the_mix(chosen, share):
+    sets = {"a": sequences(1000), "b": sequences(1000, 1000)}
+    data = mds.merge(sets.values()) if "balance" in chosen else sets
+    for feed in Ranks(4, data=data, **chosen).feeds:
+        rows = np.array([row for batch in feed for row in ids_of(batch)])
+        assert (rows < 1000).mean() == pytest.approx(share, abs=0.07)
+
+
+def test_ranks_keep_their_places_in_a_bucketed_mix_that_is_fair_to_them():
+    sets = {"a": sequences(64), "b": sequences(64, 64)}
+    feeds = Ranks(2, data=sets, batch_size=8, bucket_by=np.zeros(128), shuffle=False).feeds
+    steps = list(zip(*(map(ids_of, feed) for feed in feeds), strict=True))
+    assert [min(first) < min(second) for first, second in steps] == [True] * 8

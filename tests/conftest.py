@@ -11,15 +11,33 @@ from tests.support import speech
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=int(os.environ.get("MDS_EXAMPLES", "60")),
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--thorough",
+        action="store_true",
+        help="also run the sweeps, and give each property test 60 examples in place of 10",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sweep: slow or exhaustive, so run only with --thorough")
+    examples = 60 if config.getoption("thorough") else 10
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=int(os.environ.get("MDS_EXAMPLES", examples)),
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough"):
+        config.hook.pytest_deselected(items=[t for t in items if t.get_closest_marker("sweep")])
+        items[:] = [test for test in items if not test.get_closest_marker("sweep")]
 
 
 @pytest.fixture(scope="session", autouse=True)

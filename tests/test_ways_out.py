@@ -161,7 +161,7 @@ def test_masked_rows_are_filled():
         ),
         (
             "convert more.mds --format nd4j",
-            "name only the others in --field",
+            "name only the others in `mds convert --field`",
             "convert more.mds --format nd4j --field x",
         ),
     ],

@@ -25,6 +25,10 @@ def problem_of(error: Exception) -> str:
     return error._problem if isinstance(error, MdsError) else str(error)
 
 
+def remedy_of(error: MdsError) -> str | None:
+    return error._remedy
+
+
 def reword(error: MdsError, problem: str | None = None, remedy: str | None = None) -> None:
     MdsError.__init__(error, problem or error._problem, remedy or error._remedy)
 

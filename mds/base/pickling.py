@@ -4,7 +4,6 @@ A pickle holds a class's name and its constructor's arguments, and calls `mds._r
 Users keep pickles of sets in memory, so those classes must keep their names and parameters.
 """
 
-import importlib
 import inspect
 from collections.abc import Callable
 from functools import cache
@@ -49,9 +48,6 @@ def _attribute(instance: object, name: str) -> Any:
 def _restore(name: str, arguments: dict[str, Any]) -> Any:
     name = _RENAMED.get(name, name)
     arguments = {_RENAMED.get(key, key): value for key, value in arguments.items()}
-    if name not in _BUILDERS:
-        for module in ("api", "normalizer"):  # They import every class that pickles.
-            importlib.import_module(f"mds.dataset.{module}")
     return _BUILDERS[name](**arguments)
 
 

@@ -1,15 +1,45 @@
 """Errors in the words of the command line."""
 
+import ast
+import re
+import shlex
+from collections.abc import Callable
 from typing import Any
 
 import typer
 
-from mds.base.errors import MdsError
+from mds.base.errors import MdsError, MdsWarning, problem_of, remedy_of
 
 FAILURE, BAD_USAGE = 1, 2
 
 # Typer names this class only through a subclass, and newer releases have moved it.
 UsageError: Any = typer.BadParameter.__base__
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+
+
+def _time_axis(found: re.Match[str]) -> str:
+    return "--time-axis " + shlex.quote(f"{ast.literal_eval(found[1])}={found[2]}")
+
+
+# What a remedy says to Python's users, and what the command says in its place.
+_IN_SHELL: dict[str, str | Callable[[re.Match[str]], str]] = {
+    rf"time_axis=\{{({_QUOTED}): (\d+)\}}( here, or where the set is made)?": _time_axis,
+    r"time_axis=(\d+)": r"--time-axis \1",
+    rf"drop_attrs=\[({_QUOTED})\]": lambda m: f"--drop-attr {shlex.quote(ast.literal_eval(m[1]))}",
+    r"limits=mds\.Limits\((\w+)=\.\.\.\)": r"--limit \1=N",
+    r"(promote|raw)=True": r"--\1",
+    r"strict=False": "--no-strict",
+    r'unknown="drop"': "--unknown drop",
+    r"only=\[\.\.\.\]": "--only",
+    r"(memory|unknown)=": r"--\1",
+    r"block_bytes=": "--block-bytes",
+    r"storage_options": "--storage-option",
+    r"mds\.open\((ds, )?fields=\.\.\.\)": "`mds convert --field`",
+    r"read it with mds\.(load or mds\.)?open": "it needs no import, so use `mds convert`",
+    r"mds\.read_(\w+)(\(.*?\))?": r"`mds import \1`",
+    r"mds\.(reshard)": r"`mds \1`",
+}
 
 
 def explain(error: Any) -> str:
@@ -21,6 +51,21 @@ def explain(error: Any) -> str:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     if isinstance(error, MemoryError):
         return f"out of memory: {error}".removesuffix(": ")
-    if not isinstance(error, MdsError | OSError | ImportError | Warning):
-        return f"unexpected {type(error).__name__}: {error}; set MDS_TRACEBACK=1 to see where"
-    return str(error)
+    if isinstance(error, MdsError) and (remedy := remedy_of(error)):
+        return f"{problem_of(error)}; {_in_shell(remedy)}"
+    if isinstance(error, MdsWarning):
+        problem, separator, remedy = str(error).rpartition("; ")
+        return problem + separator + _in_shell(remedy)
+    if isinstance(error, MdsError | OSError | ImportError | Warning):
+        return str(error)
+    return f"unexpected {type(error).__name__}: {error}; set MDS_TRACEBACK=1 to see where"
+
+
+def _in_shell(remedy: str) -> str:
+    """One pass from the left, so that a user's name inside a match is never taken for a word."""
+
+    def translate(found: re.Match[str]) -> str:
+        pattern = next(each for each in _IN_SHELL if re.fullmatch(each, found[0]))
+        return re.sub(pattern, _IN_SHELL[pattern], found[0], count=1)
+
+    return re.sub(rf"(?<!\S)(?:{'|'.join(_IN_SHELL)})", translate, remedy)

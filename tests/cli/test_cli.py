@@ -185,9 +185,18 @@ def test_a_warning_is_one_line(run):
 
 def test_merge_names_the_flag_that_drops_an_attr(run):
     speech().replace(attrs={"rate": 8000}).save("b.mds")
-    assert "--drop-attr 'rate'" in run("merge a.mds b.mds -o c.mds", code=1).err
+    assert "--drop-attr rate" in run("merge a.mds b.mds -o c.mds", code=1).err
     run("merge a.mds b.mds -o c.mds --drop-attr rate")
     assert mds.open("c.mds").attrs == {}
+
+
+@pytest.mark.parametrize("key", ["raw=True", "a memory= b", 'it\'s "x"; $(y)'])
+def test_a_name_that_looks_like_a_keyword_is_not_translated(run, key):
+    for name in ("strict=False.mds", "b.mds"):
+        speech().replace(attrs={key: name}).save(name)
+    said = run("merge strict=False.mds b.mds -o c.mds", code=1).err
+    assert " in strict=False.mds" in said.replace(os.getcwd() + os.sep, "")
+    run("merge strict=False.mds b.mds -o c.mds " + re.search("--drop-attr .*", said)[0])
 
 
 def test_the_seed_that_is_printed_repeats_the_result(run, suffix):

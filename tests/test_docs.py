@@ -70,7 +70,9 @@ def broken_links(page):
 
 
 @pytest.mark.parametrize(
-    "page", [*PAGES, *sorted(ROOT.glob("spec/*.md"))], ids=lambda page: page.name
+    "page",
+    [*PAGES, ROOT / "benchmarks/README.md", *sorted(ROOT.glob("spec/*.md"))],
+    ids=lambda page: page.relative_to(ROOT).as_posix(),
 )
 def test_links_resolve(page):
     assert list(broken_links(page)) == []

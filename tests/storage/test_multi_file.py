@@ -16,7 +16,7 @@ from mds.dataset.sets import in_memory, source_of
 from mds.sources.memory import read_batch
 from mds.storage.io import maps
 from mds.storage.io.readers import close_files_in
-from mds.storage.read.context import ReadContext
+from mds.storage.read.context import BlockCache
 from tests.support import flip, run_python, speech
 from tests.support.forge import Draft
 from tests.support.strategies import compressions, shards
@@ -186,5 +186,5 @@ def test_a_large_raw_file_stays_mapped_beside_a_compressed_one(tmp_path, monkeyp
     lazy = mds.open(tmp_path, limits=mds.Limits(cache_bytes=1 << 17))
     rows = np.arange(2000)[::-50]
     assert lazy[rows] == data[rows]
-    monkeypatch.setattr(ReadContext, "keep", None)
+    monkeypatch.setattr(BlockCache, "put", None)
     assert lazy[rows] == data[rows]

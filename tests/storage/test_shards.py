@@ -185,7 +185,7 @@ def test_a_damaged_spill_fails_the_job(tmp_path):
         assert files(tmp_path) == []
 
 
-@pytest.mark.filterwarnings("ignore:.*is a shard set, so")
+@pytest.mark.filterwarnings("ignore:Ignoring .* does not list")
 def test_files_that_are_not_ours_stay(shard_set):
     subfolder = shard_paths(shard_set)[0].parent
     (shard_set / "mds-shards-old").mkdir()
@@ -199,7 +199,7 @@ def test_files_that_are_not_ours_stay(shard_set):
     assert sorted(os.listdir(subfolder)) == [".notes.tmp", "notes.txt"]
 
 
-@pytest.mark.filterwarnings("ignore:.*is a shard set, so")
+@pytest.mark.filterwarnings("ignore:Ignoring .* does not list")
 def test_a_job_does_not_read_its_own_output(tmp_path):
     speech(12).save(tmp_path / "a.mds")
     with pytest.raises(mds.SchemaError, match="out is, or would become, one of the sources"):
@@ -248,8 +248,12 @@ def test_files_beside_a_shard_set_are_not_ignored_silently(tmp_path):
     mds.reshard(mds.MultiDataSet([1, 2]), tmp_path, shards=2)
     mds.MultiDataSet([3]).save(copy := io.BytesIO())
     (tmp_path / "late.mds").write_bytes(copy.getvalue())
-    with pytest.warns(UserWarning, match=r"late\.mds"):
+    with pytest.warns(UserWarning, match=r"^Ignoring late\.mds: .*json does not list it$"):
         assert len(mds.open(tmp_path)) == 2
+    for name in ("a.mds", "b.mds"):
+        (tmp_path / name).write_bytes(copy.getvalue())
+    with pytest.warns(UserWarning, match=r"^Ignoring a\.mds and 2 other files: .* list them$"):
+        mds.open(tmp_path)
 
 
 def test_a_second_job_in_a_local_folder_is_refused(shard_set):

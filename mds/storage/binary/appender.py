@@ -13,8 +13,8 @@ from mds.base.errors import LimitError, LockedError, SourceChangedError, concern
 from mds.core.display import format_bytes
 from mds.core.schema import Schema
 from mds.storage.binary.encoder import Encoder, begin_file
+from mds.storage.binary.files import BinaryFile
 from mds.storage.binary.manifest import ManifestReader
-from mds.storage.binary.reader import BinaryFile
 from mds.storage.binary.records import HEADER_SIZE, SLOT_OFFSETS, Header, Slot, Trailer
 from mds.storage.io import atomic, syscalls
 from mds.storage.io.local import LocalLocation

@@ -27,7 +27,7 @@ _READ_BYTES = 2 << 20
 
 class FileBlockReader(BlockReader):
     def __init__(self, file: ByteFile, file_index: FileIndex, context: ReadContext) -> None:
-        super().__init__(file_index.index, context, file.access)
+        super().__init__(file_index.index, context.cache, file.access)
         self._file, self.file_index = file, file_index
         self._offsets, self._overwrites = file_index.block_offsets, 0
 

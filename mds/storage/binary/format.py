@@ -10,9 +10,8 @@ from mds.core.merge.schema import resolve
 from mds.core.schema import Schema
 from mds.sources.base import Access, Source
 from mds.storage.binary.encoder import begin_file
+from mds.storage.binary.files import BinaryFile, MultiFile
 from mds.storage.binary.merging import add_merged
-from mds.storage.binary.multi_file import MultiFile
-from mds.storage.binary.reader import BinaryFile
 from mds.storage.binary.salvage import salvage
 from mds.storage.io.locations import Location
 from mds.storage.io.sinks import Sink

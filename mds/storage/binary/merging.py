@@ -1,21 +1,31 @@
 """Adding sources to a commit as parts, copying their blocks undecoded where that is possible."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import groupby, islice
-from typing import cast
+from functools import cache, partial
+from itertools import groupby, islice, pairwise
+from typing import NamedTuple, cast
+
+import numpy as np
 
 from mds.base.progress import Meter
-from mds.core.merge.convert import becomes_text
+from mds.base.threads import ordered_map
+from mds.core.dtypes import Ints
+from mds.core.merge.convert import becomes_text, needs_recoding
 from mds.core.merge.schema import fits
-from mds.core.schema import Column, FieldSchema, Schema
+from mds.core.rows import expand, offsets_of
+from mds.core.schema import METADATA, Column, FieldSchema, Key, Schema
 from mds.sources.base import Source
 from mds.sources.concat import Concat
-from mds.storage.binary.block_copy import copy_parts
-from mds.storage.binary.encoder import Encoder
-from mds.storage.binary.reader import BinaryFile
+from mds.sources.converted import Converted
+from mds.sources.selection import Selection
+from mds.storage.binary.blocks import FileBlockReader
+from mds.storage.binary.encoder import Encoded, Encoder
+from mds.storage.binary.files import BinaryFile, MultiFile
+from mds.storage.binary.records import BLOCK
 from mds.storage.layout.codecs import Codec, Encoding
+from mds.storage.layout.index import ArrayId, Index
+from mds.storage.read.blocks import BlockError
 
 # Bounds the memory of their index.
 _FILES_AT_ONCE = 1024
@@ -68,3 +78,118 @@ def _with_shape(field: FieldSchema, shape: tuple[int, ...]) -> FieldSchema:
         axis = field.time_axis - 1
         mask[axis if len(mask) == len(shape) else 0] = shape[axis]
     return replace(field, shape=shape, mask=Column(field.mask.dtype, tuple(mask)))
+
+
+class _Recipe(NamedTuple):
+    """How the parts of one layout are written."""
+
+    layout: Schema
+    steps: list[int | Key]
+    """The position of a run to copy, or a column to read and write anew."""
+
+
+def copy_parts(encoder: Encoder, files: Sequence[BinaryFile], schema: Schema, meter: Meter) -> None:
+    """Every block is copied as it is, except for codes whose classes have been renumbered."""
+    multi_file = MultiFile(files, schema)
+    parts = list(_parts(multi_file, files))
+    runs = [
+        first + step
+        for first, (*_, recipe) in zip(
+            multi_file.index.part_run_starts.tolist(), parts, strict=False
+        )
+        for step in recipe.steps
+        if isinstance(step, int)
+    ]
+    copier = _RunCopier(multi_file.block_reader, np.array(runs, np.int64))
+    try:
+        for file, rows, (layout, steps) in parts:
+            with encoder.part(layout, len(rows)):
+                for step in steps:
+                    if isinstance(step, int):
+                        copier.copy_next(encoder, meter)
+                    else:
+                        encoder.add_column(Converted(Selection(file, rows), layout), step, meter)
+    except BlockError as error:
+        multi_file.fail(error)
+    copier.finish()
+
+
+def _parts(
+    multi_file: MultiFile, files: Sequence[BinaryFile]
+) -> Iterator[tuple[BinaryFile, range, _Recipe]]:
+    index, recipes = multi_file.index, dict[int, _Recipe]()
+    layouts, starts = index.part_layouts.tolist(), index.part_row_starts.tolist()
+
+    @cache  # Each such field would otherwise list the codes of all classes again.
+    def with_united_classes(bare: FieldSchema) -> FieldSchema:
+        united = multi_file.schema[bare.name]
+        return replace(bare, dtype=united.dtype, classes=united.classes)
+
+    for file, (first, stop) in zip(files, pairwise(multi_file.file_parts.tolist()), strict=True):
+        for part in range(first, stop):
+            if (number := layouts[part]) not in recipes:
+                recoded = {
+                    field.name: with_united_classes(replace(file.schema[field.name], classes=None))
+                    for field in multi_file.schema.fields
+                    if needs_recoding(file.schema[field.name], field)
+                }
+                recipes[number] = _recipe(index, number, recoded)
+            rows = range(starts[part] - starts[first], starts[part + 1] - starts[first])
+            yield file, rows, recipes[number]
+
+
+def _recipe(index: Index, number: int, recoded: dict[str, FieldSchema]) -> _Recipe:
+    stored, positions = index.layouts[number], index.layout_positions[number]
+    fields = tuple(recoded.get(name) or stored[name] for name in index.schema)
+    layout, steps = Schema(fields, stored.has_metadata), list[int | Key]()
+    for key, column in layout.columns.items():
+        if key != METADATA and key.field in recoded:
+            steps.append(key)
+        else:
+            levels = column.depth, *range(column.depth)
+            steps += [positions[ArrayId(key, level)] for level in levels]
+    return _Recipe(layout, steps)
+
+
+class _RunCopier:
+    """Copies some runs in turn. It reads megabytes at a time, however short they are."""
+
+    def __init__(self, block_reader: FileBlockReader, runs: Ints) -> None:
+        index, table = block_reader.index, block_reader.index.blocks
+        counts = np.diff(index.run_block_starts)[runs]
+        blocks = expand(index.run_block_starts[runs], counts)
+        columns = table.checksums, table.stored, table.decoded, table.codecs
+        self._entries = np.rec.fromarrays([each[blocks] for each in columns], BLOCK).view(
+            np.ndarray
+        )
+        self._stored, self._decoded = (offsets_of(each[blocks]) for each in columns[1:3])
+        edges = pairwise(offsets_of(counts).tolist())
+        self._runs = zip(index.run_counts[runs].tolist(), edges, strict=True)
+
+        def read(task: slice) -> tuple[slice, memoryview]:
+            data = np.empty(table.stored[blocks[task]].sum(), np.uint8)
+            block_reader.read_stored(blocks[task], data)
+            return task, data.data
+
+        self._reads = ordered_map(read, block_reader.tasks(blocks), threads=1)
+        self._latest = slice(0, 0), memoryview(b"")
+
+    def copy_next(self, encoder: Encoder, meter: Meter) -> None:
+        count, (first, stop) = next(self._runs)
+        size = self._stored.item(stop) - self._stored.item(first)
+        encoder.add_run(count, size, self._pieces(first, stop), meter)
+
+    def _pieces(self, first: int, stop: int) -> Iterator[Encoded]:
+        stored, decoded = self._stored.item, self._decoded.item
+        while first < stop:
+            if first == self._latest[0].stop:
+                self._latest = next(self._reads)
+            task, data = self._latest
+            last, origin = min(stop, task.stop), stored(task.start)
+            own = data[stored(first) - origin : stored(last) - origin]
+            yield Encoded(own, self._entries[first:last], decoded(last) - decoded(first))
+            first = last
+
+    def finish(self) -> None:
+        """End the thread that reads."""
+        next(self._reads, None)

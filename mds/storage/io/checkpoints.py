@@ -7,7 +7,6 @@ from pathlib import Path
 from xxhash import xxh3_64_hexdigest
 
 from mds.storage.io import atomic
-from mds.storage.io.file_lock import FileLock
 from mds.storage.io.locations import Location
 
 
@@ -22,8 +21,8 @@ def folder_for(out: Location) -> Path:
     return cache / "mds" / f"{xxh3_64_hexdigest(out.resolved().encode())}{name}"
 
 
-def lock_for(folder: Path) -> FileLock:
-    return FileLock(f"{folder}.lock.tmp")
+def lock_for(folder: Path) -> atomic.FileLock:
+    return atomic.FileLock(f"{folder}.lock.tmp")
 
 
 def clear(out: Location) -> None:

@@ -39,6 +39,26 @@ class Pages:
                 self._mapped.madvise(advice, start, size)
 
 
+class Announcer:
+    """Tells the system which blocks a read will need, before any of them is touched.
+
+    Otherwise the system fetches them one by one, each with much that lies around it. Announcing
+    costs a call for each block, so it is done only while reads turn out to reach the disk.
+    """
+
+    _is_cold = True
+
+    def read(
+        self, pages: Pages, starts: Ints, stops: Ints, use: Callable[[list[memoryview]], T]
+    ) -> T:
+        before, data = syscalls.disk_reads(), pages.buffer.data
+        if self._is_cold:
+            pages.announce(starts, stops)
+        result = use([data[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)])
+        self._is_cold = syscalls.disk_reads() > before
+        return result
+
+
 class Map:
     """Files in memory. What is attached may keep its pages, but must not keep the map itself."""
 

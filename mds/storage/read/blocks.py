@@ -15,7 +15,7 @@ from mds.storage.layout import codecs
 from mds.storage.layout.checksums import checksum
 from mds.storage.layout.codecs import Codec
 from mds.storage.layout.index import Index
-from mds.storage.read.context import ReadContext
+from mds.storage.read.context import BlockCache
 
 # Fetched in one round of parallel requests.
 _NETWORK_BYTES = 16 << 20
@@ -32,10 +32,10 @@ class BlockError(Exception):
 class BlockReader(ABC):
     """The blocks of one file or store, by their number in its index."""
 
-    def __init__(self, index: Index, context: ReadContext, access: Access) -> None:
-        self.index, self.access, self.context = index, access, context
+    def __init__(self, index: Index, cache: BlockCache, access: Access) -> None:
+        self.index, self.access, self.cache = index, access, cache
         self._number = next(_reader_numbers)
-        self.fits_cache = context.holds(index.blocks.decoded)
+        self.fits_cache = cache.could_hold(index.blocks.decoded)
 
     @abstractmethod
     def fetch(self, blocks: Ints) -> Sequence[Bytes]:
@@ -122,7 +122,7 @@ class BlockReader(ABC):
     def cached(self, blocks: Ints) -> list[Bytes]:
         """Decoded blocks, which the caller must not change."""
         keys = [(self._number, block) for block in blocks.tolist()]
-        recalled = self.context.recall(keys)
+        recalled = self.cache.get_many(keys)
         positions = [position for position, data in enumerate(recalled) if data is None]
         if positions:
             missing = blocks[positions]
@@ -132,7 +132,7 @@ class BlockReader(ABC):
             run_all(lambda task: self.load(missing[task], outs[task]), self.tasks(missing))
             for position, out in zip(positions, outs, strict=True):
                 recalled[position] = out
-                self.context.keep(keys[position], out)
+                self.cache.put(keys[position], out)
         return recalled  # type: ignore[return-value]
 
     def scan(self) -> Iterator[tuple[int, list[BlockError]]]:

@@ -1,21 +1,24 @@
 """Choosing how each column of a file is read. All ways give what `merged` gives."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Callable, Collection
+from functools import partial
 from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
 
 from mds.base.cached import cached
-from mds.core.dtypes import Ints
+from mds.core.dtypes import Array, Bytes, Ints, from_bytes
 from mds.core.merge.convert import needs_recoding
 from mds.core.rows import Rows
-from mds.core.schema import METADATA, Key, Schema
+from mds.core.schema import METADATA, Column, FieldSchema, Key, Schema
+from mds.core.spans import Spans, step_mask, windows
 from mds.sources.base import Access, Source, Table
 from mds.sources.concat import Concat
 from mds.storage.io.maps import PerMap
-from mds.storage.read.mapped import direct_reader
-from mds.storage.read.padded_parts import PaddedParts
 from mds.storage.read.part_range import PartRange
 from mds.storage.read.stored_array import Arrays
 
@@ -97,3 +100,113 @@ def _stores_as_is(layout: Schema, schema: Schema, key: Key) -> bool:
     # A ragged one is checked against the offsets of its values, so it is read as they are.
     part, whole = layout[key.field], schema[key.field]
     return part.column == whole.column if whole.depth else part.shape == whole.shape
+
+
+def direct_reader(arrays: Arrays, columns: dict[Key, Column]) -> Callable[[Ints], Table] | None:
+    """A function from rows to these columns, which every part stores alike. None if not yet."""
+    views = []
+    for key in columns:
+        view = arrays[key, 0].view()
+        if view is None or view.unchecked is not None:
+            return None
+        views.append(view)
+    buffer, shifts = views[0].buffer, np.array([view.shifts for view in views])
+    if shifts.shape[1] == 1:
+        whole = {
+            key: from_bytes(buffer[start:], column.dtype, (arrays.row_starts[-1], *column.shape))
+            for (key, column), start in zip(columns.items(), shifts[:, 0], strict=True)
+        }
+        return partial(_take, whole)
+    sizes = np.array([[column.item_bytes] for column in columns.values()])
+    # Rows that lie at multiples of their size are an array for `take`, which is the fastest.
+    aligned = (shifts % sizes == 0).all(axis=1, keepdims=True)
+    shifts, steps = np.where(aligned, shifts // sizes, shifts), np.where(aligned, 1, sizes)
+    readers = [
+        (key, _by_row(buffer, column) if is_aligned else _by_byte(buffer, column))
+        for (key, column), is_aligned in zip(columns.items(), aligned[:, 0], strict=True)
+    ]
+    parts_of = arrays.parts_of
+
+    def gather(rows: Ints) -> Table:
+        positions = shifts.take(parts_of(rows), 1)
+        positions += steps * rows
+        return {key: read(positions[number]) for number, (key, read) in enumerate(readers)}
+
+    return gather
+
+
+def _by_row(buffer: Bytes, column: Column) -> Callable[[Ints], Array]:
+    shape = (len(buffer) // column.item_bytes, *column.shape)
+    return partial(from_bytes(buffer, column.dtype, shape).take, axis=0)
+
+
+def _by_byte(buffer: Bytes, column: Column) -> Callable[[Ints], Array]:
+    source, (dtype, shape, _) = windows(buffer, column.item_bytes), column
+    return lambda starts: np.ndarray((len(starts), *shape), dtype, source[starts])
+
+
+def _take(whole: dict[Key, Array], rows: Ints) -> Table:
+    return {key: array.take(rows, 0) for key, array in whole.items()}
+
+
+class PaddedParts:
+    """Scattered rows of a column whose parts differ only in length, padded in one pass."""
+
+    def __init__(
+        self, arrays: Arrays, key: Key, field: FieldSchema, parts: list[FieldSchema]
+    ) -> None:
+        assert field.time_axis is not None
+        self._arrays, self._key, self._axis = arrays, key, field.time_axis - 1
+        is_mask = key.kind == "mask"
+        self._column = arrays.block_reader.index.schema.columns[key]
+        self._shape = field.mask_axes() if is_mask else field.shape
+        self._fill = np.zeros((), self._column.dtype) if is_mask else field.fill()
+        layouts = arrays.block_reader.index.part_layouts
+        self._steps = np.array([part.shape[self._axis] for part in parts])[layouts]
+        self._stored = np.array([not is_mask or part.mask is not None for part in parts])[layouts]
+
+    @staticmethod
+    def suits(key: Key, field: FieldSchema, parts: list[FieldSchema]) -> bool:
+        if all(part.shape == field.shape for part in parts):
+            return False
+        if key.kind == "values":
+            return all(
+                part.dtype == field.dtype and not needs_recoding(part, field) for part in parts
+            )
+        assert field.mask is not None
+        for part in parts:
+            axes = zip(field.axes, part.shape, field.mask_axes(), strict=True)
+            wanted = tuple(own if axis == field.time_axis else size for axis, own, size in axes)
+            if part.mask and (part.mask.dtype, part.mask_axes()) != (field.mask.dtype, wanted):
+                return False
+        return True
+
+    def take(self, rows: Ints) -> Array:
+        parts = np.broadcast_to(self._arrays.parts_of(rows), rows.shape)
+        stored = self._stored[parts]
+        if stored.all():
+            out = self._padded(rows, parts)
+        else:
+            out = np.empty((len(rows), *self._shape), self._column.dtype)
+            along_time = [
+                size if axis == self._axis else 1 for axis, size in enumerate(self._shape)
+            ]
+            valid = step_mask(self._steps[parts], self._shape[self._axis])
+            out[...] = valid.reshape(len(rows), *along_time)
+            if stored.any():
+                out[stored] = self._padded(rows[stored], parts[stored])
+        return out.reshape(len(rows), *self._column.shape)
+
+    def _padded(self, rows: Ints, parts: Ints) -> Array:
+        array, steps = self._arrays[self._key, 0], self._steps[parts]
+        # A row is one series for each index of the axes before time.
+        series = math.prod(self._shape[: self._axis])
+        step_bytes = self._fill.itemsize * math.prod(self._shape[self._axis + 1 :])
+        sizes = steps * (series * step_bytes)
+        starts = array.part_starts[parts] + (rows - self._arrays.row_starts[parts]) * sizes
+        buffer, starts = array.locate(parts, starts, sizes)
+        if series != 1:
+            starts = (starts[:, None] + np.outer(steps * step_bytes, np.arange(series))).ravel()
+            steps = np.repeat(steps, series)
+        data = Spans(buffer, starts, steps, step_bytes).padded(self._shape[self._axis], self._fill)
+        return from_bytes(data, self._column.dtype, (len(rows), *self._shape))

@@ -195,4 +195,4 @@ class Stored(Source):
                     parts.lengths(rows, key)
 
     def close(self) -> None:
-        self.context.clear()
+        self.context.cache.clear()

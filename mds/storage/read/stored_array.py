@@ -12,9 +12,8 @@ from mds.core.dtypes import Array, Bytes, Ints, from_bytes
 from mds.core.rows import expand, in_budgets, offsets_of
 from mds.core.schema import Column, Key
 from mds.core.spans import Spans, gather
-from mds.storage.io.maps import Map, PerMap
+from mds.storage.io.maps import Announcer, Map, PerMap
 from mds.storage.layout.index import ArrayId
-from mds.storage.read.announcer import Announcer
 from mds.storage.read.blocks import BlockReader
 
 # A read below this size caches its block, since the next such read is likely to be nearby.
@@ -54,12 +53,10 @@ class StoredArray:
         if whole:
             inside = out[edges[whole.start] - start : edges[whole.stop] - start]
             self.block_reader.load_all(self.blocks[whole.start : whole.stop], inside)
-        if keep := len(out) < _SMALL_READ:
-            self.block_reader.context.note_wanted(len(out))
         for edge in {first, last}:
             if edge not in whole:
                 origin = int(edges[edge])
-                block = self._block(edge, keep)
+                block = self._block(edge, keep=len(out) < _SMALL_READ)
                 low, high = max(start, origin), min(stop, origin + len(block))
                 out[low - start : high - start] = block[low - origin : high - origin]
         return out
@@ -156,7 +153,7 @@ class StoredArray:
         is_small = 0 < total <= min(_SMALL_BLOCK * len(blocks), max(_HELD_BYTES, 2 * wanted))
         # Keeping a small block costs about as much as decoding it. That pays if the whole file is
         # kept, or if the block holds other rows, which the next batches may want.
-        pays = reader.fits_cache or (total > 2 * wanted and reader.context.holds(block_sizes))
+        pays = reader.fits_cache or (total > 2 * wanted and reader.cache.could_hold(block_sizes))
         if is_small and not pays and (mapped := reader.map()):
             starts = reader.map_offsets(blocks)
             assert starts is not None
@@ -164,8 +161,6 @@ class StoredArray:
             return self._announcer.read(
                 mapped.pages, starts, stops, partial(reader.decoded, blocks)
             )
-        reader.context.note_wanted(wanted)
-        reader.context.warn_of_waste()
         if 0 < total <= min(_HELD_BYTES, _SMALL_BLOCK * len(sizes)):
             return np.concatenate(reader.cached(blocks))
         return None

@@ -15,11 +15,11 @@ import time
 from contextlib import suppress
 
 from mds.base.errors import LockedError
-from mds.storage.io.file_lock import FileLock
+from mds.storage.io.atomic import FileLock
 from mds.storage.io.locations import Location
 
 _RUNNING, _COMMITTING = ".running.tmp", ".committing.tmp"
-NAMES = {_RUNNING, _COMMITTING}
+MARKERS = {_RUNNING, _COMMITTING}
 _LOCK = ".mds-shards.lock.tmp"
 # A commit is one small write. A job that has been at it for this long was killed.
 _LONGEST_COMMIT_SECONDS = 3600

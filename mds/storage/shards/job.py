@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
 
 from mds.base.errors import CorruptFileError, MdsError, OccupiedError, SourceChangedError
 from mds.base.progress import Meter
-from mds.base.threads import NETWORK_THREADS, run_all
 from mds.core.schema import Schema
 from mds.sources.base import Source
 from mds.storage.binary.encoder import begin_file
-from mds.storage.io import atomic
 from mds.storage.io.locations import Location
 from mds.storage.layout.codecs import Encoding
 from mds.storage.layout.limits import SPARE_FROM_BYTES, Limits, check_writable
-from mds.storage.shards import claims
+from mds.storage.shards import claims, cleanup
 from mds.storage.shards.manifest import (
-    NAME,
+    MANIFEST,
     SPARE,
     SUBFOLDER,
     Shard,
@@ -30,9 +27,6 @@ from mds.storage.shards.manifest import (
     shard_name,
 )
 from mds.storage.zarr.manifest import ROOT as ZARR_ROOT
-
-_SHARD = re.compile(r"[0-9]{5,}\.mds")
-_SPILL = re.compile(r"[0-9]{5,}\.spill")
 
 
 @dataclass(frozen=True)
@@ -61,7 +55,16 @@ class Job:
 
     def commit(self, schemas: list[Schema], shards: Iterable[Shard]) -> None:
         """Make these shards the folder's set, and delete the set that they replace."""
-        manifest = ShardManifest(self.subfolder.base_name, schemas, sorted(shards, key=_number))
+        in_order = sorted(shards, key=lambda shard: shard.number)
+        self._publish(ShardManifest(self.subfolder.base_name, schemas, in_order))
+        cleanup.remove_scratch(self.subfolder)
+        # On Windows, a shard that a reader has open cannot be deleted. The next job deletes it.
+        with suppress(PermissionError):
+            if self.replaces:
+                cleanup.remove_subfolder(self.folder.child(self.replaces))
+
+    def _publish(self, manifest: ShardManifest) -> None:
+        """Check that this job may still commit, and replace the manifest. It deletes no shard."""
         files = [self.subfolder.child(shard_name(shard.number)) for shard in manifest.shards]
         is_still_ours = claims.begin_commit(self.subfolder)
         if not is_still_ours or _committed(self.folder, self.limits) != self.replaces:
@@ -81,18 +84,9 @@ class Job:
         sizes = accumulate((file.file().size() for file in files), initial=len(encoded))
         is_large = any(size >= SPARE_FROM_BYTES for size in sizes)
         self.folder.child(SPARE).remove()  # First, so that it never names a set that is gone.
-        for name in [NAME, SPARE] if is_large else [NAME]:
+        for name in [MANIFEST, SPARE] if is_large else [MANIFEST]:
             with self.folder.child(name).replacing(self.sync) as sink:
                 sink.write(encoded)
-        _remove(self.subfolder, filter(_is_scratch, present))
-        # On Windows a reader keeps its shard from being deleted. The next job deletes it.
-        with suppress(PermissionError):
-            if self.replaces:
-                _remove_ours(self.folder.child(self.replaces))
-
-
-def _number(shard: Shard) -> int:
-    return shard.number
 
 
 def _committed(folder: Location, limits: Limits) -> str | None:
@@ -114,14 +108,14 @@ def new_job(
         others = set(filter(SUBFOLDER.fullmatch, folder.entries()))
         others -= {os.path.basename(os.path.dirname(name)) for name in inputs}
         revoked = [name for name in others if claims.revoke(folder.child(name), lock)]
-        _remove_uncommitted(folder, revoked, limits)
+        cleanup.remove_uncommitted(folder, revoked, limits)
         replaces = _committed(folder, limits)
         claims.begin(subfolder, sync)
         yield Job(folder, subfolder, encoding, sync, limits, replaces)
         lock.release()
     except BaseException:
         with suppress(OSError, MdsError):  # The next job tries again.
-            _remove_uncommitted(folder, [subfolder.base_name], limits)
+            cleanup.remove_uncommitted(folder, [subfolder.base_name], limits)
         lock.release()
         raise
 
@@ -138,38 +132,4 @@ def _require_usable(folder: Location) -> None:
         raise OccupiedError(
             f"{folder.name} is a file or a Zarr store", "give the shard set a folder of its own"
         )
-    folder.child(NAME).require_writable()
-
-
-def _remove_uncommitted(folder: Location, subfolders: Collection[str], limits: Limits) -> None:
-    """`subfolders` are of jobs that can no longer commit, though they may have done so already."""
-    try:
-        committed = committed_subfolder(folder, limits)
-    except CorruptFileError:
-        return  # Any of them may hold the set that a restored manifest names.
-    if committed is None and folder.child(SPARE).exists():
-        return  # The manifest was lost, and `recover` can still read its set.
-    for name in set(subfolders) - {committed}:
-        _remove_ours(folder.child(name))
-
-
-def _is_scratch(name: str) -> bool:
-    """Whether this is a claim, a spill, or what a killed worker had written of a spill or shard."""
-    if atomic.is_temporary(name):
-        return name in claims.NAMES or bool(_SHARD.match(name, 1) or _SPILL.match(name, 1))
-    return bool(_SPILL.fullmatch(name))
-
-
-def _remove_ours(subfolder: Location) -> None:
-    """Delete a job's files, and its subfolder unless someone has put other files there."""
-    with suppress(NotADirectoryError):
-        entries = subfolder.entries()
-        ours = [name for name in entries if _SHARD.fullmatch(name) or _is_scratch(name)]
-        if ours == entries:
-            subfolder.remove()
-        else:
-            _remove(subfolder, ours)
-
-
-def _remove(folder: Location, names: Iterable[str]) -> None:
-    run_all(lambda name: folder.child(name).remove(), names, NETWORK_THREADS)
+    folder.child(MANIFEST).require_writable()

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import errno
-import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -32,9 +31,9 @@ from mds.storage.layout.schema_json import (
     version_of,
 )
 
-NAME = "mds-shards.json"
+MANIFEST = "mds-shards.json"
 # Release 1.0 deletes this name when it begins a job, so it never leaves a stale copy.
-SPARE = f".{NAME}.spare.tmp"
+SPARE = f".{MANIFEST}.spare.tmp"
 SUBFOLDER = re.compile(r"mds-shards-[0-9a-f]{16}")
 EXAMPLE_SHARD = f"mds-shards-{0:016x}/00000.mds"
 """The path of a shard in its set, to tell whether a pattern would match it."""
@@ -115,15 +114,14 @@ def _merge_strictly(schemas: list[Schema]) -> bool:
     return True
 
 
-def read_manifest(folder: Location, limits: Limits, name: str = NAME) -> ShardManifest:
+def read_manifest(folder: Location, limits: Limits, name: str = MANIFEST) -> ShardManifest | None:
+    """The folder's manifest, or its spare, or None if there is no such file."""
     location = folder.child(name)
-    with concerning(location.name):
+    with suppress(FileNotFoundError, IsADirectoryError), concerning(location.name):
         check_limit(limits, "manifest_bytes", location.file().size(), "the size of the manifest")
         (data,) = folder.read_children([name])
-        if data is None:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), location.name)
         try:
-            return ShardManifest.decode(data, limits)
+            return None if data is None else ShardManifest.decode(data, limits)
         except CorruptFileError as error:
             has_spare = name != SPARE and folder.child(SPARE).exists()
             recover = "try `mds recover` on the folder, " * has_spare
@@ -132,11 +130,10 @@ def read_manifest(folder: Location, limits: Limits, name: str = NAME) -> ShardMa
                 "mds.reshard"
             )
             raise CorruptFileError(problem_of(error), remedy) from None
+    return None
 
 
 def committed_subfolder(folder: Location, limits: Limits) -> str | None:
     """Where the folder's shards are now, if it has a manifest."""
-    try:
-        return read_manifest(folder, limits).subfolder
-    except (FileNotFoundError, IsADirectoryError):
-        return None
+    manifest = read_manifest(folder, limits)
+    return manifest.subfolder if manifest else None

@@ -12,7 +12,7 @@ from mds.storage.read.format import Salvage, SavedFormat, WriteOptions
 from mds.storage.zarr.lease import is_marker
 from mds.storage.zarr.manifest import ROOT, plain_zarr
 from mds.storage.zarr.publishing import staged
-from mds.storage.zarr.reader import ZarrStore, find_root, find_spare
+from mds.storage.zarr.store import ZarrStore, find_root, find_spare
 from mds.storage.zarr.writer import write_arrays
 
 

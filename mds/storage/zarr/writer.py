@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
 import numpy as np
-import xxhash
 
 from mds.base.progress import Meter
 from mds.base.threads import CPU_THREADS, NETWORK_THREADS, ordered_map
@@ -13,7 +12,7 @@ from mds.sources.base import Access, Source
 from mds.storage.io.locations import Location
 from mds.storage.io.syscalls import Buffer
 from mds.storage.layout import codecs
-from mds.storage.layout.checksums import hex_checksum
+from mds.storage.layout.checksums import checksum_of_pieces, hex_checksum
 from mds.storage.layout.codecs import Codec
 from mds.storage.layout.limits import SPARE_FROM_BYTES
 from mds.storage.layout.schema_json import encode_schema, version_of
@@ -89,10 +88,8 @@ def _write_array(
         number, data = numbered
         pieces = _encode(run.frozen(data), len(data) if as_text else chunking.chunk_bytes, codec)
         put(chunking.chunk_path(number), pieces)
-        digest = xxhash.xxh3_64()
-        for piece in pieces:
-            digest.update(piece)
-        return np.array((digest.intdigest(), sum(map(len, pieces))), CHUNK).tobytes(), len(data)
+        record = np.array((checksum_of_pieces(pieces), sum(map(len, pieces))), CHUNK)
+        return record.tobytes(), len(data)
 
     records, sizes = bytearray(), []
     for record, size in ordered_map(write, enumerate(chunks), threads):

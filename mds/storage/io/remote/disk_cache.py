@@ -17,7 +17,6 @@ from xxhash import xxh3_128_hexdigest
 
 from mds.base.pickling import picklable
 from mds.storage.io import atomic
-from mds.storage.io.file_lock import FileLock
 from mds.storage.io.local import LocalLocation
 from mds.storage.io.sinks import Sink
 
@@ -38,7 +37,7 @@ class DiskCache:
         if os.path.exists(path):
             return path
         atomic.make_folders(self.folder, sync=False)
-        lock = FileLock(f"{path}.lock")
+        lock = atomic.FileLock(f"{path}.lock")
         try:
             while not lock.try_acquire():
                 time.sleep(_POLL_SECONDS)

@@ -22,7 +22,7 @@ from mds.storage.io.readers import ByteFile, LocalFile
 from mds.storage.io.remote import secrets, web
 from mds.storage.io.remote.connection import MISSING, Connection, is_asynchronous, protocols_of
 from mds.storage.io.remote.disk_cache import DiskCache, split_off_cache
-from mds.storage.io.remote.readers import DriverFile, RemoteFile, WebFile
+from mds.storage.io.remote.files import DriverFile, RemoteFile, WebFile
 from mds.storage.io.remote.uploads import HeldUpload, RenamedUpload
 from mds.storage.io.remote.urls import Url
 from mds.storage.io.sinks import Sink

@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
-import xxhash
 
 from mds.base.errors import FormatError, MdsError, concerning
 from mds.base.pickling import picklable
@@ -25,7 +24,7 @@ from mds.core.schema import Key
 from mds.sources.base import Access
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import changed
-from mds.storage.layout.checksums import hex_checksum
+from mds.storage.layout.checksums import checksum_of_pieces, hex_checksum
 from mds.storage.layout.codecs import MAX_EXPANSION, Codec
 from mds.storage.layout.errors import damaged, needs_upgrade, require
 from mds.storage.layout.index import MAX_COUNT, BlockTable, Index, arrays_of, check_index
@@ -219,7 +218,7 @@ class _ChunkReader(BlockReader):
     def __init__(
         self, index: Index, context: ReadContext, snapshot: _Snapshot, chunkings: list[Chunking]
     ) -> None:
-        super().__init__(index, context, snapshot.folder.access)
+        super().__init__(index, context.cache, snapshot.folder.access)
         self._snapshot, self._chunkings = snapshot, chunkings
 
     def _locate(self, block: int) -> tuple[Chunking, str]:
@@ -268,10 +267,8 @@ class _ChunkReader(BlockReader):
                 crc = file.read(CRC_SIZE + 1)
         except OSError:
             return False
-        digest = xxhash.xxh3_64(out.data)
-        digest.update(crc)
         expected: int = self.index.blocks.checksums.item(block)
-        return len(crc) == CRC_SIZE and digest.intdigest() == expected
+        return len(crc) == CRC_SIZE and checksum_of_pieces((out.data, crc)) == expected
 
     def check_unchanged(self) -> None:
         self._snapshot.check_unchanged()

@@ -1,4 +1,8 @@
-"""Telling how the work ended that left a `Writer` open. Python does not say, so this infers it."""
+"""Inferring whether the code that left a `Writer` open succeeded or failed.
+
+Python tells neither a finalizer nor an exit handler why it runs. So this compares the call stack
+with the one at the writer's last call, and looks for an uncaught error.
+"""
 
 import dis
 import sys
@@ -12,22 +16,23 @@ from mds.base.callers import callers
 class Ending(Enum):
     CLEAN = auto()
     UNCLEAR = auto()
-    """Perhaps with an error that something caught, or with `sys.exit`."""
+    """The code may have ended with an error that was caught, or with `sys.exit`."""
     FAILED = auto()
 
 
 class LastUse:
-    """Where the program stood at an object's latest call."""
+    """The thread and the call stack at a writer's latest call."""
 
     def __init__(self) -> None:
-        self._uncaught = getattr(sys, "last_value", None)  # A notebook goes on after one.
-        self._thread, frames = threading.current_thread(), _outside_frames()
-        self._instructions = {_name(frame): frame.f_lasti for frame in frames}
+        # In a notebook, an earlier cell may have failed.
+        self._uncaught = getattr(sys, "last_value", None)
+        self._thread, frames = threading.current_thread(), _user_frames()
+        self._instructions = {_frame_key(frame): frame.f_lasti for frame in frames}
         is_program = frames and frames[-1].f_code.co_name in ("<module>", "_run_module_as_main")
         self._program = frames[-1] if is_program else None
 
-    def may_go_on(self) -> bool:
-        """Whether it was on another thread, which the process will wait for."""
+    def is_on_running_thread(self) -> bool:
+        """Whether the call was on another thread, which still runs and is no daemon."""
         thread = self._thread
         return thread is not threading.current_thread() and thread.is_alive() and not thread.daemon
 
@@ -35,46 +40,53 @@ class LastUse:
         return getattr(sys, "last_value", None) is not self._uncaught
 
     def ending_at_exit(self) -> Ending:
+        """How the program ended, as seen from an exit handler."""
         if self._has_failed() or child_exit_code():
             return Ending.FAILED
-        if self._program and not _instruction(self._program).startswith("RETURN"):
-            return Ending.UNCLEAR  # By `sys.exit`, whose code is not known here.
-        # A pool's worker catches the errors of its tasks.
+        if self._program and not _opcode_name(self._program).startswith("RETURN"):
+            return Ending.UNCLEAR  # It ended by `sys.exit`, whose code is not known here.
+        # A worker of a pool catches the errors of its tasks, so it exits cleanly either way.
         library = sys.modules.get("multiprocessing")
         return Ending.UNCLEAR if library and library.parent_process() else Ending.CLEAN
 
     def ending_at_drop(self) -> Ending:
-        """An error keeps the frames that it left, and so drops their objects somewhere else."""
+        """How the code ended, as seen from the writer's finalizer.
+
+        Code that succeeds drops the writer in the frame that used it, or on returning from that
+        frame. An error's traceback keeps the frame alive, so the writer is then dropped somewhere
+        else.
+        """
         if self._has_failed():
             return Ending.FAILED
-        if not (frames := _outside_frames()):
+        if not (frames := _user_frames()):
             return Ending.UNCLEAR
-        frame, user = frames[0], next(iter(self._instructions), None)
-        instruction = _instruction(frame)
-        has_returned = self._instructions.get(_name(frame)) == frame.f_lasti
-        if _name(frame) == user or has_returned or instruction == "POP_TOP":  # An unused result.
+        frame, caller = frames[0], next(iter(self._instructions), None)
+        instruction = _opcode_name(frame)
+        has_returned = self._instructions.get(_frame_key(frame)) == frame.f_lasti
+        # POP_TOP drops a writer that was returned, but not used.
+        if _frame_key(frame) == caller or has_returned or instruction == "POP_TOP":
             return Ending.CLEAN
         is_top = frame.f_globals.get("__name__") in ("threading", "multiprocessing.process")
         return Ending.FAILED if is_top and instruction == "POP_EXCEPT" else Ending.UNCLEAR
 
 
 def child_exit_code() -> int | None:
-    """That of a child of `multiprocessing`, while it ends."""
+    """The exit code of this process, if it is a child of `multiprocessing` that is ending."""
     for module, frame in callers():
         if (module, frame.f_code.co_name) == ("multiprocessing.process", "_bootstrap"):
             return frame.f_locals.get("exitcode")
     return None
 
 
-def _outside_frames() -> list[FrameType]:
+def _user_frames() -> list[FrameType]:
     return [frame for module, frame in callers() if not module.startswith("mds.")]
 
 
-def _instruction(frame: FrameType) -> str:
-    """The one that the frame is at, or ended at."""
+def _opcode_name(frame: FrameType) -> str:
+    """The instruction that a frame is running, or at which it ended."""
     return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
-def _name(frame: FrameType) -> tuple[int, int]:
-    """A reference to the frame itself would keep its variables alive."""
+def _frame_key(frame: FrameType) -> tuple[int, int]:
+    """Identifies a frame. A reference to the frame itself would keep its variables alive."""
     return id(frame), id(frame.f_code)

@@ -1,4 +1,4 @@
-"""Writing a set piece by piece, safely under threads, forks, interrupts and signal handlers."""
+"""`Writer`, which stays safe under threads, forks, interrupts and signal handlers."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ from mds.storage.io.local import LocalLocation, naming_os_errors
 from mds.storage.io.targets import PathLike
 from mds.storage.save import FileOptions, appendable_path, check_apart, file_settings
 
-# What a call meets when it goes on after a signal handler has closed the file.
-_CLOSED_UNDER_IT = (ValueError, FileNotFoundError)
+# The errors of a call that resumes after a signal handler has closed the file.
+_CLOSED_FILE_ERRORS = (ValueError, FileNotFoundError)
 
 
 class _Status(StrEnum):
@@ -68,7 +68,7 @@ class Writer:
         )
         self._lock, self._process = Lock(), os.getpid()
         self._replaces = mode == "w" and self._location.holds_data()
-        self._has_batch, self._commits_if_left_open, self._last_use = False, True, LastUse()
+        self._has_batch, self._auto_commits, self._last_use = False, True, LastUse()
         try:
             with naming_os_errors(self._path):
                 self._file.open()
@@ -83,40 +83,41 @@ class Writer:
         """Add all of a set's rows, or none. After an error, the writer goes on without them."""
         source = source_of(batch)
         check_apart(source, self._location)
-        self._in_turn(lambda: self._append(source))
+        self._call_locked(lambda: self._append(source))
 
     @checked
     def set_attrs(self, attrs: Annotated[Mapping[str, Any] | None, OWN_CHECK]) -> None:
-        """Change the file's attrs at the next commit, by key. `None` removes one, or all.
+        """Change the file's attrs by key, at the next commit.
 
-        What is set here holds whatever this writer's batches say.
+        A value of `None` removes its key, and `attrs=None` removes all. These keys override those
+        of this writer's batches.
         """
-        self._in_turn(lambda: self._set_attrs(attrs))
+        self._call_locked(lambda: self._set_attrs(attrs))
 
     def commit(self) -> None:
         """Make every row so far durable, and visible to readers that open the file from now on."""
-        self._in_turn(self._commit)
+        self._call_locked(self._commit)
 
     def close(self) -> None:
         """Commit, and release the file."""
         try:
             self._require_own_process()
-            # A signal handler cannot wait for the call that it interrupted, so it takes over.
+            # A signal handler would wait for ever for the lock of the call that it interrupted.
             self._close() if self._lock.is_mine else self._lock.call(self._close)
         except BaseException:
             self._abandon()
             raise
 
-    def _in_turn(self, step: Callable[[], None]) -> None:
+    def _call_locked(self, action: Callable[[], None]) -> None:
         self._require_own_process()
         if self._lock.is_mine:
             raise MisuseError(
                 f"the Writer of {self._path} is in the middle of another call",
                 "a signal handler may close() it, or set a flag for the loop to act on",
             )
-        if self._commits_if_left_open:
+        if self._auto_commits:
             self._last_use = LastUse()
-        self._lock.call(step)
+        self._lock.call(action)
 
     def _append(self, source: Source) -> None:
         self._require_open()
@@ -125,11 +126,11 @@ class Writer:
             with naming_os_errors(self._path):
                 self._file.append(source)
             self._has_batch = True
-        except _CLOSED_UNDER_IT:
+        except _CLOSED_FILE_ERRORS:
             self._require_open()  # If a signal handler closed the file, that is the cause.
             raise
         if self._file.committed_rows != rows:
-            self._require_open()  # A handler may have closed it just before these rows came in.
+            self._require_open()  # Raise if a signal handler closed the file without these rows.
 
     def _set_attrs(self, attrs: Mapping[str, Any] | None) -> None:
         self._require_open()
@@ -149,9 +150,9 @@ class Writer:
             with naming_os_errors(self._path):
                 self._file.commit()
         except Exception as error:
-            if self._status == _Status.CLOSED and isinstance(error, _CLOSED_UNDER_IT):
+            if self._status == _Status.CLOSED and isinstance(error, _CLOSED_FILE_ERRORS):
                 return  # A signal handler has finished the commit.
-            # After a failed sync, nobody knows what the disk holds: do not build on it.
+            # After a failed sync, what the disk holds is unknown, so write no more.
             self._release(_Status.FAILED)
             raise
 
@@ -191,7 +192,7 @@ class Writer:
             )
 
     def __enter__(self) -> Self:
-        self._commits_if_left_open = False
+        self._auto_commits = False
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -201,10 +202,13 @@ class Writer:
             self._abandon()
             raise
 
-    def _commits_unasked(self, ending: Ending) -> bool:
-        """Only work that clearly ended well may replace a file."""
+    def _should_auto_commit(self, ending: Ending) -> bool:
+        """Whether to commit a writer that was never closed.
+
+        After a failure it does not commit. To replace a file, the work must clearly have succeeded.
+        """
         is_ours = self._status == _Status.OPEN and os.getpid() == self._process
-        if not (is_ours and self._commits_if_left_open and self._has_something_to_commit):
+        if not (is_ours and self._auto_commits and self._has_something_to_commit):
             return False
         if ending == Ending.UNCLEAR and self._replaces and not self._file.committed_rows:
             self._abandon()
@@ -217,17 +221,17 @@ class Writer:
 
     def __del__(self) -> None:
         if self._status == _Status.OPEN:
-            commits = self._commits_unasked(self._last_use.ending_at_drop())
+            commits = self._should_auto_commit(self._last_use.ending_at_drop())
             self.close() if commits else self._abandon()
 
     def _commit_at_exit(self) -> None:
-        """It stays open, as another exit handler may still use it."""
-        if self._last_use.may_go_on():
+        """Commit but stay open, because another exit handler may still use the writer."""
+        if self._last_use.is_on_running_thread():
             return
-        if self._commits_unasked(self._last_use.ending_at_exit()):
+        if self._should_auto_commit(self._last_use.ending_at_exit()):
             self.commit()
-        else:  # Python forgets the uncaught error before it drops the writer.
-            self._commits_if_left_open = False
+        else:  # Python clears the uncaught error before `__del__` runs, so decide now.
+            self._auto_commits = False
 
 
 _writers: weakref.WeakSet[Writer] = weakref.WeakSet()
@@ -240,14 +244,17 @@ def _commit_open_writers() -> None:
             commits.callback(writer._commit_at_exit)
 
 
-def _commit_in_a_child() -> None:
-    """A forked child runs no exit handlers, and a spawned one runs them once its error is gone."""
+def _commit_at_child_exit() -> None:
+    """Commit in a child of `multiprocessing`, where `atexit` does not serve.
+
+    A forked child runs no exit handlers, and a spawned one runs them after its error is cleared.
+    """
     if child_exit_code() is not None:
         try:
             _commit_open_writers()
-        except Exception:  # Raised from here, it would end a forked child without a word.
+        except Exception:  # Raising here would end a forked child with no message.
             traceback.print_exc()
 
 
 with suppress(RuntimeError):  # The process is already ending.
-    threading._register_atexit(_commit_in_a_child)  # type: ignore[attr-defined]
+    threading._register_atexit(_commit_at_child_exit)  # type: ignore[attr-defined]

@@ -1,1 +1,1 @@
-"""Files and stores. This layer knows sources, and nothing of the classes that users hold."""
+"""Storing sets in files and stores. This layer works on sources, not on the public classes."""

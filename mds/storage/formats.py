@@ -1,4 +1,4 @@
-"""The storage formats. Nothing else above their own folders names one."""
+"""The list of storage formats. Code outside a format's own folder finds it only here."""
 
 from typing import Literal, TypeAlias
 
@@ -25,7 +25,7 @@ def format_by_suffix(location: Location) -> SavedFormat:
 
 
 def formats_to_try(location: Location) -> list[Format]:
-    """A web server may answer anything for a folder, so look for the files in it first."""
+    """A web server may answer anything for a folder's URL, so there try folder formats first."""
     if location.is_listable or location.base_name.lower().endswith(DEFAULT.suffix):
         return FORMATS
     return sorted(FORMATS, key=lambda each: each.marker is None)

@@ -41,10 +41,11 @@ class Recovery:
 
 
 def find_intact(location: Location, context: ReadContext) -> tuple[Source, Recovery]:
+    """The rows that can still be read, as a source, and the report of what is lost."""
     try:
         found = next(filter(None, (each.salvage(location, context) for each in FORMATS)), None)
     except MdsError as error:
-        if "`mds recover`" in str(error):  # It has just failed.
+        if "`mds recover`" in str(error):  # Do not advise the command that has just failed.
             reword(error, remedy="nothing can be saved from it, so restore it from a copy")
         raise
     if found is None:
@@ -55,7 +56,9 @@ def find_intact(location: Location, context: ReadContext) -> tuple[Source, Recov
     kept: list[range] = []
     for first, source in found.readable:
         blocks = (error.block for error in source.damaged_blocks(Meter()))
-        lost = damage.united(chain.from_iterable(damage.lost_rows(source.arrays, blocks).values()))
+        lost = damage.merge_ranges(
+            chain.from_iterable(damage.lost_rows(source.arrays, blocks).values())
+        )
         for good in _gaps(lost, source.length):
             pieces.append(Selection(source, good))
             kept.append(range(first + good.start, first + good.stop))
@@ -64,7 +67,7 @@ def find_intact(location: Location, context: ReadContext) -> tuple[Source, Recov
 
 
 def _gaps(ranges: list[range], length: int) -> Iterator[range]:
-    """The rows below `length` that these ordered ranges leave out."""
+    """The ranges below `length` that these sorted ranges do not cover."""
     start = 0
     for rows in [*ranges, range(length, length)]:
         if start < rows.start:

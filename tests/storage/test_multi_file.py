@@ -38,6 +38,7 @@ def mapped_files(folder):
     return Path("/proc/self/maps").read_text().count(str(folder))
 
 
+@pytest.mark.sweep
 @given(shards(least=3, most=5, promote=True), st.sampled_from([0, 1 << 28]), st.data())
 def test_it_reads_as_the_merge(tiny_blocks, sets, cache_bytes, data):
     with tempfile.TemporaryDirectory() as name:
@@ -63,6 +64,7 @@ def test_it_reads_as_the_merge(tiny_blocks, sets, cache_bytes, data):
                 assert in_memory(read_batch(multi_file, rows, pad=True)) == expected[rows].padded()
 
 
+@pytest.mark.sweep
 def test_no_file_is_opened_again_under_a_low_limit(tmp_path):
     mds.reshard(speech(600), tmp_path, shards=300, sync=False)
     code = """
@@ -152,7 +154,7 @@ def test_closing_or_dropping_the_set_frees_the_map(folder):
 
 
 def test_past_the_bound_on_maps_files_are_read_apart(folder, monkeypatch):
-    monkeypatch.setattr(maps, "_MOST_FILES_SIDE_BY_SIDE", 2)
+    monkeypatch.setattr(maps, "_MAX_FILES_MAPPED_TOGETHER", 2)
     lazy = mds.open(folder)
     assert lazy[ROWS] == lazy[ROWS] == speech(12)[ROWS]
     assert mapped_files(folder) == 3

@@ -5,7 +5,7 @@ import pytest
 
 import mds
 from mds.storage.io import syscalls
-from mds.storage.io.maps import Pages
+from mds.storage.io.maps import MappedPages
 from mds.storage.layout import codecs
 from mds.storage.layout.codecs import Codec
 from tests.support import flip
@@ -38,15 +38,15 @@ def test_blocks_are_announced_only_while_reads_reach_the_disk(
     tmp_path, monkeypatch, step, expected
 ):
     DATA.save(path := tmp_path / "set.mds")
-    announced, announce, reads = [], Pages.announce, iter(np.arange(99) * step)
+    prefetched, prefetch, reads = [], MappedPages.prefetch, iter(np.arange(99) * step)
 
     def counting(self, starts, stops):
-        announced.append(len(starts))
-        announce(self, starts, stops)
+        prefetched.append(len(starts))
+        prefetch(self, starts, stops)
 
-    monkeypatch.setattr(Pages, "announce", counting)
+    monkeypatch.setattr(MappedPages, "prefetch", counting)
     monkeypatch.setattr(syscalls, "disk_reads", lambda: next(reads))
     lazy = mds.open(path)
     for rows in ([3999, 0, 1], [2000, 2]):
         assert lazy[rows] == DATA[rows]
-    assert announced == expected
+    assert prefetched == expected

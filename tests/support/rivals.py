@@ -15,8 +15,8 @@ from mds.storage.io.remote.location import RemoteLocation
 DATA = mds.MultiDataSet({"n": np.arange(6)})
 
 
-class Job(threading.Thread):
-    """Work that stops before its step number `pause_at`, until it is finished."""
+class PausedThread(threading.Thread):
+    """Runs `work`, and pauses before its storage call number `pause_at` until `finish`."""
 
     def __init__(self, work, pause_at):
         super().__init__(daemon=True)
@@ -47,8 +47,8 @@ class Job(threading.Thread):
 
 def _stepping(real):
     def call(*arguments, **options):
-        if isinstance(job := threading.current_thread(), Job):
-            job.step()
+        if isinstance(thread := threading.current_thread(), PausedThread):
+            thread.step()
         return real(*arguments, **options)
 
     return call
@@ -68,11 +68,11 @@ def check_every_race(folder, options, stride=1):
     reshard = partial(mds.reshard, folder, folder, shards=1, sync=False, **options)
     with _counting_steps():
         mds.reshard(DATA, folder, shards=1, **options)
-        (alone := Job(reshard, None)).finish()
+        (alone := PausedThread(reshard, None)).finish()
         assert alone.succeeded
         pairs = list(itertools.product(range(alone.steps), range(alone.steps + 9)))
         for pauses in pairs[::stride]:
-            jobs = [Job(reshard, pause) for pause in pauses]
+            jobs = [PausedThread(reshard, pause) for pause in pauses]
             for job in jobs:
                 job.finish()
             assert mds.load(folder, **options) == DATA, pauses
@@ -82,16 +82,19 @@ def check_every_race(folder, options, stride=1):
 def check_every_zarr_race(prefix, options, stride=1):
     """The same for two saves of different sets, to a new prefix and over an old store."""
     sets = [mds.MultiDataSet({name: np.arange(6)}) for name in "ab"]
-    with _counting_steps(), mock.patch("mds.storage.zarr.lease._MOST_PAUSE_SECONDS", 0):
+    with _counting_steps(), mock.patch("mds.storage.zarr.lease._MAX_BACKOFF_SECONDS", 0):
         DATA.save(f"{prefix}/alone.zarr", **options)
-        (alone := Job(partial(DATA.save, f"{prefix}/alone.zarr", **options), None)).finish()
+        (
+            alone := PausedThread(partial(DATA.save, f"{prefix}/alone.zarr", **options), None)
+        ).finish()
         cases = list(itertools.product([False, True], range(alone.steps), range(alone.steps)))
         for number, (is_over, *pauses) in enumerate(cases[::stride]):
             url = f"{prefix}/{number}.zarr"
             if is_over:
                 DATA.save(url, **options)
             jobs = [
-                Job(partial(s.save, url, **options), p) for s, p in zip(sets, pauses, strict=True)
+                PausedThread(partial(s.save, url, **options), p)
+                for s, p in zip(sets, pauses, strict=True)
             ]
             for job in jobs:
                 job.finish()

@@ -1,6 +1,6 @@
-"""Adding commits to a local file so that a crash at any point leaves a whole set.
+"""Adding commits to a local file, so that a crash at any point leaves a valid set.
 
-Any method may be cut short by an interrupt, and then be called again.
+Any method may be interrupted, and is then safe to call again.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ from mds.storage.layout.limits import Limits
 from mds.storage.layout.schema_json import ITEMLESS_PARTS, VERSIONS, requirements
 from mds.storage.read.context import ReadContext
 
-# Copies of the schema that take over a quarter of a file cause a warning past the first of these
-# sizes, and an error past the second.
+# If copies of the schema take over a quarter of a file, warn once they pass the first size, and
+# raise once they pass the second.
 _QUIET_SCHEMA_BYTES, _MOST_SCHEMA_BYTES = 32 * 10**6, 10**9
 
 
@@ -42,14 +42,14 @@ class Appender:
         atomic.require_writable(path)
         self._path, self._sync = path, sync
         self._new = atomic.NewFile(path, sync) if replace else None
-        self._replaces = _identity(path)
-        """The file that was at the path when this began."""
+        self._original_file = _file_identity(path)
+        """The file that was at the path when this appender was made."""
         self.published: Trailer | None = None
         """The newest commit that readers see."""
-        self._kept_end: int | None = None
-        """Once the end is pinned: the furthest end that a slot may name."""
+        self._pinned_end: int | None = None
+        """Once the slots are pinned: the largest end that either slot may hold."""
         self._schema_copies = 0, 0
-        """Up to which end the copies of the schema have been counted, and their size."""
+        """The offset up to which copies of the schema have been counted, and their total size."""
 
     def open(self) -> Schema:
         """Lock the file, and return the schema of what it holds."""
@@ -77,12 +77,12 @@ class Appender:
             header, self.published = reader.newest()
             schema = reader.schema(self.published)
             if header.version > VERSIONS[-1]:
-                # Our schema would replace the file's, and lose what we do not know of it.
+                # Our schema would replace the file's, and drop the keys that we do not know.
                 raise needs_upgrade("format version {}.{}".format(*header.version))
         return schema
 
     def _create(self) -> None:
-        """Start from an empty set, so that there is a file for rival appenders to find locked."""
+        """Create an empty set, so that there is a file to lock against other appenders."""
         with (
             suppress(FileExistsError),
             atomic.new_file(self._path, self._sync, replace=False) as descriptor,
@@ -94,8 +94,8 @@ class Appender:
             return False
         return ITEMLESS_PARTS in requirements(self._manifest_reader().schema_bytes(self.published))
 
-    def check_room_for_classes(self) -> None:
-        """A commit that adds classes stores all of them again, so the file grows quadratically."""
+    def check_schema_copies(self) -> None:
+        """Each commit that adds classes stores all of them again. Stop that quadratic growth."""
         if self.published is None or self.published.end < _QUIET_SCHEMA_BYTES:
             return
         counted, before = self._schema_copies
@@ -119,7 +119,7 @@ class Appender:
             warn(problem, remedy)
 
     def committed(self) -> BinaryFile:
-        """The rows that readers see. There must be some."""
+        """The rows that readers see, as a source. There must be at least one commit."""
         file = _LockedFile(self._descriptor, self._path)
         return BinaryFile(file, LocalLocation(self._path), ReadContext(), self.published)
 
@@ -128,35 +128,36 @@ class Appender:
 
     def encoder_after(self, previous: Trailer | None, encoding: Encoding) -> Encoder:
         """An encoder for the next commit. Give it a sink from `sink_at` before each use."""
-        is_safe = previous is not None and self._manifest_reader().has_distant_schema(previous)
+        has_copy = previous is not None and self._manifest_reader().has_second_schema_copy(previous)
         return Encoder(
-            DescriptorSink(self._descriptor), encoding, previous, may_share_schema=is_safe
+            DescriptorSink(self._descriptor), encoding, previous, may_share_schema=has_copy
         )
 
     def sink_at(self, position: int) -> Sink:
-        """Drop whatever lies past `position`, and write from there."""
-        if self.published is not None and self._kept_end is None:
+        """Truncate the file at `position`, and return a sink that writes from there."""
+        if self.published is not None and self._pinned_end is None:
             self._write_slots(self.published)  # The file may grow only once its end is pinned.
-            self._kept_end = self.published.end
-        self._cut_at(position)
+            self._pinned_end = self.published.end
+        self._truncate(position)
         return DescriptorSink(self._descriptor, position)
 
-    def _cut_at(self, position: int) -> None:
+    def _truncate(self, position: int) -> None:
         if os.fstat(self._descriptor.fileno()).st_size > position:
             syscalls.truncate(self._descriptor, position)
 
     def publish(self, trailer: Trailer) -> None:
-        """Show readers a commit that has been written in full."""
+        """Make a commit visible to readers. It must have been written in full."""
         if trailer == self.published:
             return
         if self._new and self.published is None:
-            if _identity(self._path) not in (self._replaces, None):
-                self._check_unchanged()  # An interrupted call may have put our own file there.
+            if _file_identity(self._path) not in (self._original_file, None):
+                # Raise, unless an interrupted call has put our own file there.
+                self._check_unchanged()
             self._new.publish()
         else:
-            self._make_durable()
+            self._sync_file()
             self._check_unchanged()
-            self._kept_end = trailer.end
+            self._pinned_end = trailer.end
             self._write_slots(trailer)
         self.published = trailer
 
@@ -165,14 +166,14 @@ class Appender:
         header = Header.decode(_LockedFile(self._descriptor, self._path).read(0, HEADER_SIZE))
         if header.slots == (slot, slot):
             return
-        # One at a time and a damaged one first, so that a torn write always leaves a valid slot.
+        # Write one slot at a time, a damaged one first, so that a torn write leaves a valid slot.
         for number in sorted(range(2), key=lambda each: header.slots[each] is not None):
             syscalls.write_at(
                 self._descriptor, [slot.encode(header.preamble)], SLOT_OFFSETS[number]
             )
-            self._make_durable()
+            self._sync_file()
 
-    def _make_durable(self) -> None:
+    def _sync_file(self) -> None:
         if self._sync:
             syscalls.sync(self._descriptor)
 
@@ -186,17 +187,17 @@ class Appender:
 
     def close(self) -> None:
         """Drop whatever is not committed, and release the file."""
-        if self._kept_end is not None and not self._descriptor.closed:
+        if self._pinned_end is not None and not self._descriptor.closed:
             with suppress(OSError):  # Readers ignore the tail, and the next appender drops it.
-                self._cut_at(self._kept_end)
+                self._truncate(self._pinned_end)
         if self._new:
             self._new.close()
         elif hasattr(self, "_descriptor"):
             syscalls.release(self._descriptor)
 
 
-def _identity(path: str) -> tuple[int, int] | None:
-    """Which file is at `path`. An inode may be used again, but not with the same time."""
+def _file_identity(path: str) -> tuple[int, int] | None:
+    """Identifies the file at `path`. The time tells apart two files that reuse an inode."""
     with suppress(FileNotFoundError):
         status = os.stat(path)
         return status.st_ino, status.st_mtime_ns
@@ -204,7 +205,7 @@ def _identity(path: str) -> tuple[int, int] | None:
 
 
 class _LockedFile(ByteFile):
-    """The very file that is locked, whatever its path names by now."""
+    """Reads the locked file itself, even if its path names another file by now."""
 
     def __init__(self, descriptor: Descriptor, name: str) -> None:
         self._descriptor, self.name = descriptor, name

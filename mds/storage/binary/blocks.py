@@ -1,4 +1,4 @@
-"""The blocks of an `.mds` file."""
+"""Reading the blocks of an `.mds` file."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from mds.core.rows import offsets_of
 from mds.sources.base import Access
 from mds.storage.binary.file_index import FileIndex
 from mds.storage.binary.records import ALIGNMENT
-from mds.storage.io.maps import Map
+from mds.storage.io.maps import MemoryMap
 from mds.storage.io.readers import ByteFile
 from mds.storage.layout.checksums import checksum
 from mds.storage.layout.codecs import Codec, decode_frames
 from mds.storage.read.blocks import BlockReader
 from mds.storage.read.context import ReadContext
 
-# Longer requests would leave other connections idle.
+# The most that one request fetches. Larger ones would leave the other connections idle.
 _REQUEST_BYTES = 4 << 20
-# What is read at once is still in the cache when it is hashed.
+# The most that one read takes, so that it is still in the CPU's cache when it is hashed.
 _READ_BYTES = 2 << 20
 
 
@@ -32,6 +32,7 @@ class FileBlockReader(BlockReader):
         self._offsets, self._overwrites = file_index.block_offsets, 0
 
     def fetch(self, blocks: Ints) -> Sequence[Bytes]:
+        """Adjacent blocks are fetched together."""
         starts = self._offsets[blocks]
         stops = starts + self.index.blocks.stored[blocks]
         apart = starts[1:] - stops[:-1] >= ALIGNMENT
@@ -60,7 +61,7 @@ class FileBlockReader(BlockReader):
         super().load_joined(blocks, out)
 
     def read_stored(self, blocks: Ints, out: Bytes) -> None:
-        """Read blocks, undecoded, straight into `out`, and check them while they are in cache."""
+        """Read blocks straight into `out` and check them, without decoding."""
         starts, sizes = self._offsets[blocks], self.index.blocks.stored[blocks]
         edges = offsets_of(sizes)
         cuts = (np.diff(starts - edges[:-1]) != 0) | (np.diff(edges[:-1] // _READ_BYTES) != 0)
@@ -68,9 +69,9 @@ class FileBlockReader(BlockReader):
         for first, stop in pairwise([0, *(np.flatnonzero(cuts) + 1).tolist(), len(blocks)]):
             self._file.read_into(starts.item(first), data[positions[first] : positions[stop]])
             found += [checksum(data[a:b]) for a, b in pairwise(positions[first : stop + 1])]
-        self.compare(blocks, found)
+        self.compare_checksums(blocks, found)
 
-    def map(self) -> Map | None:
+    def map(self) -> MemoryMap | None:
         return self._file.map()
 
     def map_offsets(self, blocks: Ints) -> Ints | None:

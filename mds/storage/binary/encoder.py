@@ -38,12 +38,12 @@ from mds.storage.layout.serialize import Run, in_multiples, serialize
 
 # Small enough that a random row costs little to check or fetch; large enough to compress well.
 BLOCK_BYTES = 64 << 10
-# Short tasks share a small set's compression evenly among the threads. A raw task's copy should
-# still be in the processor's cache when it is hashed.
+# The size of a task for a thread. Small ones spread the compression of a small set evenly. A raw
+# task must be small enough that its copy is still in the CPU's cache when it is hashed.
 _TASK_BYTES, _RAW_TASK_BYTES = 512 << 10, 2 << 20
 
 
-class Encoded(NamedTuple):
+class EncodedBlocks(NamedTuple):
     """Blocks end to end, and their entries for the block table."""
 
     data: Buffer
@@ -51,8 +51,8 @@ class Encoded(NamedTuple):
     decoded_bytes: int
 
 
-class Mark(NamedTuple):
-    """How far a commit has been written: the file's end, and the lengths of the tables."""
+class Savepoint(NamedTuple):
+    """A point in an unfinished commit: the file's end, and the sizes of the tables."""
 
     position: int
     rows: int
@@ -64,7 +64,8 @@ class Encoder:
     """Writes the commit after `previous`, or the first one.
 
     Args:
-        may_share_schema: Whether the schema of `previous` is stored safely enough to point to.
+        may_share_schema: Whether this commit may point to the schema of `previous` and not store
+            its own. That is safe once the file has a second copy of that schema.
     """
 
     def __init__(
@@ -90,24 +91,24 @@ class Encoder:
     def _align(self) -> None:
         self._out.write(bytes(-self.position % ALIGNMENT))
 
-    def mark(self) -> Mark:
-        """Write out what is held back, and name this point for `resume`."""
+    def savepoint(self) -> Savepoint:
+        """Flush, and return the current point for `roll_back`."""
         self._out.flush()
         sizes = len(self._parts), len(self._runs), len(self._blocks)
-        return Mark(self.position, self._rows, len(self._layouts), sizes)
+        return Savepoint(self.position, self._rows, len(self._layouts), sizes)
 
-    def resume(self, mark: Mark, sink: Sink) -> None:
-        """Forget all that came after `mark`, and go on into a sink that stands there."""
-        self._out, self._rows = AlignedWriter(sink, mark.position), mark.rows
-        while len(self._layouts) > mark.layouts:
+    def roll_back(self, savepoint: Savepoint, sink: Sink) -> None:
+        """Forget all that was added after `savepoint`. `sink` must be at its position."""
+        self._out, self._rows = AlignedWriter(sink, savepoint.position), savepoint.rows
+        while len(self._layouts) > savepoint.layouts:
             self._layouts.popitem()
         tables = self._parts, self._runs, self._blocks
-        for table, size in zip(tables, mark.table_sizes, strict=True):
+        for table, size in zip(tables, savepoint.table_sizes, strict=True):
             del table[size:]
 
     @contextmanager
     def part(self, layout: Schema, rows: int) -> Iterator[None]:
-        """Make a part of the runs that the block adds."""
+        """Record the runs that are added inside the `with` block as one part."""
         before = len(self._runs)
         yield
         number = self._layouts.setdefault(encode_layout(layout), len(self._layouts))
@@ -115,10 +116,11 @@ class Encoder:
         self._rows += rows
 
     def add_run(
-        self, count: int, least_bytes: int, pieces: Iterable[Encoded], meter: Meter
+        self, count: int, min_bytes: int, pieces: Iterable[EncodedBlocks], meter: Meter
     ) -> None:
+        """Write an array of `count` entries, after reserving `min_bytes` of disk space."""
         self._align()
-        self._out.sink.reserve(least_bytes)
+        self._out.sink.reserve(min_bytes)
         offset, blocks = self.position, 0
         for data, entries, decoded_bytes in pieces:
             self._out.write(data)
@@ -129,52 +131,53 @@ class Encoder:
 
     def add_column(self, source: Source, key: Key, meter: Meter) -> None:
         for run in serialize(source, key):
-            least_bytes = run.size if self.encoding.codec == Codec.RAW else 0
-            self.add_run(run.count, least_bytes, _encoded(run, self.encoding), meter)
+            min_bytes = run.size if self.encoding.codec == Codec.RAW else 0
+            self.add_run(run.count, min_bytes, _encoded(run, self.encoding), meter)
 
     def add_source(self, source: Source, meter: Meter) -> None:
-        """All rows as one part."""
+        """Write all rows of a source as one part."""
         if source.length:
             with self.part(source.schema, source.length):
                 for key in source.schema.columns:
                     self.add_column(source, key, meter)
 
     def finish(self, schema: Schema, *, has_itemless_parts: bool = False) -> Trailer:
+        """Write the manifest, after a spare if the commit is large enough."""
         layouts = b"[" + b",".join(self._layouts) + b"]"
-        document = encode_schema(schema, has_itemless_parts)
+        schema_json = encode_schema(schema, has_itemless_parts)
         tables = Tables(layouts, bytes(self._parts), bytes(self._runs), bytes(self._blocks))
-        body, trailer = self._manifest(tables, document)
-        if tables.parts and self._deserves_spare(trailer):
-            body, trailer = self._manifest(self._write_spare(tables, document), document)
+        body, trailer = self._manifest(tables, schema_json)
+        if tables.parts and self._needs_spare(trailer):
+            body, trailer = self._manifest(self._write_spare(tables, schema_json), schema_json)
         self._out.write(body + trailer.encode())
         self._out.flush()
         return trailer
 
-    def _deserves_spare(self, trailer: Trailer) -> bool:
-        """Later commits need twice the size, to keep the cost low in a file of many."""
+    def _needs_spare(self, trailer: Trailer) -> bool:
+        """Later commits must be twice as large, so that a file of many spends little on spares."""
         if self._previous and self._previous.rows:
             return trailer.end - trailer.start >= 2 * SPARE_FROM_BYTES
         return trailer.end >= SPARE_FROM_BYTES
 
-    def _write_spare(self, tables: Tables, document: bytes) -> Tables:
+    def _write_spare(self, tables: Tables, schema_json: bytes) -> Tables:
         """Add a run that holds the manifest as it would be if the commit ended here."""
         self._align()
         offset = self.position
-        body, trailer = self._manifest(tables.with_extension(offset, 0, b""), document)
+        body, trailer = self._manifest(tables.with_extension(offset, 0, b""), schema_json)
         spare = np.frombuffer(body + trailer.encode(SPARE_MAGIC) + bytes(PAGE_SIZE), np.uint8)
         self._out.write(spare.data)
         entries = _encode(Codec.RAW, spare, BLOCK_BYTES).entries
         return tables.with_extension(offset, len(spare), entries.tobytes())
 
-    def _manifest(self, tables: Tables, document: bytes) -> tuple[bytes, Trailer]:
-        """The tables and perhaps the schema, and their trailer, to be written at `position`."""
+    def _manifest(self, tables: Tables, schema_json: bytes) -> tuple[bytes, Trailer]:
+        """The manifest to write at `position`: the tables with any schema, and the trailer."""
         body, previous = tables.encode(), self._previous
-        tables_checksum, identity = checksum(body), (len(document), checksum(document))
+        tables_checksum, identity = checksum(body), (len(schema_json), checksum(schema_json))
         if previous and self._may_share_schema and previous.schema_identity == identity:
             schema_offset = previous.schema_offset
         else:
             schema_offset = self.position + len(body)
-            body += document
+            body += schema_json
         return body, Trailer(
             self._start,
             self.position + len(body) + TRAILER_SIZE,
@@ -195,7 +198,7 @@ def begin_file(sink: Sink, encoding: Encoding, schema: Schema) -> Encoder:
     return Encoder(sink, encoding)
 
 
-def _encoded(run: Run, encoding: Encoding) -> Iterator[Encoded]:
+def _encoded(run: Run, encoding: Encoding) -> Iterator[EncodedBlocks]:
     codec, item_bytes = encoding.codec, max(1, run.column.item_bytes)
     block_bytes = max(1, (encoding.block_bytes or BLOCK_BYTES) // item_bytes) * item_bytes
     task_bytes = _RAW_TASK_BYTES if codec == Codec.RAW else _TASK_BYTES
@@ -206,10 +209,12 @@ def _encoded(run: Run, encoding: Encoding) -> Iterator[Encoded]:
         for start in range(0, len(data), step)
     )
     threads = 0 if run.size < _TASK_BYTES else 1 if codec == Codec.RAW else CPU_THREADS
-    return ordered_map(lambda data: _encode(codec, run.frozen(data), block_bytes), tasks, threads)
+    return ordered_map(
+        lambda data: _encode(codec, run.stable_copy(data), block_bytes), tasks, threads
+    )
 
 
-def _encode(codec: Codec, data: Bytes, block_bytes: int) -> Encoded:
+def _encode(codec: Codec, data: Bytes, block_bytes: int) -> EncodedBlocks:
     entries, pieces = np.empty(-(-len(data) // block_bytes), BLOCK), []
     for number, start in enumerate(range(0, len(data), block_bytes)):
         block = data[start : start + block_bytes]
@@ -219,4 +224,4 @@ def _encode(codec: Codec, data: Bytes, block_bytes: int) -> Encoded:
         entries[number] = checksum(stored), len(stored), len(block), used
         if codec != Codec.RAW:
             pieces.append(stored)
-    return Encoded(data.data if codec == Codec.RAW else b"".join(pieces), entries, len(data))
+    return EncodedBlocks(data.data if codec == Codec.RAW else b"".join(pieces), entries, len(data))

@@ -1,4 +1,4 @@
-"""Joining the tables of commits into one index, which is checked before any data is exposed."""
+"""Joining the tables of commits into one index, and checking it before any row is read."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ from mds.storage.layout.schema_json import decode_layouts
 
 @dataclass(frozen=True)
 class FileIndex:
+    """An index, with where its blocks lie in one or more `.mds` files."""
+
     index: Index
     block_offsets: Ints
     """Where each block starts in the file that holds it."""
@@ -35,11 +37,11 @@ class FileIndex:
     commit_rows: Ints
     """The examples that each commit adds."""
     file_parts: Ints
-    """Where each file's parts start, and where the last one's end."""
+    """The number of each file's first part, and then the number of parts."""
 
 
 def checked_index(manifests: Sequence[Manifest], schema: Schema, limits: Limits) -> FileIndex:
-    """As `build_index`, but each manifest must have all its commits, unlike a salvaged one."""
+    """As `build_index`, and check that no commit is missing. A salvaged file may lack some."""
     found = build_index(manifests, schema, limits)
     totals = [[0, *(commit.trailer.rows for commit in each.commits)] for each in manifests]
     require(
@@ -50,7 +52,7 @@ def checked_index(manifests: Sequence[Manifest], schema: Schema, limits: Limits)
 
 
 def build_index(manifests: Sequence[Manifest], schema: Schema, limits: Limits) -> FileIndex:
-    """Join the commits' tables into one index. All checks work on whole tables, to stay fast."""
+    """Join the commits' tables into one index. The checks work on whole arrays, for speed."""
     commits = [commit for each in manifests for commit in each.commits]
     parts, runs, table = (
         np.frombuffer(b"".join(getattr(commit.tables, name) for commit in commits), dtype)
@@ -102,7 +104,7 @@ def _counts(numbers: Array) -> Ints:
 
 
 def _starts(numbers: Array) -> Ints:
-    # The sum passes the bound long before it can overflow.
+    # A sum is refused for passing `MAX_COUNT` long before it could overflow.
     return _counts(offsets_of(_counts(numbers)))
 
 
@@ -128,7 +130,10 @@ def _layouts(
 def _place_blocks(
     index: Index, run_offsets: Ints, commits: Sequence[Commit], commit_runs: Ints
 ) -> tuple[Ints, Ints]:
-    """Check that the runs fill each commit in order, so that nothing overlaps or is left over."""
+    """The offset of each block, and the padding before each run.
+
+    This checks that the runs fill each commit in order, with no overlap and no bytes left over.
+    """
     stored_before = offsets_of(index.blocks.stored)
     run_edges = stored_before[index.run_block_starts]
     run_ends = run_offsets + np.diff(run_edges)

@@ -21,22 +21,25 @@ from mds.storage.binary.manifest import Manifest, ManifestReader
 from mds.storage.binary.records import HEADER_SIZE, Header, Trailer
 from mds.storage.io import maps
 from mds.storage.io.locations import Location
-from mds.storage.io.maps import Map
-from mds.storage.io.readers import ByteFile, changed
+from mds.storage.io.maps import MemoryMap
+from mds.storage.io.readers import ByteFile, source_changed
 from mds.storage.layout.codecs import Codec
 from mds.storage.layout.errors import damaged
-from mds.storage.layout.index import check_attained
+from mds.storage.layout.index import check_schema_is_stored
 from mds.storage.layout.schema_json import version_of
 from mds.storage.read.blocks import BlockError
 from mds.storage.read.context import ReadContext
 from mds.storage.read.deferred import Opener
 from mds.storage.read.stored import Stored
 
-# A compressed set may have a small file in which no block shrank.
-_FEW_RAW_BYTES = 1 << 20
+# Raw files up to this size may always be combined with compressed ones. A compressed set can have a
+# small file in which no block shrank.
+_SMALL_RAW_BYTES = 1 << 20
 
 
 class BinaryFile(Stored):
+    """One `.mds` file, as of one commit."""
+
     format = "mds"
 
     def __init__(
@@ -46,7 +49,7 @@ class BinaryFile(Stored):
         context: ReadContext,
         commit: Trailer | None = None,
     ) -> None:
-        """Open the newest commit, or the given one, whatever has been appended since."""
+        """Open the file at its newest commit, or at `commit` even if more were appended since."""
         self.trailer: Trailer
         self.file, self._location, self.context = file, location, context
         self.name, self.access = file.name, file.access
@@ -55,21 +58,21 @@ class BinaryFile(Stored):
             header, self.trailer = self._manifest_reader.newest()
         if commit is not None:
             self.trailer = commit
-        file.seal(self.trailer.end, self.trailer.encode())
+        file.expect_tail(self.trailer.end, self.trailer.encode())
         if commit is not None:
             file.check_unchanged()
         with concerning(self.name):
             self.schema = self._manifest_reader.schema(self.trailer)
         self.version, self.length = max(header.version, version_of(self.schema)), self.trailer.rows
         self.digest = self.trailer.hex_digest
-        # A remote manifest waits for the first read, to keep opening cheap.
+        # A remote manifest is not read until the first row is, to keep opening cheap.
         if self.access != Access.NETWORK and self.manifest.codecs - {Codec.RAW}:
             self.access = Access.DISK
 
     @cached
     def manifest(self) -> Manifest:
-        # The first caller takes the reader that has the file's end in memory. Threads cannot
-        # share it, so any other makes its own.
+        # Reuse the reader from `__init__`, which has the file's end in memory. Threads cannot share
+        # it, so only the first caller gets it.
         reader = vars(self).pop("_manifest_reader", None)
         try:
             with concerning(self.name):
@@ -81,7 +84,7 @@ class BinaryFile(Stored):
 
     def open_blocks(self) -> FileBlockReader:
         file_index = checked_index([self.manifest], self.schema, self.context.limits)
-        check_attained(file_index.index)
+        check_schema_is_stored(file_index.index)
         return FileBlockReader(self.file, file_index, self.context)
 
     @property
@@ -100,25 +103,26 @@ class BinaryFile(Stored):
         return self.trailer.end
 
     def combined(self, sources: Sequence[Source], schema: Schema) -> Source | None:
+        """A `MultiFile` of these sources in one map, or None if that is impossible or slower."""
         files = [each for source in sources if isinstance(each := source.opened(), BinaryFile)]
         if len(files) < len(sources):
             return None
-        # With one compressed file among them, the raw files are read through the cache too.
+        # If any file is compressed, a `MultiFile` reads the raw files through the cache too.
         raw_bytes = sum(each.stored_bytes() for each in files if each.access == Access.MAP)
         is_mixed = any(each.access != Access.MAP for each in files)
-        if is_mixed and raw_bytes > max(self.context.limits.cache_bytes, _FEW_RAW_BYTES):
+        if is_mixed and raw_bytes > max(self.context.limits.cache_bytes, _SMALL_RAW_BYTES):
             return None
-        check_attained((multi_file := MultiFile(files, schema)).index)
+        check_schema_is_stored((multi_file := MultiFile(files, schema)).index)
         return multi_file.mapped()
 
     def verify(self, meter: Meter) -> None:
         super().verify(meter)
         with concerning(self.name):
-            self._verify_unused_bytes()
+            self._verify_other_bytes()
 
-    def _verify_unused_bytes(self) -> None:
-        """Check the slots, older schemas and padding, whose damage reveals a bad disk."""
-        # Twice, in case the first read met an appender in the middle of writing a slot.
+    def _verify_other_bytes(self) -> None:
+        """Check the slots, older schemas and padding. Damage there reveals a failing disk."""
+        # Try twice, in case an appender was writing a slot during the first read.
         if not any(all(Header.decode(self.file.read(0, HEADER_SIZE)).slots) for _ in range(2)):
             raise damaged(
                 "one of the two commit slots fails its checksum, though the data is whole"
@@ -152,18 +156,20 @@ class FileOpener(Opener):
     def open(self) -> BinaryFile:
         try:
             file = self.location.file()
-            file.seal(self.commit.end, self.commit.encode())
+            file.expect_tail(self.commit.end, self.commit.encode())
             return BinaryFile(file, self.location, self.context, self.commit)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError, FormatError):
-            raise changed(self.location.name) from None
+            raise source_changed(self.location.name) from None
 
 
-class _FilesSideBySide(ByteFile):
-    mapped: Map | None = None
+class _JoinedFiles(ByteFile):
+    """Several files as one, each at the offset that it has in their common map."""
+
+    mapped: MemoryMap | None = None
 
     def __init__(self, files: Sequence[BinaryFile]) -> None:
         self.files = [each.file for each in files]
-        self.starts = maps.starts_side_by_side([each.stored_bytes() for each in files])
+        self.starts = maps.offsets_in_one_map([each.stored_bytes() for each in files])
         self.name, self.access = files[0].name, max(each.access for each in self.files)
 
     def size(self) -> int:
@@ -173,12 +179,12 @@ class _FilesSideBySide(ByteFile):
         if self.mapped:
             out[:] = self.mapped.buffer.data[offset : offset + len(out)]
             return len(out)
-        # No read spans two files, as a manifest and a header lie between their blocks.
+        # No read spans two files, because a manifest and a header lie between their blocks.
         number = bisect_right(self.starts, offset) - 1
         self.files[number].read_into(offset - self.starts[number], out)
         return len(out)
 
-    def map(self) -> Map | None:
+    def map(self) -> MemoryMap | None:
         return self.mapped
 
     def count_overwrites(self) -> int:
@@ -186,15 +192,18 @@ class _FilesSideBySide(ByteFile):
 
 
 class MultiFile(Stored):
-    """The files' parts end to end. `schema` must be one that every file fits."""
+    """Several `.mds` files under one index, so that a read costs what it would in one file.
+
+    The parts of all files lie end to end. Every file must fit `schema`.
+    """
 
     def __init__(self, files: Sequence[BinaryFile], schema: Schema) -> None:
-        self._files, self._bytes = files, _FilesSideBySide(files)
+        self._files, self._bytes = files, _JoinedFiles(files)
         self.name, self.context, self.schema = files[0].name, files[0].context, schema
         self.length = sum(each.length for each in files)
         self.access = max(each.access for each in files)
-        # Sets that were opened apart have limits of their own, of which an index checks only
-        # `block_bytes`. So use the largest, and check the files with a smaller one alone.
+        # Files from different `open` calls may have different limits, of which an index checks only
+        # `block_bytes`. Use the largest, and check each file with a smaller one on its own.
         limits = max((each.context.limits for each in files), key=lambda own: own.block_bytes)
         for each in files:
             if each.context.limits.block_bytes < limits.block_bytes:
@@ -203,7 +212,7 @@ class MultiFile(Stored):
             found = checked_index([each.manifest for each in files], schema, limits)
         except MdsError:
             for each in files:
-                each.check_index()  # This names the file.
+                each.check_index()  # Find the bad file, so that the error names it.
             raise
         index = found.index
         self.file_parts = found.file_parts
@@ -213,21 +222,22 @@ class MultiFile(Stored):
         self.block_reader = FileBlockReader(self._bytes, found, self.context)
 
     def mapped(self) -> MultiFile | None:
-        """This source, with all its files in one map, if the system allows it."""
+        """This source with all its files in one map, or None if the system refuses."""
         own = self._bytes
-        own.mapped = maps.side_by_side(own.starts, [each.map_at for each in own.files])
+        own.mapped = maps.map_together(own.starts, [each.map_at for each in own.files])
         return self if own.mapped else None
 
     def open_blocks(self) -> FileBlockReader:
         return self.block_reader
 
     def opener(self) -> NoReturn:
-        raise TypeError("a MultiFile is made anew from its files")
+        raise TypeError("a MultiFile cannot be pickled; pickle its files")
 
     def stored_bytes(self) -> int:
         return sum(each.stored_bytes() for each in self._files)
 
     def fail(self, error: Exception) -> NoReturn:
+        """Let the file that holds a damaged block report it, with its own name and rows."""
         if isinstance(error, BlockError):
             number = int(self._first_blocks.searchsorted(error.block, "right")) - 1
             own = BlockError(error.block - self._first_blocks[number], error.problem)

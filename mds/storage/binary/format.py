@@ -38,7 +38,8 @@ class BinaryFormat(SavedFormat):
         for files in by_schema.values():
             files[0].check_index()
             if len(files) > 1:
-                MultiFile(files, files[0].schema)  # Making its index checks those of all.
+                # Building one index checks all the files at once.
+                MultiFile(files, files[0].schema)
 
     def salvage(self, location: Location, context: ReadContext) -> Salvage | None:
         with suppress(FileNotFoundError, IsADirectoryError), concerning(location.name):
@@ -65,7 +66,10 @@ class BinaryFormat(SavedFormat):
         encoding: Encoding,
         completed: Callable[[Schema], Schema],
     ) -> None:
-        """Write the merge of sources as they come. They must have no classes or attrs yet."""
+        """Write each source as a part as it arrives. They must have no classes or attrs yet.
+
+        `completed` adds those to the merged schema at the end.
+        """
         first = next(parts := iter(parts))
         encoder = begin_file(sink, encoding, schema := first.schema)
         name = first.name or "the first rows"

@@ -1,4 +1,4 @@
-"""A file that grows by batches: what has been written to it, and what still waits in memory."""
+"""The file behind a `Writer`: merging batches, buffering small ones, and committing."""
 
 from __future__ import annotations
 
@@ -22,49 +22,55 @@ from mds.sources.memory import Memory, check_unaltered
 from mds.sources.merging import item_count
 from mds.sources.streaming import stream, total_bytes
 from mds.storage.binary.appender import Appender
-from mds.storage.binary.encoder import Encoder, Mark
+from mds.storage.binary.encoder import Encoder, Savepoint
 from mds.storage.binary.merging import add_merged
 from mds.storage.binary.records import Trailer
 from mds.storage.layout import codecs
 from mds.storage.layout.codecs import Encoding
 from mds.storage.layout.limits import check_writable
 
-# Small batches wait until they fill this much, so that they share blocks.
+# Small batches are buffered up to this size, so that they share blocks.
 _BUFFER_BYTES = 32 << 20
-# What Python spends on each waiting batch, and on each of its columns.
+# Python's overhead for each buffered batch, and for each of its columns.
 _OBJECT_BYTES = 600
 _CLASS_BYTES = 16
 
 
-class _Waiting(NamedTuple):
-    """The first `length` of `batches`. Any others are from an append that did not finish."""
+class _Pending(NamedTuple):
+    """The buffered batches: the first `length` of `batches`.
+
+    States share the list, so that an append need not copy it. Entries past `length` are left from
+    an interrupted append.
+    """
 
     batches: list[Source]
     length: int = 0
     size: int = 0
 
-    def followed_by(self, batch: Source, size: int) -> _Waiting:
+    def followed_by(self, batch: Source, size: int) -> _Pending:
         self.batches[self.length :] = [batch]
-        return _Waiting(self.batches, self.length + 1, self.size + size)
+        return _Pending(self.batches, self.length + 1, self.size + size)
 
 
-class _State(NamedTuple):
+class _FileState(NamedTuple):
+    """All that a `GrowingFile` knows of the batches that it has accepted."""
+
     schema: Schema
     rows: int
     attrs: UnitedAttrs
     finished: Trailer | None
     """The newest commit that is written in full. It may not be published yet."""
     encoder: Encoder
-    written: Mark
-    """How far the next commit is written."""
-    waiting: _Waiting
+    written: Savepoint
+    """How much of the next commit is on disk."""
+    pending: _Pending
     has_changes: bool
-    last_batch: Schema | None = None
-    """The latest batch's schema, if another batch with the same needs no merging."""
-    filled: frozenset[str] = frozenset()
+    last_schema: Schema | None = None
+    """The latest batch's schema, if a batch with an equal one can skip the merge rules."""
+    with_items: frozenset[str] = frozenset()
     """The ragged fields to which this writer has added an item."""
-    never_text: frozenset[str] = frozenset()
-    """The fixed-width fields to which it has added what is not Unicode."""
+    not_unicode: frozenset[str] = frozenset()
+    """The fixed-width text fields to which this writer has added invalid Unicode."""
     has_itemless_parts: bool = False
     """Whether a ragged field has changed its type since a part with no items was written."""
     set_attrs: Mapping[str, Any] = {}
@@ -75,10 +81,11 @@ class _State(NamedTuple):
 
 
 class GrowingFile:
-    """Each step builds a new state, and adopts it in one assignment.
+    """A file that grows by batches, and stays consistent wherever it is interrupted.
 
-    So wherever an interrupt or a signal handler breaks in, the state describes whole batches, and
-    the next step writes over whatever the broken one left past it.
+    Each method builds a new state, and adopts it in one assignment. So the state always describes
+    whole batches, even in a signal handler. The next write overwrites whatever an interrupted one
+    left on disk.
     """
 
     def __init__(
@@ -92,22 +99,30 @@ class GrowingFile:
     ) -> None:
         self._path, self._encoding, self._drop_attrs = path, encoding, drop_attrs
         codecs.prepare(encoding.codec)
-        self._file = Appender(path, replace=replace, sync=sync)
+        self._appender = Appender(path, replace=replace, sync=sync)
 
     def open(self) -> None:
-        schema, trailer = self._file.open(), self._file.published
+        schema, trailer = self._appender.open(), self._appender.published
         rows = trailer.rows if trailer else 0
-        # With no rows and no fields, the attrs can only have been set, so a first batch keeps them.
+        # In a file with no rows and no fields, attrs came from `set_attrs`. Keep them for the first
+        # batch.
         stored = {schema.encoded_attrs: self._path} if rows or not schema.fields else {}
         attrs = UnitedAttrs(self._drop_attrs).united_with(stored)
-        encoder = self._file.encoder_after(trailer, self._encoding)
-        state = _State(
-            schema, rows, attrs, trailer, encoder, encoder.mark(), _Waiting([]), trailer is None
+        encoder = self._appender.encoder_after(trailer, self._encoding)
+        state = _FileState(
+            schema,
+            rows,
+            attrs,
+            trailer,
+            encoder,
+            encoder.savepoint(),
+            _Pending([]),
+            trailer is None,
         )
-        self._state = state._replace(has_itemless_parts=self._file.has_itemless_parts())
+        self._state = state._replace(has_itemless_parts=self._appender.has_itemless_parts())
 
     def close(self) -> None:
-        self._file.close()
+        self._appender.close()
 
     @property
     def rows(self) -> int:
@@ -115,31 +130,33 @@ class GrowingFile:
 
     @property
     def committed_rows(self) -> int:
-        return self._file.published.rows if self._file.published else 0
+        return self._appender.published.rows if self._appender.published else 0
 
     def append(self, source: Source) -> None:
         state = self._state
-        if source.table is not None:  # Of a view, only the rows that are copied are checked.
+        if source.table is not None:  # A view is checked below, once its rows are copied.
             check_unaltered(source)
         if not source.length:
             if not (state.rows or state.schema.columns):
                 self._state = state._replace(schema=source.schema, has_changes=True)
             return
         size = total_bytes(source) + _OBJECT_BYTES * (1 + len(source.schema.columns))
-        if source.schema == state.last_batch:
-            # The waiting batches share one schema object.
-            schema, own, attrs = state.schema, state.last_batch, state.attrs
+        if source.schema == state.last_schema:
+            # Let the buffered batches share one schema object, to save memory.
+            schema, batch_schema, attrs = state.schema, state.last_schema, state.attrs
         else:
-            schema, own = self._resolved(source), source.schema
-            attrs = state.attrs.united_with({own.encoded_attrs: "the batch"}, state.set_attrs)
-            size += _schema_bytes(own)
-        never_text = _never_text(source)
-        for name in never_text:
-            if becomes_text(own[name], schema[name]):
-                raise _not_text(name)
+            schema, batch_schema = self._resolved(source), source.schema
+            attrs = state.attrs.united_with(
+                {batch_schema.encoded_attrs: "the batch"}, state.set_attrs
+            )
+            size += _schema_bytes(batch_schema)
+        not_unicode = _fields_not_unicode(source)
+        for name in not_unicode:
+            if becomes_text(batch_schema[name], schema[name]):
+                raise _surrogate_error(name)
         is_large = size > _BUFFER_BYTES // 8
-        if is_large or state.waiting.size + size > _BUFFER_BYTES:
-            self._write_waiting()
+        if is_large or state.pending.size + size > _BUFFER_BYTES:
+            self._write_pending()
         state = self._state
         if state.written.rows and _is_retyped(state.schema, schema):
             state = state._replace(has_itemless_parts=True)
@@ -147,31 +164,37 @@ class GrowingFile:
             state = state._replace(written=self._write([source], schema))
         else:
             # A copy, since the caller may fill the same arrays again.
-            batch = Memory(own, source.length, materialize(source).table)
+            batch = Memory(batch_schema, source.length, materialize(source).table)
             if source.table is None:
                 check_unaltered(batch)
-            state = state._replace(waiting=state.waiting.followed_by(batch, size))
-        # A batch that fitted only for having no items says nothing of the next with its schema.
-        is_typical = all(field.column == schema[field.name].column for field in own.ragged_fields)
-        unfilled = {field.name for field in own.ragged_fields} - state.filled
+            state = state._replace(pending=state.pending.followed_by(batch, size))
+        # If this batch fits only because a field has no items, the next one with its schema may not
+        # fit.
+        has_final_types = all(
+            field.column == schema[field.name].column for field in batch_schema.ragged_fields
+        )
+        itemless = {field.name for field in batch_schema.ragged_fields} - state.with_items
         self._state = state._replace(
             schema=schema,
             rows=state.rows + source.length,
             attrs=attrs,
             has_changes=True,
-            last_batch=own if is_typical else None,
-            never_text=state.never_text | never_text,
-            filled=state.filled.union(name for name in unfilled if item_count(source, name)),
+            last_schema=batch_schema if has_final_types else None,
+            not_unicode=state.not_unicode | not_unicode,
+            with_items=state.with_items.union(
+                name for name in itemless if item_count(source, name)
+            ),
         )
 
     def _resolved(self, batch: Source) -> Schema:
+        """The schema of the file with this batch. Raises if they do not merge."""
         state = self._state
 
         def has_items(schema: Schema, name: str) -> bool:
             if schema != state.schema:
                 return bool(item_count(batch, name))
-            return name in state.filled or bool(
-                self.committed_rows and item_count(self._file.committed(), name)
+            return name in state.with_items or bool(
+                self.committed_rows and item_count(self._appender.committed(), name)
             )
 
         inputs = {state.schema: self._path} if state.rows else {}
@@ -179,15 +202,17 @@ class GrowingFile:
         schema = resolve_leniently(inputs, has_items)
         check_writable(schema)
         if _class_count(schema) > _class_count(state.schema):
-            self._file.check_room_for_classes()
+            self._appender.check_schema_copies()
         for field in state.schema.fields if state.rows else ():
-            if becomes_text(field, schema[field.name]) and field.name in self._held_never_text():
-                raise _not_text(field.name)
+            if becomes_text(field, schema[field.name]) and field.name in self._stored_not_unicode():
+                raise _surrogate_error(field.name)
         return schema
 
-    def _held_never_text(self) -> set[str]:
-        committed = _never_text(self._file.committed()) if self.committed_rows else set()
-        return committed | self._state.never_text
+    def _stored_not_unicode(self) -> set[str]:
+        committed = (
+            _fields_not_unicode(self._appender.committed()) if self.committed_rows else set()
+        )
+        return committed | self._state.not_unicode
 
     def set_attrs(self, changes: Mapping[str, Any] | None) -> None:
         state = self._state
@@ -198,42 +223,44 @@ class GrowingFile:
 
     def commit(self) -> None:
         if self._state.has_changes:
-            self._write_waiting()
+            self._write_pending()
             state = self._state
             attrs = changed_attrs(state.united_attrs(), state.set_attrs)
-            trailer = self._resumed_encoder().finish(
+            trailer = self._rolled_back_encoder().finish(
                 replace(state.schema, encoded_attrs=attrs),
                 has_itemless_parts=state.has_itemless_parts,
             )
-            encoder = self._file.encoder_after(trailer, self._encoding)
+            encoder = self._appender.encoder_after(trailer, self._encoding)
             self._state = state._replace(
-                finished=trailer, encoder=encoder, written=encoder.mark(), has_changes=False
+                finished=trailer, encoder=encoder, written=encoder.savepoint(), has_changes=False
             )
         self._publish()
 
     def _publish(self) -> None:
         if self._state.finished is not None:
-            self._file.publish(self._state.finished)
+            self._appender.publish(self._state.finished)
 
-    def _resumed_encoder(self) -> Encoder:
+    def _rolled_back_encoder(self) -> Encoder:
+        """The encoder, without anything that an interrupted write added."""
         self._publish()  # In case the last commit was interrupted.
         encoder, written = self._state.encoder, self._state.written
-        encoder.resume(written, self._file.sink_at(written.position))
+        encoder.roll_back(written, self._appender.sink_at(written.position))
         return encoder
 
-    def _write(self, sources: list[Source], schema: Schema) -> Mark:
-        encoder = self._resumed_encoder()
+    def _write(self, sources: list[Source], schema: Schema) -> Savepoint:
+        encoder = self._rolled_back_encoder()
         add_merged(encoder, sources, schema, Meter())
-        return encoder.mark()
+        return encoder.savepoint()
 
-    def _write_waiting(self) -> None:
+    def _write_pending(self) -> None:
         state = self._state
-        if batches := state.waiting.batches[: state.waiting.length]:
+        if batches := state.pending.batches[: state.pending.length]:
             written = self._write(batches, state.schema)
-            self._state = state._replace(written=written, waiting=_Waiting([]))
+            self._state = state._replace(written=written, pending=_Pending([]))
 
 
-def _never_text(source: Source) -> set[str]:
+def _fields_not_unicode(source: Source) -> set[str]:
+    """The fixed-width text fields that hold invalid Unicode, and so cannot become `text`."""
     fixed = (field for field in source.schema.fields if field.dtype.kind == "U")
     return {
         field.name
@@ -242,19 +269,20 @@ def _never_text(source: Source) -> set[str]:
     }
 
 
-def _not_text(name: str) -> SchemaError:
+def _surrogate_error(name: str) -> SchemaError:
     return SchemaError(
-        f"field {name!r} holds a lone surrogate, which only fixed-width text can",
+        f"field {name!r} holds a lone surrogate, which only fixed-width text can store",
         "remove it, or keep all of the field fixed-width",
     )
 
 
 def _is_retyped(old: Schema, new: Schema) -> bool:
+    """Whether a ragged field has changed to a type that its earlier, itemless parts do not fit."""
     return old is not new and not all(fits(field, new[field.name]) for field in old.ragged_fields)
 
 
 def _schema_bytes(schema: Schema) -> int:
-    """About the memory that a schema takes."""
+    """An estimate of the memory that a schema takes."""
     classes = _CLASS_BYTES * _class_count(schema)
     return classes + len(schema.encoded_attrs) + _OBJECT_BYTES * len(schema)
 

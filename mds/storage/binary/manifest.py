@@ -39,13 +39,17 @@ class Manifest(NamedTuple):
 
     @property
     def codecs(self) -> set[int]:
-        """The codecs in use, found without building an index: each entry ends with its codec."""
+        """The codecs in use. The last byte of each block entry gives them without an index."""
         step = BLOCK.itemsize
         return set(b"".join(commit.tables.blocks[step - 1 :: step] for commit in self.commits))
 
 
 class ManifestReader:
-    """Reads from the end of a file towards its start, fetching some of what comes before."""
+    """Reads a file's manifests from its end backwards.
+
+    Each read also fetches the bytes before it, up to `look_behind` in all, since they are needed
+    next.
+    """
 
     def __init__(self, file: ByteFile, limits: Limits, look_behind: int = 4096) -> None:
         self._file, self._limits = file, limits
@@ -61,6 +65,7 @@ class ManifestReader:
         return self._window[start - self._window_start : stop - self._window_start]
 
     def newest(self) -> tuple[Header, Trailer]:
+        """The header, and the trailer of the last commit."""
         file = self._file
         # Take the size before the header. An appender pins the slots before the file grows, so if
         # they are unpinned, that size is still the end of the last commit.
@@ -85,6 +90,7 @@ class ManifestReader:
         return header, trailer
 
     def trailer(self, end: int, magic: bytes = END_MAGIC) -> Trailer:
+        """The checked trailer that ends at this offset."""
         trailer = Trailer.decode(self._read(max(0, end - TRAILER_SIZE), end), magic)
         if trailer.end != end:
             raise damaged(
@@ -127,8 +133,8 @@ class ManifestReader:
             if trailer.digest != expected:
                 raise damaged("a commit is not the one that the next was appended to")
 
-    def has_distant_schema(self, trailer: Trailer) -> bool:
-        """Whether a commit's schema has an earlier copy that no one damaged page can reach too."""
+    def has_second_schema_copy(self, trailer: Trailer) -> bool:
+        """Whether this commit's schema has an earlier copy, at least a page away."""
         schema_and_trailer = trailer.schema_size + TRAILER_SIZE
         with suppress(CorruptFileError):
             for earlier in self.chain(self.trailer(trailer.schema_offset + schema_and_trailer)):

@@ -1,4 +1,4 @@
-"""Finding the commits of a file whose header, chain or end is gone."""
+"""Finding the intact commits of a file whose header, chain of trailers or end is damaged."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def salvage(file: ByteFile, context: ReadContext) -> Salvage:
         slot = Header.decode(file.read(0, HEADER_SIZE)).newest
     except (CorruptFileError, FormatError) as error:
         header_error = error
-    # Bytes past a pinned end were never committed, so they are not the set's.
+    # Bytes past a pinned end were never committed, so ignore them.
     found = list(_trailers(file, reader, min(size, slot.end) if slot and slot.end else size))
     with_schema = next(_schemas(reader, found), None)
     if with_schema is None:
@@ -47,12 +47,12 @@ def salvage(file: ByteFile, context: ReadContext) -> Salvage:
             "no whole manifest is left, and without one the blocks cannot be told apart",
             "restore the file from a copy",
         )
-    # Commits after the newest whole schema may use classes that it does not name.
+    # Skip the commits after the newest intact schema: they may use classes that it lacks.
     newest, schema = with_schema
-    commits = [commit for copies in found[newest:] if (commit := _first_whole(reader, copies))]
+    commits = [commit for copies in found[newest:] if (commit := _first_intact(reader, copies))]
     readable = list(_readable(commits[::-1], schema, file, context))
     last = found[0][0]
-    # An appender pins the end first, so a file that is not pinned has only its first commit.
+    # An appender pins the end before it writes, so an unpinned file has only one commit.
     is_last = last.end == size or (slot is not None and (slot.end or last.start == HEADER_SIZE))
     rows = max(slot.rows if slot else 0, last.rows)
     digest = last.hex_digest if last.end == size else None
@@ -60,7 +60,7 @@ def salvage(file: ByteFile, context: ReadContext) -> Salvage:
 
 
 def _trailers(file: ByteFile, reader: ManifestReader, end: int) -> Iterator[list[Trailer]]:
-    """For each commit, newest first: its trailer and that of its spare, where they are whole.
+    """For each commit, newest first: its trailer and its spare's, whichever are intact.
 
     Where the chain breaks, this searches backwards for the next trailer.
     """
@@ -82,7 +82,7 @@ def _trailers(file: ByteFile, reader: ManifestReader, end: int) -> Iterator[list
 
 
 def _previous_magic(file: ByteFile, end: int) -> int:
-    """Where the last magic of a trailer before `end` stops, or 0."""
+    """The offset just after the last trailer magic before `end`, or 0 if there is none."""
     step = 4096
     while end > HEADER_SIZE:
         start = max(0, end - step)
@@ -94,7 +94,7 @@ def _previous_magic(file: ByteFile, end: int) -> int:
 
 
 def _schemas(reader: ManifestReader, found: list[list[Trailer]]) -> Iterator[tuple[int, Schema]]:
-    """The commits whose schema has a whole copy anywhere in the file, each with that schema."""
+    """For each schema with an intact copy: the position of its newest commit, and the schema."""
     copies: dict[tuple[int, int], dict[int, Trailer]] = {}
     for trailer in chain.from_iterable(found):
         copies.setdefault(trailer.schema_identity, {})[trailer.schema_offset] = trailer
@@ -104,7 +104,7 @@ def _schemas(reader: ManifestReader, found: list[list[Trailer]]) -> Iterator[tup
                 yield number, reader.schema(copy)
 
 
-def _first_whole(reader: ManifestReader, copies: list[Trailer]) -> Commit | None:
+def _first_intact(reader: ManifestReader, copies: list[Trailer]) -> Commit | None:
     for trailer in copies:
         with suppress(CorruptFileError):
             return reader.commit(trailer)
@@ -114,12 +114,15 @@ def _first_whole(reader: ManifestReader, copies: list[Trailer]) -> Commit | None
 def _readable(
     commits: list[Commit], schema: Schema, file: ByteFile, context: ReadContext
 ) -> Iterator[tuple[int, Stored]]:
-    """As few sources as will do: halve the commits until each half is whole and has no gap."""
+    """The commits as few sources, each with the number of its first row.
+
+    If the commits are not all valid and consecutive, each half is tried on its own.
+    """
     if not commits:
         return
     with suppress(CorruptFileError):
         file_index = build_index([Manifest(schema, commits)], schema, context.limits)
-        source = _Commits(file, file_index, context)
+        source = _SalvagedCommits(file, file_index, context)
         first = commits[0].trailer.rows - int(file_index.commit_rows[0])
         if first >= 0 and first + source.length == commits[-1].trailer.rows:
             yield from [(first, source)] if source.length else []
@@ -129,7 +132,7 @@ def _readable(
         yield from _readable(commits[middle:], schema, file, context)
 
 
-class _Commits(Stored):
+class _SalvagedCommits(Stored):
     def __init__(self, file: ByteFile, file_index: FileIndex, context: ReadContext) -> None:
         self._block_reader = FileBlockReader(file, file_index, context)
         self.name, self.access, self.context = file.name, max(file.access, Access.DISK), context

@@ -1,1 +1,1 @@
-"""Bytes and locations. This layer knows no format, and nothing of sets."""
+"""Bytes and locations. This layer knows nothing of formats or sets."""

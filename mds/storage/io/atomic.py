@@ -1,7 +1,7 @@
-"""Replacing a local file or folder all at once.
+"""Changing local files safely: atomic replacement, and locks between processes.
 
-Cleaning up is written as the last step of a `try` and again in its `except`, never in a `finally`,
-where Ctrl-C would cut it short. So each such step may run twice.
+This code must survive Ctrl-C at any line. Ctrl-C can cut a `finally` block short, so cleanup is
+written as the last step of a `try` and again in its `except`. It must be safe to run twice.
 """
 
 import errno
@@ -21,9 +21,9 @@ from mds.storage.io.syscalls import Descriptor, Locking
 TEMPORARY_SUFFIX = ".tmp"
 _ASIDE_SUFFIX = ".aside"
 _NEW_FOLDER, _OLD_FOLDER = ".new", ".old"
-# A temporary name keeps this much of the target's, to stay within 255 bytes of UTF-8.
+# A temporary name keeps only this much of the target's name, to stay within 255 bytes of UTF-8.
 _KEPT_CHARACTERS = 48
-_WAITS_FOR_READERS = (0.01, 0.05, 0.2, 0.5, 1, 0)
+_RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5, 1, 0)
 _PROCESS_TAG = re.compile(r"[0-9a-f]{12}-(?P<host>[0-9a-f]{8})-(?P<process>[0-9]{1,9})")
 
 
@@ -32,12 +32,12 @@ def random_name() -> str:
 
 
 def process_tag() -> str:
-    """A random name that also tells which process made it."""
+    """A unique name that also identifies the machine and the process that made it."""
     return f"{random_name()}-{_host()}-{os.getpid()}"
 
 
-def has_ended(tag: str) -> bool:
-    """Whether the process of a `process_tag` ran on this machine, and no longer does."""
+def process_has_ended(tag: str) -> bool:
+    """Whether the process of a `process_tag` ran on this machine and has ended."""
     found = _PROCESS_TAG.fullmatch(tag)
     if found is None or found["host"] != _host():
         return False
@@ -51,15 +51,15 @@ def _host() -> str:
 
 
 def temporary_name(name: str, tag: str) -> str:
-    """A name that is hidden, and never taken for data."""
+    """A hidden name that searches for data skip."""
     return f".{name[:_KEPT_CHARACTERS]}.{tag}{TEMPORARY_SUFFIX}"
 
 
 def staging_name(name: str) -> str:
-    """The folder in which all saves to `name` work, so that each finds what a killed one left."""
+    """The folder where every save to `name` writes, so that it finds a killed save's leftovers."""
     if len(name) <= _KEPT_CHARACTERS:
         return temporary_name(name, "saving")
-    # Long names may differ only in what is cut off, as numbered shards do.
+    # Long names, such as those of numbered shards, may differ only in the end that is cut off.
     return temporary_name(name, f"{zlib.crc32(os.fsencode(name)):08x}.saving")
 
 
@@ -68,12 +68,12 @@ def is_temporary(name: str) -> bool:
 
 
 def aside_name(name: str) -> str:
-    """Where an old folder waits while it is replaced in two steps."""
+    """The name that an old folder has while it is replaced by two renames."""
     return f".{name}{_ASIDE_SUFFIX}"
 
 
 def original_name(name: str) -> str:
-    """The inverse of `aside_name`; any other name stays as it is."""
+    """Undo `aside_name`. Any other name is returned unchanged."""
     is_aside = name.startswith(".") and name.endswith(_ASIDE_SUFFIX)
     return name[1 : -len(_ASIDE_SUFFIX)] if is_aside else name
 
@@ -90,18 +90,18 @@ def make_folders(path: str, sync: bool) -> None:
 
 
 def remove(path: str) -> None:
-    """Delete a file or a whole folder. `shutil.rmtree` leaks descriptors at Ctrl-C."""
+    """Delete a file or a whole folder. `shutil.rmtree` would leak descriptors at Ctrl-C."""
     with suppress(FileNotFoundError, NotADirectoryError):
         if stat.S_ISDIR(os.lstat(path).st_mode):
             for name in os.listdir(path):
                 remove(os.path.join(path, name))
-            _past_readers(partial(os.rmdir, path), path)
+            _retry_while_open(partial(os.rmdir, path), path)
         else:
-            _past_readers(partial(os.unlink, path), path)
+            _retry_while_open(partial(os.unlink, path), path)
 
 
 def require_writable(path: str) -> None:
-    """A rename would replace a read-only target all the same, and root may write to anything."""
+    """Refuse a read-only target. A rename would replace it, and `os.access` lets root pass."""
     with suppress(FileNotFoundError, NotADirectoryError):
         if not (os.stat(path).st_mode & 0o222 and os.access(path, os.W_OK)):
             problem = "The target is read-only; make it writable, or choose another path"
@@ -118,10 +118,10 @@ def not_a_file(path: str) -> IsADirectoryError:
 
 
 class NewFile:
-    """A temporary file that takes the place of `target` when it is published.
+    """A temporary file that replaces `target` when it is published.
 
-    It lies in the target's staging folder and is locked while it is open. A file there that is not
-    locked was left by a killed save, and the next save deletes it.
+    The file lies in the target's staging folder, and is locked while it is open. So an unlocked
+    file in that folder was left by a killed save, and the next save deletes it.
     """
 
     def __init__(self, target: str, sync: bool) -> None:
@@ -135,7 +135,7 @@ class NewFile:
     def open(self) -> Descriptor:
         make_folders(self._parent, self._sync)
         while True:
-            with suppress(FileNotFoundError):  # A rival save took the folder away. Try again.
+            with suppress(FileNotFoundError):  # Another save deleted the staging folder. Try again.
                 self._prepare_staging()
                 self.path = os.path.join(self._staging, process_tag())
                 self._descriptor = descriptor = syscalls.create(self.path)
@@ -144,9 +144,10 @@ class NewFile:
                     if os.path.isfile(self.target):
                         _copy_permissions(self.target, self.path)
                     return descriptor
-            os.stat(self._parent)  # Without this folder, no try can succeed.
+            os.stat(self._parent)  # Raise if the target's folder is gone, or this would never end.
 
     def _prepare_staging(self) -> None:
+        """Make the staging folder, or clear it of leftovers. If it is not ours, use a new one."""
         with suppress(FileExistsError):
             syscalls.make_folder(self._staging)
             return
@@ -158,13 +159,13 @@ class NewFile:
             syscalls.make_folder(self._staging)
 
     def publish(self, *, replace: bool = True) -> None:
-        """Put the file in place, and leave it open. After an interrupt, call this again."""
+        """Put the file in place, and leave it open. If this is interrupted, call it again."""
         assert self._descriptor is not None
         if not syscalls.is_file_at(self._descriptor, self.target):
             if self._sync:
                 syscalls.sync(self._descriptor)
             if replace:
-                _past_readers(partial(syscalls.rename, self.path, self.target), self.target)
+                _retry_while_open(partial(syscalls.rename, self.path, self.target), self.target)
             elif not syscalls.link(self.path, self.target):
                 _copy_to_new(self._descriptor, self.target, self._sync)
         if self._sync:
@@ -177,17 +178,17 @@ class NewFile:
             self._clear()
 
     def _clear(self) -> None:
-        with suppress(OSError):  # The folder stays while another save works in it.
+        with suppress(OSError):  # The folder is not empty while another save uses it.
             _remove_staged(self.path)
             os.rmdir(self._staging)
 
 
-def _past_readers(change: Callable[[], None], path: str) -> None:
-    """Windows does not replace a file that is open. Close ours, and wait a moment for others."""
+def _retry_while_open(change: Callable[[], None], path: str) -> None:
+    """Windows cannot replace or delete an open file. Close ours, and wait briefly for others'."""
     if os.name != "nt":
         return change()
     close_files_in(path)
-    for seconds in _WAITS_FOR_READERS:
+    for seconds in _RETRY_SECONDS:
         with suppress(PermissionError):
             return change()
         time.sleep(seconds)
@@ -196,7 +197,7 @@ def _past_readers(change: Callable[[], None], path: str) -> None:
 
 
 def _copy_to_new(source: Descriptor, path: str, sync: bool) -> None:
-    """Without hard links, only creating a file refuses a taken name. The source must be small."""
+    """Copy a small file to a name that must not exist yet, where there are no hard links."""
     content = memoryview(bytearray(os.fstat(source.fileno()).st_size))
     syscalls.read_at(source, content, 0)
     with syscalls.create(path) as copy:
@@ -210,7 +211,7 @@ def _copy_to_new(source: Descriptor, path: str, sync: bool) -> None:
 
 
 def _is_own_folder(path: str) -> bool:
-    """Another user's folder may not be writable, and is not to be trusted."""
+    """Another user's folder may not be writable, and must not be trusted."""
     status = os.lstat(path)
     return stat.S_ISDIR(status.st_mode) and status.st_uid == syscalls.user_id()
 
@@ -221,8 +222,8 @@ def _remove_if_abandoned(staging: str, name: str) -> None:
     path = os.path.join(staging, name)
     with suppress(OSError), syscalls.open_to_update(path) as descriptor:
         outcome = syscalls.try_lock(descriptor)
-        if outcome == Locking.UNSUPPORTED:  # Then ask whether its process still runs.
-            is_abandoned = has_ended(name)
+        if outcome == Locking.UNSUPPORTED:  # Without locks, go by the process in the name.
+            is_abandoned = process_has_ended(name)
         else:
             is_abandoned = outcome == Locking.TAKEN
         if is_abandoned:
@@ -236,7 +237,7 @@ def _remove_staged(path: str) -> None:
 
 @contextmanager
 def new_file(path: str, sync: bool, *, replace: bool = True) -> Iterator[Descriptor]:
-    """A temporary file that takes the place of `path` if the block ends well."""
+    """A temporary file that replaces `path` if the `with` block raises no error."""
     require_no_folder(path)
     new = NewFile(path, sync)
     try:
@@ -250,8 +251,9 @@ def new_file(path: str, sync: bool, *, replace: bool = True) -> Iterator[Descrip
 
 @contextmanager
 def new_folder(path: str, sync: bool) -> Iterator[str]:
-    """A temporary folder that takes the place of `path` if the block ends well."""
-    lock = NewFile(path, sync)  # Never published: it shows that the folder beside it is in use.
+    """A temporary folder that replaces `path` if the `with` block raises no error."""
+    # This file is never published. Its lock shows that the folder beside it is in use.
+    lock = NewFile(path, sync)
     try:
         lock.open()
         syscalls.make_folder(lock.path + _NEW_FOLDER)
@@ -277,14 +279,15 @@ def _publish_folder(new: str, path: str, discarded: str, sync: bool) -> None:
     if sync:
         syscalls.sync_folder(parent)
     if os.path.exists(aside):
-        syscalls.rename(aside, discarded)  # A kill must not leave half of it where readers look.
+        # Rename before deleting: a kill must not leave a half-deleted folder where readers look.
+        syscalls.rename(aside, discarded)
 
 
 def _replace_in_two_steps(new: str, path: str, aside: str, sync: bool) -> None:
-    """Between the steps, and after a kill between them, readers find the old folder aside."""
+    """Between the renames, or after a kill there, readers find the old folder at `aside`."""
     remove(aside)
     try:
-        _past_readers(partial(syscalls.rename, path, aside), path)
+        _retry_while_open(partial(syscalls.rename, path, aside), path)
         if sync:
             syscalls.sync_folder(os.path.dirname(path))
         syscalls.rename(new, path)
@@ -300,6 +303,8 @@ def _copy_permissions(old: str, new: str) -> None:
 
 
 class FileLock:
+    """A lock between processes. Its file exists only while the lock is held."""
+
     def __init__(self, path: str) -> None:
         self._path, self._process = path, os.getpid()
         self._descriptor: Descriptor | None = None
@@ -307,19 +312,19 @@ class FileLock:
         """Stays False where the file system has no locks, though `try_acquire` returns True."""
 
     def try_acquire(self) -> bool:
-        """False if another holds it."""
+        """False if another holder has the lock."""
         while True:
             self._descriptor = descriptor = syscalls.open_or_create(self._path)
             outcome = syscalls.try_lock(descriptor)
             if outcome != Locking.TAKEN:
                 return outcome == Locking.UNSUPPORTED
-            # The last holder deletes the file, so the one that we locked may be gone.
+            # A holder deletes the file on release, so the file that we locked may be gone.
             if syscalls.is_file_at(descriptor, self._path):
                 self.is_held = True
                 return True
 
     def release(self) -> None:
-        """It may be called at any point, and more than once."""
+        """Safe to call at any time, and more than once."""
         descriptor = self._descriptor
         if descriptor is None or descriptor.closed or os.getpid() != self._process:
             return

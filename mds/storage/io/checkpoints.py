@@ -1,4 +1,4 @@
-"""Where a `map` keeps its finished batches, so that a later write to its target can clear them."""
+"""Where `map` keeps its finished batches. Any later save to the same target deletes them."""
 
 import os
 from contextlib import suppress
@@ -11,7 +11,7 @@ from mds.storage.io.locations import Location
 
 
 def folder_for(out: Location) -> Path:
-    """Beside a local `out`, where there must be room. For a URL, in the user's cache."""
+    """Beside a local `out`, whose disk must have room anyway. For a URL, in the user's cache."""
     name = atomic.temporary_name(
         out.base_name, f"map-{xxh3_64_hexdigest(os.fsencode(out.base_name))}"
     )
@@ -31,7 +31,7 @@ def clear(out: Location) -> None:
         return
     lock = lock_for(folder)
     try:
-        with suppress(OSError):  # The write itself has succeeded.
+        with suppress(OSError):  # The save has succeeded, so do not fail it now.
             if lock.try_acquire():
                 atomic.remove(str(folder))
     finally:

@@ -1,4 +1,4 @@
-"""A caller's open file, as a location that holds one file and nothing else."""
+"""The caller's open file, as a location that holds a single file."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ class FileObject(Location):
 
     @property
     def base_name(self) -> str:
-        return ""  # The file's name has no say in its format.
+        return ""  # The format is always .mds, whatever the file's name.
 
     def is_stream(self) -> bool:
         return True

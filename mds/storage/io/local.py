@@ -66,7 +66,7 @@ class LocalLocation(Location):
         atomic.require_writable(self.name)
 
     def entries(self) -> list[str]:
-        if os.path.isfile(self.name):  # Systems differ in the error that they give.
+        if os.path.isfile(self.name):  # Listing a file gives a different error on each system.
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), self.name)
         try:
             return list({atomic.original_name(name) for name in os.listdir(self.name)})
@@ -117,7 +117,7 @@ def _read_if_present(path: str) -> bytes | None:
 
 @contextmanager
 def naming_os_errors(path: str) -> Iterator[None]:
-    """Name the target in an error, such as a full disk, that names no file or a temporary one."""
+    """Put the target's name in an `OSError` that names a temporary file, or none (a full disk)."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Where a set may be: a path, a URL or a file object, with what the formats need of any of them."""
+"""The interface that the formats use for a path, a URL or a file object."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from mds.storage.io.syscalls import Buffer
 
 
 class Location(ABC):
-    """Locations pickle, and name the same thing from any working directory."""
+    """A file or a folder. It pickles, and does not depend on the working directory."""
 
     name: str
-    """For messages. It has no secret in it."""
+    """The name for messages. It holds no secret."""
     access: Access
     is_listable = True
-    """False if a folder may not show what it holds, or even that it is there."""
+    """False where a folder may not be listed or even be seen to exist, as on a web server."""
 
     @property
     def path(self) -> str:
-        """The part of the name that may be a pattern, and that `child` adds to."""
+        """The path within the name: the portion that may be a pattern, and that `child` extends."""
         return self.name
 
     @property
@@ -50,26 +50,27 @@ class Location(ABC):
         return self.exists()
 
     def pinned(self, version: str | None = None) -> Location:
-        """This location, for files that do not change while `version` stays, and so may be cached.
+        """This location, with the version that a disk cache keeps its files under.
 
-        By default it is a file, and its version is taken from its last bytes.
+        The files must not change while `version` stays the same. Without `version`, the location
+        must be one file, and its last bytes serve as the version.
         """
         return self
 
     def read_optional(self, name: str) -> bytes | None:
-        """A file in this folder that may be missing, which some stores answer with a refusal."""
+        """A file in this folder, or None. Some stores deny access to a file that is missing."""
         with suppress(RefusedError):
             return self.read_children([name])[0]
         return None
 
     def folders_to_try(self) -> list[Location]:
-        """Where the folder of this name is, or may be while it is being replaced."""
+        """Where to look for this folder, which has another name while it is being replaced."""
         return [self]
 
     def make_folder(self, sync: bool) -> None:  # noqa: B027 (object stores have no folders)
         pass
 
-    def require_writable(self) -> None:  # noqa: B027 (an object store says so at the first write)
+    def require_writable(self) -> None:  # noqa: B027 (object stores tell at the first write)
         pass
 
     @abstractmethod
@@ -80,7 +81,7 @@ class Location(ABC):
 
     @abstractmethod
     def resolved(self) -> str:
-        """One name for all the ways to spell this location."""
+        """The canonical name, which is equal for all spellings of this location."""
 
     @abstractmethod
     def exists(self) -> bool: ...
@@ -102,11 +103,11 @@ class Location(ABC):
 
     @abstractmethod
     def put(self, pieces: Sequence[Buffer], sync: bool) -> None:
-        """Write a small new file. Locally, a reader may see a part of it."""
+        """Write a small new file. This is not atomic on a local disk."""
 
     @abstractmethod
     def replacing(self, sync: bool) -> AbstractContextManager[Sink]:
-        """Write a file that appears, whole, only if the block ends well."""
+        """Write a file atomically: it appears only if the `with` block raises no error."""
 
     @abstractmethod
     def remove(self) -> None:

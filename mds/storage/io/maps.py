@@ -1,4 +1,4 @@
-"""Files mapped into memory: one alone, or many side by side."""
+"""Memory maps of one file, or of many files in one range of addresses."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from mds.storage.io import syscalls
 T = TypeVar("T")
 
 HUGE_PAGE_BYTES = 2 << 20
-# Linux allows a process 65,530 maps, and a file with the gap after it takes two.
-_MOST_FILES_SIDE_BY_SIDE = 16_384
+# Linux allows a process 65,530 maps. Each file takes two: itself and the gap after it.
+_MAX_FILES_MAPPED_TOGETHER = 16_384
 _file_counts: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
 
-class Pages:
-    """Mapped bytes, which may not be in the system's cache."""
+class MappedPages:
+    """Mapped bytes, which may not be in the page cache yet."""
 
     def __init__(self, mapped: mmap.mmap, start: int) -> None:
         self._mapped, self._start = mapped, start
         self.buffer: Bytes = np.frombuffer(mapped, np.uint8, offset=start)
 
-    def announce(self, starts: Ints, stops: Ints) -> None:
-        """Have the disk fetch these spans all at once, and nothing around them."""
+    def prefetch(self, starts: Ints, stops: Ints) -> None:
+        """Ask the kernel to read these spans in parallel, without reading ahead around them."""
         if (advice := getattr(mmap, "MADV_WILLNEED", None)) is None:
             return
         starts = (starts + self._start) // mmap.PAGESIZE * mmap.PAGESIZE
@@ -39,48 +39,53 @@ class Pages:
                 self._mapped.madvise(advice, start, size)
 
 
-class Announcer:
-    """Tells the system which blocks a read will need, before any of them is touched.
+class PagePrefetcher:
+    """Reads scattered blocks from a map, and first tells the kernel which pages it will touch.
 
-    Otherwise the system fetches them one by one, each with much that lies around it. Announcing
-    costs a call for each block, so it is done only while reads turn out to reach the disk.
+    Otherwise each page fault reads from disk in turn, with much read-ahead that is of no use. The
+    hint costs a system call for each block, so it is given only if the last read reached the disk.
     """
 
     _is_cold = True
 
     def read(
-        self, pages: Pages, starts: Ints, stops: Ints, use: Callable[[list[memoryview]], T]
+        self, pages: MappedPages, starts: Ints, stops: Ints, use: Callable[[list[memoryview]], T]
     ) -> T:
+        """Call `use` with the bytes of these spans."""
         before, data = syscalls.disk_reads(), pages.buffer.data
         if self._is_cold:
-            pages.announce(starts, stops)
+            pages.prefetch(starts, stops)
         result = use([data[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)])
         self._is_cold = syscalls.disk_reads() > before
         return result
 
 
-class Map:
-    """Files in memory. What is attached may keep its pages, but must not keep the map itself."""
+class MemoryMap:
+    """The mapped bytes of one or more files.
+
+    `attached` holds the values of each `PerMap`. They may refer to `pages`, but not to the map
+    itself: that cycle would keep the files mapped until the garbage collector runs.
+    """
 
     def __init__(self, mapped: mmap.mmap, start: int = 0) -> None:
-        self.pages = Pages(mapped, start)
+        self.pages = MappedPages(mapped, start)
         self.buffer = self.pages.buffer
         self.attached: dict[object, Any] = {}
 
 
 class PerMap(Generic[T]):
-    """Something that is known about the bytes of a map, and goes when the map does."""
+    """A value that is kept for each map, and freed with it, such as which blocks are checked."""
 
-    def get(self, mapped: Map) -> T | None:
+    def get(self, mapped: MemoryMap) -> T | None:
         return mapped.attached.get(self)
 
-    def set(self, mapped: Map, value: T) -> T:
+    def set(self, mapped: MemoryMap, value: T) -> T:
         mapped.attached[self] = value
         return value
 
 
-def starts_side_by_side(sizes: Sequence[int]) -> list[int]:
-    """Where files of these sizes start in one map, and where the last one ends."""
+def offsets_in_one_map(sizes: Sequence[int]) -> list[int]:
+    """Where files of these sizes start in one map, and then where the last one ends."""
     starts, end = [], 0
     for size in sizes:
         # A large file keeps its huge pages only if they stay aligned.
@@ -89,18 +94,21 @@ def starts_side_by_side(sizes: Sequence[int]) -> list[int]:
     return [*starts, end]
 
 
-def side_by_side(starts: Sequence[int], mappers: Sequence[Callable[[int], bool]]) -> Map | None:
-    """One map that holds no descriptor, or None where that cannot be had.
+def map_together(
+    starts: Sequence[int], mappers: Sequence[Callable[[int], bool]]
+) -> MemoryMap | None:
+    """Map many files into one range of addresses, or return None if the system refuses.
 
-    Each mapper maps its file at the address that it is given, and says whether it could.
+    Each mapper maps its file at the given address, and returns whether that worked. The result
+    holds no file descriptor.
     """
-    in_use = syscalls.bookkeeping.call(lambda: sum(_file_counts.values()))
-    if in_use + len(mappers) > _MOST_FILES_SIDE_BY_SIDE:
+    in_use = syscalls.shared_state_lock.call(lambda: sum(_file_counts.values()))
+    if in_use + len(mappers) > _MAX_FILES_MAPPED_TOGETHER:
         return None
-    if (room := syscalls.reserve_addresses(starts[-1] + HUGE_PAGE_BYTES)) is None:
+    if (addresses := syscalls.reserve_addresses(starts[-1] + HUGE_PAGE_BYTES)) is None:
         return None
-    syscalls.bookkeeping.call(lambda: _file_counts.setdefault(room, len(mappers)))
-    mapped = Map(room, -np.frombuffer(room, np.uint8).ctypes.data % HUGE_PAGE_BYTES)
+    syscalls.shared_state_lock.call(lambda: _file_counts.setdefault(addresses, len(mappers)))
+    mapped = MemoryMap(addresses, -np.frombuffer(addresses, np.uint8).ctypes.data % HUGE_PAGE_BYTES)
     first = mapped.buffer.ctypes.data
     is_whole = all(mapper(first + start) for mapper, start in zip(mappers, starts, strict=False))
     return mapped if is_whole else None

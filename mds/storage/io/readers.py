@@ -18,20 +18,22 @@ from mds.base.locks import Lock
 from mds.core.dtypes import Bytes
 from mds.sources.base import Access
 from mds.storage.io import syscalls
-from mds.storage.io.maps import Map
+from mds.storage.io.maps import MemoryMap
 
 
 class ByteFile(ABC):
+    """A file that is read by offset, from any thread."""
+
     name: str
     access = Access.DISK
-    _seal: tuple[int, bytes] | None = None
+    _expected_tail: tuple[int, bytes] | None = None
 
     @abstractmethod
     def size(self) -> int: ...
 
     @abstractmethod
     def read_some(self, offset: int, out: memoryview) -> int:
-        """Fill `out`, and return how much of it there was before the file ended."""
+        """Fill `out` as far as the file goes, and return the number of bytes read."""
 
     def read_into(self, offset: int, out: memoryview) -> None:
         if self.read_some(offset, out) < len(out):
@@ -53,34 +55,35 @@ class ByteFile(ABC):
             self.read_into(offset, piece.data)
         return pieces
 
-    def map(self) -> Map | None:
+    def map(self) -> MemoryMap | None:
         return None
 
     def map_at(self, address: int) -> bool:
-        """Map the sealed bytes over addresses that the caller has reserved, if that can be done."""
+        """Map the file, up to its expected tail, at a reserved address. False if that fails."""
         return False
 
-    def close(self) -> None:  # noqa: B027 (only local files hold anything)
+    def close(self) -> None:  # noqa: B027 (only local files hold a descriptor)
         """Release the descriptor. The next read opens the file again."""
 
-    def seal(self, end: int, last_bytes: bytes) -> None:
-        """Remember the last bytes of what is being read, to tell later if the file was replaced."""
-        self._seal = end, last_bytes
+    def expect_tail(self, end: int, last_bytes: bytes) -> None:
+        """Remember the bytes that end at `end`. If they change, the file was replaced."""
+        self._expected_tail = end, last_bytes
 
     def check_unchanged(self) -> None:
-        if self._seal is not None:
-            end, last_bytes = self._seal
+        if self._expected_tail is not None:
+            end, last_bytes = self._expected_tail
             if self.size() < end or self.read(end - len(last_bytes), len(last_bytes)) != last_bytes:
-                raise changed(self.name)
+                raise source_changed(self.name)
 
     def count_overwrites(self) -> int:
-        """How often its bytes may have changed in place. Raises if it now holds another set.
+        """How often the file was seen to be written in place. Raises if it holds another set now.
 
-        Only a map needs this, as other reads go through checksums.
+        Only a map needs this, because its blocks are checked once. Other reads check every time.
         """
         return 0
 
     def cut_short(self, wanted: int) -> CorruptFileError:
+        """The error for a file that ends too early. Raises if the cause is that it was replaced."""
         self.check_unchanged()
         return CorruptFileError(
             f"the file ends before byte {wanted:,}, so it was cut short",
@@ -88,25 +91,25 @@ class ByteFile(ABC):
         )
 
 
-def changed(name: str) -> SourceChangedError:
+def source_changed(name: str) -> SourceChangedError:
     return SourceChangedError(
         f"{name} was replaced or removed after it was opened", "open it again"
     )
 
 
 class _Handle:
-    """An open descriptor. It closes with its last user, so eviction never disturbs a read."""
+    """An open file. It closes when its last reference goes, so eviction never disturbs a read."""
 
     def __init__(self, descriptor: syscalls.Descriptor) -> None:
         self.descriptor = descriptor
-        self.map: Map | None = None
+        self.map: MemoryMap | None = None
 
 
 _open_files: weakref.WeakKeyDictionary[LocalFile, None] = weakref.WeakKeyDictionary()
 
 
 class LocalFile(ByteFile):
-    """The process keeps a bounded number of these open; the rest reopen when they are read."""
+    """A file on disk. Only so many are open at once; the others reopen when they are read."""
 
     access = Access.MAP
     _is_mappable, _overwrites = True, 0
@@ -120,20 +123,20 @@ class LocalFile(ByteFile):
         try:
             handle = _Handle(syscalls.open_to_read(self._path))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-            if self._seal is None:
+            if self._expected_tail is None:
                 raise
-            raise changed(self.name) from None
-        if self._seal is not None:
-            end, expected = self._seal
+            raise source_changed(self.name) from None
+        if self._expected_tail is not None:
+            end, expected = self._expected_tail
             found = memoryview(bytearray(len(expected)))
             syscalls.read_at(handle.descriptor, found, end - len(found))
             if found != expected:
-                raise changed(self.name)
-        syscalls.bookkeeping.call(lambda: self._keep(handle))
+                raise source_changed(self.name)
+        syscalls.shared_state_lock.call(lambda: self._keep(handle))
         return handle
 
     def _keep(self, handle: _Handle) -> None:
-        # A quarter of the limit: a mapped file takes two descriptors, and half are the program's.
+        # Use half of the descriptor limit at most. A mapped file takes two descriptors.
         while len(_open_files) >= min(max(1, syscalls.open_file_limit() // 4), 16_384):
             next(iter(_open_files))._drop()
         _open_files[self], self._handle = None, handle
@@ -152,27 +155,27 @@ class LocalFile(ByteFile):
             return syscalls.read_at(handle.descriptor, out, offset)
         except OSError as error:
             if error.errno == errno.ESTALE:  # On NFS, another machine has replaced the file.
-                raise changed(self.name) from None
+                raise source_changed(self.name) from None
             raise OSError(error.errno, error.strerror, self.name) from None
 
-    def map(self) -> Map | None:
+    def map(self) -> MemoryMap | None:
         handle = self._handle or self._open()
-        if handle.map is None and self._seal is not None and self._is_mappable:
+        if handle.map is None and self._expected_tail is not None and self._is_mappable:
             self.check_unchanged()
             try:
                 mapped = mmap.mmap(
-                    handle.descriptor.fileno(), self._seal[0], access=mmap.ACCESS_READ
+                    handle.descriptor.fileno(), self._expected_tail[0], access=mmap.ACCESS_READ
                 )
-                handle.map = Map(mapped)
+                handle.map = MemoryMap(mapped)
             except OSError:  # Some mounts refuse. Rows are then read through the block cache.
                 self._is_mappable = False
         return handle.map
 
     def map_at(self, address: int) -> bool:
-        assert self._seal is not None
+        assert self._expected_tail is not None
         handle = self._handle or self._open()
         self.check_unchanged()
-        return syscalls.map_at(address, handle.descriptor, self._seal[0])
+        return syscalls.map_at(address, handle.descriptor, self._expected_tail[0])
 
     def count_overwrites(self) -> int:
         before, handle = self._seen, self._handle
@@ -180,17 +183,18 @@ class LocalFile(ByteFile):
             now = os.fstat(handle.descriptor.fileno()) if handle else os.stat(self._path)
         except OSError:
             now = None
-        # A file that was removed, or replaced by a rename, stays as it is in a map.
+        # If the file was removed, or replaced by a rename, its map keeps the old bytes.
         if now and (handle or os.path.samestat(before, now)):
             is_touched = now.st_mtime_ns != before.st_mtime_ns
             if handle or is_touched or now.st_ctime_ns != before.st_ctime_ns:
                 self.check_unchanged()
-            self._overwrites += is_touched and now.st_size == before.st_size  # Not an append.
+            # Appends are harmless.
+            self._overwrites += is_touched and now.st_size == before.st_size
             self._seen = now
         return self._overwrites
 
     def close(self) -> None:
-        syscalls.bookkeeping.call(self._drop)
+        syscalls.shared_state_lock.call(self._drop)
 
 
 def close_files_in(path: str) -> None:
@@ -201,7 +205,7 @@ def close_files_in(path: str) -> None:
             if PurePath(os.path.realpath(file._path)).is_relative_to(os.path.realpath(path)):
                 file._drop()
 
-    syscalls.bookkeeping.call(drop)
+    syscalls.shared_state_lock.call(drop)
 
 
 def name_of(stream: IO[bytes]) -> str:
@@ -210,7 +214,7 @@ def name_of(stream: IO[bytes]) -> str:
 
 
 class StreamFile(ByteFile):
-    """A caller's file object, from where it stands now. It is never closed for them."""
+    """The caller's file object, read from its current position. It is never closed here."""
 
     def __init__(self, stream: IO[bytes], *, spool: bool = False) -> None:
         self.name = name_of(stream)

@@ -1,4 +1,4 @@
-"""Where a writer's bytes go, in order and without seeking."""
+"""Destinations for bytes that are written in order, without seeking."""
 
 import errno
 import io
@@ -8,7 +8,7 @@ from mds.storage.io import syscalls
 from mds.storage.io.maps import HUGE_PAGE_BYTES
 from mds.storage.io.syscalls import Buffer
 
-# Smaller pieces are joined, as a system call takes only so many.
+# Smaller pieces are joined, because one system call takes a limited number of buffers.
 _SMALL_PIECE_BYTES = 64 << 10
 
 
@@ -33,10 +33,10 @@ class DescriptorSink:
 
 
 class AlignedWriter:
-    """Holds pieces back, without copying large ones, so that each write ends at a huge page's edge.
+    """Buffers its input so that each write ends at the boundary of a huge page.
 
-    Linux then caches the file in huge pages, which map far faster. A piece must not be changed
-    after it is handed over.
+    Linux then caches the file in huge pages, which are much faster to map. Large pieces are not
+    copied, so the caller must not change a piece after writing it.
     """
 
     def __init__(self, sink: Sink, position: int) -> None:
@@ -71,10 +71,10 @@ class StreamSink:
             self._write(piece)
 
     def _write(self, data: Buffer) -> None:
-        # A home-made stream may keep what it is given, and expect bytes.
+        # A custom stream may keep a reference to its argument, and may accept only `bytes`.
         view = memoryview(data if isinstance(self._stream, io.IOBase) else bytes(data))
         while view:
-            # An unbuffered stream may take only a part; a home-made one may not say.
+            # An unbuffered stream may write fewer bytes. A custom one may return None.
             written: int | None = self._stream.write(view)
             if written is None and isinstance(self._stream, io.RawIOBase):
                 raise BlockingIOError(errno.EAGAIN, "The stream is full; save to a blocking one")

@@ -1,7 +1,7 @@
-"""Every system call that durability rests on, or that differs between platforms.
+"""Every system call that durability depends on, or that differs between platforms.
 
-Callers write `syscalls.sync(...)`, never `from syscalls import sync`, so that tests can fail or
-drop any one call by replacing it here.
+Write `syscalls.sync(...)`, and never import the function itself, so that tests can make any one
+call fail by replacing it here.
 """
 
 import ctypes
@@ -23,19 +23,19 @@ from mds.base.locks import Lock
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP}
-# A FAT disk, a FUSE mount or a sandbox answers so for a call that it does not offer.
+# How a FAT disk, a FUSE mount or a sandbox reports a call that it does not offer.
 _REFUSED = {*_UNSUPPORTED, errno.EPERM, errno.EACCES, errno.ENOTTY}
 
 
 class Descriptor(io.FileIO):
-    """An open file. Unlike a bare number, it cannot leak, be closed twice, or outlive its file.
+    """An open file. Unlike a bare number, it cannot leak, be closed twice, or be used once closed.
 
     Both methods below are C functions, so no signal handler can run in the middle of them.
     """
 
     __del__ = io.FileIO.close
-    # A write takes the object itself. If a handler has closed it, the write fails, where a number
-    # might by then belong to another file.
+    # Writes are given this object, not its number. If a signal handler has closed the file, the
+    # write then fails. A number might already belong to another file.
     __index__ = io.FileIO.fileno
 
 
@@ -56,6 +56,7 @@ def open_or_create(path: str) -> Descriptor:
 
 
 def is_file_at(descriptor: Descriptor, path: str) -> bool:
+    """Whether `path` still names this open file."""
     with suppress(FileNotFoundError):
         held, named = os.fstat(descriptor.fileno()), os.stat(path)
         # Wine forgets the device of a file that was renamed while it was open.
@@ -76,7 +77,7 @@ def rename(source: str, target: str) -> None:
 
 
 def link(source: str, target: str) -> bool:
-    """Give a file a second name, unless that name is taken. False where the system cannot."""
+    """Make a hard link, which fails if `target` exists. False if there are no hard links."""
     try:
         os.link(source, target)
     except OSError as error:
@@ -99,7 +100,7 @@ def write_at(descriptor: Descriptor, pieces: Sequence[Buffer], offset: int) -> N
 
 
 def read_at(descriptor: Descriptor, out: memoryview, offset: int) -> int:
-    """Fill `out`, and return how much of it there was before the file ended."""
+    """Fill `out` as far as the file goes, and return the number of bytes read."""
     done = 0
     while done < len(out) and (count := _read_some(descriptor, out[done:], offset + done)):
         done += count
@@ -117,7 +118,7 @@ def reserve(descriptor: Descriptor, offset: int, size: int) -> None:
 
 
 def exchange(one: str, other: str) -> bool:
-    """Swap two paths in one step. False where the system cannot."""
+    """Swap two paths atomically. False if the system cannot."""
     call = (
         getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None) if os.name != "nt" else None
     )
@@ -133,7 +134,7 @@ def exchange(one: str, other: str) -> bool:
 
 
 def reserve_addresses(size: int) -> mmap.mmap | None:
-    """Room for `map_at`, which takes no memory. Dropping it unmaps all that was put there."""
+    """Reserve addresses for `map_at`. This takes no memory, and freeing it unmaps the files."""
     if sys.platform == "linux" and sys.maxsize > 1 << 32:
         with suppress(OSError):
             return mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
@@ -141,10 +142,10 @@ def reserve_addresses(size: int) -> mmap.mmap | None:
 
 
 def map_at(address: int, descriptor: Descriptor, size: int) -> bool:
-    """Python's own maps choose their address, and each keeps a descriptor."""
+    """Map a file at this address. `mmap.mmap` cannot, and would keep a descriptor open."""
     if sys.platform == "linux":
         with suppress(OSError):
-            # A refusal of the fixed map could leave a hole in the room, so try a plain one first.
+            # A failed fixed map could leave a hole in the reserved range, so try a plain map first.
             mmap.mmap(descriptor.fileno(), size, access=mmap.ACCESS_READ).close()
             flags = mmap.MAP_SHARED | 0x10  # MAP_FIXED
             found = _c_mmap()(address, size, mmap.PROT_READ, flags, descriptor.fileno(), 0)
@@ -160,7 +161,7 @@ def _c_mmap() -> Any:
 
 
 class Locking(Enum):
-    """What came of an attempt to lock a file."""
+    """The result of `try_lock`."""
 
     TAKEN = auto()
     HELD_ELSEWHERE = auto()
@@ -183,7 +184,7 @@ def try_lock(descriptor: Descriptor) -> Locking:
 
 
 def release(descriptor: Descriptor | None) -> None:
-    """Unlock and close. Closing alone would leave the lock to a child that was just forked."""
+    """Unlock and close. After closing alone, a child that was just forked would hold the lock."""
     if descriptor is not None and not descriptor.closed:
         with suppress(OSError):
             _unlock(descriptor)
@@ -215,7 +216,7 @@ if sys.platform == "win32":
         return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
     _seeking = Lock()
-    _LOCKED_BYTE = 2**40  # Windows locks bar readers too, so lock a byte that none of them wants.
+    _LOCKED_BYTE = 2**40  # Windows locks block readers too, so lock a byte past any data.
 
     def _at(descriptor: Descriptor, offset: int, transfer: Callable[[], int]) -> int:
         def seek_and_transfer() -> int:
@@ -253,7 +254,7 @@ if sys.platform == "win32":
         return 0
 
     def is_running(process: int) -> bool:
-        """Only asked where there are no locks, and then True is the safe answer."""
+        """This is called only where there are no locks. True is safe: nothing is deleted."""
         return True
 
     def physical_memory() -> int:
@@ -280,7 +281,7 @@ else:
                 fcntl.fcntl(descriptor, full_sync)
                 return
             except OSError as error:
-                if error.errno not in _REFUSED:  # As SMB shares answer.
+                if error.errno not in _REFUSED:  # SMB shares refuse it.
                     raise
         try:
             os.fsync(descriptor)
@@ -292,7 +293,8 @@ else:
     def sync_folder(path: str) -> None:
         opened: list[int] = []  # A `Descriptor` cannot hold a folder.
         try:
-            opened.extend(map(os.open, [path], [os.O_RDONLY]))  # No interrupt can lose the number.
+            # One C call opens the folder and stores its number, so no interrupt can come between.
+            opened.extend(map(os.open, [path], [os.O_RDONLY]))
             os.fsync(opened[0])
             os.close(opened.pop())
         except BaseException as error:
@@ -316,7 +318,7 @@ else:
 
     def is_running(process: int) -> bool:
         try:
-            os.kill(process, 0)  # Signal 0 only asks.
+            os.kill(process, 0)  # Signal 0 only checks that the process exists.
         except OSError as error:
             return error.errno != errno.ESRCH
         return True
@@ -325,14 +327,14 @@ else:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def disk_reads() -> int:
-        """A count that rises whenever this thread reads what is not in the file cache."""
+        """A count that rises whenever this thread reads what is not in the page cache."""
         usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
         return usage.ru_inblock + usage.ru_majflt
 
 
-bookkeeping = Lock()
-"""Guards brief changes to what all threads share: the open files and the cached blocks."""
+shared_state_lock = Lock()
+"""Guards the state that all threads share: the open files, the maps and the block caches."""
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=bookkeeping.renew)
+    os.register_at_fork(after_in_child=shared_state_lock.renew)
     os.register_at_fork(after_in_child=_drop_inherited_locks)

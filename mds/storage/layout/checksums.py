@@ -1,4 +1,4 @@
-"""The checksum of every format, and how manifests spell one."""
+"""The checksum that all formats use, and its form in JSON manifests."""
 
 from collections.abc import Iterable
 

@@ -12,14 +12,15 @@ from mds.core.dtypes import Bytes, Ints
 Compression: TypeAlias = Literal["zstd", "lz4"] | None
 BlockBytes: TypeAlias = Annotated[int, Bounds(1, 1 << 30)] | None
 
-# No codec here expands further: zstd writes 128 KiB of one value in 4 bytes.
+# No valid block decodes to more than this many times its size. The extreme is zstd, which stores
+# 128 KiB of one value in 4 bytes.
 MAX_EXPANSION = 1 << 15
 ZSTD_LEVEL = 1
 BLOSC_LEVEL = 5
 
 
 class Codec(IntEnum):
-    """The first three are numbered as in `.mds` files. Zarr has LZ4 only inside Blosc."""
+    """The first three have their numbers in `.mds` files. Zarr offers LZ4 only inside Blosc."""
 
     RAW = 0
     ZSTD = 1
@@ -28,7 +29,7 @@ class Codec(IntEnum):
 
 
 class Encoding(NamedTuple):
-    """How the blocks of an `.mds` file are made."""
+    """The codec and the target block size for writing an `.mds` file."""
 
     codec: Codec = Codec.RAW
     block_bytes: int | None = None
@@ -50,7 +51,7 @@ def _implementation(codec: int) -> Any:
 
 
 def prepare(codec: Codec) -> None:
-    """Import the codec now. A signal handler cannot finish an import that it has interrupted."""
+    """Import the codec early: a signal handler could not use an import that it interrupted."""
     if codec != Codec.RAW:
         _implementation(codec)
 
@@ -60,13 +61,13 @@ def encode(codec: int, data: Bytes) -> memoryview:
 
 
 def decode(codec: int, stored: Bytes, out: Bytes) -> bool:
-    """Fill `out`. False if `stored` does not decode to exactly that much."""
+    """Fill `out`. False if `stored` does not decode to exactly that size."""
     return _claimed_size(codec, stored) == len(out) and _fill(codec, stored, out)
 
 
 def decode_frames(stored: Bytes, starts: Ints, sizes: Ints, out: Bytes) -> bool:
-    """As `decode` for Zstandard blocks end to end: one call leaves the GIL to other threads."""
-    # Most frames have the header of the first, and so need no parsing.
+    """As `decode`, for Zstandard blocks end to end. A single call releases the GIL for longer."""
+    # Most frames have the same header as the first, so only the others are parsed.
     size, length = _zstd_header(stored)
     heads = stored.take(starts[:, None] + np.arange(length), mode="clip")
     others = np.flatnonzero((heads != stored[:length]).any(axis=1) | (sizes != size))
@@ -86,7 +87,7 @@ def _fill(codec: int, stored: Bytes, out: Bytes) -> bool:
 
 
 def _claimed_size(codec: int, stored: Bytes) -> int | None:
-    """numcodecs accepts a frame that is smaller than `out`, and leaves the rest as it was."""
+    """The decoded size in a block's header. numcodecs does not check that it fills `out`."""
     if codec == Codec.RAW:
         return len(stored)
     head = stored[:18].tobytes()
@@ -98,7 +99,7 @@ def _claimed_size(codec: int, stored: Bytes) -> int | None:
 
 
 def _zstd_header(stored: Bytes) -> tuple[int | None, int]:
-    """The size that a frame claims, and how many bytes say so. RFC 8878, section 3.1.1.1."""
+    """A frame's decoded size, and the length of its header up to there. RFC 8878, 3.1.1.1."""
     head = stored[:18].tobytes()
     if len(head) < 6 or head[:4] != b"\x28\xb5\x2f\xfd":
         return None, 0

@@ -1,4 +1,4 @@
-"""The errors of stored bytes that cannot be used, worded alike for every format."""
+"""Errors for stored bytes that cannot be read, with the same words in every format."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Where everything is: parts hold one run for each array, and runs hold blocks."""
+"""The index: a manifest in memory. Each part has a run for each array, and runs hold blocks."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,7 +26,7 @@ class ArrayId(NamedTuple):
 
 
 def arrays_of(schema: Schema) -> dict[ArrayId, Column]:
-    """The arrays of a part, in stored order. Items come first, as writing them yields offsets."""
+    """The arrays of a part in stored order: for each column its items, then its offsets."""
     arrays = {}
     for key, column in schema.columns.items():
         arrays[ArrayId(key, column.depth)] = Column(column.dtype, column.shape)
@@ -36,7 +36,7 @@ def arrays_of(schema: Schema) -> dict[ArrayId, Column]:
 
 @dataclass(frozen=True)
 class BlockTable:
-    """One entry for each block of a file."""
+    """For each block: its checksum, its stored and decoded sizes, and its codec."""
 
     checksums: Array
     stored: Ints
@@ -46,7 +46,11 @@ class BlockTable:
 
 @dataclass(frozen=True)
 class Index:
-    """Arrays named `*_starts` have one entry more than they describe, as offsets do."""
+    """The parts, runs and blocks of a set, as flat arrays.
+
+    Arrays named `*_starts` work as offsets do. So part `i` owns the runs from `part_run_starts[i]`
+    up to `part_run_starts[i + 1]`.
+    """
 
     schema: Schema
     layouts: list[Schema]
@@ -69,7 +73,7 @@ class Index:
         return np.where(own < 0, -1, self.part_run_starts[:-1] + own)
 
     def owner(self, block: int) -> tuple[int, ArrayId | None]:
-        """The part that a block belongs to, and its array, unless it is of an extension."""
+        """The part and the array that a block belongs to. An extension's block has no array."""
         run = int(self.run_block_starts.searchsorted(block, "right")) - 1
         part = int(self.part_run_starts.searchsorted(run, "right")) - 1
         arrays = list(arrays_of(self.layouts[self.part_layouts[part]]))
@@ -78,7 +82,7 @@ class Index:
 
 
 def check_index(index: Index, limits: Limits) -> None:
-    """Check that the runs are those that the layouts call for, with sizes that agree."""
+    """Check that each part has the runs that its layout needs, and that their sizes agree."""
     blocks = index.blocks
     check_limit(limits, "block_bytes", int(blocks.decoded.max(initial=0)), "the size of a block")
     require(
@@ -120,8 +124,11 @@ def check_index(index: Index, limits: Limits) -> None:
         _check_itemless(index, field)
 
 
-def check_attained(index: Index) -> None:
-    """Refuse a schema that pads further than any part reaches: no stored byte backs its size."""
+def check_schema_is_stored(index: Index) -> None:
+    """Refuse a field that is larger in the schema than in every part.
+
+    Otherwise a tiny file could make a reader allocate any amount of padding.
+    """
     layouts = [index.layouts[used] for used in np.unique(index.part_layouts)]
     for field in index.schema.fields if layouts else ():
         stored = [layout[field.name] for layout in layouts]
@@ -131,6 +138,7 @@ def check_attained(index: Index) -> None:
 
 
 def _check_itemless(index: Index, field: FieldSchema) -> None:
+    """Check that a part whose type does not fit this ragged field has no items."""
     for number, layout in enumerate(index.layouts):
         if not fits(part := layout[field.name], field):
             # The array below the ragged levels: items, or the offsets of strings.

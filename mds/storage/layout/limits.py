@@ -1,4 +1,4 @@
-"""How much a file may ask of its reader."""
+"""Limits on what a file may make its reader allocate."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from mds.base.pickling import picklable
 from mds.core.schema import Schema
 from mds.storage.io import syscalls
 
-# From this size on, a commit, a store or a shard set holds a second copy of its manifest.
+# From this size on, a commit, a store or a shard set has a spare: a second copy of its manifest.
 SPARE_FROM_BYTES = 10**6
 
 
@@ -59,7 +59,7 @@ def check_limit(limits: Limits, name: str, found: int, what: str) -> None:
 
 
 def check_gathered(limits: Limits, size: int) -> None:
-    """For a result that is gathered in memory, a part at a time."""
+    """Check the size so far of a result that is collected in memory."""
     with concerning("without out", "pass out= to stream it to a file"):
         check_limit(limits, "load_bytes", size, "the size of the result so far")
 
@@ -70,7 +70,7 @@ def check_schema(limits: Limits, schema: Schema) -> None:
         dtype, shape, depth = schema.column(key)
         check_limit(limits, "nesting", depth, f"the ragged depth of {key}")
         check_limit(limits, "rank", 1 + depth + len(shape), f"the rank of {key}")
-        # Leave out axes of size 0, or they would hide a huge axis beside them.
+        # Skip axes of size 0: the product would be 0, and hide a huge axis.
         size = dtype.itemsize * math.prod(filter(None, shape))
         check_limit(limits, "block_bytes", size, f"the size of one row of {key}")
 

@@ -1,4 +1,4 @@
-"""A source as the bytes of its stored arrays, in order and in bounded memory."""
+"""Turning a source into the bytes of its runs, in stored order and in bounded memory."""
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,16 +22,16 @@ from mds.storage.layout.index import ArrayId
 
 @dataclass(frozen=True)
 class Run:
-    """One array. Use up `data` before asking for the next run."""
+    """One array, as a stream of bytes. Consume `data` before asking for the next run."""
 
     array: ArrayId
     column: Column
     count: int
     data: Iterator[Bytes]
-    frozen: Callable[[Bytes], Bytes] = lambda piece: piece
-    """Makes a piece of `data` safe from a change between being hashed and being written."""
+    stable_copy: Callable[[Bytes], Bytes] = lambda piece: piece
+    """Copies a piece of `data` if another thread could change it between hashing and writing."""
     portions: Iterable[Any] = ()
-    """For items, the rows that `data` is made of. They may be used up in its place."""
+    """For items, the rows that `data` is made from. Consume either these or `data`."""
 
     @property
     def size(self) -> int:
@@ -39,27 +39,32 @@ class Run:
 
 
 def serialize(source: Source, key: Key) -> Iterator[Run]:
-    """A column's items, then its offsets at each level."""
+    """The runs of a column: its items, then its offsets at each level."""
     dtype, shape, depth = source.schema.columns[key]
     sizes = source.sizes(range(source.length), key)
     with ExitStack() as stack:
         offsets, items = _in_place(source, key) or ([], None)
         portions = stream(source, key)
         if items is None:
-            # The offsets of a large set do not fit in memory, and reading it twice would be slow.
+            # Keep the offsets in temporary files while the items stream. They may not fit in
+            # memory, and reading the source twice would be slow.
             spool = partial(tempfile.SpooledTemporaryFile, PORTION_BYTES)
             spools = [stack.enter_context(spool()) for _ in range(depth)]
             portions = _spooling_offsets(portions, spools)
             offsets, items = list(map(_read_back, spools)), _items(portions)
         column = Column(dtype, shape)
-        items = _of_size(items, sizes[-1] * column.item_bytes, key)
+        items = _checking_size(items, sizes[-1] * column.item_bytes, key)
         run = Run(ArrayId(key, depth), column, sizes[-1], items, portions=portions)
-        # Another thread may be changing arrays that are the user's own.
+        # Arrays in memory are the user's, and another thread may be changing them.
         is_shared = any(leaf.table is not None for leaf in source.leaves())
-        yield replace(run, frozen=partial(_checked_copy, source.schema, key)) if is_shared else run
+        yield (
+            replace(run, stable_copy=partial(_checked_copy, source.schema, key))
+            if is_shared
+            else run
+        )
         for level, pieces in enumerate(offsets):
-            pieces = _of_size(pieces, (sizes[level] + 1) * INT64.itemsize, key)
-            pieces = _rising(pieces, sizes[level + 1], key)
+            pieces = _checking_size(pieces, (sizes[level] + 1) * INT64.itemsize, key)
+            pieces = _checking_offsets(pieces, sizes[level + 1], key)
             yield Run(ArrayId(key, level), Column(INT64, ()), sizes[level] + 1, pieces)
 
 
@@ -72,7 +77,7 @@ def _checked_copy(schema: Schema, key: Key, piece: Bytes) -> Bytes:
 
 
 def _in_place(source: Source, key: Key) -> tuple[list[Iterator[Bytes]], Iterator[Bytes]] | None:
-    """The offsets of each level and the items, if they already lie in memory as they are stored."""
+    """The offsets and items of a column, if they lie in memory just as they will be stored."""
     if source.table is None or key not in source.table:
         return None
     levels, items = unnest(source.table[key])
@@ -85,33 +90,34 @@ def _in_pieces(data: Bytes) -> Iterator[Bytes]:
     return (data[at : at + PORTION_BYTES] for at in range(0, len(data), PORTION_BYTES))
 
 
-def _of_size(pieces: Iterator[Bytes], size: int, key: Key) -> Iterator[Bytes]:
+def _checking_size(pieces: Iterator[Bytes], size: int, key: Key) -> Iterator[Bytes]:
     for piece in pieces:
         size -= len(piece)
         yield piece
     if size:
-        raise _changed(key)
+        raise _changed_during_save(key)
 
 
-def _rising(pieces: Iterator[Bytes], end: int, key: Key) -> Iterator[Bytes]:
-    """Copies of the pieces of an array of offsets, which must rise from 0 to `end`."""
+def _checking_offsets(pieces: Iterator[Bytes], end: int, key: Key) -> Iterator[Bytes]:
+    """Copy the pieces of an array of offsets, and check that it rises from 0 to `end`."""
     last = None
     for piece in pieces:
         offsets = piece.view(INT64).copy()
         starts_well = offsets[0] == 0 if last is None else offsets[0] >= last
         if not starts_well or (offsets[1:] < offsets[:-1]).any():
-            raise _changed(key)
+            raise _changed_during_save(key)
         last = offsets[-1]
         yield as_bytes(offsets)
     if last != end:
-        raise _changed(key)
+        raise _changed_during_save(key)
 
 
-def _changed(key: Key) -> SchemaError:
+def _changed_during_save(key: Key) -> SchemaError:
     return SchemaError(f"the offsets of {key} changed while it was being saved", "save a copy")
 
 
 def _spooling_offsets(portions: Iterator[Any], spools: Sequence[IO[bytes]]) -> Iterator[Any]:
+    """Pass the portions on, and write the offsets of each level to its temporary file."""
     ends = [0] * len(spools)
     for spool in spools:
         spool.write(bytes(INT64.itemsize))
@@ -137,7 +143,7 @@ def _read_back(spool: IO[bytes]) -> Iterator[Bytes]:
 
 
 def in_multiples(pieces: Iterable[Bytes], size: int) -> Iterator[Bytes]:
-    """The same bytes, with every piece but the last a multiple of `size`."""
+    """Cut the bytes anew, so that every piece but the last is a multiple of `size`."""
     held: list[Bytes] = []
     missing = size
     for piece in filter(len, pieces):

@@ -1,1 +1,1 @@
-"""Rows out of stored blocks, checked, whichever format holds them."""
+"""Reading rows from checked blocks, for any format."""

@@ -1,4 +1,8 @@
-"""Choosing how each column of a file is read. All ways give what `merged` gives."""
+"""Choosing the fastest way to read each column of a file.
+
+The general way, `ColumnReader.merged`, reads any column. Two fast paths give the same result for
+scattered rows: `_direct_reader` and `PaddedParts`.
+"""
 
 from __future__ import annotations
 
@@ -20,22 +24,24 @@ from mds.sources.base import Access, Source, Table
 from mds.sources.concat import Concat
 from mds.storage.io.maps import PerMap
 from mds.storage.read.part_range import PartRange
-from mds.storage.read.stored_array import Arrays
+from mds.storage.read.stored_array import StoredArrays
 
-_Direct: TypeAlias = Callable[[Ints], Table]
+_DirectRead: TypeAlias = Callable[[Ints], Table]
 
 
-class ColumnReaders:
-    def __init__(self, arrays: Arrays, access: Access) -> None:
+class ColumnReader:
+    """Reads the columns of one file. `uniform` has those that no part needs converted."""
+
+    def __init__(self, arrays: StoredArrays, access: Access) -> None:
         self._arrays, self._access = arrays, access
         self._index = index = arrays.block_reader.index
         self._whole = PartRange(arrays, index.schema, 0, len(index.part_layouts) - 1)
-        self.alike = {
+        self.uniform = {
             key
             for key in index.schema.columns
-            if all(_stores_as_is(layout, index.schema, key) for layout in index.layouts)
+            if all(_needs_no_conversion(layout, index.schema, key) for layout in index.layouts)
         }
-        self._direct = PerMap[dict[tuple[Key, ...], _Direct]]()
+        self._direct = PerMap[dict[tuple[Key, ...], _DirectRead]]()
 
     @cached
     def merged(self) -> Source:
@@ -49,16 +55,16 @@ class ColumnReaders:
         return Concat(ranges, self._index.schema)
 
     def source_of(self, key: Key) -> Source:
-        """A source for any rows of a column. One that all parts store alike needs no conversion."""
-        return self._whole if key in self.alike else self.merged
+        """The source that reads this column without either fast path."""
+        return self._whole if key in self.uniform else self.merged
 
     @cached
     def _padded(self) -> dict[Key, PaddedParts]:
         schema, readers = self._index.schema, {}
-        for key in schema.columns.keys() - self.alike - {METADATA}:
+        for key in schema.columns.keys() - self.uniform - {METADATA}:
             field, parts = schema[key.field], [each[key.field] for each in self._index.layouts]
             is_dense = not (field.depth or schema.columns[key].depth)
-            if is_dense and PaddedParts.suits(key, field, parts):
+            if is_dense and PaddedParts.can_read(key, field, parts):
                 readers[key] = PaddedParts(self._arrays, key, field, parts)
         return readers
 
@@ -78,32 +84,38 @@ class ColumnReaders:
         return table
 
     def _from_map(self, rows: Ints, keys: tuple[Key, ...]) -> Table:
-        """Those of the columns that need no more than a copy out of the map."""
+        """Those of the columns that can be copied straight from the map."""
         if self._access != Access.MAP or (mapped := self._arrays.block_reader.map()) is None:
             return {}
         readers = self._direct.get(mapped) or self._direct.set(mapped, {})
         if (read := readers.get(keys)) is None:
-            columns = {key: self._index.schema.columns[key] for key in keys if key in self.alike}
+            columns = {key: self._index.schema.columns[key] for key in keys if key in self.uniform}
             dense = {key: c for key, c in columns.items() if c.item_bytes and not c.depth}
-            if (read := direct_reader(self._arrays, dense) if dense else lambda rows: {}) is None:
+            if (read := _direct_reader(self._arrays, dense) if dense else lambda rows: {}) is None:
                 return {}
             readers[keys] = read
         return read(rows)
 
 
-def _stores_as_is(layout: Schema, schema: Schema, key: Key) -> bool:
+def _needs_no_conversion(layout: Schema, schema: Schema, key: Key) -> bool:
     if key not in layout.columns or layout.column(key) != schema.column(key):
         return False
     if key.kind != "mask":
         return key == METADATA or not needs_recoding(layout[key.field], schema[key.field])
-    # A part's mask of [N, 1] has the schema's shape, yet needs padding if its values are shorter.
-    # A ragged one is checked against the offsets of its values, so it is read as they are.
+    # The values decide for a mask. A dense mask of [N, 1] has the schema's shape, yet needs padding
+    # if its values are shorter. A ragged mask is checked against the offsets of its values, so the
+    # two must be read the same way.
     part, whole = layout[key.field], schema[key.field]
     return part.column == whole.column if whole.depth else part.shape == whole.shape
 
 
-def direct_reader(arrays: Arrays, columns: dict[Key, Column]) -> Callable[[Ints], Table] | None:
-    """A function from rows to these columns, which every part stores alike. None if not yet."""
+def _direct_reader(
+    arrays: StoredArrays, columns: dict[Key, Column]
+) -> Callable[[Ints], Table] | None:
+    """A function that copies rows of dense, uniform columns straight from the map.
+
+    It checks no block, so the result is None until all blocks of these columns have been checked.
+    """
     views = []
     for key in columns:
         view = arrays[key, 0].view()
@@ -118,7 +130,8 @@ def direct_reader(arrays: Arrays, columns: dict[Key, Column]) -> Callable[[Ints]
         }
         return partial(_take, whole)
     sizes = np.array([[column.item_bytes] for column in columns.values()])
-    # Rows that lie at multiples of their size are an array for `take`, which is the fastest.
+    # If all rows lie at multiples of their size, the map is one array of rows, and `take` is
+    # fastest.
     aligned = (shifts % sizes == 0).all(axis=1, keepdims=True)
     shifts, steps = np.where(aligned, shifts // sizes, shifts), np.where(aligned, 1, sizes)
     readers = [
@@ -150,10 +163,13 @@ def _take(whole: dict[Key, Array], rows: Ints) -> Table:
 
 
 class PaddedParts:
-    """Scattered rows of a column whose parts differ only in length, padded in one pass."""
+    """Reads scattered rows of a dense column whose parts differ only along the time axis.
+
+    All rows are padded in one pass, where `merged` would convert each part on its own.
+    """
 
     def __init__(
-        self, arrays: Arrays, key: Key, field: FieldSchema, parts: list[FieldSchema]
+        self, arrays: StoredArrays, key: Key, field: FieldSchema, parts: list[FieldSchema]
     ) -> None:
         assert field.time_axis is not None
         self._arrays, self._key, self._axis = arrays, key, field.time_axis - 1
@@ -163,10 +179,12 @@ class PaddedParts:
         self._fill = np.zeros((), self._column.dtype) if is_mask else field.fill()
         layouts = arrays.block_reader.index.part_layouts
         self._steps = np.array([part.shape[self._axis] for part in parts])[layouts]
-        self._stored = np.array([not is_mask or part.mask is not None for part in parts])[layouts]
+        self._has_array = np.array([not is_mask or part.mask is not None for part in parts])[
+            layouts
+        ]
 
     @staticmethod
-    def suits(key: Key, field: FieldSchema, parts: list[FieldSchema]) -> bool:
+    def can_read(key: Key, field: FieldSchema, parts: list[FieldSchema]) -> bool:
         if all(part.shape == field.shape for part in parts):
             return False
         if key.kind == "values":
@@ -183,7 +201,8 @@ class PaddedParts:
 
     def take(self, rows: Ints) -> Array:
         parts = np.broadcast_to(self._arrays.parts_of(rows), rows.shape)
-        stored = self._stored[parts]
+        # A part may store no mask. All of its own steps are then valid.
+        stored = self._has_array[parts]
         if stored.all():
             out = self._padded(rows, parts)
         else:
@@ -199,7 +218,7 @@ class PaddedParts:
 
     def _padded(self, rows: Ints, parts: Ints) -> Array:
         array, steps = self._arrays[self._key, 0], self._steps[parts]
-        # A row is one series for each index of the axes before time.
+        # A row holds one series of steps for each index of the axes before the time axis.
         series = math.prod(self._shape[: self._axis])
         step_bytes = self._fill.itemsize * math.prod(self._shape[self._axis + 1 :])
         sizes = steps * (series * step_bytes)

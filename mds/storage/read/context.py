@@ -36,7 +36,7 @@ class BlockCache:
         return bool(sizes.sum() + len(sizes) * _ENTRY_BYTES <= self._max_bytes)
 
     def get_many(self, keys: Iterable[Hashable]) -> list[Bytes | None]:
-        return syscalls.bookkeeping.call(lambda: list(map(self._get, keys)))
+        return syscalls.shared_state_lock.call(lambda: list(map(self._get, keys)))
 
     def _get(self, key: Hashable) -> Bytes | None:
         if (block := self._blocks.get(key)) is not None:
@@ -50,10 +50,10 @@ class BlockCache:
             while self._size > self._max_bytes and self._blocks:
                 self._size -= len(self._blocks.popitem(last=False)[1]) + _ENTRY_BYTES
 
-        syscalls.bookkeeping.call(add)
+        syscalls.shared_state_lock.call(add)
 
     def clear(self) -> None:
         def forget() -> None:
             self._blocks, self._size = OrderedDict(), 0
 
-        syscalls.bookkeeping.call(forget)
+        syscalls.shared_state_lock.call(forget)

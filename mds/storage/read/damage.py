@@ -1,4 +1,4 @@
-"""Which examples a damaged block takes with it."""
+"""Finding the rows that damaged blocks make unreadable, and reporting them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -11,10 +11,10 @@ from mds.core.rows import as_array, in_steps, offsets_of
 from mds.core.schema import Key
 from mds.core.spans import gather
 from mds.storage.read.blocks import BlockError
-from mds.storage.read.stored_array import Arrays
+from mds.storage.read.stored_array import StoredArrays
 
 
-def lost_rows(arrays: Arrays, blocks: Iterable[int]) -> dict[Key, list[range]]:
+def lost_rows(arrays: StoredArrays, blocks: Iterable[int]) -> dict[Key, list[range]]:
     """For each column, the rows that need any of these blocks."""
     damaged = np.array(list(blocks), np.int64)
     owners = {
@@ -25,11 +25,11 @@ def lost_rows(arrays: Arrays, blocks: Iterable[int]) -> dict[Key, list[range]]:
     lost: dict[Key, list[range]] = {}
     for part, key in owners:
         lost.setdefault(key, []).extend(_lost_in_part(arrays, part, key, damaged))
-    return {key: united(ranges) for key, ranges in lost.items()}
+    return {key: merge_ranges(ranges) for key, ranges in lost.items()}
 
 
-def united(ranges: Iterable[range]) -> list[range]:
-    """The same rows in order, with ranges that touch made one."""
+def merge_ranges(ranges: Iterable[range]) -> list[range]:
+    """The same rows in order, with ranges that overlap or touch joined."""
     result: list[range] = []
     for adjacent in sorted(filter(None, ranges), key=lambda each: each.start):
         if result and adjacent.start <= result[-1].stop:
@@ -39,7 +39,8 @@ def united(ranges: Iterable[range]) -> list[range]:
     return result
 
 
-def _lost_in_part(arrays: Arrays, part: int, key: Key, damaged: Ints) -> Iterator[range]:
+def _lost_in_part(arrays: StoredArrays, part: int, key: Key, damaged: Ints) -> Iterator[range]:
+    """A ragged row is lost if it needs a damaged block at any level, so follow its offsets down."""
     index = arrays.block_reader.index
     column = index.layouts[index.part_layouts[part]].columns[key]
     first, stop = arrays.row_starts[part : part + 2].tolist()
@@ -52,8 +53,8 @@ def _lost_in_part(arrays: Arrays, part: int, key: Key, damaged: Ints) -> Iterato
     levels = [arrays[key, level] for level in range(column.depth + 1)]
     damaged_before = [offsets_of(np.isin(array.blocks, damaged)) for array in levels]
     for window in in_steps(range(first, stop), 1 << 18):
-        alive = as_array(window)
-        low, high = alive - first, alive - first + 1
+        intact = as_array(window)
+        low, high = intact - first, intact - first + 1
         for level, array in enumerate(levels):
             is_offsets = level < column.depth
             size = INT64.itemsize if is_offsets else column.item_bytes
@@ -62,14 +63,14 @@ def _lost_in_part(arrays: Arrays, part: int, key: Key, damaged: Ints) -> Iterato
             before = damaged_before[level][array.edges[1:].searchsorted(starts, "right")]
             through = damaged_before[level][array.edges[:-1].searchsorted(ends, "left")]
             hit = (through > before) & (ends > starts)
-            yield from _ranges(alive[hit])
-            alive = alive[~hit]
+            yield from _ranges(intact[hit])
+            intact = intact[~hit]
             if is_offsets:
                 low, high = (
                     gather(*array.locate(part, each[~hit], size), size).view(INT64)
                     for each in (starts, stops)
                 )
-                # Offsets may be nonsense too; that is reported when they are read for their rows.
+                # Clip malformed offsets. Reading their rows reports them.
                 most = levels[level + 1].counts[part] - (level + 1 < column.depth)
                 low = low.clip(0, most)
                 high = high.clip(low, most)
@@ -80,7 +81,8 @@ def _ranges(rows: Ints) -> Iterator[range]:
         yield range(adjacent[0], adjacent[-1] + 1)
 
 
-def report(name: str, arrays: Arrays, errors: Sequence[BlockError]) -> CorruptFileError:
+def to_error(name: str, arrays: StoredArrays, errors: Sequence[BlockError]) -> CorruptFileError:
+    """The error that names the damaged fields and rows. Raises if the set was replaced instead."""
     block_reader, errors = arrays.block_reader, list(errors)
     block_reader.check_unchanged()
     while True:

@@ -17,25 +17,25 @@ from mds.storage.read.context import ReadContext
 
 
 class Opener(ABC):
-    """Names one save of a file or store, in a form that pickles."""
+    """What is needed to open one particular save of a file or store. It pickles."""
 
     __slots__ = ()
     context: ReadContext
 
     @abstractmethod
     def identity(self) -> str:
-        """The `digest` of what `open` gives."""
+        """The `digest` of the source that `open` returns."""
 
     @abstractmethod
     def open(self) -> Source:
-        """That very save, or a `SourceChangedError`."""
+        """Open that same save, or raise `SourceChangedError`."""
 
-    def verify_surroundings(self) -> None:  # noqa: B027 (most files stand alone)
-        """Check the bytes that belong with the file, but lie outside it."""
+    def verify_related_files(self) -> None:  # noqa: B027 (most files have none)
+        """Check other files that belong to the set, such as the spare of a shard set."""
 
 
 class Deferred(Source):
-    """Its schema and length are known beforehand. It is how every stored source pickles."""
+    """Stands in for a `Stored` whose schema and length are known. Every `Stored` pickles as one."""
 
     def __init__(self, opener: Opener, name: str, schema: Schema, length: int, access: int) -> None:
         self._opener, self._access = opener, int(access)
@@ -57,7 +57,7 @@ class Deferred(Source):
         return self._file
 
     def deferred(self) -> Deferred:
-        """A copy that is not yet open, so that what it reads is freed with it."""
+        """A copy that is not open yet. What the copy opens and reads is freed with it."""
         assert self.name is not None
         return Deferred(self._opener, self.name, self.schema, self.length, self.access)
 
@@ -65,7 +65,7 @@ class Deferred(Source):
         return self._file.combined(sources, schema)
 
     def children(self) -> Sequence[Source]:
-        return ()  # It stands in for the file, so that listing files opens none.
+        return ()  # Not the file itself, or listing a set's files would open them all.
 
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
         return self._file.take(rows, keys)
@@ -90,7 +90,7 @@ class Deferred(Source):
 
     def verify(self, meter: Meter) -> None:
         self._file.verify(meter)
-        self._opener.verify_surroundings()
+        self._opener.verify_related_files()
 
     def close(self) -> None:
         if "_file" in vars(self):

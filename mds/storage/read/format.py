@@ -16,42 +16,42 @@ from mds.storage.read.stored import Stored
 
 
 class Salvage(NamedTuple):
-    """What is left of a damaged set."""
+    """What can still be read of a damaged set."""
 
     schema: Schema
     readable: list[tuple[int, Stored]]
-    """The sources whose manifest is whole, each with the number of its first row."""
+    """The sources whose manifest is intact, each with the number of its first row."""
     rows: int
     tail_unknown: bool = False
     digest: str | None = None
-    """The digest of the whole file, if its last trailer is still there."""
+    """The digest of the whole file, if its last trailer is intact."""
 
 
 class Format(ABC):
-    """A way to store a set, which is told from the others by its content."""
+    """A way to store a set. Formats are recognized by content, not by name."""
 
     marker: str | None = None
-    """If the format is a folder, the file in it that makes it one."""
+    """If the format is a folder, the name of the file that identifies it."""
 
     @abstractmethod
     def open(self, location: Location, context: ReadContext) -> Sequence[Stored | Deferred] | None:
-        """The set's files, or None if what is there is not of this format."""
+        """The set's files, or None if the location holds no set in this format."""
 
     @abstractmethod
     def salvage(self, location: Location, context: ReadContext) -> Salvage | None:
         """As `open`, for a set that may be damaged."""
 
     def check_opened(self, sources: Sequence[Source]) -> None:  # noqa: B027
-        """Make the checks that `open` has left, because they cost less for many files at once."""
+        """Finish the checks that `open` put off, because they cost less for many files at once."""
 
     def check_folder(self, folder: Location, entries: list[str], has_sets: bool) -> None:  # noqa: B027
-        """Raise if a folder that no format opens is what remains of a set in this one."""
+        """Raise if a folder that no format could open holds a broken set of this format."""
 
     def check_new_entry(self, location: Location) -> None:  # noqa: B027
-        """Raise if a set saved here would lie in a set of this format, and not be read with it."""
+        """Raise if a set saved here would lie inside a set of this format, and be ignored."""
 
     def without_unfinished(self, found: list[Location], context: ReadContext) -> list[Location]:
-        """Leave out of a pattern's matches what a writer of this format has not committed."""
+        """A pattern's matches, without the files that a writer has not committed."""
         return found
 
 
@@ -61,7 +61,7 @@ class WriteOptions(NamedTuple):
     sync: bool
     meter: Meter
     keeps_parts: bool
-    """Whether the inputs of a merge may stay apart, so that their blocks can be copied."""
+    """Whether the inputs of a merge may stay separate parts, so that their blocks can be copied."""
 
 
 class SavedFormat(Format):
@@ -74,4 +74,4 @@ class SavedFormat(Format):
     def staged(
         self, source: Source, location: Location, options: WriteOptions
     ) -> AbstractContextManager[None]:
-        """Write the set on entry, and let it appear only if the block ends well."""
+        """Write the set on entry, and publish it only if the `with` block raises no error."""

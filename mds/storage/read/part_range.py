@@ -1,4 +1,4 @@
-"""Consecutive parts that store their columns alike, as a source."""
+"""Reading rows from consecutive parts: from row numbers, through offsets, to spans of bytes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from mds.core.rows import Rows, Steps, offsets_of
 from mds.core.schema import Column, Key, Schema
 from mds.core.spans import Spans, gather
 from mds.sources.base import Source, Table
-from mds.storage.read.stored_array import Arrays, StoredArray
+from mds.storage.read.stored_array import StoredArray, StoredArrays
 
 _PAIR_BYTES = 2 * INT64.itemsize
 _NOT_TEXT = "a text is not utf-8"
@@ -27,8 +27,11 @@ class MalformedError(Exception):
         self.key, self.problem = key, problem
 
 
-class _Items(NamedTuple):
-    """Where a choice of rows leads at the end of a ragged column's offsets."""
+class _ItemSpans(NamedTuple):
+    """The items of some ragged rows: in each of `parts`, those from `low` up to `high`.
+
+    `levels` has the offsets of the result, counted from 0.
+    """
 
     levels: list[Ints]
     parts: Ints | int
@@ -37,9 +40,11 @@ class _Items(NamedTuple):
 
 
 class PartRange(Source):
-    """Consecutive parts, from `first_part`, that store the columns asked for as `schema` says."""
+    """Consecutive parts as a source. It reads only columns that all store as `schema` says."""
 
-    def __init__(self, arrays: Arrays, schema: Schema, first_part: int, last_part: int) -> None:
+    def __init__(
+        self, arrays: StoredArrays, schema: Schema, first_part: int, last_part: int
+    ) -> None:
         self._arrays, self._first_part = arrays, first_part
         self._first_row = int(arrays.row_starts[first_part])
         self.schema, self.access = schema, arrays.block_reader.access
@@ -49,6 +54,7 @@ class PartRange(Source):
         return ()
 
     def _in_file(self, rows: Rows) -> tuple[Rows, Ints | int]:
+        """The rows by their numbers in the file, and the parts that hold them."""
         first = self._first_row
         if not isinstance(rows, range):
             rows = rows + first if first else rows
@@ -68,7 +74,7 @@ class PartRange(Source):
 
     def lengths(self, rows: Rows, key: Key) -> Ints:
         return ragged.level_lengths(
-            self._follow(*self._in_file(rows), key).levels, range(len(rows))
+            self._follow_offsets(*self._in_file(rows), key).levels, range(len(rows))
         )
 
     def take_decoded(self, rows: Rows, key: Key) -> Any:
@@ -90,8 +96,8 @@ class PartRange(Source):
         return self._ragged(*self._in_file(steps.rows), key, self.schema.columns[key], steps)
 
     def _spans(self, rows: Rows, key: Key) -> Spans:
-        """Where scattered rows of a column with one ragged level lie. It copies none."""
-        _, parts, low, high = self._follow(*self._in_file(rows), key)
+        """Where the items of scattered rows lie, for a column with one ragged level."""
+        _, parts, low, high = self._follow_offsets(*self._in_file(rows), key)
         array, size = self._arrays[key, 1], self.schema.columns[key].item_bytes
         return array.spans(parts, array.part_starts[parts] + low * size, high - low, size)
 
@@ -108,10 +114,13 @@ class PartRange(Source):
     def _ragged(
         self, rows: Rows, parts: Ints | int, key: Key, column: Column, steps: Steps | None = None
     ) -> ragged.Ragged:
-        levels, parts, low, high = self._follow(rows, parts, key, steps)
+        levels, parts, low, high = self._follow_offsets(rows, parts, key, steps)
         if key.kind == "mask":
-            self._check_steps(
-                rows, parts, key, (self._follow(rows, parts, key).levels if steps else levels)[0]
+            self._check_mask_lengths(
+                rows,
+                parts,
+                key,
+                (self._follow_offsets(rows, parts, key).levels if steps else levels)[0],
             )
         array = self._arrays[key, column.depth]
         data = _entries(array, parts, low, high - low, column.item_bytes, isinstance(rows, range))
@@ -121,15 +130,18 @@ class PartRange(Source):
         values: ragged.Ragged = ragged.nest(levels, items)
         return values
 
-    def _check_steps(self, rows: Rows, parts: Ints | int, mask: Key, offsets: Ints) -> None:
+    def _check_mask_lengths(self, rows: Rows, parts: Ints | int, mask: Key, offsets: Ints) -> None:
         values = self.schema[mask.field].values_key
-        if not np.array_equal(offsets, self._follow(rows, parts, values).levels[0]):
+        if not np.array_equal(offsets, self._follow_offsets(rows, parts, values).levels[0]):
             raise MalformedError(mask, "its rows have other lengths than the field's")
 
-    def _follow(
+    def _follow_offsets(
         self, rows: Rows, parts: Ints | int, key: Key, steps: Steps | None = None
-    ) -> _Items:
-        """Walk down the offsets, with a span of entries for each row, or each part of a range."""
+    ) -> _ItemSpans:
+        """Follow the offsets down to the items, and check them on the way.
+
+        Scattered rows give one span each. A range gives one span for each of its parts.
+        """
         starts = self._arrays.row_starts[parts]
         if isinstance(rows, range):
             low = np.maximum(rows.start - starts, 0)
@@ -144,7 +156,7 @@ class PartRange(Source):
                 first, last, lengths = _offset_spans(
                     array, parts, low, high, isinstance(rows, range)
                 )
-            else:  # The usual batch: two offsets for each row.
+            else:  # A fast path for the usual batch: gather two offsets for each row.
                 pairs = array.part_starts[parts] + low * INT64.itemsize
                 entries = gather(*array.locate(parts, pairs, _PAIR_BYTES), _PAIR_BYTES).view(INT64)
                 first, last = entries[::2], entries[1::2]
@@ -163,7 +175,7 @@ class PartRange(Source):
                 last = first + lengths
             levels.append(offsets_of(lengths))
             low, high = first, last
-        return _Items(levels, parts, low, high)
+        return _ItemSpans(levels, parts, low, high)
 
 
 def _check_strings(key: Key, column: Column, levels: list[Ints], data: Bytes) -> None:
@@ -176,6 +188,7 @@ def _check_strings(key: Key, column: Column, levels: list[Ints], data: Bytes) ->
 def _entries(
     array: StoredArray, parts: Ints | int, low: Ints, counts: Ints, size: int, adjacent: bool
 ) -> Bytes:
+    """`counts` entries from each of `low`, end to end. Adjacent spans take a single read."""
     starts = array.part_starts[parts] + low * size
     if adjacent:
         return array.read(int(starts[0]), int(starts[-1] + counts[-1] * size))
@@ -185,7 +198,7 @@ def _entries(
 def _offset_spans(
     array: StoredArray, parts: Ints | int, low: Ints, high: Ints, adjacent: bool
 ) -> tuple[Ints, Ints, Ints]:
-    """The first and last offset of each span, and the lengths within all of them."""
+    """The first and the last offset of each span, and the lengths of all lists in the spans."""
     sizes = high - low + 1
     entries = _entries(array, parts, low, sizes, INT64.itemsize, adjacent).view(INT64)
     ends, lengths = np.cumsum(sizes), entries[1:] - entries[:-1]

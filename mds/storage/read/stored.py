@@ -25,18 +25,20 @@ from mds.storage.layout.errors import malformed
 from mds.storage.layout.index import Index
 from mds.storage.read import damage
 from mds.storage.read.blocks import BlockError, BlockReader
-from mds.storage.read.columns import ColumnReaders
+from mds.storage.read.columns import ColumnReader
 from mds.storage.read.context import ReadContext
 from mds.storage.read.deferred import Deferred, Opener
 from mds.storage.read.part_range import MalformedError
-from mds.storage.read.stored_array import Arrays
+from mds.storage.read.stored_array import StoredArrays
 
 _READ_ERRORS = (BlockError, MalformedError, SchemaError, MemoryError)
-# A system call for each read would slow small batches down.
+# How often to check that the file was not rewritten. A check at each read would slow small batches.
 _CHECK_SECONDS = 0.9
 
 
 class Stored(Source):
+    """A set in a file or store. Any damage that a read meets is reported with field and rows."""
+
     name: str
     context: ReadContext
     format: str
@@ -46,7 +48,8 @@ class Stored(Source):
     _next_check = 0.0
 
     @abstractmethod
-    def open_blocks(self) -> BlockReader: ...
+    def open_blocks(self) -> BlockReader:
+        """Build and check the index, and return the reader of its blocks."""
 
     @abstractmethod
     def opener(self) -> Opener: ...
@@ -65,35 +68,35 @@ class Stored(Source):
         return ()
 
     @cached
-    def arrays(self) -> Arrays:
+    def arrays(self) -> StoredArrays:
         with concerning(self.name):
-            return Arrays(self.open_blocks())
+            return StoredArrays(self.open_blocks())
 
     @property
     def index(self) -> Index:
         return self.arrays.block_reader.index
 
     def check_index(self) -> None:
-        """Build the index now, so that a fault in the manifest does not wait for the first read."""
+        """Build the index now, so that a bad manifest is reported before the first read."""
         _ = self.arrays
 
     @cached
-    def _column_readers(self) -> ColumnReaders:
-        return ColumnReaders(self.arrays, self.access)
+    def _column_reader(self) -> ColumnReader:
+        return ColumnReader(self.arrays, self.access)
 
     @property
-    def _readers(self) -> ColumnReaders:
-        """Every read starts here, and so notices a file that was rewritten in place."""
+    def _checked_reader(self) -> ColumnReader:
+        """Every read goes through here, so that a file that was rewritten in place is noticed."""
         if (now := monotonic()) >= self._next_check:
             self.arrays.block_reader.check_rewritten()
             self._next_check = now + _CHECK_SECONDS
-        return self._column_readers
+        return self._column_reader
 
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
         if not len(rows):
             return no_rows(self.schema).take(range(0), keys)
         try:
-            return self._readers.take(rows, keys)
+            return self._checked_reader.take(rows, keys)
         except _READ_ERRORS as error:
             self.fail(error)
 
@@ -101,7 +104,7 @@ class Stored(Source):
         if not len(rows):
             return np.empty((self.schema.columns[key].depth, 0), np.int64)
         try:
-            return self._readers.source_of(key).lengths(rows, key)
+            return self._checked_reader.source_of(key).lengths(rows, key)
         except _READ_ERRORS as error:
             self.fail(error)
 
@@ -109,7 +112,7 @@ class Stored(Source):
         if not len(rows) or key not in self.schema.string_columns:
             return super().take_decoded(rows, key)
         try:
-            return self._readers.source_of(key).take_decoded(rows, key)
+            return self._checked_reader.source_of(key).take_decoded(rows, key)
         except _READ_ERRORS as error:
             self.fail(error)
 
@@ -117,23 +120,23 @@ class Stored(Source):
         if not len(rows):
             return super().take_padded(rows, key, fill)
         try:
-            return self._readers.source_of(key).take_padded(rows, key, fill)
+            return self._checked_reader.source_of(key).take_padded(rows, key, fill)
         except _READ_ERRORS as error:
             self.fail(error)
 
     def take_steps(self, steps: Steps, key: Key) -> Ragged:
         try:
-            return self._readers.source_of(key).take_steps(steps, key)
+            return self._checked_reader.source_of(key).take_steps(steps, key)
         except _READ_ERRORS as error:
             self.fail(error)
 
     def sizes(self, rows: Rows, key: Key) -> list[int]:
         depth = self.schema.columns[key].depth
         is_whole = len(rows) and isinstance(rows, range) and len(rows) == self.length
-        if not (depth and is_whole and (key == METADATA or key in self._readers.alike)):
+        if not (depth and is_whole and (key == METADATA or key in self._checked_reader.uniform)):
             return super().sizes(rows, key)
-        # From the index alone. Each part stores one more offset than it has rows, and a part
-        # without metadata reads as one byte a row.
+        # The index has the totals. Each part stores one more offset than it has rows, and a part
+        # without metadata reads as one byte (nil) for each row.
         present = self.arrays[key, 0].counts > 0
         absent = int(np.diff(self.index.part_row_starts)[~present].sum())
         return [self.length] + [
@@ -144,8 +147,9 @@ class Stored(Source):
         ]
 
     def fail(self, error: Exception) -> NoReturn:
+        """Raise the error that users see for one of `_READ_ERRORS`."""
         if isinstance(error, BlockError):
-            raise damage.report(self.name, self.arrays, [error]) from None
+            raise damage.to_error(self.name, self.arrays, [error]) from None
         if isinstance(error, MalformedError):
             raise malformed(f"{self.name}: {error.key}", error.problem) from None
         if isinstance(error, SchemaError):  # A part does not convert to the schema.
@@ -169,17 +173,18 @@ class Stored(Source):
 
     def verify(self, meter: Meter) -> None:
         if errors := self.damaged_blocks(meter):
-            raise damage.report(self.name, self.arrays, errors)
+            raise damage.to_error(self.name, self.arrays, errors)
         if not self.length:
             return
-        # A faulty writer stores wrong offsets or metadata under right checksums, so read those.
-        for parts in self._readers.merged.children():
+        # A faulty writer can store wrong offsets or metadata with valid checksums, so read them
+        # too.
+        for parts in self._checked_reader.merged.children():
             try:
                 self._verify_ragged(parts)
             except _READ_ERRORS as error:
                 self.fail(error)
         # Strings that some part stores in another type may still fail to convert.
-        for key in self.schema.string_columns.keys() - self._readers.alike:
+        for key in self.schema.string_columns.keys() - self._checked_reader.uniform:
             deque(stream(self, key), maxlen=0)
 
     def _verify_ragged(self, parts: Source) -> None:

@@ -12,20 +12,27 @@ from mds.core.dtypes import Array, Bytes, Ints, from_bytes
 from mds.core.rows import expand, in_budgets, offsets_of
 from mds.core.schema import Column, Key
 from mds.core.spans import Spans, gather
-from mds.storage.io.maps import Announcer, Map, PerMap
+from mds.storage.io.maps import MemoryMap, PagePrefetcher, PerMap
 from mds.storage.layout.index import ArrayId
 from mds.storage.read.blocks import BlockReader
 
-# A read below this size caches its block, since the next such read is likely to be nearby.
+# A read below this size caches its blocks, since the next read is likely to be nearby.
 _SMALL_READ = 256 << 10
-# Decoded blocks that one scattered read holds at a time.
+# The most decoded bytes that one scattered read holds at a time.
 _HELD_BYTES = 16 << 20
 # Blocks of about this size cost more to handle one by one than to copy.
 _SMALL_BLOCK = 4096
 
 
 class StoredArray:
-    """Positions count decoded bytes from the start of the first part's run."""
+    """The runs of one array in all parts, end to end. Positions count their decoded bytes.
+
+    Attributes:
+        blocks: The numbers of its blocks in the index.
+        edges: The position at which each block starts, and then the end.
+        part_starts: The same for each part.
+        counts: The number of entries in each part.
+    """
 
     def __init__(self, block_reader: BlockReader, array: ArrayId) -> None:
         index = block_reader.index
@@ -40,10 +47,10 @@ class StoredArray:
         self.part_starts = self.edges[self._part_blocks]
         is_raw = len(self.blocks) and not index.blocks.codecs[self.blocks].any()
         self._offsets = block_reader.map_offsets(self.blocks) if is_raw else None
-        self._announcer = Announcer()
+        self._prefetcher = PagePrefetcher()
 
     def read(self, start: int, stop: int) -> Bytes:
-        """One span. It never uses the map, so streaming does not grow the process."""
+        """The bytes of one span. This avoids the map, so that streaming does not fill memory."""
         out = np.empty(stop - start, np.uint8)
         if not len(out):
             return out
@@ -52,7 +59,7 @@ class StoredArray:
         whole = range(first + (edges[first] < start), last + (edges[last + 1] == stop))
         if whole:
             inside = out[edges[whole.start] - start : edges[whole.stop] - start]
-            self.block_reader.load_all(self.blocks[whole.start : whole.stop], inside)
+            self.block_reader.load_in_parallel(self.blocks[whole.start : whole.stop], inside)
         for edge in {first, last}:
             if edge not in whole:
                 origin = int(edges[edge])
@@ -64,13 +71,13 @@ class StoredArray:
     def _block(self, position: int, keep: bool) -> Bytes:
         blocks = self.blocks[position : position + 1]
         if keep:
-            return self.block_reader.cached(blocks)[0]
+            return self.block_reader.load_cached(blocks)[0]
         out = np.empty(self.edges[position + 1] - self.edges[position], np.uint8)
         self.block_reader.load_joined(blocks, out)
         return out
 
     def rows(self, parts: Ints | int, rows: Ints, column: Column, origin: int) -> Array:
-        """Scattered rows of one size, where row 0 would lie at position `origin`."""
+        """Scattered rows of a dense column, whose row 0 would lie at position `origin`."""
         size = column.item_bytes
         view = self.view() if size else None  # A row of no bytes lies in no block.
         starts = rows * size + origin if origin else rows * size
@@ -86,16 +93,16 @@ class StoredArray:
         return Spans(*self.locate(parts, starts, counts * item_bytes), counts, item_bytes)
 
     def locate(self, parts: Ints | int, starts: Ints, sizes: Ints | int) -> tuple[Bytes, Ints]:
-        """A buffer in which each of these spans is checked and whole, and where they start."""
+        """A buffer that holds these spans, checked, and where each of them starts in it."""
         view = self.view()
         if view is None:
             return self._through_cache(starts, np.broadcast_to(sizes, starts.shape))
         if view.unchecked is not None:
-            view.check(self, self.touched(starts, sizes)[0])
+            view.check(self, self.blocks_touched(starts, sizes)[0])
         return view.buffer, starts + view.shifts[parts]
 
-    def touched(self, starts: Ints, sizes: Ints | int) -> tuple[Ints, Ints]:
-        """The blocks that spans touch, by position in `blocks`, and how many each touches."""
+    def blocks_touched(self, starts: Ints, sizes: Ints | int) -> tuple[Ints, Ints]:
+        """The blocks of these spans, as indices into `blocks`, and their number for each span."""
         first = self.edges.searchsorted(starts, "right") - 1
         stops = starts + sizes
         if ((stops <= self.edges.take(first + 1, mode="clip")) & (stops > starts)).all():
@@ -104,6 +111,7 @@ class StoredArray:
         return expand(first, counts), counts
 
     def view(self) -> MappedArray | None:
+        """The array in the file's map. None if it is compressed, or the file is not mapped."""
         if self._offsets is None or (mapped := self.block_reader.map()) is None:
             return None
         view = self._view.get(mapped)
@@ -114,10 +122,11 @@ class StoredArray:
         return view
 
     def _through_cache(self, starts: Ints, sizes: Ints) -> tuple[Bytes, Ints]:
-        positions, counts = self.touched(starts, sizes)
+        """As `locate`, without a map of raw blocks."""
+        positions, counts = self.blocks_touched(starts, sizes)
         needed = np.unique(positions)
         needed_sizes = self.edges[needed + 1] - self.edges[needed]
-        if (joined := self._joined(needed, needed_sizes, sizes)) is not None:
+        if (joined := self._concatenated(needed, needed_sizes, sizes)) is not None:
             home = self.edges[needed].searchsorted(starts, "right") - 1
             moved = starts - self.edges[needed][home] + offsets_of(needed_sizes)[home]
             return joined, moved * (sizes > 0)
@@ -139,39 +148,46 @@ class StoredArray:
         target = out.data
         for group in in_budgets(needed_sizes, _HELD_BYTES):
             some = needed[group.start : group.stop]
-            decoded = (block.data for block in self.block_reader.cached(self.blocks[some]))
+            decoded = (block.data for block in self.block_reader.load_cached(self.blocks[some]))
             blocks = dict(zip(some.tolist(), decoded, strict=True))
             first, last = positions.searchsorted([some[0], some[-1] + 1])
             for position, start, at, size in zip(*pieces[:, first:last].tolist(), strict=True):
                 target[at : at + size] = blocks[position][start : start + size]
         return out, targets[:-1]
 
-    def _joined(self, positions: Ints, block_sizes: Ints, sizes: Ints) -> Bytes | None:
-        """These blocks end to end, where that costs less than a slice for each span."""
+    def _concatenated(self, positions: Ints, block_sizes: Ints, sizes: Ints) -> Bytes | None:
+        """These blocks end to end, or None if copying each span out of them costs less."""
         reader, blocks = self.block_reader, self.blocks[positions]
         total, wanted = int(block_sizes.sum()), int(sizes.sum())
-        is_small = 0 < total <= min(_SMALL_BLOCK * len(blocks), max(_HELD_BYTES, 2 * wanted))
-        # Keeping a small block costs about as much as decoding it. That pays if the whole file is
-        # kept, or if the block holds other rows, which the next batches may want.
-        pays = reader.fits_cache or (total > 2 * wanted and reader.cache.could_hold(block_sizes))
-        if is_small and not pays and (mapped := reader.map()):
+        are_small = 0 < total <= min(_SMALL_BLOCK * len(blocks), max(_HELD_BYTES, 2 * wanted))
+        # Caching a small block costs about as much as decoding it. That is worth it if the whole
+        # file fits in the cache, or if the block holds other rows that later batches may need.
+        is_worth_caching = reader.fits_cache or (
+            total > 2 * wanted and reader.cache.could_hold(block_sizes)
+        )
+        if are_small and not is_worth_caching and (mapped := reader.map()):
             starts = reader.map_offsets(blocks)
             assert starts is not None
             stops = starts + reader.index.blocks.stored[blocks]
-            return self._announcer.read(
-                mapped.pages, starts, stops, partial(reader.decoded, blocks)
+            return self._prefetcher.read(
+                mapped.pages, starts, stops, partial(reader.decode_small, blocks)
             )
         if 0 < total <= min(_HELD_BYTES, _SMALL_BLOCK * len(sizes)):
-            return np.concatenate(reader.cached(blocks))
+            return np.concatenate(reader.load_cached(blocks))
         return None
 
 
 class MappedArray:
-    """An array of raw blocks in one map of its file, and which blocks are still to be checked."""
+    """An array of raw blocks in a map. Each block is checked once, when it is first read.
 
-    def __init__(self, mapped: Map, offsets: Ints, shifts: Ints) -> None:
+    Attributes:
+        shifts: For each part, what to add to a position to get its offset in `buffer`.
+        unchecked: A flag for each block, or None once all are checked.
+    """
+
+    def __init__(self, mapped: MemoryMap, offsets: Ints, shifts: Ints) -> None:
         self.buffer, self.shifts, self._offsets = mapped.buffer, shifts, offsets
-        self._pages, self._announcer = mapped.pages, Announcer()
+        self._pages, self._prefetcher = mapped.pages, PagePrefetcher()
         self.unchecked: Array | None = np.ones(len(offsets), np.bool_)
 
     def check(self, array: StoredArray, positions: Ints) -> None:
@@ -182,14 +198,14 @@ class MappedArray:
         starts = self._offsets[positions]
         stops = starts + array.edges[positions + 1] - array.edges[positions]
         check = partial(array.block_reader.check, array.blocks[positions])
-        self._announcer.read(self._pages, starts, stops, check)
+        self._prefetcher.read(self._pages, starts, stops, check)
         unchecked[positions] = False
         if not unchecked.any():
             self.unchecked = None
 
 
-class Arrays(dict[tuple[Key, int], StoredArray]):
-    """A file's arrays, each prepared when it is first read."""
+class StoredArrays(dict[tuple[Key, int], StoredArray]):
+    """The arrays of a file by column and level. Each is set up when it is first used."""
 
     def __init__(self, block_reader: BlockReader) -> None:
         self.block_reader, self.row_starts = block_reader, block_reader.index.part_row_starts
@@ -199,7 +215,7 @@ class Arrays(dict[tuple[Key, int], StoredArray]):
 
     @cached
     def parts_of(self) -> Callable[[Ints], Ints | int]:
-        """Finds the part that holds each row."""
+        """A function that gives the part of each row."""
         ends = self.row_starts[1:]
         if len(ends) == 1:
             return lambda rows: 0

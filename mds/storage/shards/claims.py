@@ -1,12 +1,12 @@
 """Keeping two jobs in one folder from deleting each other's shards.
 
 On a file system a lock refuses the second job. Object stores have no locks, and some shared disks
-only pretend to, so two marker files in each job's subfolder decide who may delete it:
+only pretend to lock, so two marker files in each job's subfolder decide who may delete it:
 
     To commit, its job writes COMMITTING, and goes on only if RUNNING is still there.
     To delete it, another job removes RUNNING, and goes on only if COMMITTING is not there.
 
-Each side writes before it looks, so at least one sees the other and gives way.
+Each job changes one marker before it reads the other, so at least one sees the conflict and stops.
 """
 
 import os
@@ -21,7 +21,7 @@ from mds.storage.io.locations import Location
 _RUNNING, _COMMITTING = ".running.tmp", ".committing.tmp"
 MARKERS = {_RUNNING, _COMMITTING}
 _LOCK = ".mds-shards.lock.tmp"
-# A commit is one small write. A job that has been at it for this long was killed.
+# A commit is one small write, so a job that has been committing for this long was killed.
 _LONGEST_COMMIT_SECONDS = 3600
 
 
@@ -48,13 +48,13 @@ def begin(subfolder: Location, sync: bool) -> None:
 
 
 def begin_commit(subfolder: Location) -> bool:
-    """Whether the job may commit. If so, no other job will delete its shards."""
+    """Whether this job may commit. If so, no other job will delete its shards."""
     subfolder.child(_COMMITTING).put([f"{time.time():.0f} {platform.node()}".encode()], sync=False)
     return subfolder.child(_RUNNING).exists()
 
 
 def revoke(subfolder: Location, lock: FileLock) -> bool:
-    """Try to keep another job from committing. True if it cannot commit from now on."""
+    """Try to stop another job from committing. True if its subfolder may now be deleted."""
     if not subfolder.entries():  # Its job may be just about to write RUNNING.
         if subfolder.local_path:
             with suppress(OSError):
@@ -64,6 +64,6 @@ def revoke(subfolder: Location, lock: FileLock) -> bool:
     (marker,) = subfolder.read_children([_COMMITTING])
     since, _, host = (marker or b"").decode(errors="replace").partition(" ")
     if not since.isdecimal():
-        return True  # Its job has not finished writing the marker, so it has yet to look.
-    is_dead = lock.is_held and host == platform.node()
-    return is_dead or time.time() - int(since) > _LONGEST_COMMIT_SECONDS
+        return True  # No marker, or half of one: that job has yet to check RUNNING, and will stop.
+    was_killed = lock.is_held and host == platform.node()
+    return was_killed or time.time() - int(since) > _LONGEST_COMMIT_SECONDS

@@ -1,4 +1,4 @@
-"""Opening and salvaging a shard set. A `Job` writes one."""
+"""Opening and salvaging a shard set. Each shard is opened and checked when it is first read."""
 
 import errno
 from contextlib import suppress
@@ -13,7 +13,7 @@ from mds.sources.merging import merged
 from mds.storage.binary.files import BinaryFile
 from mds.storage.binary.salvage import salvage
 from mds.storage.io.locations import Location
-from mds.storage.io.readers import changed
+from mds.storage.io.readers import source_changed
 from mds.storage.layout.errors import UNREADABLE_MANIFEST
 from mds.storage.layout.limits import Limits
 from mds.storage.read.context import ReadContext
@@ -53,8 +53,8 @@ class ShardsFormat(Format):
             with suppress(CorruptFileError, FormatError, FileNotFoundError):
                 found = salvage(subfolder.child(shard_name(shard.number)).file(), context)
                 schema = manifest.schemas[shard.schema]
-                is_alike = found.rows == shard.rows and found.schema == schema
-                if is_alike and found.digest in (None, shard.digest):
+                is_expected = found.rows == shard.rows and found.schema == schema
+                if is_expected and found.digest in (None, shard.digest):
                     readable += [(first + start, source) for start, source in found.readable]
             first += shard.rows
         return Salvage(merged(_shards_of(location, manifest, context)).schema, readable, first)
@@ -80,15 +80,15 @@ class ShardsFormat(Format):
     def without_unfinished(self, found: list[Location], context: ReadContext) -> list[Location]:
         """Drop shards that no manifest names. If they are all that matched, raise."""
         folders = {folder.name: folder for folder in (each.parent() for each in found)}
-        stray = {
+        uncommitted = {
             name
             for name, folder in folders.items()
             if SUBFOLDER.fullmatch(folder.base_name)
             and committed_subfolder(folder.parent(), context.limits) != folder.base_name
         }
-        if stray and len(stray) == len(folders):
-            raise _unfinished(min(stray))
-        return [each for each in found if each.parent().name not in stray]
+        if uncommitted and len(uncommitted) == len(folders):
+            raise _unfinished(min(uncommitted))
+        return [each for each in found if each.parent().name not in uncommitted]
 
 
 def _warn_of_ignored_sets(folder: Location) -> None:
@@ -136,7 +136,7 @@ def _shards_of(folder: Location, manifest: ShardManifest, context: ReadContext) 
 
 
 def _with_agreed_attrs(manifest: ShardManifest) -> list[Schema]:
-    """The format lets shards disagree in an attr. The set then does not have it."""
+    """The schemas without the attrs in which shards disagree, as the format allows them to."""
     schemas = list(manifest.schemas)
     used = {schemas[shard.schema].encoded_attrs: "" for shard in manifest.shards if shard.rows}
     if len(used) < 2:
@@ -164,7 +164,7 @@ class ShardOpener(Opener):
             file = BinaryFile(location.file(), location, self.context)
         except (FileNotFoundError, IsADirectoryError):
             if committed_subfolder(folder, self.context.limits) != self.subfolder.base_name:
-                raise changed(folder.name) from None
+                raise source_changed(folder.name) from None
             raise MissingShardError(f"{location.name}: this shard is missing", _REMEDY) from None
         if (file.digest, file.length, file.schema) != (shard.digest, shard.rows, self.schema):
             raise CorruptFileError(
@@ -175,7 +175,7 @@ class ShardOpener(Opener):
             )
         return file
 
-    def verify_surroundings(self) -> None:
+    def verify_related_files(self) -> None:
         if not self.verifies_spare:
             return
         folder = self.subfolder.parent()

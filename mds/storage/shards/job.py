@@ -31,7 +31,10 @@ from mds.storage.zarr.manifest import ROOT as ZARR_ROOT
 
 @dataclass(frozen=True)
 class Job:
-    """Where and how workers write. Each file appears whole, so a task may run twice."""
+    """One write of a shard set. Workers get a copy, and write their shards through it.
+
+    Each file appears atomically, so a task may safely run twice.
+    """
 
     folder: Location
     subfolder: Location
@@ -42,6 +45,7 @@ class Job:
     """The subfolder of the set that was there when the job began."""
 
     def spill(self, number: int) -> Location:
+        """A temporary file of a shuffle."""
         return self.subfolder.child(f"{number:05}.spill")
 
     def write_shard(self, number: int, schema: Schema, parts: Iterable[Source]) -> Shard:
@@ -83,13 +87,15 @@ class Job:
         encoded = manifest.encode()
         sizes = accumulate((file.file().size() for file in files), initial=len(encoded))
         is_large = any(size >= SPARE_FROM_BYTES for size in sizes)
-        self.folder.child(SPARE).remove()  # First, so that it never names a set that is gone.
+        # Delete the spare first, so that it never names a set that is gone.
+        self.folder.child(SPARE).remove()
         for name in [MANIFEST, SPARE] if is_large else [MANIFEST]:
             with self.folder.child(name).replacing(self.sync) as sink:
                 sink.write(encoded)
 
 
 def _committed(folder: Location, limits: Limits) -> str | None:
+    """The subfolder that the manifest names, or None if the manifest is missing or damaged."""
     with suppress(CorruptFileError):
         return committed_subfolder(folder, limits)
     return None
@@ -99,7 +105,10 @@ def _committed(folder: Location, limits: Limits) -> str | None:
 def new_job(
     folder: Location, encoding: Encoding, sync: bool, limits: Limits, inputs: Iterable[str]
 ) -> Iterator[Job]:
-    """Delete what killed jobs left, but no subfolder of `inputs`. On an error, delete our own."""
+    """Lock the folder, and start a job in a new subfolder. On an error, delete that subfolder.
+
+    The subfolders of killed jobs are deleted first, except those that hold files of `inputs`.
+    """
     _require_usable(folder)
     subfolder = folder.child(f"mds-shards-{os.urandom(8).hex()}")
     lock = claims.folder_lock(folder)

@@ -1,4 +1,4 @@
-"""The one file that makes a folder a shard set."""
+"""The manifest: the one file that makes a folder a shard set."""
 
 from __future__ import annotations
 
@@ -32,11 +32,10 @@ from mds.storage.layout.schema_json import (
 )
 
 MANIFEST = "mds-shards.json"
-# Release 1.0 deletes this name when it begins a job, so it never leaves a stale copy.
 SPARE = f".{MANIFEST}.spare.tmp"
 SUBFOLDER = re.compile(r"mds-shards-[0-9a-f]{16}")
 EXAMPLE_SHARD = f"mds-shards-{0:016x}/00000.mds"
-"""The path of a shard in its set, to tell whether a pattern would match it."""
+"""A typical path of a shard in its set, to test whether a pattern would match new shards."""
 MAX_SHARDS = 1_000_000
 
 
@@ -63,7 +62,7 @@ class _Envelope(_ShardsVersion):
     set: msgspec.Raw
 
 
-class _Set(Requirements):
+class _SetDocument(Requirements):
     subfolder: str
     schemas: list[msgspec.Raw]
     shards: Annotated[list[Shard], msgspec.Meta(min_length=1, max_length=MAX_SHARDS)]
@@ -72,14 +71,14 @@ class _Set(Requirements):
 @dataclass(frozen=True)
 class ShardManifest:
     subfolder: str
-    """Drawn anew by each job, so it also tells one set from the next."""
+    """Each job picks a random name, so this also identifies the set."""
     schemas: list[Schema]
     shards: list[Shard]
 
     def encode(self) -> bytes:
         schemas = [msgspec.Raw(encode_schema(schema)) for schema in self.schemas]
-        requires = [] if _merge_strictly(self.schemas) else [ITEMLESS_PARTS]
-        body = msgspec.json.encode(_Set(requires, self.subfolder, schemas, self.shards))
+        requires = [] if _merge_without_itemless_parts(self.schemas) else [ITEMLESS_PARTS]
+        body = msgspec.json.encode(_SetDocument(requires, self.subfolder, schemas, self.shards))
         version = max(VERSIONS[bool(requires)], *map(version_of, self.schemas))
         envelope = _Envelope(version, hex_checksum(body), msgspec.Raw(body))
         return msgspec.json.encode(envelope) + b"\n"
@@ -94,7 +93,7 @@ class ShardManifest:
                 "the manifest fails its checksum, so it was damaged, edited or reformatted"
             )
         requirements(body, "the manifest")
-        found = parse(body, _Set, "the manifest")
+        found = parse(body, _SetDocument, "the manifest")
         shards, rows = found.shards, sum(shard.rows for shard in found.shards)
         check_limit(limits, "examples", rows, "the number of examples")
         require(rows < MAX_COUNT, "the number of examples is impossibly large")
@@ -105,8 +104,8 @@ class ShardManifest:
         return cls(found.subfolder, schemas, shards)
 
 
-def _merge_strictly(schemas: list[Schema]) -> bool:
-    """Whether they merge as in format 1.0, where a field with no items does not give way."""
+def _merge_without_itemless_parts(schemas: list[Schema]) -> bool:
+    """Whether the schemas merge even if a ragged field with no items must keep its type."""
     try:
         resolve(dict.fromkeys(schemas, "a shard"))
     except SchemaError:
@@ -134,6 +133,6 @@ def read_manifest(folder: Location, limits: Limits, name: str = MANIFEST) -> Sha
 
 
 def committed_subfolder(folder: Location, limits: Limits) -> str | None:
-    """Where the folder's shards are now, if it has a manifest."""
+    """The subfolder that the manifest names, or None if there is no manifest."""
     manifest = read_manifest(folder, limits)
     return manifest.subfolder if manifest else None

@@ -9,7 +9,7 @@ from mds.storage.io.locations import Location
 from mds.storage.layout.errors import UNREADABLE_MANIFEST, damaged
 from mds.storage.read.context import ReadContext
 from mds.storage.read.format import Salvage, SavedFormat, WriteOptions
-from mds.storage.zarr.lease import is_marker
+from mds.storage.zarr.lease import is_lease
 from mds.storage.zarr.manifest import ROOT, plain_zarr
 from mds.storage.zarr.publishing import staged
 from mds.storage.zarr.store import ZarrStore, find_root, find_spare
@@ -40,7 +40,7 @@ class ZarrFormat(SavedFormat):
         with concerning(folder.name):
             if {".zgroup", ".zarray"} & set(entries):
                 raise plain_zarr()
-            if not all(map(is_marker, entries)) and folder.base_name.lower().endswith(self.suffix):
+            if not all(map(is_lease, entries)) and folder.base_name.lower().endswith(self.suffix):
                 raise damaged(f"its {ROOT} is missing")
 
     def staged(

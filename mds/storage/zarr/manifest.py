@@ -1,4 +1,4 @@
-"""The root attribute that makes a Zarr group one of our stores, and the names of its arrays."""
+"""The root attribute that makes a Zarr group an `mds` store, and the paths of its arrays."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from mds.storage.layout.index import ArrayId
 from mds.storage.layout.schema_json import StoredCount, check_version, parse
 
 ROOT = "zarr.json"
-# The copy of the root, in the first array's folder. No chunk has this name, but release 1.0 takes
-# it for one, and so still replaces the store. Beside the root, zarr-python would warn of it.
+# The copy of the root, in the first array's folder. It is named like a chunk, though no chunk has
+# this name. Beside the root, zarr-python would warn of it.
 SPARE = "c.00"
 ATTRIBUTE = "mds"
 CRC_SIZE = 4
@@ -37,7 +37,7 @@ class ArrayEntry(msgspec.Struct, omit_defaults=True):
     chunks: bytes
     """One `CHUNK` record for each chunk."""
     text_bytes: list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]] | None = None
-    """For text, how much of it each chunk holds."""
+    """For text, the bytes of the strings in each chunk."""
 
 
 class StoreManifest(msgspec.Struct):
@@ -52,12 +52,12 @@ class _RootVersion(msgspec.Struct):
 
 
 class Root(_RootVersion, omit_defaults=True):
-    """With no manifest, it marks a first save to object storage that has not finished."""
+    """The root attribute. Without a manifest, a first save to object storage is unfinished."""
 
     checksum: str | None = None
     manifest: dict[str, Any] | None = None
     save: str | None = None
-    """On object storage, tells two saves of one set apart."""
+    """On object storage, a random name that tells two saves of equal sets apart."""
     staged: str | None = None
     """On object storage, the subfolder that holds the arrays until they are copied into place."""
 
@@ -85,7 +85,7 @@ class Root(_RootVersion, omit_defaults=True):
             raise damaged(f"{ROOT} no longer describes a Zarr v3 group")
         return parse(ours, cls, ROOT)
 
-    def is_copied_in(self, spare: bytes) -> bool:
+    def matches_spare(self, spare: bytes) -> bool:
         try:
             copy = Root.decode(spare)
         except MdsError:
@@ -114,7 +114,7 @@ def plain_zarr() -> FormatError:
 
 
 def array_path(schema: Schema, array: ArrayId) -> str:
-    """Zarr reads names as paths, so only harmless ones are kept."""
+    """The path of an array in the store. A field name that is unsafe as a path is replaced."""
     key, level = array
     if key == METADATA:
         stem = "_metadata"
@@ -128,7 +128,7 @@ def array_path(schema: Schema, array: ArrayId) -> str:
 
 
 class Chunking(NamedTuple):
-    """An array that is cut along its first axis only."""
+    """How an array is cut into chunks: along its first axis only, into `rows` entries each."""
 
     path: str
     column: Column
@@ -140,7 +140,7 @@ class Chunking(NamedTuple):
 
     @property
     def strings(self) -> int:
-        """How many a chunk holds, if the array is text."""
+        """The number of strings in a chunk, or 0 if the array is not text."""
         return self.rows * math.prod(self.column.shape) if self.column.dtype.kind == "T" else 0
 
     def chunk_path(self, number: int) -> str:

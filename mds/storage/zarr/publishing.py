@@ -1,4 +1,4 @@
-"""Putting a new store in the place of an old one, so that readers always find one of them whole."""
+"""Replacing a store, so that readers always find the old one or the new one, whole."""
 
 import os
 import re
@@ -15,18 +15,18 @@ from mds.storage.io.local import LocalLocation, naming_os_errors
 from mds.storage.io.locations import Location
 from mds.storage.io.remote.location import RemoteLocation
 from mds.storage.layout.schema_json import VERSIONS
-from mds.storage.zarr.lease import Lease, is_marker
+from mds.storage.zarr.lease import Lease, is_lease
 from mds.storage.zarr.manifest import ROOT, Root
 
-_HARMLESS = {ROOT, ".DS_Store"}
+_ALWAYS_ALLOWED = {ROOT, ".DS_Store"}
 
 
 WriteArrays: TypeAlias = Callable[[Location, Callable[[], None]], Root]
-"""Writes into a folder, and calls the function before each file."""
+"""Writes the arrays into a folder, and calls the given check before each file."""
 
 
 def staged(location: Location, write: WriteArrays, sync: bool) -> AbstractContextManager[None]:
-    """Write the arrays on entry, and the root that shows them only if the block ends well."""
+    """Write the arrays on entry, and publish them only if the `with` block raises no error."""
     if isinstance(location, RemoteLocation):
         return _staged_remotely(location, write)
     _replaceable_root(location)
@@ -40,11 +40,11 @@ def _staged_locally(location: Location, write: WriteArrays, sync: bool) -> Itera
         folder = LocalLocation(temporary)
         folder.child(ROOT).put([write(folder, lambda: None).encode()], sync)
         yield
-        _replaceable_root(location)  # The writing may have taken hours.
+        _replaceable_root(location)  # Check again: the writing may have taken hours.
 
 
 def _replaceable_root(location: Location) -> Root | None:
-    """The root of our store there, or None if nothing is there. Anything else is refused."""
+    """The root of the `mds` store here, or None if nothing is here. Raises for anything else."""
     try:
         entries = location.entries()
     except NotADirectoryError:
@@ -52,7 +52,7 @@ def _replaceable_root(location: Location) -> Root | None:
     if isinstance(location, RemoteLocation) and entries:
         # Some stores go on listing a folder after its last object is deleted.
         entries = list({name.partition("/")[0] for name in location.files()})
-        entries = [name for name in entries if not is_marker(name)]
+        entries = [name for name in entries if not is_lease(name)]
     if not entries:
         return None
     (data,) = location.read_children([ROOT])
@@ -61,13 +61,13 @@ def _replaceable_root(location: Location) -> Root | None:
     try:
         root = Root.decode(data)
         if root.manifest is None or root.staged is not None:
-            return root  # What else is here is left over from an interrupted save of ours.
-        ours = {*_HARMLESS, *(entry.path for entry in root.checked_manifest().arrays)}
+            return root  # Anything else here was left by an interrupted save.
+        ours = {*_ALWAYS_ALLOWED, *(entry.path for entry in root.checked_manifest().arrays)}
     except MdsError as error:
         raise _occupied(location, problem_of(error)) from None
     foreign = [name for name in set(entries) - ours if not atomic.is_temporary(name)]
-    for array in set(entries) & ours - _HARMLESS:
-        names = (name for name in location.child(array).entries() if name not in _HARMLESS)
+    for array in set(entries) & ours - _ALWAYS_ALLOWED:
+        names = (name for name in location.child(array).entries() if name not in _ALWAYS_ALLOWED)
         foreign += [f"{array}/{name}" for name in names if not re.fullmatch(r"c(\.[0-9]+)+", name)]
     if foreign := sorted(foreign):
         raise _occupied(location, f"{foreign[:3]} in it were not written by mds")
@@ -89,7 +89,9 @@ def _staged_remotely(location: RemoteLocation, write: WriteArrays) -> Iterator[N
         lease.acquire()
         old = _replaceable_root(location)
         is_first = old is None or old.manifest is None
-        with (_staged_first if is_first else _staged_over)(location, write, lease):
+        with (_staged_in_new_prefix if is_first else _staged_over_old_store)(
+            location, write, lease
+        ):
             yield
         lease.release()
     except BaseException:
@@ -98,18 +100,26 @@ def _staged_remotely(location: RemoteLocation, write: WriteArrays) -> Iterator[N
 
 
 @contextmanager
-def _staged_first(location: RemoteLocation, write: WriteArrays, lease: Lease) -> Iterator[None]:
-    # A root with no manifest lets a second try tell our leftovers from somebody's data.
+def _staged_in_new_prefix(
+    location: RemoteLocation, write: WriteArrays, lease: Lease
+) -> Iterator[None]:
+    # Write a root with no manifest first, so that a retry knows that the files here are ours.
     _put_root(location, Root(VERSIONS[0]), lease)
-    _clear(location, ROOT, lease)
+    _remove_all_but(location, ROOT, lease)
     root = replace(write(location, lease.check), save=os.urandom(8).hex())
     yield
     _put_root(location, root, lease)
 
 
 @contextmanager
-def _staged_over(location: RemoteLocation, write: WriteArrays, lease: Lease) -> Iterator[None]:
-    """Object stores cannot swap folders, but they replace one object atomically: the root."""
+def _staged_over_old_store(
+    location: RemoteLocation, write: WriteArrays, lease: Lease
+) -> Iterator[None]:
+    """Object stores cannot swap folders, so switch readers by replacing one object: the root.
+
+    The root first points to the new arrays in a hidden subfolder, and then to their copies in
+    place.
+    """
     staged = atomic.temporary_name("staged", atomic.random_name())
     stage = location.child(staged)
 
@@ -125,7 +135,7 @@ def _staged_over(location: RemoteLocation, write: WriteArrays, lease: Lease) -> 
             stage.remove()
         raise
     _put_root(location, replace(root, staged=staged), lease)
-    _clear(location, staged, lease)
+    _remove_all_but(location, staged, lease)
     run_all(copy, stage.files(), NETWORK_THREADS)
     _put_root(location, root, lease)
     stage.remove()
@@ -136,8 +146,8 @@ def _put_root(location: RemoteLocation, root: Root, lease: Lease) -> None:
     location.child(ROOT).put([root.encode()], sync=True)
 
 
-def _clear(location: RemoteLocation, kept: str, lease: Lease) -> None:
+def _remove_all_but(location: RemoteLocation, kept: str, lease: Lease) -> None:
     for name in set(location.entries()) - {ROOT, kept}:
-        if not is_marker(name):
+        if not is_lease(name):
             lease.check()
             location.child(name).remove()

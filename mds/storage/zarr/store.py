@@ -23,7 +23,7 @@ from mds.core.rows import ceil_divide, offsets_of
 from mds.core.schema import Key
 from mds.sources.base import Access
 from mds.storage.io.locations import Location
-from mds.storage.io.readers import changed
+from mds.storage.io.readers import source_changed
 from mds.storage.layout.checksums import checksum_of_pieces, hex_checksum
 from mds.storage.layout.codecs import MAX_EXPANSION, Codec
 from mds.storage.layout.errors import damaged, needs_upgrade, require
@@ -52,7 +52,7 @@ class FoundRoot(NamedTuple):
     folder: Location
     """The folder that holds the group."""
     path: str
-    """Where in it `data` was read."""
+    """The path in `folder` from which `data` was read."""
     data: bytes
 
 
@@ -65,7 +65,7 @@ def find_root(location: Location) -> FoundRoot | None:
 
 
 def find_spare(folder: Location) -> FoundRoot | None:
-    """Without the root, only a listing tells which array comes first."""
+    """The spare is in the first array's folder. Without the root, try every folder."""
     paths = [f"{name}/{SPARE}" for name in sorted(folder.entries()) if name != ROOT]
     for path, data in zip(paths, folder.read_children(paths), strict=True):
         if data is not None:
@@ -74,7 +74,7 @@ def find_spare(folder: Location) -> FoundRoot | None:
 
 
 class _Snapshot:
-    """Chunks are read by path, so a newer save shows as damage until the root is read again."""
+    """One save of a store. Its chunks may be replaced, which only reading the root again shows."""
 
     def __init__(self, found: FoundRoot, name: str) -> None:
         self._folder, self._path, data = found
@@ -89,7 +89,7 @@ class _Snapshot:
         except MdsError:
             unchanged = False
         if not unchanged:
-            raise changed(self._name)
+            raise source_changed(self._name)
 
 
 class ZarrStore(Stored):
@@ -110,7 +110,7 @@ class ZarrStore(Stored):
         self._root_bytes = len(data)
         self.check_index()
 
-    def open_blocks(self) -> _ChunkReader:
+    def open_blocks(self) -> ChunkReader:
         manifest, arrays = self._manifest, arrays_of(self.schema)
         if manifest.compression not in CODECS:
             raise needs_upgrade(f"the compression {manifest.compression!r}")
@@ -139,7 +139,7 @@ class ZarrStore(Stored):
             ),
         )
         check_index(index, self.context.limits)
-        return _ChunkReader(index, self.context, self._snapshot, chunkings)
+        return ChunkReader(index, self.context, self._snapshot, chunkings)
 
     def _block_sizes(self, entry: ArrayEntry, chunking: Chunking, key: Key) -> Ints:
         """Check an entry, and say how many of the array's bytes each chunk holds."""
@@ -168,7 +168,7 @@ class ZarrStore(Stored):
         return sizes
 
     def check_documents(self) -> None:
-        """Check each array's own zarr.json. We never read it, but other Zarr readers rely on it."""
+        """Check each array's zarr.json. `mds` does not use it, but other Zarr readers do."""
         listed = list(zip(arrays_of(self.schema), self._manifest.arrays, strict=False))
         paths = [f"{entry.path}/{ROOT}" for _, entry in listed]
         documents = self._snapshot.folder.read_children(paths)
@@ -183,7 +183,7 @@ class ZarrStore(Stored):
         super().verify(meter)
         for entry in self._manifest.arrays[:1]:
             spare = self._snapshot.folder.read_optional(path := f"{entry.path}/{SPARE}")
-            if spare is not None and not self._snapshot.root.is_copied_in(spare):
+            if spare is not None and not self._snapshot.root.matches_spare(spare):
                 self._snapshot.check_unchanged()
                 problem = f"{path}, the copy of {ROOT}, is damaged, though the data is whole"
                 raise damaged(f"{self.name}: {problem}")
@@ -211,10 +211,10 @@ class StoreOpener(Opener):
             store = found and ZarrStore(self.location, found, self.context)
             if store and store.digest == self.digest:
                 return store
-        raise changed(self.location.name)
+        raise source_changed(self.location.name)
 
 
-class _ChunkReader(BlockReader):
+class ChunkReader(BlockReader):
     def __init__(
         self, index: Index, context: ReadContext, snapshot: _Snapshot, chunkings: list[Chunking]
     ) -> None:
@@ -235,7 +235,7 @@ class _ChunkReader(BlockReader):
         return [np.frombuffer(chunk, np.uint8) for chunk in chunks if chunk]
 
     def decode(self, block: int, stored: Bytes, out: Bytes) -> None:
-        # Zarr pads the last chunk to full size. Our checksum has covered the CRC already.
+        # Zarr pads the last chunk to full size. The CRC is skipped, as our own checksum covers it.
         chunking, _ = self._locate(block)
         strings = chunking.strings
         full = text.framed_bytes(strings, len(out)) if strings else chunking.chunk_bytes
@@ -252,11 +252,11 @@ class _ChunkReader(BlockReader):
             super().load(blocks, outs)
             return
         for number, out in enumerate(outs):
-            if not self._read_straight(int(blocks[number]), out):
+            if not self._read_in_place(int(blocks[number]), out):
                 super().load(blocks[number : number + 1], [out])
 
-    def _read_straight(self, block: int, out: Bytes) -> bool:
-        """Read a whole raw chunk into its final place. On failure, the plain path says why."""
+    def _read_in_place(self, block: int, out: Bytes) -> bool:
+        """Read a full raw chunk straight into `out`. If not, the general path finds the reason."""
         chunking, path = self._locate(block)
         if chunking.strings:
             return False

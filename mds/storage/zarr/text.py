@@ -1,6 +1,7 @@
-"""Text as Zarr's `string` type, so that other readers see text where we see its bytes.
+"""Storing text as Zarr's `string` type, so that other Zarr readers see text and not bytes.
 
-A chunk is a count, then a length and the bytes of each string. Its block is those bytes alone.
+A chunk holds the number of strings, then the length and the bytes of each. Its decoded block is
+only the strings' bytes, as in an `.mds` file.
 """
 
 import math
@@ -20,9 +21,9 @@ from mds.storage.layout.index import ArrayId
 from mds.storage.layout.limits import Limits
 
 _NUMBER_BYTES = 4
-# All chunks of an array have equally many rows. One of long rows may be at most this many times
-# the usual size.
-_MOST_EXCESS = 256
+# All chunks of an array have equally many rows, so a chunk of long rows is larger than the target
+# size. It may be at most this many times larger.
+_MAX_CHUNK_FACTOR = 256
 
 
 def text_column(schema: Schema, array: ArrayId) -> Column | None:
@@ -33,7 +34,7 @@ def text_column(schema: Schema, array: ArrayId) -> Column | None:
 
 
 def measure(source: Source, key: Key, chunk_bytes: int) -> tuple[int, int]:
-    """The number of items, and how many of them make a chunk."""
+    """The number of items of a text column, and how many of them to put in a chunk."""
     column, rows = source.schema.column(key), range(source.length)
     items, size, longest = source.length * (not column.depth), 0, 1
     for some in in_steps(rows, ROWS_AT_ONCE):
@@ -41,7 +42,7 @@ def measure(source: Source, key: Key, chunk_bytes: int) -> tuple[int, int]:
         items += int(counts[column.depth - 1].sum()) if column.depth else 0
         size, longest = size + int(counts[-1].sum()), max(longest, int(counts[-1].max()))
     size += items * math.prod(column.shape) * _NUMBER_BYTES
-    fitting = min(chunk_bytes * items // max(1, size), _MOST_EXCESS * chunk_bytes // longest)
+    fitting = min(chunk_bytes * items // max(1, size), _MAX_CHUNK_FACTOR * chunk_bytes // longest)
     return items, max(1, min(items, fitting))
 
 
@@ -51,6 +52,7 @@ def framed_bytes(strings: int, text_bytes: Any) -> Any:
 
 
 def chunks(portions: Iterable[Any], strings: int, key: Key) -> Iterator[Bytes]:
+    """The uncompressed chunks of these rows, each of exactly `strings` strings."""
     from numcodecs import VLenBytes
 
     each = (
@@ -66,7 +68,7 @@ def chunks(portions: Iterable[Any], strings: int, key: Key) -> Iterator[Bytes]:
 
 
 def unframe(chunk: Bytes, strings: int, out: Bytes) -> bool:
-    """Fill `out` with the bytes of a chunk's strings. False if it does not hold just that many."""
+    """Fill `out` with the bytes of a chunk's strings. False if their number or size is wrong."""
     from numcodecs import VLenBytes
 
     if int.from_bytes(chunk[:_NUMBER_BYTES].data, "little") != strings:

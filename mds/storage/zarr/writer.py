@@ -39,7 +39,7 @@ CHUNK_BYTES = 1 << 20
 def write_arrays(
     source: Source, options: WriteOptions, folder: Location, check: Callable[[], None]
 ) -> Root:
-    """Write everything but the root document, which is returned. `check` may stop any write."""
+    """Write all but the root, and return the root. `check` is called before each write."""
     compression, _, sync, meter, _ = options
     schema, codec = source.schema, CODECS[compression]
 
@@ -86,7 +86,9 @@ def _write_array(
 
     def write(numbered: tuple[int, Bytes]) -> tuple[bytes, int]:
         number, data = numbered
-        pieces = _encode(run.frozen(data), len(data) if as_text else chunking.chunk_bytes, codec)
+        pieces = _encode(
+            run.stable_copy(data), len(data) if as_text else chunking.chunk_bytes, codec
+        )
         put(chunking.chunk_path(number), pieces)
         record = np.array((checksum_of_pieces(pieces), sum(map(len, pieces))), CHUNK)
         return record.tobytes(), len(data)
@@ -116,18 +118,18 @@ def _encode(data: Bytes, size: int, codec: Codec) -> list[memoryview]:
 
 
 def _portable(dtype: DType) -> DType:
-    """Types that other readers lack are stored as their bits; the manifest has the real one."""
+    """Types that other readers lack are stored as integers. The manifest has the real type."""
     return INT64 if dtype.kind in "mM" else np.dtype(np.uint16) if dtype.kind == "V" else dtype
 
 
 def _dimension_names(chunking: Chunking, is_by_example: bool) -> list[str]:
-    """xarray wants one length for each name, so only the examples' axis is shared."""
+    """xarray needs one length for each name, so arrays share only the examples' axis, `N`."""
     names = [f"{chunking.path}.{axis}" for axis in range(1 + len(chunking.column.shape))]
     return ["N", *names[1:]] if is_by_example else names
 
 
 def _data_type(dtype: DType) -> tuple[object, object]:
-    """Zarr's name for the type, and the codec that makes bytes of it."""
+    """Zarr's name for the type, and the codec that turns it into bytes."""
     if dtype.kind == "T":
         return "string", _named("vlen-utf8")
     fixed = {"U": "fixed_length_utf32", "S": "null_terminated_bytes"}.get(dtype.kind)

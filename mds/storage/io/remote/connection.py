@@ -1,4 +1,4 @@
-"""Calling a driver, and turning whatever it raises into a clear error with no secret in it."""
+"""Calling a driver, and turning its errors into clear ones that show no secret."""
 
 import errno
 import os
@@ -15,10 +15,10 @@ from mds.storage.io.remote.urls import Url, without_secrets
 
 R = TypeVar("R")
 
-# The driver for zip files in fsspec 2025.3 answers with a KeyError.
+# The zip driver of fsspec 2025.3 raises KeyError for a missing file.
 MISSING = (FileNotFoundError, NotADirectoryError, KeyError)
 
-# Other drivers that are not asynchronous may share one socket or file between their calls.
+# Other synchronous drivers may share one socket or file between calls, so they take a lock.
 _THREAD_SAFE = {"memory", "file", "hf"}
 
 _one_at_a_time = Lock()
@@ -26,9 +26,10 @@ _kept_for_children: list[list[object]] = []
 
 
 def _keep_drivers() -> None:
-    """A forked child shares its parent's sockets and event queue, and must never close a driver.
+    """Before a fork, keep a reference to each cached driver, so that the child never frees one.
 
-    fsspec drops its cached ones there, which would close them. This holds on to them.
+    fsspec clears its cache in the child. That would close the drivers, whose sockets and event
+    queue the parent still uses.
     """
     base = getattr(sys.modules.get("fsspec.asyn"), "AsyncFileSystem", None)
     classes, drivers = [base] if base else [], []
@@ -47,18 +48,18 @@ if hasattr(os, "register_at_fork"):
 
 
 class PastTheEndError(TransferError):
-    """Object stores answer a range that starts past the end with an error, not with no bytes."""
+    """A range starts past the end of an object. Object stores treat that as an error."""
 
 
 class Connection:
-    """The driver of a URL, made once in each process for all locations that derive from it."""
+    """The driver for a URL and all locations derived from it. Each process makes its own."""
 
     def __init__(self, url: Url, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, options
         self._drivers: dict[int, Any] = {}
 
     def call(self, url: Url, action: Callable[[Any, str], R]) -> R:
-        """`action(driver, path)`. Every error of the driver's comes out as an `OSError`."""
+        """Return `action(driver, path)`. Any error of the driver is raised as an `OSError`."""
         try:
             driver = self._driver()
             call = partial(action, driver, driver._strip_protocol(url.link))
@@ -88,16 +89,20 @@ class Connection:
             return FileNotFoundError(errno.ENOENT, "No such object or bucket", name)
         if isinstance(error, IsADirectoryError):
             return IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), name)
-        said, status = without_secrets(str(error)), _status(error)
+        message, status = without_secrets(str(error)), _status(error)
         for secret in [self._url.query[1:], *secrets_in(self._options)]:
-            said = said.replace(secret, "***") if secret else said
-        # gcsfs tells a 403 only by this word.
-        if isinstance(error, PermissionError) or status in (401, 403) or said[:10] == "Forbidden:":
+            message = message.replace(secret, "***") if secret else message
+        # gcsfs reports a 403 only by the word "Forbidden".
+        if (
+            isinstance(error, PermissionError)
+            or status in (401, 403)
+            or message[:10] == "Forbidden:"
+        ):
             remedy = "check the keys in storage_options or the environment, or the URL's signature"
-            return RefusedError(f"{name}: the store refused access ({said})", remedy)
+            return RefusedError(f"{name}: the store refused access ({message})", remedy)
         is_past_the_end = status == 416 or getattr(error, "errno", None) == errno.EINVAL
         return (PastTheEndError if is_past_the_end else TransferError)(
-            f"{name}: the transfer failed ({type(error).__name__}: {said})",
+            f"{name}: the transfer failed ({type(error).__name__}: {message})",
             "check the URL, storage_options and the connection, then try again",
         )
 
@@ -107,7 +112,7 @@ def protocols_of(driver: Any) -> set[str]:
 
 
 def is_asynchronous(driver: Any) -> bool:
-    """Whether it runs requests side by side, as the drivers of object stores do."""
+    """Whether the driver runs requests concurrently, as those of object stores do."""
     return bool(type(driver).async_impl)
 
 

@@ -1,7 +1,7 @@
-"""What `simplecache::` and `filecache::` ask for: whole remote files, kept on a local disk.
+"""The cache behind `simplecache::` and `filecache::`: whole remote files on a local disk.
 
 fsspec's own caches show a half-written file to a second process, and never notice that the remote
-one has changed. Here a file appears whole, is fetched once, and is kept under its version.
+file has changed. Here a file appears atomically, is fetched once, and is kept under its version.
 """
 
 import atexit
@@ -21,7 +21,8 @@ from mds.storage.io.local import LocalLocation
 from mds.storage.io.sinks import Sink
 
 _LINK = re.compile(r"(simplecache|filecache)(://)?::")
-# These say when fsspec's caches look at the remote file again, and how they name their copy.
+# Options of fsspec's caches that are ignored: when to check the remote file, and how to name
+# copies.
 _UNNEEDED_OPTIONS = {"cache_check", "check_files", "expiry_time", "same_names", "cache_mapper"}
 _POLL_SECONDS = 0.02
 
@@ -32,7 +33,7 @@ class DiskCache:
     folder: str
 
     def path_of(self, identity: str, download: Callable[[Sink], None]) -> str:
-        """The copy of what has this identity. Of several processes, one downloads it."""
+        """The path of the cached copy. If it is missing, one process downloads it for all."""
         path = os.path.join(self.folder, xxh3_128_hexdigest(identity.encode()))
         if os.path.exists(path):
             return path
@@ -54,7 +55,7 @@ class DiskCache:
 def split_off_cache(
     url: str, options: Mapping[str, Any]
 ) -> tuple[str, dict[str, Any], DiskCache | None]:
-    """The URL and the options without a leading cache link, and the cache that it names."""
+    """The URL and options without a leading `simplecache::` or `filecache::`, and that cache."""
     if not (found := _LINK.match(url)):
         return url, dict(options), None
     options = {**options, **options.get(found[1], {}), **options.get("target_options", {})}

@@ -13,7 +13,7 @@ from mds.base.errors import TransferError, warn
 from mds.core.display import format_bytes
 from mds.core.dtypes import Bytes
 from mds.sources.base import Access
-from mds.storage.io.readers import ByteFile, LocalFile, changed
+from mds.storage.io.readers import ByteFile, LocalFile, source_changed
 from mds.storage.io.remote import web
 from mds.storage.io.remote.connection import (
     Connection,
@@ -44,9 +44,9 @@ class RemoteFile(ByteFile):
         try:
             return self._connection.call(self._url, action)
         except (FileNotFoundError, IsADirectoryError):
-            if self._seal is None:
+            if self._expected_tail is None:
                 raise
-            raise changed(self.name) from None
+            raise source_changed(self.name) from None
 
     def read_some(self, offset: int, out: memoryview) -> int:
         (data,) = self._fetch([(offset, len(out))]) if len(out) else [b""]
@@ -71,6 +71,8 @@ class RemoteFile(ByteFile):
 
 
 class DriverFile(RemoteFile):
+    """A file in an object store, or anywhere else that an fsspec driver reads."""
+
     def size(self) -> int:
         def size(driver: Any, path: str) -> int:
             driver.invalidate_cache()
@@ -79,7 +81,7 @@ class DriverFile(RemoteFile):
         return self._call(size)
 
     def tail(self, size: int) -> bytes:
-        # S3 takes a range from the end, which saves a request. Many drivers fail on one.
+        # S3 accepts a range counted from the end, which saves a request. Many drivers do not.
         if self._call(lambda driver, _: "s3" in protocols_of(driver)):
             return self._call(lambda driver, path: bytes(driver.cat_file(path, start=-size)))
         return super().tail(size)
@@ -104,7 +106,7 @@ def _read_spans(driver: Any, path: str, spans: Sequence[tuple[int, int]]) -> lis
             if isinstance(result, BaseException):
                 raise result
         return list(results)
-    # The default `cat_file` opens a file for each span, which reads megabytes ahead.
+    # fsspec's default `cat_file` would open the file for each span, and read megabytes ahead.
     options = {} if isinstance(driver, CachingFileSystem) else {"cache_type": "none"}
     with driver.open(path, "rb", **options) as file:
         results = []
@@ -115,7 +117,7 @@ def _read_spans(driver: Any, path: str, spans: Sequence[tuple[int, int]]) -> lis
 
 
 class WebFile(RemoteFile):
-    """If its server ignores byte ranges, the first answer is kept in a temporary file."""
+    """A file on a web server. If the server ignores ranges, it is downloaded once and kept."""
 
     _copy: LocalFile | None = None
     _last_size: int | None = None
@@ -136,18 +138,18 @@ class WebFile(RemoteFile):
     def _fetch(self, spans: Sequence[tuple[int, int]]) -> list[bytes]:
         if self._copy is None:
             url = self._url.in_full
-            answers = self._call(lambda driver, _: web.read_spans(driver, url, spans))
-            self._last_size = answers[0].file_size
-            for answer in answers:
-                if answer.whole:
-                    self._keep(answer.whole)
+            responses = self._call(lambda driver, _: web.read_spans(driver, url, spans))
+            self._last_size = responses[0].file_size
+            for response in responses:
+                if response.temporary_file:
+                    self._use_copy(response.temporary_file)
             if self._copy is None:
-                return [answer.data for answer in answers]
+                return [response.data for response in responses]
         return [self._copy.read(*span) for span in spans]
 
-    def _keep(self, path: str) -> None:
+    def _use_copy(self, path: str) -> None:
         self._copy = copy = LocalFile(path, self.name)
-        weakref.finalize(self, _delete, copy, path, os.getpid())
+        weakref.finalize(self, _delete_copy, copy, path, os.getpid())
         self._last_size = copy.size()
         if self._last_size > _QUIET_DOWNLOAD_BYTES:
             warn(
@@ -157,7 +159,7 @@ class WebFile(RemoteFile):
             )
 
 
-def _delete(copy: LocalFile, path: str, owner: int) -> None:
+def _delete_copy(copy: LocalFile, path: str, owner: int) -> None:
     copy.close()
     if os.getpid() == owner:  # A forked child shares its parent's copy.
         with suppress(OSError):

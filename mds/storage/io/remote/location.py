@@ -23,14 +23,14 @@ from mds.storage.io.remote import secrets, web
 from mds.storage.io.remote.connection import MISSING, Connection, is_asynchronous, protocols_of
 from mds.storage.io.remote.disk_cache import DiskCache, split_off_cache
 from mds.storage.io.remote.files import DriverFile, RemoteFile, WebFile
-from mds.storage.io.remote.uploads import HeldUpload, RenamedUpload
+from mds.storage.io.remote.uploads import ObjectUpload, RenamedUpload
 from mds.storage.io.remote.urls import Url
 from mds.storage.io.sinks import Sink
 from mds.storage.io.syscalls import Buffer
 
 R = TypeVar("R")
 
-# A file's last bytes hold the digest of all of it.
+# A file's last bytes hold its digest, so they serve as its version.
 _VERSION_BYTES = 4096
 
 
@@ -38,7 +38,8 @@ def remote_location(text: str, options: Mapping[str, Any]) -> RemoteLocation:
     text, options, cache = split_off_cache(text, options)
     url = Url.parse(text)
     if not (url.before or url.after):
-        # A chain takes options by protocol, and this may have been the end of one.
+        # A chained URL takes its options by protocol. Accept that form also after the cache link is
+        # removed.
         protocol = url.link.partition("://")[0]
         own = options.pop(protocol) if isinstance(options.get(protocol), Mapping) else {}
         options |= own
@@ -47,7 +48,7 @@ def remote_location(text: str, options: Mapping[str, Any]) -> RemoteLocation:
 
 @picklable
 class RemoteLocation(Location):
-    """With a cache and a version, files are read from the cache. All else goes to the store."""
+    """A URL. With both a cache and a version, files are read through the cache."""
 
     access = Access.NETWORK
 
@@ -66,6 +67,7 @@ class RemoteLocation(Location):
         self.name, self._connection = str(self._url), Connection(self._url, options)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Leave the secrets out of a pickle, unless it goes straight to a worker."""
         kept: dict[str, Any] = {"text": self._text, "options": self._options}
         if not secrets.is_pickled_for_a_worker():
             public = secrets.public_options(self._options)
@@ -83,11 +85,11 @@ class RemoteLocation(Location):
         return location
 
     def call(self, action: Callable[[Any, str], R]) -> R:
-        """`action(driver, path)`, with the driver's errors made ours."""
+        """Return `action(driver, path)`, with the driver's errors translated."""
         return self._connection.call(self._url, action)
 
-    def _call_afresh(self, action: Callable[[Any, str], R]) -> R:
-        """As `call`, without the listings that the driver remembers."""
+    def _call_uncached(self, action: Callable[[Any, str], R]) -> R:
+        """As `call`, after clearing the driver's cached listings."""
         self.call(lambda driver, _: driver.invalidate_cache())
         return self.call(action)
 
@@ -112,14 +114,16 @@ class RemoteLocation(Location):
 
     def exists(self) -> bool:
         with suppress(FileNotFoundError):
-            # A driver's `exists` would take a dropped connection for a missing object.
-            self._call_afresh(lambda driver, path: driver.info(path))
+            # The driver's `exists` would report a dropped connection as a missing object.
+            self._call_uncached(lambda driver, path: driver.info(path))
             return True
         return False
 
     def is_file(self) -> bool:
         with suppress(FileNotFoundError):
-            return self._call_afresh(lambda driver, path: bool(driver.info(path)["type"] == "file"))
+            return self._call_uncached(
+                lambda driver, path: bool(driver.info(path)["type"] == "file")
+            )
         return False
 
     def entries(self) -> list[str]:
@@ -131,11 +135,11 @@ class RemoteLocation(Location):
             return [each.rpartition("/")[2] for each in paths if each != path.strip("/")]
 
         with suppress(FileNotFoundError):
-            return self._call_afresh(names)
+            return self._call_uncached(names)
         return []
 
     def matches(self) -> list[Location]:
-        # The folders that exist are meant as they are, even with brackets in their names.
+        # Leading folders that exist are taken literally, even with brackets in their names.
         segments = self.path.strip("/").split("/")
         start = self._url.link.rstrip("/").removesuffix("/".join(segments))
         root = self._at(replace(self._url, link=start), None)
@@ -149,7 +153,7 @@ class RemoteLocation(Location):
             found = driver.glob(glob.escape(folder) + "/".join(map(for_glob, segments)))
             return [name.lstrip("/").removeprefix(folder.lstrip("/")) for name in found]
 
-        return [root.child(name) for name in root._call_afresh(below_root)]
+        return [root.child(name) for name in root._call_uncached(below_root)]
 
     def file(self) -> ByteFile:
         if self._cache is None or self._version is None:
@@ -161,7 +165,7 @@ class RemoteLocation(Location):
         return self._cache.path_of(f"{self.name} {self._version}", download)
 
     def _remote_file(self) -> RemoteFile:
-        # On a file system, opening a folder fails in as many ways as there are drivers.
+        # Each driver fails in its own way when it opens a folder, so check first.
         if self.call(lambda driver, path: not is_asynchronous(driver) and driver.isdir(path)):
             raise IsADirectoryError(errno.EISDIR, "Is a folder", self.name)
         return DriverFile(self._connection, self._url)
@@ -193,8 +197,8 @@ class RemoteLocation(Location):
         return self.call(read)
 
     def files(self) -> list[str]:
-        """Every object below this folder, by its path from here."""
-        return self._call_afresh(
+        """The relative path of every object below this folder."""
+        return self._call_uncached(
             lambda driver, path: [name.removeprefix(f"{path}/") for name in driver.find(path)]
         )
 
@@ -217,8 +221,8 @@ class RemoteLocation(Location):
 
     @contextmanager
     def replacing(self, sync: bool) -> Iterator[Sink]:
-        is_held = self.call(lambda driver, _: _is_object_store(driver))
-        upload = HeldUpload(self) if is_held else RenamedUpload(self)
+        is_object_store = self.call(lambda driver, _: _is_object_store(driver))
+        upload = ObjectUpload(self) if is_object_store else RenamedUpload(self)
         try:
             upload.open()
             yield upload
@@ -230,12 +234,12 @@ class RemoteLocation(Location):
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):
-            self._call_afresh(_remove)
+            self._call_uncached(_remove)
 
 
 @picklable
 class WebLocation(RemoteLocation):
-    """On a static web server, which may answer anything for a folder."""
+    """A URL on a static web server, whose response for a folder means nothing."""
 
     is_listable = False
 
@@ -273,14 +277,16 @@ def _is_object_store(driver: Any) -> bool:
 def _copy(new: str, driver: Any, old: str) -> None:
     try:
         driver.cp_file(old, new)
-    except NotImplementedError:  # As with SFTP. Only Zarr chunks, which are small, come here.
+    # SFTP cannot copy. Only Zarr chunks are copied, and they fit in memory.
+    except NotImplementedError:
         driver.pipe_file(new, driver.cat_file(old))
 
 
 def _move(new: str, driver: Any, old: str) -> None:
     import fsspec
 
-    if driver.mv.__func__ is fsspec.AbstractFileSystem.mv:  # It would read the names as patterns.
+    # fsspec's default `mv` would treat the names as patterns.
+    if driver.mv.__func__ is fsspec.AbstractFileSystem.mv:
         driver.cp_file(old, new)
         driver.rm_file(old)
     else:
@@ -288,13 +294,13 @@ def _move(new: str, driver: Any, old: str) -> None:
 
 
 def _remove(driver: Any, path: str) -> None:
-    """Not by a recursive `rm`, which would read brackets and stars in a name as a pattern."""
+    """Delete a file or a folder. A recursive `rm` would treat `[` and `*` in names as patterns."""
     found = driver.find(path, withdirs=True, detail=True)
     folders = {name for name in found if found[name].get("type") == "directory"}
     names = found.keys() - folders
     if _is_object_store(driver):
         if plain := [name for name in names if not glob.has_magic(name)]:
-            driver.rm(plain)  # Many at a time.
+            driver.rm(plain)  # `rm` deletes many objects in one request.
         run_all(driver.rm_file, filter(glob.has_magic, names), NETWORK_THREADS)
         return
     for name in names:

@@ -1,7 +1,7 @@
-"""Writing a remote file that appears whole or not at all.
+"""Writing a remote file atomically.
 
-An fsspec file publishes whatever it has when it is closed, even after an error or by the garbage
-collector. These never do.
+An fsspec file publishes whatever it holds when it is closed, even after an error or by the garbage
+collector. These uploads publish only when they are told to.
 """
 
 from abc import ABC, abstractmethod
@@ -13,7 +13,7 @@ from mds.base.errors import SourceChangedError
 from mds.storage.io import atomic
 from mds.storage.io.syscalls import Buffer
 
-# S3 allows 10,000 parts, so this allows objects of 312 GiB.
+# The size of one part of a multipart upload. S3 allows 10,000, so an object can hold 312 GiB.
 PART_BYTES = 32 << 20
 
 
@@ -53,7 +53,7 @@ class Upload(ABC):
             self._location.call(lambda *_, piece=piece: self._write(memoryview(piece)))
 
     def _write(self, view: memoryview) -> None:
-        """A driver sends all that it holds once that fills a part. R2 needs parts of one size."""
+        """Cut writes at `PART_BYTES`: a driver uploads its whole buffer, and R2 needs one size."""
         while view:
             size = min(len(view), PART_BYTES - self._written % PART_BYTES)
             self._stream.write(view[:size])
@@ -63,14 +63,14 @@ class Upload(ABC):
         pass
 
 
-class HeldUpload(Upload):
-    """To a store that holds an upload back until it is committed."""
+class ObjectUpload(Upload):
+    """An upload to an object store, which shows the object only once the upload is committed."""
 
     def open(self) -> None:
         self._location.call(self._open)
 
     def _open(self, driver: Any, path: str) -> None:
-        # Given to `open`, False would also leave the file in the driver's transaction for ever.
+        # With `autocommit=False`, `open` would keep the file in the driver's transaction for ever.
         self._stream = driver.open(path, "wb", autocommit=True, block_size=PART_BYTES)
         self._stream.autocommit = False
 
@@ -80,12 +80,16 @@ class HeldUpload(Upload):
 
     def discard(self) -> None:
         if self._stream is not None:
-            self._stream.closed = True  # Or it would upload its buffer when collected.
+            self._stream.closed = True  # Otherwise it uploads its buffer when it is collected.
             self._location.call(lambda *_: self._stream.discard())
 
 
 class RenamedUpload(Upload):
-    """To a temporary name. With no locks here, whatever is staged is taken for a killed save's."""
+    """An upload to a temporary name that is then renamed, for drivers such as SFTP.
+
+    There are no locks, so files that are already in the staging folder count as the leftovers of a
+    killed save, and are deleted.
+    """
 
     def __init__(self, location: UploadTarget) -> None:
         super().__init__(location)
@@ -103,7 +107,7 @@ class RenamedUpload(Upload):
             self._temporary.move_to(self._location)
         except FileNotFoundError:
             raise SourceChangedError(
-                f"another job wrote to {self._location.name} meanwhile, and deleted this one's "
+                f"another job wrote to {self._location.name} meanwhile, and deleted this job's "
                 "temporary file",
                 "run one job at a time for a target",
             ) from None
@@ -119,5 +123,5 @@ class RenamedUpload(Upload):
         self._remove_staging()
 
     def _remove_staging(self) -> None:
-        with suppress(OSError):  # It stays while another save works in it.
+        with suppress(OSError):  # The folder is not empty while another save uses it.
             self._staging.call(lambda driver, folder: driver.rmdir(folder))

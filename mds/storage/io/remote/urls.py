@@ -1,4 +1,4 @@
-"""The parts of a URL, and which of them may be shown."""
+"""Parsing URLs, and hiding their secrets."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import re
 from dataclasses import dataclass, replace
 
 _START = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+(://|::.*://)")
-_BETWEEN_LINKS = re.compile(r"::(?![0-9a-fA-F:.]*\])")  # Not that of an IPv6 address.
+_BETWEEN_LINKS = re.compile(r"::(?![0-9a-fA-F:.]*\])")  # But not the "::" in an IPv6 address.
 _WEB = ("http://", "https://")
-# Outside the web, a "?" with no "=" after it is a wildcard.
+# Except in web URLs, a "?" with no "=" after it is a wildcard and not a query.
 _QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
-# A password, or on the web any name, before the host. A colon and digits are a port.
+# What precedes the host: "user:password@", or in a web URL any "name@". A colon with only digits
+# after it is a port.
 _CREDENTIALS = re.compile(
     r"(?<=://)[^/@\s:]*:(?!\d+(/|$))[^@\s]*@|(?:(?<=http://)|(?<=https://))[^/@\s]+@"
 )
@@ -32,7 +33,11 @@ def shown(name: str) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Url:
-    """In `blockcache::zip://a/b.mds::s3://bucket/z.zip`, the link with the path is the second."""
+    """A URL that fsspec may chain from several links with `::`.
+
+    `link` is the one that holds the path, and `before` and `after` are the rest of the chain. In
+    `blockcache::zip://a/b.mds::s3://bucket/z.zip`, it is `zip://a/b.mds`.
+    """
 
     before: str
     link: str
@@ -44,7 +49,7 @@ class Url:
         links = [text] if text.startswith(_WEB) else _BETWEEN_LINKS.split(text)
         own = next((n for n, link in enumerate(links) if re.search("://.", link)), 0)
         if links[0].endswith("://") and not links[0].endswith("cache://"):
-            own = 0  # The top of an archive.
+            own = 0  # The root of an archive, as in zip://::s3://bucket/z.zip.
         link, query = links[own], ""
         if found := re.search(r"\?.*" if link.startswith(_WEB) else r"\?.*=.*", link):
             link, query = link[: found.start()], found[0]
@@ -66,7 +71,7 @@ class Url:
         return self.before + self.link + self.query + self.after
 
     def child(self, name: str) -> Url:
-        """It keeps the query, since one signature often covers a folder."""
+        """The query is kept, since one signature often covers a whole folder."""
         return replace(self, link=f"{self.link.removesuffix('/')}/{name}")
 
     def parent(self) -> Url:

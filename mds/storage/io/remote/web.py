@@ -1,6 +1,6 @@
-"""Requests to a static web server, on the session of fsspec's driver.
+"""Requests to a static web server, through the aiohttp session of fsspec's HTTP driver.
 
-That driver's own calls take every failure for a missing file, never retry, and need HEAD requests,
+The driver's own calls report every failure as a missing file, never retry, and need HEAD requests,
 which a signed URL does not allow.
 """
 
@@ -23,13 +23,13 @@ _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 _REQUESTS_AT_ONCE = 16
 
 
-class Answer(NamedTuple):
-    """The answer to a request for a span."""
+class RangeResponse(NamedTuple):
+    """The response to a request for a range of bytes."""
 
     data: bytes
     file_size: int | None
-    whole: str | None = None
-    """If the server ignored the range, the temporary file that holds all that it sent."""
+    temporary_file: str | None = None
+    """If the server ignored the range, the path of a copy of the whole file."""
 
 
 class StatusError(OSError):
@@ -45,62 +45,62 @@ def new_driver(options: Mapping[str, Any]) -> Any:
     timeout = import_extra("aiohttp", "http").ClientTimeout(
         sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS
     )
-    # Quoting a signed URL anew, also after a redirect, would break its signature.
+    # Quoting a signed URL again, even after a redirect, would break its signature.
     client = {"timeout": timeout, "requote_redirect_url": False, **options.get("client_kwargs", {})}
     return fsspec.filesystem("http", **{**options, "encoded": True, "client_kwargs": client})
 
 
-def read_spans(driver: Any, url: str, spans: Sequence[tuple[int, int]]) -> list[Answer]:
-    """At most `size` bytes from each `(offset, size)`. An HTML page is taken for a folder's."""
+def read_spans(driver: Any, url: str, spans: Sequence[tuple[int, int]]) -> list[RangeResponse]:
+    """At most `size` bytes from each `(offset, size)`. An HTML page counts as a folder's index."""
 
-    async def answer(response: Any) -> Answer:
+    async def read_range(response: Any) -> RangeResponse:
         total = response.headers.get("Content-Range", "").rpartition("/")[2]
         size = int(total) if total.isdecimal() else None
         if response.status == 416:
-            return Answer(b"", size)
+            return RangeResponse(b"", size)
         if response.status != 206:
-            return await _whole(response)
+            return await _download(response)
         data = await response.read()
         if response.headers.get("Content-Range", "").startswith("bytes 0-"):
-            _refuse_page(response, data)
-        return Answer(data, size)
+            _refuse_html(response, data)
+        return RangeResponse(data, size)
 
     ranges = [{"Range": f"bytes={start}-{start + size - 1}"} for start, size in spans]
-    return _get_all(driver, [(url, each) for each in ranges], answer)
+    return _get_all(driver, [(url, each) for each in ranges], read_range)
 
 
 def read_files(driver: Any, urls: Sequence[str]) -> list[bytes | None]:
-    """Whole files, with None for a missing one. Some servers answer those with their home page."""
+    """Whole files, or None for a missing one. Some servers send their home page in its place."""
 
     async def content(response: Any) -> bytes | None:
         data: bytes = await response.read()
-        return None if _is_page(response, data) else data
+        return None if _is_html(response, data) else data
 
     return _get_all(driver, [(url, {}) for url in urls], content, missing=lambda: None)
 
 
-async def _whole(response: Any) -> Answer:
+async def _download(response: Any) -> RangeResponse:
     import tempfile
 
     with tempfile.NamedTemporaryFile(prefix="mds-", delete=False) as copy:
         try:
             async for data in response.content.iter_chunked(1 << 20):
                 if not copy.tell():
-                    _refuse_page(response, data)
+                    _refuse_html(response, data)
                 copy.write(data)
         except BaseException:
             copy.close()
             os.unlink(copy.name)
             raise
-        return Answer(b"", copy.tell(), copy.name)
+        return RangeResponse(b"", copy.tell(), copy.name)
 
 
-def _is_page(response: Any, start: bytes) -> bool:
+def _is_html(response: Any, start: bytes) -> bool:
     return response.content_type == "text/html" and start.lstrip()[:1] == b"<"
 
 
-def _refuse_page(response: Any, start: bytes) -> None:
-    if _is_page(response, start):
+def _refuse_html(response: Any, start: bytes) -> None:
+    if _is_html(response, start):
         raise IsADirectoryError
 
 
@@ -140,7 +140,7 @@ def _get_all(
         try:
             return await asyncio.gather(*tasks)
         finally:
-            for task in tasks:  # After one has failed for good, the others need not go on.
+            for task in tasks:  # If one request has failed for good, stop the others.
                 task.cancel()
 
     results: list[R] = sync(driver.loop, get_all)
@@ -148,7 +148,7 @@ def _get_all(
 
 
 def _quoted(url: str) -> str:
-    """Quote what cannot be sent, such as a space, and leave all else exactly as it is."""
+    """Quote the characters that cannot be sent, such as a space, and change nothing else."""
     url = re.sub("%(?![0-9a-fA-F]{2})", "%25", url.partition("#")[0])
     return quote(url, safe="%/:?[]@!$&'()*+,;=")
 

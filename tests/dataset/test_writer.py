@@ -12,6 +12,7 @@ import pytest
 import mds
 from mds import MultiDataSet
 from mds.storage.io import syscalls
+from tests.storage import slow
 from tests.support import ROOT, WINDOWS, posix_only, python_command, run_python, speech
 from tests.support.faults import intercepted
 
@@ -184,12 +185,14 @@ def test_a_writer_that_is_dropped_commits(path):
     "call",
     [
         "writer = write()",
-        "write()",
-        "import threading; threading.Thread(target=write).start()",
-        "import threading; type('T', (threading.Thread,), {'run': write})().start()",
+        *slow(
+            "write()",
+            "import threading; threading.Thread(target=write).start()",
+            "import threading; type('T', (threading.Thread,), {'run': write})().start()",
+        ),
         pytest.param(
             "import multiprocessing as m; m.get_context('fork').Process(target=write).start()",
-            marks=posix_only("fork"),
+            marks=[posix_only("fork"), pytest.mark.sweep],
         ),
     ],
 )
@@ -213,13 +216,15 @@ def test_an_open_writer_commits_unless_an_error_ends_the_work(path, call, fails)
     "call",
     [
         "try: job()\n    except KeyError: sys.exit(1)",
-        "for _ in steps(): raise KeyError",
-        "job(lambda: sys.exit('bad input'))",
-        "next(held := steps()); sys.exit('bad input')",
+        *slow(
+            "for _ in steps(): raise KeyError",
+            "job(lambda: sys.exit('bad input'))",
+            "next(held := steps()); sys.exit('bad input')",
+        ),
         pytest.param(
             "from concurrent.futures import ProcessPoolExecutor as P; import multiprocessing as m\n"
             "    P(1, m.get_context('fork')).submit(job).result()",
-            marks=posix_only("fork"),
+            marks=[posix_only("fork"), pytest.mark.sweep],
         ),
     ],
 )
@@ -243,6 +248,7 @@ def test_a_writer_whose_work_may_have_failed_replaces_nothing(path, call):
 
 @pytest.mark.parametrize("method", [pytest.param("fork", marks=posix_only("fork")), "spawn"])
 @pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.sweep
 def test_a_child_commits_its_global_writer_unless_it_fails(path, method, fails):
     work = f"""
 import builtins, mds
@@ -258,6 +264,7 @@ assert not {fails}"""
 
 
 @pytest.mark.parametrize("mode", "wa")
+@pytest.mark.sweep
 def test_sys_exit_commits_what_replaces_nothing(path, mode):
     run_python(
         f"(w := mds.Writer(sys.argv[1], {mode!r})).append(mds.MultiDataSet([1])); sys.exit()", path
@@ -312,7 +319,7 @@ def test_threads_share_a_writer(path, rows):
 
 
 @posix_only("fork")
-@pytest.mark.parametrize("commits", [0, 1])
+@pytest.mark.parametrize("commits", [*slow(0), 1])
 def test_a_forked_child_is_refused_and_disturbs_nothing(path, commits):
     code = f"""
         import os
@@ -367,6 +374,7 @@ def test_a_handler_may_not_append_or_commit_in_the_middle_of_a_call(path):
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
+@pytest.mark.sweep
 def test_a_handler_never_finds_an_import_half_done(path, compression):
     code = f"""
         from tests.support import speech

@@ -11,6 +11,7 @@ from tests.support.rivals import check_every_race, check_every_zarr_race
 
 def test_an_interrupt_at_every_line():
     command = [sys.executable, "-m", "pytest", "-q", "tests/storage/test_interrupts.py"]
+    command += ["--thorough", "-m", "sweep"]
     environment = os.environ | {"MDS_EVERY_LINE": "1"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

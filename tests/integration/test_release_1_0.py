@@ -1,14 +1,13 @@
-"""Release 1.0, taken from git, on what this release writes."""
+"""Release 1.0, taken from git: its files open here, and it says "upgrade" to what is new."""
 
 import shutil
 import subprocess
 import sys
 
 import pytest
-from hypothesis import given
 
 import mds
-from tests.support import ROOT, pages, strategies
+from tests.support import ROOT
 
 COMMIT = "2a53dfc"
 
@@ -28,31 +27,23 @@ def release(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("write", pages.FILES)
-def test_it_reads_and_appends_to_a_file_with_spares(release, tmp_path, write):
-    write(path := tmp_path / "set.mds")
-    data = mds.load(path)
+def test_what_it_writes_opens_here(release, tmp_path):
     code = """
-mds.verify(path)
-print(mds.load(path).fingerprint())
-with mds.Writer(path, "a") as writer:
-    writer.append(mds.load(path)[:3])
+import numpy as np
+tokens = mds.Ragged.from_rows([np.arange(n % 9) for n in range(1050)])
+data = mds.MultiDataSet([np.random.rand(1050, 150), tokens], metadata=list(range(1050)))
+data.save(f"{path}/set.mds")
+data.save(f"{path}/set.zarr", compression="lz4")
+mds.reshard(data, f"{path}/shards", shards=2, compression="zstd")
+for rows in (data[:1000], data[1000:]):
+    with mds.Writer(f"{path}/appended.mds", "a") as writer:
+        writer.append(rows)
+print(data.fingerprint())
 """
-    assert release(code, path) == data.fingerprint()
-    mds.verify(path)
-    assert mds.load(path) == mds.merge([data, data[:3]])
-
-
-@pytest.mark.parametrize("replace", ["data.save(path)", "mds.reshard(data, path, shards=2)"])
-def test_it_reads_and_replaces_a_store_and_a_shard_set(release, tmp_path, replace):
-    data, path = pages.rows(0, 1050), tmp_path / "set"
-    if "reshard" in replace:
-        mds.reshard(data, path, shards=2)
-    else:
-        data.save(path := path.with_suffix(".zarr"))
-    code = f"mds.verify(path); data = mds.load(path); print(data.fingerprint()); {replace}"
-    assert release(code, path) == data.fingerprint()
-    mds.verify(path)
+    fingerprint = release(code, tmp_path)
+    for name in ("set.mds", "set.zarr", "shards", "appended.mds"):
+        mds.verify(tmp_path / name)
+        assert mds.load(tmp_path / name).fingerprint() == fingerprint
 
 
 REFUSED = """
@@ -82,30 +73,3 @@ def test_it_says_upgrade_for_what_is_new(release, tmp_path, path):
     if path.stem != "itemless-parts":  # Saved anew, that one needs nothing new.
         mds.reshard(path, tmp_path / "shards", shards=2)
         assert release(REFUSED, tmp_path / "shards") == ""
-
-
-def test_it_reads_every_other_set(release, tmp_path):
-    expected = {}
-
-    @given(strategies.shards(least=2, promote=True))
-    def write(sets):
-        data = mds.merge(sets, promote=True)
-        if not any(f.dtype.hasobject or (f.depth and f.mask) for f in data.schema.fields):
-            for suffix, size in (("mds", 16), ("zarr", None)):
-                name = f"{len(expected)}.{suffix}"
-                mds.merge(sets, promote=True, out=tmp_path / name, block_bytes=size, sync=False)
-                expected[name] = data.fingerprint()
-
-    write()
-    assert len(expected) > 10
-    data = mds.merge(ROOT / "fixtures/v1_1/itemless-parts.mds", out=tmp_path / "boxes.mds")
-    expected["boxes.mds"] = data.fingerprint()
-    code = f"for name in {list(expected)}: print(mds.load(path + '/' + name).fingerprint())"
-    assert release(code, tmp_path).split() == list(expected.values())
-
-
-def test_it_reads_attrs_that_were_set_later(release, tmp_path):
-    mds.MultiDataSet([1, 2]).save(path := tmp_path / "set.mds")
-    with mds.Writer(path, "a") as writer:
-        writer.set_attrs({"rate": 8})
-    assert release("mds.verify(path); print(mds.load(path).attrs)", path) == "{'rate': 8}"

@@ -16,6 +16,7 @@ import pytest
 
 import mds
 from mds.storage.io import syscalls
+from tests.storage import slow
 from tests.support import python_command, run_python, speech
 from tests.support.faults import Disk, Failure, intercepted, lay_out
 
@@ -63,6 +64,10 @@ JOBS = {
     "append": (writing("a"), "set.mds", [OLD, BOTH, mds.merge([BOTH, NEW])]),
     "write": (writing("w"), "set.mds", [OLD, NEW, mds.merge([NEW, NEW])]),
 }
+MAIN_JOBS = ["save", "zarr", "append"]
+each_job = pytest.mark.parametrize(
+    "job", [*MAIN_JOBS, *slow(*(job for job in JOBS if job not in MAIN_JOBS))]
+)
 
 
 def prepare(folder, name, old):
@@ -82,8 +87,8 @@ def found_at(path):
         return str(error)
 
 
-@pytest.mark.parametrize("how", ["once", "from then on", "interrupt"])
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("how", ["once", *slow("from then on", "interrupt")])
+@each_job
 def test_each_call_fails_in_turn(tmp_path, job, how):
     work, name, states = JOBS[job]
     for at in itertools.count():
@@ -134,7 +139,7 @@ def power_cuts(tmp_path, job, sync):
         yield found_at(tmp_path / str(number) / name), allowed
 
 
-@pytest.mark.parametrize("job", JOBS)
+@each_job
 def test_a_power_cut_leaves_a_whole_set_and_loses_no_finished_step(tmp_path, job):
     outcomes = list(power_cuts(tmp_path, job, sync=True))
     for found, allowed in outcomes:
@@ -142,7 +147,7 @@ def test_a_power_cut_leaves_a_whole_set_and_loses_no_finished_step(tmp_path, job
     assert all(state in [found for found, _ in outcomes] for state in JOBS[job][2])
 
 
-@pytest.mark.parametrize("job", ["save", "zarr", "append"])
+@pytest.mark.parametrize("job", MAIN_JOBS)
 def test_without_sync_a_power_cut_can_lose_data_but_never_falsifies_it(tmp_path, job):
     outcomes = list(power_cuts(tmp_path, job, sync=False))
     assert any(found not in allowed for found, allowed in outcomes)
@@ -159,6 +164,7 @@ def kill_after(code, path, lines):
         return int([*reported, *process.stdout][-1])
 
 
+@pytest.mark.sweep
 def test_a_killed_save_leaves_a_whole_set_and_no_false_shard(path):
     code = """
         for number in range(10**6):
@@ -173,6 +179,7 @@ def test_a_killed_save_leaves_a_whole_set_and_no_false_shard(path):
             assert set(np.unique(values)) in ({last}, {last + 1})
 
 
+@pytest.mark.sweep
 def test_a_killed_appender_loses_no_commit(tmp_path):
     code = """
         with mds.Writer(sys.argv[1], "a", sync=False) as writer:
@@ -190,7 +197,7 @@ def test_a_killed_appender_loses_no_commit(tmp_path):
         assert np.array_equal(values, np.arange(len(values)))
 
 
-@pytest.mark.parametrize("job", ["save", "zarr", "append"])
+@pytest.mark.parametrize("job", MAIN_JOBS)
 def test_a_full_disk(tmp_path, job):
     work, name, states = JOBS[job]
     path = prepare(tmp_path / "work", name, OLD)
@@ -207,6 +214,7 @@ def test_a_full_disk(tmp_path, job):
     assert os.listdir(path.parent) == [name]
 
 
+@pytest.mark.sweep
 def test_the_kernel_refuses_to_grow_a_file(path):
     OLD.save(path)
     code = """

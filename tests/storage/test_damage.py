@@ -3,32 +3,38 @@
 import json
 import os
 import shutil
+import warnings
 
 import numpy as np
 import pytest
+import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
 import mds
-from tests.support import flip, speech
+from tests.storage import quick_and_full, slow
+from tests.support import flip, pages, speech
 from tests.support.flips import check_every_flip_and_cut, every_flip, outcomes
 from tests.support.forge import saved
+from tests.support.pages import each_page, recovered
 
 
+@quick_and_full(37)
 @pytest.mark.parametrize("name", ["smallest", "dense"])
-def test_every_flip_and_cut_of_a_file(tmp_path, name):
-    check_every_flip_and_cut(name, tmp_path)
+def test_every_flip_and_cut_of_a_file(tmp_path, name, stride):
+    check_every_flip_and_cut(name, tmp_path, stride)
 
 
-def test_every_flip_and_cut_of_a_store(tmp_path):
+@quick_and_full(97)
+def test_every_flip_and_cut_of_a_store(tmp_path, stride):
     path = tmp_path / "set.zarr"
     good = mds.MultiDataSet(mds.Ragged.from_rows([[1, 2], [3]], np.uint8))
     good.save(path)
     for file in (each for each in path.rglob("*") if each.is_file()):
         is_root, data = file == path / "zarr.json", file.read_bytes()
-        for _ in every_flip(file):
+        for _ in every_flip(file, stride):
             assert not any(list(outcomes(path, good))) or is_root
-        for size in reversed(range(len(data))):
+        for size in reversed(range(0, len(data), stride)):
             os.truncate(file, size)
             assert list(outcomes(path, good)) == [False, False]
         file.write_bytes(data)
@@ -156,9 +162,10 @@ def commits(tmp_path):
     return path, ends
 
 
-def test_recover_from_any_cut_after_the_first_commit(commits, tmp_path):
+@quick_and_full(401, full=37)
+def test_recover_from_any_cut_after_the_first_commit(commits, tmp_path, stride):
     path, ends = commits
-    for size in reversed(range(ends[0], ends[2], 37)):
+    for size in reversed(range(ends[0], ends[2], stride)):
         os.truncate(path, size)
         kept = 8 if size >= ends[1] else 4
         report = mds.recover(path, tmp_path / "out.mds", sync=False)
@@ -209,3 +216,97 @@ def test_recover_never_writes_over_its_input(path):
     if path.is_file():
         with open(path, "rb") as file, pytest.raises(mds.SchemaError, match="never changes"):
             mds.recover(file, path)
+
+
+# No single damaged page loses a set. tests/integration/test_all_damage.py tries every page.
+
+LARGE = pages.rows(0, 1050)
+
+
+@pytest.mark.parametrize("write", [pages.saved, *slow(pages.merged, pages.appended)])
+def test_each_page_that_holds_a_manifest(tmp_path, write):
+    ends = write(tmp_path / "set.mds")
+    pages.check_pages_of_file(tmp_path / "set.mds", ends, pages.near_a_manifest)
+
+
+def test_the_first_schema_is_not_the_only_one(tmp_path):
+    with mds.Writer(path := tmp_path / "set.mds", sync=False) as writer:
+        for first in range(0, 1200, 20):
+            writer.append(pages.rows(first, 20))
+            writer.commit()
+    good, data = mds.load(path), path.read_bytes()
+    assert data.count(b'{"requires"') == 2
+    for offset in (data.index(b'{"requires"'), data.rindex(b'{"requires"')):
+        flip(path, offset + 3)
+        assert recovered(path, good) == set()
+        flip(path, offset + 3)
+
+
+def test_a_flipped_version_is_damage(tmp_path):
+    LARGE.save(path := tmp_path / "set.mds")
+    flip(path, 8, bit=1)
+    assert recovered(path, LARGE) == set()
+
+
+def test_a_spare_is_small_and_never_passes_for_the_end(tmp_path, monkeypatch):
+    data = mds.MultiDataSet(np.zeros((5000, 1000), np.uint8))
+    with_spare = saved(data)
+    monkeypatch.setattr("mds.storage.binary.encoder.SPARE_FROM_BYTES", 10**9)
+    assert 1 < len(with_spare) / len(saved(data)) < 1.005
+    (tmp_path / "cut.mds").write_bytes(with_spare[: with_spare.index(b"MDSSPARE") + 8])
+    with pytest.raises(mds.CorruptFileError, match="cut short"):
+        mds.open(tmp_path / "cut.mds")
+    assert str(mds.recover(tmp_path / "cut.mds", tmp_path / "out.mds")).endswith("lost none")
+
+
+@pytest.mark.parametrize("name", ["set.mds", "set.zarr", "shards"])
+def test_verify_reports_a_damaged_spare(tmp_path, name):
+    path = tmp_path / name
+    mds.reshard(LARGE, path, shards=2) if name == "shards" else LARGE.save(path)
+    spare = {"set.zarr": path / "audio/c.00", "shards": path / ".mds-shards.json.spare.tmp"}
+    flip(spare.get(name, path), path.read_bytes().index(b"MDSSPARE") if path.is_file() else 200)
+    assert mds.load(path) == LARGE
+    with pytest.raises(mds.CorruptFileError, match="though the data is whole"):
+        mds.verify(path)
+
+
+@pytest.mark.parametrize("name", ["set.zarr/zarr.json", "shards/mds-shards.json"])
+def test_a_root_or_a_manifest_that_is_damaged_or_gone(tmp_path, name):
+    file, good = tmp_path / name, LARGE.replace(attrs={"long": "x" * 5000})
+    for data in (speech(), good):
+        mds.reshard(data, file.parent, shards=3) if "shards" in name else data.save(file.parent)
+    for _ in each_page(file):
+        with pytest.raises(mds.CorruptFileError, match="mds recover"):
+            mds.open(file.parent)
+        assert recovered(file.parent, good) == set()
+    for word in (b'"mds', b"1"):  # It then looks foreign, or newer.
+        flip(file, offset := file.read_bytes().index(word) + len(word) - 1, bit=1)
+        assert recovered(file.parent, good) == set()
+        flip(file, offset, bit=1)
+    file.unlink()
+    with pytest.raises(mds.CorruptFileError, match=r"is missing.*mds recover"):
+        mds.open(file.parent)
+    assert recovered(file.parent, good) == set()
+
+
+def test_other_zarr_readers_do_not_see_the_spare(tmp_path):
+    mds.MultiDataSet({"x": np.zeros(200_000)}).save(tmp_path / "set.zarr")
+    assert (tmp_path / "set.zarr/x/c.00").exists()
+    with warnings.catch_warnings(action="error"):
+        group = zarr.open_group(tmp_path / "set.zarr", mode="r")
+        assert (list(group), group["x"][:].shape) == (["x"], (200_000,))
+
+
+def test_a_spare_goes_with_its_set(tmp_path):
+    mds.reshard(LARGE, tmp_path, shards=2)
+    mds.reshard(speech(), tmp_path, shards=2)
+    assert len(os.listdir(tmp_path)) == 2
+
+
+def test_recover_from_a_shard_set_leaves_out_what_is_missing_swapped_or_damaged(tmp_path):
+    mds.reshard(good := pages.rows(0, 50), tmp_path, shards=5)
+    shards = sorted(tmp_path.glob("*/*.mds"))
+    shards[0].unlink()
+    shutil.copy(shards[3], shards[2])
+    flip(shards[4], 100)
+    assert recovered(tmp_path, good) == {*range(10), *range(20, 30), *range(40, 50)}

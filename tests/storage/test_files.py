@@ -13,6 +13,7 @@ import pytest
 import mds
 from mds import Field, MultiDataSet, Ragged
 from mds.storage.read import blocks
+from tests.storage import slow
 from tests.support import WINDOWS, peak_bytes, posix_only, python_command, run_python, speech
 from tests.support.forge import Draft, saved
 
@@ -31,7 +32,7 @@ def test_nothing_of_an_earlier_save_remains(path):
     assert os.listdir(path.parent) == [path.name]
 
 
-@pytest.mark.parametrize("compression", [None, "zstd", "lz4"])
+@pytest.mark.parametrize("compression", ["zstd", *slow(None, "lz4")])
 def test_a_set_of_many_megabytes(path, compression):
     random = np.random.RandomState(0)
     lengths = random.randint(0, 3000, 4000)
@@ -120,7 +121,9 @@ def test_a_file_object_is_read_from_where_it_stands():
     "ends",
     [
         ("sys.stdin.buffer", "sys.stdout.buffer"),
-        pytest.param(("'/dev/stdin'", "'/dev/stdout'"), marks=posix_only("/dev")),
+        pytest.param(
+            ("'/dev/stdin'", "'/dev/stdout'"), marks=[posix_only("/dev"), pytest.mark.sweep]
+        ),
     ],
 )
 def test_pipes(ends):
@@ -228,7 +231,7 @@ def ids(lazy, rows):
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
 @pytest.mark.parametrize(
-    "workers", ["threads", pytest.param("fork", marks=posix_only("fork")), "spawn"]
+    "workers", ["threads", pytest.param("fork", marks=posix_only("fork")), *slow("spawn")]
 )
 def test_workers(path, workers, tiny_blocks):
     speech(60).save(path, compression="zstd", sync=False)
@@ -245,20 +248,24 @@ def test_workers(path, workers, tiny_blocks):
 
 
 @posix_only("rlimits")
-def test_2000_shards_under_a_limit_of_1024_open_files(tmp_path):
-    for number in range(2000):
+@pytest.mark.parametrize(
+    ("count", "limit"), [(100, 64), pytest.param(2000, 1024, marks=pytest.mark.sweep)]
+)
+def test_more_shards_than_the_limit_on_open_files(tmp_path, count, limit):
+    for number in range(count):
         (tmp_path / f"{number}.mds").write_bytes(saved(MultiDataSet([number])))
-    code = """
+    code = f"""
         import resource
-        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        resource.setrlimit(resource.RLIMIT_NOFILE, ({limit}, {limit}))
         lazy = mds.open(sys.argv[1])
-        backwards = lazy[np.arange(2000)[::-1]].features[0]
+        backwards = lazy[np.arange({count})[::-1]].features[0]
         merged = mds.merge(sys.argv[1], out=sys.argv[1] + "/out/all.mds", sync=False)
-        print(backwards.tolist() == list(range(2000))[::-1], merged == lazy)
+        print(backwards.tolist() == list(range({count}))[::-1], merged == lazy)
     """
     assert run_python(code, tmp_path) == "True True"
 
 
+@pytest.mark.sweep
 def test_converting_and_merging_never_hold_the_set(path, tmp_path):
     row = np.arange(2**14, dtype=np.float64)
     huge = MultiDataSet(np.broadcast_to(row, (1536, len(row))))  # 200 MB, and strided.

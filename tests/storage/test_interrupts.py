@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import mds
+from tests.storage import quick_and_full
 from tests.support.interrupts import Breaker, in_own_thread, moments, open_descriptors
 
 pytestmark = [
@@ -62,8 +63,9 @@ JOBS = {
 
 
 @pytest.mark.parametrize("name", JOBS)
+@quick_and_full(47)
 @in_own_thread
-def test_a_save_leaves_the_old_set_or_the_new(tmp_path, name):
+def test_a_save_leaves_the_old_set_or_the_new(tmp_path, name, stride):
     path = tmp_path / name
 
     def trial(breaker):
@@ -75,7 +77,7 @@ def test_a_save_leaves_the_old_set_or_the_new(tmp_path, name):
             JOBS[name](path)
 
     descriptors, found = open_descriptors(), set()
-    for at in moments(trial):
+    for at in moments(trial)[::stride]:
         trial(breaker := Breaker(at))
         assert_nothing_is_left(path, descriptors, breaker)
         found.add(tuple(rows_at(path)))
@@ -112,8 +114,9 @@ class Script:
 
 
 @pytest.mark.parametrize("mode", "wa")
+@quick_and_full(47)
 @in_own_thread
-def test_a_writer_keeps_its_commits_and_lets_go(tmp_path, mode):
+def test_a_writer_keeps_its_commits_and_lets_go(tmp_path, mode, stride):
     def trial(breaker):
         script = Script(tmp_path / "set.mds", mode)
         with suppress(KeyboardInterrupt), breaker:
@@ -122,7 +125,7 @@ def test_a_writer_keeps_its_commits_and_lets_go(tmp_path, mode):
         return script
 
     descriptors = open_descriptors()
-    for at in moments(trial):
+    for at in moments(trial)[::stride]:
         script = trial(breaker := Breaker(at))
         assert_nothing_is_left(script.path, descriptors, breaker)
         assert script.end() >= script.committed
@@ -130,8 +133,9 @@ def test_a_writer_keeps_its_commits_and_lets_go(tmp_path, mode):
 
 
 @pytest.mark.parametrize("mode", "wa")
+@quick_and_full(47)
 @in_own_thread
-def test_a_writer_goes_on_after_an_interrupt(tmp_path, mode):
+def test_a_writer_goes_on_after_an_interrupt(tmp_path, mode, stride):
     path = tmp_path / "set.mds"
 
     def trial(breaker):
@@ -144,7 +148,7 @@ def test_a_writer_goes_on_after_an_interrupt(tmp_path, mode):
             with ThreadPoolExecutor(1) as other:  # It would hang on a lock that was left held.
                 other.submit(writer.append, numbered(1000, 1300)).result(60)
 
-    for at in moments(trial):
+    for at in moments(trial)[::stride]:
         trial(Breaker(at))
         mds.verify(path)
         assert rows_at(path) in ([*range(end), *range(1000, 1300)] for end in (3, 300))
@@ -153,8 +157,9 @@ def test_a_writer_goes_on_after_an_interrupt(tmp_path, mode):
 
 @pytest.mark.parametrize("then", ["exit", "return"])
 @pytest.mark.parametrize("mode", "wa")
+@quick_and_full(47)
 @in_own_thread
-def test_a_handler_that_closes_a_writer_saves_every_appended_row(tmp_path, mode, then):
+def test_a_handler_that_closes_a_writer_saves_every_appended_row(tmp_path, mode, then, stride):
     def trial(breaker):
         nonlocal script
         script = Script(tmp_path / "set.mds", mode)
@@ -173,7 +178,7 @@ def test_a_handler_that_closes_a_writer_saves_every_appended_row(tmp_path, mode,
                 sys.exit()
 
     script = None
-    for at in moments(trial):
+    for at in moments(trial)[::stride]:
         (tmp_path / "at once.mds").unlink(missing_ok=True)
         said = trial(breaker := Breaker(at, handler))
         assert "is closed" in said or ("no batch" in said and script.end() == 2), breaker.lines[-3:]
@@ -184,8 +189,9 @@ def test_a_handler_that_closes_a_writer_saves_every_appended_row(tmp_path, mode,
 
 
 @pytest.mark.parametrize("where", ["memory", "file", "zstd"])
+@quick_and_full(47)
 @in_own_thread
-def test_batches_neither_skip_nor_repeat(tmp_path, monkeypatch, where):
+def test_batches_neither_skip_nor_repeat(tmp_path, monkeypatch, where, stride):
     monkeypatch.setattr("mds.loader.prefetch._MEASURED_ROWS", 2)
     data = mds.MultiDataSet({"n": np.arange(8), "zeros": np.zeros((8, 50))})
     data.save(tmp_path / "set.mds", compression="zstd" if where == "zstd" else None)
@@ -200,13 +206,14 @@ def test_batches_neither_skip_nor_repeat(tmp_path, monkeypatch, where):
             seen.append(batch)
         return seen
 
-    for at in moments(trial):
+    for at in moments(trial)[::stride]:
         assert [batch.features["n"][0] for batch in trial(Breaker(at))] == [0, 2, 4, 6]
 
 
 @pytest.mark.parametrize("as_file_object", [False, True])
+@quick_and_full(47)
 @in_own_thread
-def test_a_read_leaves_no_lock_and_no_descriptor(tmp_path, as_file_object):
+def test_a_read_leaves_no_lock_and_no_descriptor(tmp_path, as_file_object, stride):
     data = mds.MultiDataSet({"n": np.zeros((8, 50))})
     data.save(path := tmp_path / "set.mds", compression="zstd")
 
@@ -221,6 +228,6 @@ def test_a_read_leaves_no_lock_and_no_descriptor(tmp_path, as_file_object):
                 assert other.submit(lambda: (lazy or mds.open(path))[[5]]).result(60) == data[5]
 
     descriptors = open_descriptors()
-    for at in moments(trial):
+    for at in moments(trial)[::stride]:
         trial(breaker := Breaker(at))
         assert_nothing_is_left(path, descriptors, breaker)

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 import mds
+from tests.storage import slow
 from tests.support import drivers, speech, web
 from tests.support.places import WIDE, Behaviour, Place, zipped
 
 KINDS = [
-    *("path", "file", "local", "memory", "plain", "ahead", "zip"),
-    *("http", "simplecache::http", "filecache::memory"),
+    *("path", "memory"),
+    *slow("file", "local", "plain", "ahead", "zip"),
+    *slow("http", "simplecache::http", "filecache::memory"),
 ]
 
 

@@ -9,6 +9,7 @@ import pytest
 from xxhash import xxh3_64_hexdigest
 
 import mds
+from tests.storage import quick_and_full
 from tests.support import ROOT, WINDOWS, flip, python_command, speech
 from tests.support.rivals import check_every_race
 from tests.support.shards import Inline, files, numbers, reshard, shard_paths, shuffled
@@ -76,10 +77,11 @@ def test_a_reader_never_mixes_two_sets(shard_set):
             reader[4:]
 
 
-def test_no_damage_to_the_manifest_changes_the_data(shard_set):
+@quick_and_full(17)
+def test_no_damage_to_the_manifest_changes_the_data(shard_set, stride):
     whole = (shard_set / MANIFEST).read_bytes()
     minor_version = whole.index(b"[1,0]") + 3
-    for offset in set(range(len(whole) - 1)) - {minor_version}:
+    for offset in set(range(0, len(whole) - 1, stride)) - {minor_version}:
         flipped = whole[:offset] + bytes([whole[offset] ^ 1]) + whole[offset + 1 :]
         for damaged in (flipped, whole[:offset]):
             (shard_set / MANIFEST).write_bytes(damaged)
@@ -119,6 +121,7 @@ def test_optional_parts_are_skipped_and_limits_hold(shard_set):
         mds.open(shard_set, limits=mds.Limits(manifest_bytes=100))
 
 
+@pytest.mark.sweep
 def test_a_large_set_opens_from_its_manifest_alone(shard_set):
     rewrite(shard_set, shards=[[n, 10**6, "0" * 16, 0] for n in range(100_000)])
     assert len(mds.open(shard_set)) == 10**11
@@ -272,5 +275,6 @@ def test_a_job_that_another_has_overtaken_does_not_commit(tmp_path):
     assert mds.open(url) == numbers(5)
 
 
-def test_no_race_of_two_jobs_loses_the_set_where_there_are_no_locks(tmp_path):
-    check_every_race(f"memory://{tmp_path.name}/set", {}, stride=5)
+@quick_and_full(103, full=5)
+def test_no_race_of_two_jobs_loses_the_set_where_there_are_no_locks(tmp_path, stride):
+    check_every_race(f"memory://{tmp_path.name}/set", {}, stride)

@@ -14,6 +14,7 @@ import mds
 from mds.cli import main
 from mds.storage.io.remote import secrets
 from mds.storage.io.remote.urls import shown
+from tests.storage import slow
 from tests.support import posix_only, run_python, speech, web
 from tests.support.places import FORMS, WIDE, Place
 
@@ -41,11 +42,9 @@ def server(site, monkeypatch):
     "settings",
     [
         {"for_folder": "index", "takes_ranges": False},  # python -m http.server
-        {"for_folder": "index"},
-        {"for_folder": 403},
-        {"for_folder": 500},
+        *slow({"for_folder": "index"}, {"for_folder": 403}, {"for_folder": 500}),
         {"for_folder": 403, "for_missing": 403},  # A bucket that may not be listed
-        {"for_folder": "home", "for_missing": "home"},
+        *slow({"for_folder": "home", "for_missing": "home"}),
     ],
     ids=str,
 )
@@ -113,12 +112,22 @@ class PicklingExecutor(ThreadPoolExecutor):
         return super().submit(pickle.loads(pickled))
 
 
-def test_workers_get_the_secrets(server, tmp_path):
+def spawned(workers):
+    return ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
+
+
+@pytest.mark.sweep
+def test_worker_processes_get_the_secrets(server):
     server.signature = SIGNATURE
     lazy = mds.open(f"{server.url}/shards?{SIGNATURE}")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with spawned(1) as pool:
         assert pool.submit(mds.load, lazy).result() == WIDE
     assert lazy.map(mds.merge, workers=1) == WIDE
+
+
+def test_the_workers_of_any_executor_get_the_secrets(server, tmp_path):
+    server.signature = SIGNATURE
+    lazy = mds.open(f"{server.url}/shards?{SIGNATURE}")
     with PicklingExecutor() as pool:
         assert lazy.map(mds.merge, executor=pool) == WIDE
         assert mds.reshard(lazy, tmp_path, shards=2, executor=pool) == WIDE
@@ -204,10 +213,11 @@ def epoch(lazy):
 @pytest.mark.parametrize(
     ("form", "link"), [*zip(FORMS, ["filecache", "simplecache", "simplecache"], strict=True)]
 )
-def test_a_cache_fetches_each_file_once_for_all_workers(server, site, tmp_path, form, link):
+@pytest.mark.parametrize("pool", [ThreadPoolExecutor, *slow(spawned)])
+def test_a_cache_fetches_each_file_once_for_all_workers(server, tmp_path, form, link, pool):
     options = {link: {"cache_storage": str(tmp_path)}}
     lazy = mds.open(f"{link}::{server.url}/{form}", storage_options=options)
-    with ProcessPoolExecutor(3, multiprocessing.get_context("spawn")) as workers:
+    with pool(3) as workers:
         assert all(workers.map(epoch, [lazy] * 3))
         assert WIDE.nbytes < server.sent < 1.7 * WIDE.nbytes  # Zarr pads its last chunk.
         server.sent = 0
@@ -228,6 +238,7 @@ def test_a_broken_download_leaves_nothing_in_the_cache(server, tmp_path):
 
 
 @posix_only("fork")
+@pytest.mark.sweep
 def test_a_forked_child_reads_from_the_server_that_its_parent_used(server):
     code = """
         import os, signal

@@ -14,6 +14,7 @@ import zarr
 import mds
 from fixtures import make_v1
 from mds.core.ragged import unnest
+from tests.storage import quick_and_full
 from tests.support import rivals, speech
 
 PORTABLE = {"M": np.int64, "m": np.int64, "V": np.uint16}
@@ -146,8 +147,9 @@ def test_a_store_left_aside_by_a_killed_save_is_still_found(tmp_path):
     assert os.listdir(tmp_path) == ["set.zarr"]
 
 
-def test_of_two_saves_to_one_prefix_one_is_there_whole(tmp_path):
-    rivals.check_every_zarr_race(f"memory://{tmp_path.name}", {}, stride=3)
+@quick_and_full(101, full=3)
+def test_of_two_saves_to_one_prefix_one_is_there_whole(tmp_path, stride):
+    rivals.check_every_zarr_race(f"memory://{tmp_path.name}", {}, stride)
 
 
 def test_the_lease_of_another_machine_holds_until_it_is_old(tmp_path):

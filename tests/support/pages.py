@@ -8,6 +8,7 @@ import numpy as np
 
 import mds
 from mds.dataset.sets import source_of
+from mds.storage.read import damage
 
 PAGE = 4096
 
@@ -78,8 +79,6 @@ def check_pages_of_file(path, commit_ends=(), only=None):
 
 def _rows_of_blocks(path):
     """For each block, its bytes and the rows that a reader can no longer read without it."""
-    from mds.storage.read import damage
-
     file = source_of(mds.open(path))
     offsets, sizes = file.block_reader.file_index.block_offsets, file.index.blocks.stored
     return [

@@ -1,9 +1,15 @@
-"""Every page of a large set, zeroed and garbled in turn."""
+"""Every bit of the larger fixtures flipped, and every page of a large set destroyed, in turn."""
 
 import pytest
 
 import mds
 from tests.support import pages
+from tests.support.flips import check_every_flip_and_cut
+
+
+@pytest.mark.parametrize("name", ["zstd", "lz4", "ragged", "metadata", "parts", "appended"])
+def test_every_flip_and_cut_of_a_file(tmp_path, name):
+    check_every_flip_and_cut(name, tmp_path)
 
 
 @pytest.mark.parametrize("write", pages.FILES)

@@ -52,9 +52,8 @@ class LastUse:
     def ending_at_drop(self) -> Ending:
         """How the code ended, as seen from the writer's finalizer.
 
-        Code that succeeds drops the writer in the frame that used it, or on returning from that
-        frame. An error's traceback keeps the frame alive, so the writer is then dropped somewhere
-        else.
+        Code that succeeds drops the writer in the frame that used it, or on returning from there.
+        An error's traceback keeps that frame alive, so the writer is then dropped elsewhere.
         """
         if self._has_failed():
             return Ending.FAILED
@@ -66,6 +65,7 @@ class LastUse:
         # POP_TOP drops a writer that was returned, but not used.
         if _frame_key(frame) == caller or has_returned or instruction == "POP_TOP":
             return Ending.CLEAN
+        # These modules run a thread or a child, and catch its uncaught error.
         is_top = frame.f_globals.get("__name__") in ("threading", "multiprocessing.process")
         return Ending.FAILED if is_top and instruction == "POP_EXCEPT" else Ending.UNCLEAR
 

@@ -104,22 +104,21 @@ class GrowingFile:
     def open(self) -> None:
         schema, trailer = self._appender.open(), self._appender.published
         rows = trailer.rows if trailer else 0
-        # In a file with no rows and no fields, attrs came from `set_attrs`. Keep them for the first
-        # batch.
+        # A file with no rows and no fields got its attrs from `set_attrs`, so keep those too.
         stored = {schema.encoded_attrs: self._path} if rows or not schema.fields else {}
         attrs = UnitedAttrs(self._drop_attrs).united_with(stored)
         encoder = self._appender.encoder_after(trailer, self._encoding)
-        state = _FileState(
+        self._state = _FileState(
             schema,
             rows,
             attrs,
-            trailer,
-            encoder,
-            encoder.savepoint(),
-            _Pending([]),
-            trailer is None,
+            finished=trailer,
+            encoder=encoder,
+            written=encoder.savepoint(),
+            pending=_Pending([]),
+            has_changes=trailer is None,
+            has_itemless_parts=self._appender.has_itemless_parts(),
         )
-        self._state = state._replace(has_itemless_parts=self._appender.has_itemless_parts())
 
     def close(self) -> None:
         self._appender.close()
@@ -168,8 +167,7 @@ class GrowingFile:
             if source.table is None:
                 check_unaltered(batch)
             state = state._replace(pending=state.pending.followed_by(batch, size))
-        # If this batch fits only because a field has no items, the next one with its schema may not
-        # fit.
+        # If a batch fits only because a field has no items, the next of its schema may not.
         has_final_types = all(
             field.column == schema[field.name].column for field in batch_schema.ragged_fields
         )

@@ -1,6 +1,5 @@
 """From rows to Arrow's record batches. Importing this module imports pyarrow."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from mds.arrow import mapping
 from mds.base.errors import SchemaError, concerning, import_extra
 from mds.base.progress import Meter
 from mds.core import ragged
+from mds.core.convert.arrow import among_nulls, in_fixed_lists
 from mds.core.dtypes import TEXT, Array, Ints, cast_exactly, is_string, of_any_width
 from mds.core.schema import Column, FieldSchema, Key
 from mds.sources.base import Source, Table
@@ -25,6 +25,8 @@ _NULLABLE = {"bool": "boolean", "float": "Float32", "double": "Float64", "large_
 
 
 class Export:
+    """A source as Arrow data: a stream, a table or a pandas frame."""
+
     def __init__(self, source: Source) -> None:
         check_unaltered(source)
         self._source, schema = source, source.schema
@@ -84,7 +86,9 @@ class Export:
         if valid is not None and not valid.all():
             values = ragged.take(values, np.flatnonzero(valid))
         array = (
-            to_arrow(values, field.column) if field.classes is None else self._named(values, field)
+            to_arrow(values, field.column)
+            if field.classes is None
+            else self._dictionary_array(values, field)
         )
         if valid is None:
             return array
@@ -95,7 +99,7 @@ class Export:
             )
         return among_nulls(valid, array)
 
-    def _named(self, values: Any, field: FieldSchema) -> Any:
+    def _dictionary_array(self, values: Any, field: FieldSchema) -> Any:
         if (names := self._dictionaries.get(field.name)) is None:
             kind = pa.int64() if mapping.has_integer_names(field) else pa.string()
             names = self._dictionaries[field.name] = pa.array(mapping.class_names(field), kind)
@@ -121,7 +125,7 @@ def to_arrow(stored: Any, column: Column) -> Any:
 def elements(stored: Any, column: Column) -> tuple[list[Ints], tuple[int, ...], Any]:
     """A column's ragged levels, the shape of its items, and their elements as one flat array."""
     levels, items = ragged.unnest(stored)
-    if items.dtype.kind in "US":  # From an array, Arrow would end a text at its first NUL.
+    if items.dtype.kind in "US":  # Arrow would cut fixed-width text at its first NUL.
         dtype = of_any_width(items.dtype)
         strings = ragged.nest(levels, cast_exactly(items, dtype))
         return elements(ragged.to_stored(strings), column._replace(dtype=dtype))
@@ -147,19 +151,7 @@ def _times(times: Array) -> Any:
     return pa.array(times, mask=missing)
 
 
-def in_fixed_lists(array: Any, shape: tuple[int, ...]) -> Any:
-    for axis in reversed(range(1, len(shape))):
-        arrow_type, count = pa.list_(array.type, shape[axis]), math.prod(shape[:axis])
-        array = pa.Array.from_buffers(arrow_type, count, [None], children=[array])
-    return array
-
-
 def in_lists(array: Any, levels: Sequence[Ints]) -> Any:
     for offsets in reversed(levels):
         array = pa.LargeListArray.from_arrays(offsets, array)
     return array
-
-
-def among_nulls(present: Array, array: Any) -> Any:
-    """The rows of `array` where `present` is true, and nulls between them."""
-    return array if present.all() else array.take(pa.array(present.cumsum() - 1, mask=~present))

@@ -1,4 +1,4 @@
-"""How a set's columns travel in a table, to Ray as to anyone else. It needs no pyarrow."""
+"""The names and types that a set's columns have in a table. This module needs no pyarrow."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +12,7 @@ from mds.core.schema import METADATA, Column, FieldSchema, Key, Schema
 
 METADATA_COLUMN, MASK_SUFFIX = "mds.metadata", ".mask"
 SCHEMA_KEY = b"mds"
-"""Of our schema, in the metadata of Arrow's."""
+"""The key of our schema in the metadata of Arrow's."""
 
 _TIME_UNITS = {"M": ("D", "s", "ms", "us", "ns"), "m": ("s", "ms", "us", "ns")}
 
@@ -47,7 +47,7 @@ def decode_metadata(item: Any) -> Any:
 
 
 def masks_by_nulls(field: FieldSchema) -> bool:
-    """Whether the mask is one bool for each example."""
+    """Whether the mask is one bool for each example, which a table shows as nulls."""
     mask = field.mask
     return mask is not None and mask.dtype == bool and not mask.depth and mask.shape in ((), (1,))
 
@@ -59,7 +59,7 @@ def code_of_no_class(field: FieldSchema) -> int:
 
 
 def has_integer_names(field: FieldSchema) -> bool:
-    """A column has one type, so integers become text beside text, or past int64."""
+    """Whether all class names fit int64. If not, all become text, as a column has one type."""
     classes = field.classes or ()
     return bool(classes) and all(isinstance(name, int) and name < 2**63 for name in classes)
 
@@ -69,18 +69,19 @@ def class_names(field: FieldSchema) -> list[str] | list[int]:
     if has_integer_names(field):
         return list(map(int, classes))
     if len(set(names := list(map(str, classes)))) < len(names):
-        raise SchemaError("two of its classes are alike as text", "rename one")
+        raise SchemaError("two of its classes have the same name as text", "rename one")
     return names
 
 
 def carrier(dtype: DType) -> DType:
-    """The dtype in which numbers travel: their own, unless Arrow lacks it."""
+    """The dtype that numbers have in a table: their own, unless Arrow lacks it."""
     if dtype.kind == "c":
         return np.dtype((np.finfo(dtype).dtype, 2))
     return np.dtype(np.float32) if dtype.kind == "V" else dtype
 
 
 def carried(numbers: Array) -> Array:
+    """The numbers in the dtype that `carrier` gives."""
     numbers, dtype = np.ascontiguousarray(numbers), carrier(numbers.dtype)
     return numbers.astype(dtype) if numbers.dtype.kind == "V" else numbers.view(dtype)
 

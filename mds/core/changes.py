@@ -7,18 +7,20 @@ import numpy as np
 from mds.base.cached import cached
 from mds.base.errors import SchemaError, concerning
 from mds.base.pickling import picklable
-from mds.core.dtypes import Array, DType, Ints, cast_exactly, is_string, kind, of_any_width
-from mds.core.masks import blanks, names_a_class
+from mds.core.dtypes import Array, DType, Ints, blanks, cast_exactly, is_string, kind, of_any_width
+from mds.core.masks import names_a_class
 from mds.core.rows import as_index, in_steps
 from mds.core.schema import Classes, FieldSchema
 
-# All at once, the float64 values would take several times the memory of the result.
+# Scaling goes in pieces, as float64 values take several times the memory of the result.
 _SCALED_AT_ONCE = 1 << 16
 
 
 @picklable
 @dataclass(frozen=True)
 class Cast:
+    """To `dtype`. A valid item that does not fit is an error, and a masked one becomes blank."""
+
     dtype: DType
 
     def __call__(self, items: Array, valid: Array | None) -> Array:
@@ -27,7 +29,7 @@ class Cast:
         except SchemaError:
             if valid is None:
                 raise
-        # Only masked items that do not fit are lost, so that a row is the same in any batch.
+        # Keep the masked items that do fit, so that a row reads the same in any batch.
         kept = np.flatnonzero(valid | self._fitting(items))
         cast = blanks(items.shape, self.dtype)
         cast.reshape(-1)[kept] = self._exactly(items.take(kept))
@@ -39,7 +41,7 @@ class Cast:
             return np.zeros(items.shape, np.bool_)
         with np.errstate(all="ignore"):
             cast = (items.astype(object) if is_string(items.dtype) else items).astype(self.dtype)
-        if kinds <= set("fc"):  # They may round.
+        if kinds <= set("fc"):  # Floats may round.
             return np.asarray(np.isfinite(cast) == np.isfinite(items))
         if kinds <= set("mM"):
             return np.asarray((cast.astype(items.dtype) == items) | np.isnat(items))
@@ -58,7 +60,7 @@ class Cast:
 @picklable
 @dataclass(frozen=True)
 class Recode:
-    """From codes of `classes` to those of `field`. A negative code stays, if it can."""
+    """From codes of `classes` to those of `field`. A negative code stays if the dtype is signed."""
 
     classes: Classes
     field: FieldSchema

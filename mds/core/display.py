@@ -15,7 +15,7 @@ def printable(text: str) -> str:
 
 
 def natural_order(name: object) -> tuple[list[int | str], str]:
-    """So that 2 comes before 10."""
+    """A sort key by which 2 comes before 10."""
     pieces = re.split(r"([0-9]{1,18})", str(name))
     return [int(piece) if odd % 2 else piece for odd, piece in enumerate(pieces)], str(name)
 

@@ -1,9 +1,8 @@
-"""The element types that a set can hold, and conversions that lose nothing."""
+"""The element types that a set can hold, and casts that lose nothing."""
 
 import re
 import sys
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -11,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mds.base.errors import SchemaError, import_extra
-from mds.core.foreign import is_foreign, unpack
 
 Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -21,6 +19,8 @@ DType: TypeAlias = np.dtype[Any]
 BOOL = np.dtype(np.bool_)
 BYTE = np.dtype(np.uint8)
 INT64 = np.dtype(np.int64)
+UINT64 = np.dtype(np.uint64)
+FLOAT64 = np.dtype(np.float64)
 # Strings: values of any length. NumPy's "U" and "S" are fixed-width, and are not called strings.
 TEXT: DType = np.dtypes.StringDType()
 BYTES: DType = np.dtype(object)
@@ -29,8 +29,7 @@ _NAMES = re.compile(
     r"bool|u?int(8|16|32|64)|float(16|32|64)|bfloat16|complex(64|128)|[US][1-9][0-9]{0,7}"
     r"|(datetime|timedelta)64(\[([1-9][0-9]{0,8})?([YMWDhms]|[munpfa]s)\])?"
 )
-_LARGEST_EXACT_FLOAT = 2**53
-_DEEPEST_LIST = 64  # NumPy allows no more axes, and a list may hold itself.
+_FAMILIES = {"b": "bools", "T": "text", "O": "bytes", "M": "times", "m": "durations"}
 _STRINGS = {"text": TEXT, "bytes": BYTES}
 _STRING_OF_KIND = {"U": TEXT, "T": TEXT, "S": BYTES, "O": BYTES}
 
@@ -80,12 +79,12 @@ def require_storable(dtype: DType) -> None:
 
 
 def to_python(value: Any) -> Any:
-    """One element of an array as a plain value. Strings are such already."""
+    """One element of an array as a plain value. A string is one already."""
     return value.item() if isinstance(value, np.generic) else value
 
 
 def kind(dtype: DType) -> str:
-    """NumPy's letter for the family, with bfloat16 among the floats."""
+    """As `dtype.kind`, but bfloat16 counts as a float."""
     return "f" if dtype.kind == "V" else dtype.kind
 
 
@@ -95,7 +94,7 @@ def without_bfloat16(array: Array) -> Array:
 
 
 def widest(dtypes: Iterable[DType]) -> DType | None:
-    """The dtype that holds all of these, if they are of one family."""
+    """The dtype that holds all of these, if they are of one kind, such as signed integers."""
     distinct = set(dtypes)
     if len(distinct) == 1:
         return distinct.pop()
@@ -109,8 +108,30 @@ def widest(dtypes: Iterable[DType]) -> DType | None:
     return np.dtype(np.float32) if kinds == {"f"} and largest.itemsize == 2 else largest
 
 
+def family(dtype: DType) -> str:
+    """Such as "numbers" or "text". Values of different families never share a column."""
+    return _FAMILIES.get(of_any_width(dtype).kind, "numbers")
+
+
+def common_dtype(dtypes: set[DType]) -> DType:
+    """The best dtype for values of one family. Casting refuses an integer that it cannot hold."""
+    kinds = set(map(kind, dtypes))
+    if dtypes and (same := widest(dtypes)) is not None:
+        return same
+    if kinds and kinds <= set("Mm"):
+        return np.result_type(*dtypes)
+    if kinds == set("iu"):
+        return UINT64 if UINT64 in dtypes else np.result_type(*dtypes)
+    return np.dtype(complex if "c" in kinds else float)
+
+
+def blanks(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Zeros or empty strings, to stand in for missing values."""
+    return np.full(shape, b"", dtype) if dtype == BYTES else np.zeros(shape, dtype)
+
+
 def refuse_integers_beside_floats(dtypes: Iterable[DType]) -> None:
-    """For the NumPy rows of one column. Their scales most often differ, as those of audio do."""
+    """Check the NumPy rows of one column: int16 and float32 audio, say, differ in scale."""
     names = {kind(dtype): dtype_name(dtype) for dtype in set(dtypes)}
     integer, floating = names.get("i") or names.get("u"), names.get("f") or names.get("c")
     if integer and floating:
@@ -121,64 +142,18 @@ def refuse_integers_beside_floats(dtypes: Iterable[DType]) -> None:
 
 
 def to_array(data: Any) -> Array:
-    """`data` as an array of a supported dtype, sharing its memory where possible."""
-    if type(data) is np.ndarray:
-        array = data
-    elif is_foreign(type(data)):
-        array = _without_nulls(data)
-    else:
-        array = by_numpy(data) if (strings := _listed_strings(data)) is None else strings
-    if array.ndim == 0:
-        raise SchemaError(
-            f"expected an array with the examples on axis 0, found a {type(data).__name__} with "
-            "no axes",
-            _way_to_axes(array[()]),
-        )
+    """Moved to `mds.core.convert.arrays`. Delete this once nothing imports it from here."""
+    from mds.core.convert import arrays
+
+    return arrays.to_array(data)
+
+
+def to_storable(array: Array) -> Array:
+    """The array in a supported dtype and native byte order. It is copied only if it must be."""
     if is_string(array.dtype):
         return array if array.dtype == TEXT else _to_strings(array.astype(object, copy=False))
     require_storable(array.dtype)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-def _listed_strings(data: Any) -> Array | None:
-    """Plain lists of `str` or `bytes`, as objects. NumPy's fixed width would cut edits."""
-    first = data
-    for _ in range(_DEEPEST_LIST):
-        if not (isinstance(first, list | tuple) and first):
-            break
-        first = first[0]
-    if first is data or not isinstance(first, str | bytes):
-        return None
-    with suppress(ValueError):  # Rows of unequal shapes, which `by_numpy` explains.
-        objects = np.array(data, object)
-        element = str if isinstance(first, str) else bytes
-        if all(issubclass(each, element) for each in set(map(type, objects.flat))):
-            return objects
-    return None
-
-
-def _way_to_axes(value: object) -> str:
-    if hasattr(value, "toarray"):
-        return "make a sparse matrix dense with .toarray()"
-    if hasattr(value, "collect"):
-        return "pass its .collect()"
-    if isinstance(value, Mapping):
-        return "for a dict of columns, use mds.from_table"
-    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
-        return "pass list() of it"
-    return "give a value for each example, or put one about the whole set in attrs"
-
-
-def _without_nulls(column: Any) -> Array:
-    values, present, _ = unpack(column, keeps_classes=False)
-    if present is not None:
-        raise SchemaError(
-            f"the {type(column).__name__} holds nulls, and no mask can mark them here",
-            "fill them first",
-        )
-    if not isinstance(values, np.ndarray):
-        raise SchemaError(f"the {type(column).__name__} holds lists", "flatten it")
-    return values
 
 
 def _to_strings(objects: Array) -> Array:
@@ -198,86 +173,6 @@ def _to_strings(objects: Array) -> Array:
     except UnicodeEncodeError as error:
         problem = f"{error.object!r:.60} holds a lone surrogate, which is not text"
         raise SchemaError(problem, "remove it, or store bytes") from None
-
-
-def by_numpy(data: Any) -> Array:
-    """What NumPy makes of `data`, unless that can be seen to lose something."""
-    if isinstance(data, list | tuple):
-        data = _with_plain_rows(data)
-    try:
-        if str(getattr(data, "dtype", "")) == "torch.bfloat16":
-            return np.asarray(data.view(sys.modules["torch"].int16)).view(parse_dtype("bfloat16"))
-        array = np.asanyarray(data)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise SchemaError(
-            f"a {type(data).__name__} does not convert to an array ({error})",
-            "for rows of unequal length, use mds.Ragged.from_rows"
-            if isinstance(error, ValueError)
-            else None,
-        ) from None
-    _refuse_masked(type(array))
-    array = np.asarray(array)
-    # If the data had this dtype already, NumPy converted nothing and so lost nothing.
-    if str(array.dtype) in str(getattr(data, "dtype", "")).lower():
-        return array
-    return _without_loss(data, array)
-
-
-def _with_plain_rows(rows: Any) -> Any:
-    """Nested lists, with arrays in place of the foreign columns in them."""
-    level, depth = rows, 0
-    while level and depth < _DEEPEST_LIST:
-        for each in (types := set(map(type, level))):
-            _refuse_masked(each)
-        if np.ndarray in types:
-            refuse_integers_beside_floats(row.dtype for row in level if type(row) is np.ndarray)
-        if any(map(is_foreign, types)):
-            return [to_array(row) if is_foreign(type(row)) or depth else row for row in rows]
-        # Lists of numbers are not searched, as that would double the time that they take.
-        lists = (row for row in level if isinstance(row, list | tuple) and row)
-        level = (
-            [item for row in lists if not np.isscalar(row[0]) for item in row]
-            if types & {list, tuple}
-            else ()
-        )
-        depth += 1
-    return rows
-
-
-def _refuse_masked(kind: type) -> None:
-    if (masked := sys.modules.get("numpy.ma")) and issubclass(kind, masked.MaskedArray):
-        raise SchemaError(
-            "a numpy.ma array would lose its mask",
-            "for a field, pass mds.Field(a.data, mask=~np.ma.getmaskarray(a)) or use "
-            "mds.from_table; for a row or a mask, pass a.filled(0)",
-        )
-
-
-def _without_loss(data: Any, array: Array) -> Array:
-    """Refuse `array` if NumPy, to find one dtype, made text of numbers, rounded or wrapped any."""
-    large = array.dtype.kind in "fc" and (np.abs(array) >= np.float64(_LARGEST_EXACT_FLOAT)).any()
-    if not (large or array.dtype.kind in "USmM") or not array.ndim:
-        return array
-    items = np.asarray(data.astype(object) if hasattr(data, "astype") else data, dtype=object)
-    if large:  # NumPy's own integers pass for equal to the floats that they round to.
-        items = np.frompyfunc(to_python, 1, 1)(items)
-    if large and all(type(item) is int and 0 <= item < 2**64 for item in items.flat):
-        return items.astype(np.uint64)
-    known = array == array
-    if array.dtype.kind in "mM":
-        pairs = zip(items[known], array[known], strict=True)
-        changed = any(isinstance(a, np.generic) and b.astype(a.dtype) != a for a, b in pairs)
-    else:
-        changed = bool((items[known] != array[known].astype(object)).any())
-    element = {"U": str, "S": bytes}.get(array.dtype.kind)
-    if changed and element and all(isinstance(item, element) for item in items.flat):
-        return items  # A fixed width drops the NULs at a value's end.
-    if changed:
-        raise SchemaError(
-            f"mixed items would change on conversion to {dtype_name(array.dtype)}",
-            "convert them to one type yourself, or make them separate fields",
-        )
-    return array
 
 
 def is_unicode(fixed: Array) -> bool:

@@ -13,6 +13,7 @@ import numpy as np
 
 from mds.base.errors import SchemaError, concerning
 from mds.base.pickling import picklable
+from mds.core.convert.libraries import is_foreign
 from mds.core.dtypes import (
     TEXT,
     Array,
@@ -22,14 +23,13 @@ from mds.core.dtypes import (
     dtype_name,
     is_string,
     kind,
-    to_array,
+    to_storable,
 )
-from mds.core.foreign import is_foreign, unpack
 from mds.core.generics import V
 from mds.core.masks import restricted
 from mds.core.messagepack import to_plain
-from mds.core.ragged import Ragged, Values, to_values, unnest
-from mds.core.schema import OPTIONS, Classes, Column, FieldSchema, Role, Schema, options_of
+from mds.core.ragged import Ragged, Values, of_foreign, to_values, unnest
+from mds.core.schema import ADDED_OPTIONS, Classes, Column, FieldSchema, Role, Schema, options_of
 
 TimeAxis: TypeAlias = int | Mapping[str, int | None] | None
 
@@ -64,7 +64,7 @@ class Field(Generic[V]):
     ) -> None:
         present = None
         if is_foreign(type(values)):
-            values, present, own_classes = unpack(values, keeps_classes=classes is None)
+            values, present, own_classes = of_foreign(values, keeps_classes=classes is None)
             classes = own_classes if classes is None else classes
         values = to_values(values)
         if mask is not None:
@@ -95,8 +95,13 @@ class Field(Generic[V]):
         return options_of(self)
 
 
+# A field that was made or pickled without a newer option has its default.
+for _name, _default in ADDED_OPTIONS.items():
+    setattr(Field, _name, _default)
+
+
 def mark_nulls(field: Field[Any], present: Values) -> None:
-    """Mask and pad the nulls of a new field. In place, as values with nulls are always a copy."""
+    """Mask and pad the nulls of a new field. Values with nulls are a copy, so it is in place."""
     _pad_nulls(field, present)
     vars(field)["mask"] = mask_with_nulls(field, present)
 
@@ -127,7 +132,7 @@ def assemble(spec: FieldSchema, values: Any, mask: Any) -> Field[Any]:
 
 def _unchecked(values: Any, mask: Any, options: dict[str, Any]) -> Field:
     field = object.__new__(Field)
-    vars(field).update(dict.fromkeys(OPTIONS), values=values, mask=mask, **options)
+    vars(field).update(values=values, mask=mask, **options)
     return field
 
 
@@ -135,6 +140,7 @@ picklable(Field, _unchecked)
 
 
 def describe(field: Field[Any], name: str, role: Role) -> FieldSchema:
+    """The schema of a field. The inverse of `assemble`."""
     column, mask = column_of(field.values), None if field.mask is None else column_of(field.mask)
     options = options_of(field) | {"pad_value": pad_bytes(field.pad_value, column.dtype)}
     return FieldSchema(name, role, *column, mask).with_stored_options(options)
@@ -143,7 +149,7 @@ def describe(field: Field[Any], name: str, role: Role) -> FieldSchema:
 def column_of(values: Values) -> Column:
     shape: tuple[Any, ...] = values.shape
     dtype, depth = values.dtype, shape.count(None)
-    # Each array of text has a dtype object of its own, which holds its memory.
+    # A text array's own dtype object holds its strings, so a schema must not keep that alive.
     return Column(TEXT if dtype == TEXT else dtype, shape[1 + depth :], depth)
 
 
@@ -166,7 +172,7 @@ def to_pad(value: Any, dtype: DType) -> Any:
     """`value` as a scalar of `dtype`."""
     with suppress(ValueError):
         if is_string(dtype):
-            return cast_exactly(to_array(np.fromiter([value], object)), dtype)[0]
+            return cast_exactly(to_storable(np.fromiter([value], object)), dtype)[0]
         if (given := np.asarray(value)).ndim == 0:
             return cast_exactly(given.reshape(1), dtype)[0]
     raise SchemaError(

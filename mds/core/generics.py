@@ -1,20 +1,14 @@
 """The type variables that tell users' type checkers what fields and batches hold."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    # Python's own takes no default before 3.13. Type checkers bring this module with them.
-    from typing_extensions import TypeVar
+from typing_extensions import TypeVar  # Python's own takes no default before 3.13.
 
-    from mds.core.ragged import Values
+from mds.core.ragged import Values
 
-    # The values of a field; the same, where a set of any kind will do; and a batch.
-    V = TypeVar("V", covariant=True, default=Values)
-    AnyV = TypeVar("AnyV", covariant=True, default=Any)
-    B = TypeVar("B", covariant=True, default=Any)
-else:
-    from typing import TypeVar
-
-    V = TypeVar("V", covariant=True)
-    AnyV = TypeVar("AnyV", covariant=True)
-    B = TypeVar("B", covariant=True)
+V = TypeVar("V", covariant=True, default=Values)
+"""The values of a field."""
+AnyV = TypeVar("AnyV", covariant=True, default=Any)
+"""The same, where a set of any kind will do."""
+B = TypeVar("B", covariant=True, default=Any)
+"""A batch."""

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from mds.core.dtypes import BYTES, Array, DType
+from mds.core.dtypes import Array
+from mds.core.dtypes import blanks as blanks
 from mds.core.ragged import Ragged, unnest, wrap
 from mds.core.schema import Classes, FieldSchema
 
@@ -36,11 +37,6 @@ def valid_items(field: FieldSchema, values: Any, mask: Any) -> Array | None:
     for offsets in unnest(values)[0][len(own_levels) :]:
         valid = valid.repeat(np.diff(offsets))
     return valid.reshape(len(valid), *[1] * len(field.shape))
-
-
-def blanks(shape: tuple[int, ...], dtype: DType) -> Array:
-    """Zeros or empty strings, to lie under a mask."""
-    return np.full(shape, b"", dtype) if dtype == BYTES else np.zeros(shape, dtype)
 
 
 def names_a_class(codes: Array, classes: Classes) -> Array:

@@ -15,6 +15,7 @@ import numpy as np
 from mds.base.errors import CorruptFileError, SchemaError, concerning, problem_of, reword
 from mds.core.ragged import Ragged, wrap
 from mds.core.rows import offsets_of
+from mds.core.strings import checked_text as checked_text
 
 MAX_DEPTH = 64
 NO_ATTRS = msgspec.msgpack.encode({})
@@ -23,17 +24,6 @@ _NONE = msgspec.msgpack.encode(None)
 _encode = msgspec.msgpack.Encoder().encode
 _encode_sorted = msgspec.msgpack.Encoder(order="sorted").encode
 _decode = msgspec.msgpack.Decoder().decode
-
-
-def checked_text(text: str) -> str:
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise SchemaError(
-                f"{text!r:.60} holds a lone surrogate, which is not text", "remove it"
-            ) from None
-    return str.__str__(text)
 
 
 def to_plain(value: Any, depth: int = 0) -> Any:
@@ -45,7 +35,7 @@ def to_plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, int):
         if not -(2**63) <= value < 2**64:
             raise SchemaError(
-                f"an integer of {value.bit_length()} bits is past 64", "store it as text"
+                f"an integer of {value.bit_length()} bits does not fit in 64", "store it as text"
             )
         return int(value)
     if isinstance(value, float):

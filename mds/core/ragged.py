@@ -15,23 +15,22 @@ from mds.base.errors import ArgumentError, SchemaError, concerning
 from mds.base.pickling import picklable
 from mds.base.threads import PORTION_BYTES, run_all
 from mds.core import strings
+from mds.core.convert.arrays import of_lists, to_array
+from mds.core.convert.libraries import holds_nulls, is_arrow, is_foreign
 from mds.core.dtypes import (
     INT64,
     Array,
     DType,
     Ints,
     as_bytes,
-    by_numpy,
     canonical_bytes,
     cast_exactly,
     dtype_name,
     from_bytes,
     is_string,
     refuse_integers_beside_floats,
-    to_array,
     widest,
 )
-from mds.core.foreign import is_foreign, unpack
 from mds.core.rows import Rows, Steps, expand, in_steps, is_single, offsets_of, to_rows
 from mds.core.spans import Spans, step_mask
 
@@ -56,7 +55,7 @@ class Ragged:
         """Copy rows into a `Ragged`.
 
         Each level of nested lists is a ragged level, whatever its lengths. An array is ragged on
-        its first axis only. Empty rows have no say in the dtype.
+        its first axis only. Empty rows do not affect the dtype.
         """
         rows = check("rows", rows, Iterable[Any])
         try:
@@ -78,9 +77,9 @@ class Ragged:
             if dtype is not None and is_string(dtype):
                 flat = np.fromiter(flat, object, len(flat))
             elif dtype is not None and dtype.kind in "US":
-                flat = by_numpy(flat)
+                flat = of_lists(flat)
             values = _join_rows([to_array(flat)], dtype)
-        elif isinstance(deciding[0], Ragged):  # All rows are empty, and still have a depth.
+        elif isinstance(deciding[0], Ragged):  # All rows are empty, but their depth is known.
             levels, items = unnest(deciding[0])
             values = nest(levels, _join_rows([items], dtype))
         else:
@@ -161,10 +160,22 @@ def to_values(data: Any, argument: str = "values") -> Values:
     if isinstance(data, Ragged):
         return data
     with concerning(argument):
-        if is_foreign(type(data)):
-            values, present, _ = unpack(data, keeps_classes=False)
-            data = values if present is None else data  # `to_array` refuses nulls.
-        return data if isinstance(data, Ragged) else to_array(data)
+        if not is_foreign(type(data)):
+            return to_array(data)
+        values, present, _ = of_foreign(data, keeps_classes=False)
+        if present is not None:
+            raise holds_nulls(data)
+        return values
+
+
+def of_foreign(
+    data: Any, *, keeps_classes: bool
+) -> tuple[Values, Values | None, tuple[str | int, ...] | None]:
+    """The values, the mask of nulls and the classes of data from pandas, polars or Arrow."""
+    from mds.core.convert.foreign import unpack  # Here, to keep `import mds` quick.
+
+    levels, items, mask, classes = unpack(data, keeps_classes=keeps_classes)
+    return nest(levels, items), None if mask is None else nest(*mask), classes
 
 
 def check_offsets(array: Array, items: int) -> None:
@@ -185,7 +196,7 @@ def check_offsets(array: Array, items: int) -> None:
 def _is_sequence(item: Any) -> bool:
     if isinstance(item, list | tuple | range) or bool(getattr(item, "shape", ())):
         return True
-    return hasattr(item, "__arrow_c_array__") or hasattr(item, "__arrow_c_stream__")
+    return is_arrow(item)
 
 
 def _is_nested(row: Any) -> bool:
@@ -197,7 +208,7 @@ def _join_rows(arrays: Sequence[Array], dtype: DTypeLike | None) -> Array:
     if len(shapes) > 1:
         raise SchemaError(
             f"rows may differ on their first axis only, found items of shapes {list(shapes)[:4]}",
-            _way_to_one_axis([array.shape for array in arrays]),
+            _remedy_for_shapes([array.shape for array in arrays]),
         )
     dtypes = {array.dtype for array in arrays}
     if dtype is not None:
@@ -214,7 +225,7 @@ def _join_rows(arrays: Sequence[Array], dtype: DTypeLike | None) -> Array:
     return np.concatenate([cast_exactly(array, target) for array in arrays])
 
 
-def _way_to_one_axis(shapes: list[tuple[int, ...]]) -> str:
+def _remedy_for_shapes(shapes: list[tuple[int, ...]]) -> str:
     if len(set(map(len, shapes))) > 1:
         return "give them all the same number of axes"
     if sum(len(set(sizes)) > 1 for sizes in zip(*shapes, strict=True)) == 1:
@@ -321,12 +332,10 @@ def _take_spans(inner: Values, starts: Ints, lengths: Ints) -> Ragged:
 
 
 def _copy(array: Array, rows: Ints) -> Array:
-    if is_string(array.dtype):
-        return array.take(rows, 0)
     if not (array.flags.c_contiguous and array.flags.aligned):
         return np.ascontiguousarray(array[rows])  # `take` would first copy the whole array.
     row_bytes = array.nbytes // max(1, len(array))
-    if len(rows) * row_bytes < 8 * PORTION_BYTES:
+    if len(rows) * row_bytes < 8 * PORTION_BYTES or is_string(array.dtype):  # No gain in threads.
         return array.take(rows, 0)
     out = np.empty((len(rows), *array.shape[1:]), array.dtype)
 
@@ -371,6 +380,6 @@ def _pad_items(items: Array, starts: Ints, lengths: Ints, fill: Array) -> tuple[
     if not is_string(items.dtype):
         return pad_spans(_spans(items, starts, lengths), items.shape[1:], fill)
     mask = step_mask(lengths, int(lengths.max(initial=0)))
-    values = np.full((*mask.shape, *items.shape[1:]), fill.astype(object), object)
+    values = np.full((*mask.shape, *items.shape[1:]), fill, items.dtype)
     values[mask] = _copy(items, expand(starts, lengths))
-    return values.astype(items.dtype), mask
+    return values, mask

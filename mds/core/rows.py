@@ -13,7 +13,7 @@ Rows: TypeAlias = range | Ints
 
 
 class Steps(NamedTuple):
-    """Of each of these ragged rows, `counts[i]` steps from `starts[i]` on. All are in bounds."""
+    """`counts[i]` steps of the ragged row `rows[i]`, from `starts[i]` on. All are in bounds."""
 
     rows: Ints
     starts: Ints
@@ -102,7 +102,7 @@ def in_steps(rows: Rows, step: int) -> Iterator[Rows]:
 
 
 def in_budgets(sizes: Ints, budget: int) -> Iterator[range]:
-    """Consecutive positions whose sizes fit the budget together, or one that is over it alone."""
+    """Runs of positions whose sizes add up to at most `budget`. A larger size is a run alone."""
     ends, start = np.cumsum(sizes), 0
     while start < len(ends):
         limit = ends[start] - sizes[start] + budget

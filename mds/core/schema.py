@@ -19,7 +19,7 @@ Role: TypeAlias = Literal["feature", "label"]
 Shape: TypeAlias = tuple[int, ...]
 Classes: TypeAlias = tuple[str | int, ...]
 
-# NumPy's own limit. A file may claim any depth, and a message about it must stay short.
+# Messages show no more axes than NumPy allows, since a damaged file may claim any depth.
 _MOST_AXES = 64
 
 
@@ -65,7 +65,11 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class FieldOptions:
-    """What a field has besides its arrays. Files, comparison and `Field` follow this list."""
+    """What a field has besides its arrays. Files, comparison, merging and `Field` follow this list.
+
+    A new option needs a default. While it has that value it is left out of files and fingerprints,
+    and whatever was stored without it gets that value.
+    """
 
     time_axis: int | None = None
     pad_bytes: bytes | None = None
@@ -79,10 +83,24 @@ OPTIONS = {
 }
 """For each option's name in `Field` and in files, its attribute in a schema."""
 
+ADDED_OPTIONS = {
+    name: getattr(FieldOptions, attribute)
+    for name, attribute in OPTIONS.items()
+    if name not in ("time_axis", "pad_value", "classes")  # These are stored even when unset.
+}
+"""The default of each option that format 1.0 lacks."""
+
 
 def options_of(field: object) -> dict[str, Any]:
     """The options of a `Field` or a `FieldSchema`, as `Field` takes them."""
-    return {name: getattr(field, name) for name in OPTIONS}
+    return _without_unset({name: getattr(field, name) for name in OPTIONS})
+
+
+def _without_unset(options: dict[str, Any]) -> dict[str, Any]:
+    for name, default in ADDED_OPTIONS.items():
+        if options[name] == default:
+            del options[name]
+    return options
 
 
 @picklable
@@ -99,10 +117,11 @@ class FieldSchema(FieldOptions):
 
     @property
     def stored_options(self) -> dict[str, Any]:
-        """The options as files hold them."""
-        return {name: getattr(self, attribute) for name, attribute in OPTIONS.items()}
+        """The options as files and fingerprints hold them."""
+        return _without_unset({name: getattr(self, OPTIONS[name]) for name in OPTIONS})
 
     def with_stored_options(self, options: Mapping[str, Any]) -> FieldSchema:
+        options = {**ADDED_OPTIONS, **options}
         return replace(self, **{attribute: options[name] for name, attribute in OPTIONS.items()})
 
     @property
@@ -170,7 +189,7 @@ class FieldSchema(FieldOptions):
 
     @property
     def step_keys(self) -> list[Key]:
-        """The columns that have steps: the values, and the mask unless it is of whole rows."""
+        """The columns that have steps: the values, and the mask unless it is per example."""
         return [self.values_key, self.mask_key] if self.masks_steps else [self.values_key]
 
     def aligned_mask(self, mask: Array | None, length: int) -> Array:
@@ -261,7 +280,7 @@ class Schema:
                 raise SchemaError(f"there is no field {name!r}", f"choose among {list(self)}")
 
     def with_fields(self, changed: Iterable[FieldSchema]) -> Schema:
-        """Each of these takes the place of the field of its name."""
+        """The schema with each of these fields in place of the one of the same name."""
         by_name = self.by_role[None] | {field.name: field for field in changed}
         return replace(self, fields=tuple(by_name.values()))
 

@@ -7,7 +7,7 @@ import numpy as np
 from mds.core.dtypes import Array, Bytes, Ints, as_bytes
 from mds.core.rows import expand, offsets_of
 
-# Up to these many items in a span, one NumPy call for all spans beats a slice for each.
+# Up to this many items in a span, one NumPy call for all spans beats a slice for each.
 _FEW_TO_PACK = 24
 _FEW_TO_PAD = 192
 # Bounds the indices and Python objects that are alive at once.

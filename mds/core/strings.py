@@ -13,9 +13,23 @@ from mds.core.dtypes import TEXT, Array, Bytes, DType, Ints
 from mds.core.rows import offsets_of
 from mds.core.spans import gather, step_mask
 
-# Decoded, this much stays in the processor's cache.
+# UTF-8 is checked in pieces of this size, which stay in the processor's cache.
 _CHECKED_BYTES = 32 << 10
-_MANY, _SHORT_BYTES, _TEXTS_AT_ONCE = 128, 100, 4096
+# Over this many texts, of under this many bytes on average, are decoded in bulk.
+_MANY, _SHORT_BYTES = 128, 100
+_TEXTS_AT_ONCE = 4096
+
+
+def checked_text(text: str) -> str:
+    """`text` as a plain `str`, if it can be encoded as UTF-8."""
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise SchemaError(
+                f"{text!r:.60} holds a lone surrogate, which is not text", "remove it"
+            ) from None
+    return str.__str__(text)
 
 
 def _each(strings: Array) -> Iterator[bytes]:
@@ -25,12 +39,12 @@ def _each(strings: Array) -> Iterator[bytes]:
 
 def _checked_bytes(item: object) -> bytes:
     if not isinstance(item, bytes):
-        raise SchemaError(f"{item!r:.40} was put among bytes", "put only bytes there")
+        raise SchemaError(f"{item!r:.40} was put in an array of bytes", "put only bytes there")
     return item
 
 
 def byte_lengths(strings: Array) -> Ints:
-    """Of each string, in C order."""
+    """The bytes in each string, in C order."""
     return np.fromiter(map(len, _each(strings)), np.int64, strings.size)
 
 
@@ -50,7 +64,7 @@ def split(offsets: Ints, data: Bytes, dtype: DType) -> Array:
 
 
 def _short_texts(offsets: Ints, data: Bytes, sizes: Ints) -> Array:
-    """By way of a fixed width, which NumPy converts in one call. They must hold no NUL."""
+    """Decode texts that hold no NUL by way of a fixed width, which NumPy converts in bulk."""
     width = min(int(sizes.max()), 3 * len(data) // len(sizes)) + 1
     is_long, data = sizes > width, np.concatenate([data, np.zeros(width, np.uint8)])
     texts = np.empty(len(sizes), np.dtypes.StringDType())
@@ -75,12 +89,12 @@ def of_spans(buffer: Bytes, starts: Ints, sizes: Ints, dtype: DType) -> Array:
     pieces = map(memoryview.tobytes, map(buffer.data.__getitem__, spans))
     if dtype != TEXT:
         return np.fromiter(pieces, dtype, len(sizes))
-    # A dtype object of its own: older NumPy would put the text in the memory of the one given.
+    # A new dtype object: `fromiter` corrupts text if it is given one that an array already uses.
     return np.fromiter(map(bytes.decode, pieces), np.dtypes.StringDType(), len(sizes))
 
 
 def is_utf8(offsets: Ints, data: Bytes) -> bool:
-    """Whether each string is, on its own."""
+    """Whether each string is valid UTF-8 on its own."""
     if data.max(initial=0) < 0x80:
         return True
     decoder = codecs.getincrementaldecoder("utf-8")()
@@ -91,4 +105,4 @@ def is_utf8(offsets: Ints, data: Bytes) -> bool:
     except UnicodeDecodeError:
         return False
     first_bytes = data[offsets[offsets < len(data)]]
-    return not (first_bytes & 0xC0 == 0x80).any()  # Those would continue a character.
+    return not (first_bytes & 0xC0 == 0x80).any()  # No string starts inside a character.

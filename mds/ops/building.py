@@ -9,7 +9,9 @@ import numpy as np
 
 from mds.base.errors import ArgumentError, SchemaError, concerning
 from mds.core import messagepack
-from mds.core.dtypes import Array, to_array
+from mds.core.convert.arrays import to_array
+from mds.core.convert.libraries import is_foreign
+from mds.core.dtypes import Array, blanks
 from mds.core.field import (
     Field,
     TimeAxis,
@@ -21,8 +23,6 @@ from mds.core.field import (
     describe,
     mark_nulls,
 )
-from mds.core.foreign import is_foreign
-from mds.core.masks import blanks
 from mds.core.merge.attrs import changed_attrs
 from mds.core.ragged import Ragged, to_values, unnest
 from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema, options_of
@@ -77,6 +77,7 @@ def rebuild(
 
 
 def _held(source: Source, key: Key) -> Any:
+    """A column as an array in memory or a lazy one. None if the source lacks it."""
     if key not in source.schema.columns:
         return None
     return source.arrays[key] if isinstance(source, Memory) else LazyArray(source, key)
@@ -142,7 +143,7 @@ def _replaced_fields(old: Source, role: Role, arrays: Any, masks: Any) -> dict[s
 
 
 def _without_null_marks(mask: Any) -> Any:
-    """For values that say themselves where they are null. Weights and masks of steps stay."""
+    """The old mask for values that bring their own nulls: a per-example mask loses its zeros."""
     if mask is None or not set(mask.shape[1:]) <= {1}:
         return mask
     if mask.dtype == np.bool_:
@@ -152,7 +153,7 @@ def _without_null_marks(mask: Any) -> Any:
 
 
 def _split_off_nones(values: Any, old: Field) -> tuple[Any, Array | None]:
-    """A list's values with blanks for its `None`s; and where it has a value, if not everywhere."""
+    """A list's values with a blank for each `None`, and a mask of those if there are any."""
     if not isinstance(values, list | tuple) or not any(each is None for each in values):
         return values, None
     present = np.array([each is not None for each in values])
@@ -238,7 +239,7 @@ def _to_field(name: str, array: Any, mask: Any) -> Field:
 
 
 def _checked_field(values: Any, mask: Any, options: dict[str, Any]) -> Field:
-    """As `Field`, but a lazy array stays one. None of its rows stand in for it in the checks."""
+    """As `Field`, but a lazy array is not read: an empty slice of it is checked instead."""
     if is_foreign(type(values)):  # Its nulls are combined with the mask.
         mask = in_memory_form(mask)
     if not (isinstance(values, LazyArray) or isinstance(mask, LazyArray)):

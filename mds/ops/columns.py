@@ -1,6 +1,5 @@
 """What a `column` argument names: a field, else a metadata key, or an array in their place."""
 
-import datetime
 from collections.abc import Hashable, Iterator, Mapping, Set, Sized
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -12,9 +11,10 @@ import numpy as np
 from mds.base.errors import ArgumentError, SchemaError, concerning
 from mds.base.progress import Meter
 from mds.core import ragged
-from mds.core.dtypes import Array, is_string, to_array
+from mds.core.convert.values import one_array
+from mds.core.dtypes import Array, blanks
 from mds.core.field import Field
-from mds.core.masks import blanks, names_a_class, valid_items
+from mds.core.masks import names_a_class, valid_items
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema, Schema
 from mds.ops.building import with_fields
@@ -47,7 +47,7 @@ class RowValues(NamedTuple):
         return self.source.take(rows, [key])[key]
 
     def preloaded(self, meter: Meter) -> "RowValues":
-        """To read all of in one call. To report its rows, it is read here."""
+        """These values, read into memory first if the meter is to report their rows."""
         if not meter.progress:
             return self
         alone = under(self.source, Schema((self.field,)))
@@ -77,12 +77,12 @@ class RowValues(NamedTuple):
 
 
 def _at(array: Array, positions: Array) -> Array:
-    """-1 gives a blank, so that no other row's value lies under the mask."""
+    """`array[positions]`, but -1 gives a blank, so that no other row's value is under the mask."""
     return np.concatenate([array, blanks((1, *array.shape[1:]), array.dtype)]).take(positions, 0)
 
 
 def chosen_fields(schema: Schema, names: list[str]) -> tuple[FieldSchema, ...]:
-    """Those of a `fields` argument that must name at least one."""
+    """The fields that a `fields` argument names, which must be at least one."""
     with concerning("fields"):
         if not names:
             raise SchemaError("the list is empty", f"choose among {list(schema)}")
@@ -134,8 +134,9 @@ def _of_field(source: Source, name: str) -> RowValues:
     field = source.schema[name]
     if field.classes is None:
         return RowValues(source, field)
-    names = _of_one_type(list(field.classes))
-    return RowValues(source, field, _objects(field.classes) if names is None else names)
+    with suppress(SchemaError):
+        return RowValues(source, field, one_array(list(field.classes))[0])
+    return RowValues(source, field, _objects(field.classes))  # Text beside integers.
 
 
 def _of_metadata(source: Source, key: str, meter: Meter) -> RowValues:
@@ -178,13 +179,11 @@ def _as_field(array: Any) -> RowValues:
 
 
 def _of_list(values: list[Any]) -> RowValues:
+    """Values that no one dtype holds, such as dicts, get a code for each distinct one."""
+    with suppress(SchemaError):
+        array, present = one_array(values)
+        return _as_field(Field(array, mask=present))
     present = np.array([value is not None for value in values], np.bool_)
-    given = [value for value in values if value is not None]
-    if (array := _of_one_type(given)) is not None:
-        if len(given) == len(values):
-            return _as_field(array)
-        filled = _at(array, np.where(present, present.cumsum() - 1, -1))
-        return _as_field(Field(filled, mask=present))
     firsts: dict[Hashable, tuple[int, Any]] = {}
     with concerning("a value"):
         codes = [
@@ -193,34 +192,6 @@ def _of_list(values: list[Any]) -> RowValues:
         ]
     names = _objects([value for _, value in firsts.values()])
     return _as_field(Field(codes, mask=present))._replace(names=names)
-
-
-def _of_one_type(values: list[Any]) -> Array | None:
-    """As an array, if they are single values that one dtype holds exactly."""
-    types = set(map(type, values))
-    if any(issubclass(each, list | tuple | dict) for each in types):
-        return None
-    if any(issubclass(each, datetime.date | datetime.timedelta) for each in types):
-        values = list(map(_numpy_time, values))
-    elif len(types) > 1:  # Unlike Python's, NumPy's integers pass for equal to floats near them.
-        values = [each.item() if _is_numpy_integer(each) else each for each in values]
-    with suppress(SchemaError):
-        has_strings = any(issubclass(each, str | bytes) for each in types)
-        array = to_array(_objects(values) if has_strings else values)
-        return array if has_strings or not is_string(array.dtype) else None
-    return None
-
-
-def _is_numpy_integer(value: Any) -> bool:
-    return isinstance(value, np.generic) and value.dtype.kind in "iu"
-
-
-def _numpy_time(value: Any) -> Any:
-    if hasattr(value, "to_numpy"):  # Of pandas, which has nanoseconds.
-        return value.to_numpy()
-    if isinstance(value, datetime.timedelta):
-        return np.timedelta64(value)
-    return np.datetime64(value) if isinstance(value, datetime.date) else value
 
 
 def _objects(values: Any) -> Array:

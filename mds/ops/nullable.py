@@ -24,6 +24,7 @@ _KEEP_MASKS = {
     *("sort", "argsort", "nonzero", "flatnonzero", "take", "repeat", "split", "array_split"),
     *("reshape", "ravel", "transpose", "squeeze", "swapaxes", "moveaxis", "expand_dims", "flip"),
 }
+# Those whose counterpart in `numpy.ma` respects the mask.
 _RIGHT_IN_MA = {
     *("where", "concatenate", "stack", "hstack", "vstack", "column_stack", "append"),
     *("median", "average", "ptp", "diff", "copy"),

@@ -27,7 +27,7 @@ __all__ = ["read", "write"]
 
 # Ray's batches cannot carry a schema, so it is kept in the context, which derived datasets inherit.
 _SCHEMA_SETTING, _INPUTS_SETTING = "mds.schema", "mds.inputs"
-# The least that a read task takes on, where an input has that much.
+# The least size of a read task, if an input is that large.
 _RANGE_BYTES, _RANGE_ROWS = 32 << 20, 1 << 20
 
 

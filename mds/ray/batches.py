@@ -12,7 +12,8 @@ from mds.arrow import export, mapping
 from mds.arrow.mapping import MASK_SUFFIX, METADATA_COLUMN
 from mds.base.errors import SchemaError, concerning
 from mds.core import ragged
-from mds.core.dtypes import INT64, Array, DType, by_numpy, is_string, to_array
+from mds.core.convert.arrays import of_lists, to_array
+from mds.core.dtypes import INT64, Array, DType, is_string
 from mds.core.field import Field
 from mds.core.ragged import Ragged, Values
 from mds.core.rows import offsets_of
@@ -32,7 +33,7 @@ class Template(NamedTuple):
     schema: Schema
     labels: frozenset[str]
     mark: int | None
-    """If set, rows must not have been read with another schema."""
+    """The checksum of the schema that rows must have been read with, if that is checked."""
 
 
 def schema_mark(schema: Schema) -> int:
@@ -53,7 +54,7 @@ def to_block(rows: Source) -> Any:
 
 
 def _to_arrow(stored: Values, column: Column) -> Any:
-    """Tensors where Ray has them, since it hands those to a function as whole arrays."""
+    """Use Ray's tensor types where they fit, since it hands those to a function as arrays."""
     if column.dtype.kind not in "USTO":
         levels, items = ragged.unnest(stored)
         items = mapping.carried(items)
@@ -106,7 +107,7 @@ def _to_field(schema: Schema, name: str, values: Array, mask: Any) -> Field:
 
 
 def _to_values(column: Array, known: Column | None) -> Values:
-    """A column that is not known is ragged if Ray holds its rows as separate arrays."""
+    """`known` is the column's type. A new column is ragged if Ray holds its rows apart."""
     if known is None:
         if column.dtype == object and isinstance(column[0], np.ndarray | list):
             return Ragged.from_rows(map(_to_items, column))
@@ -125,14 +126,14 @@ def _to_values(column: Array, known: Column | None) -> Values:
 
 
 def _to_items(column: Any, known: DType | None = None) -> Array:
-    """One array, of what Ray holds as arrays of objects."""
+    """Ray's nested arrays of objects as one array."""
 
     def unboxed(value: Any) -> Any:
         is_boxed = isinstance(value, np.ndarray) and value.dtype == object
         return [unboxed(item) for item in value] if is_boxed else value
 
     if known is not None and known.kind in "US":  # A list would become text of any length.
-        return to_array(by_numpy(unboxed(column)))
+        return to_array(of_lists(unboxed(column)))
     if (
         known is not None
         and is_string(known)

@@ -86,7 +86,7 @@ class MdsDatasink(Datasink):  # type: ignore[misc]
             msgspec.structs.replace(shard, schema=numbers.setdefault(schema, len(numbers)))
             for shard, schema, _ in sorted(written, key=lambda each: each.shard.number)
         ]
-        # Tasks infer their schemas apart. A set that would not open must not replace one that does.
+        # Each task infers its own schema. Check that they merge before an older set is replaced.
         resolve_leniently(
             {each.schema: f"shard {each.shard.number}" for each in written},
             lambda schema, name: any(

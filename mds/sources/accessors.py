@@ -70,7 +70,7 @@ class ByField(Mapping[str, T]):
 
 @picklable
 class Metadata(Sequence[Any]):
-    """One item for each example. Each look decodes a new copy, so changing it changes no set."""
+    """One item for each example. Each read decodes a new copy, so changing it changes no set."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -159,13 +159,9 @@ class LazyArray(NDArrayOperatorsMixin):
             return values[0][tuple(rest)]
         # Index the rows that were read with the same kind of index as the user gave, so that
         # NumPy combines it with the other axes as it would for the whole array.
-        own = (
-            0
-            if is_single(first)
-            else slice(None)
-            if isinstance(first, slice)
-            else np.arange(len(values))
-        )
+        if is_single(first):
+            return values[(0, *rest)]
+        own = slice(None) if isinstance(first, slice) else np.arange(len(values))
         return values[(own, *rest)]
 
     def _steps_of(self, row: int, index: Any, *rest: Any) -> Any:

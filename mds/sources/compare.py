@@ -14,7 +14,7 @@ from mds.core import messagepack
 from mds.core.dtypes import Array, Ints, as_bytes, canonical_bytes, dtype_name, is_string, kind
 from mds.core.field import pad_bytes
 from mds.core.ragged import Ragged, from_stored, take, unnest
-from mds.core.schema import METADATA, FieldSchema, Key, Schema
+from mds.core.schema import ADDED_OPTIONS, METADATA, FieldSchema, Key, Schema
 from mds.sources.base import Source
 from mds.sources.streaming import column_bytes, portions, stream
 
@@ -34,7 +34,7 @@ def differences(
     most: int | None = None,
 ) -> list[str]:
     """What differs, cheapest to find first. Without a tolerance, bits are compared."""
-    work = _work(a, progress)
+    work = _column_sizes(a, progress)
     with Meter(progress, sum(work.values())) as meter:
         return list(islice(_differences(a, b, tolerance, metadata, meter, work), most))
 
@@ -69,14 +69,14 @@ def _differences(
             yield from _column_differences(a, b, key, None if is_exact else tolerance, rows)
 
 
-def _work(source: Source, progress: Progress | None) -> dict[Key, int]:
-    """Each column's bytes. Counting them reads lengths, so that is done only if someone asks."""
+def _column_sizes(source: Source, progress: Progress | None) -> dict[Key, int]:
+    """Each column's bytes. Counting them reads lengths, so that is done only for `progress`."""
     is_asked = progress and source.length
     return {key: column_bytes(source, key) if is_asked else 0 for key in source.schema.columns}
 
 
 def _options(field: FieldSchema) -> dict[str, Any]:
-    """All that describes a field, as plain values. A default pad equals the same one given."""
+    """All that describes a field, as plain values. A default pad counts as if it were given."""
     mask, pad = field.mask, field.effective_pad
     return {
         "role": field.role,
@@ -93,11 +93,11 @@ def _options(field: FieldSchema) -> dict[str, Any]:
 def _option_differences(a: FieldSchema, b: FieldSchema) -> Iterator[str]:
     def shown(field: FieldSchema, option: str) -> str:
         readable = {"shape": field.column, "mask": field.mask, "pad_value": field.effective_pad}
-        return (
-            str(readable[option]) if option in readable else reprlib.repr(_options(field)[option])
-        )
+        if option in readable:
+            return str(readable[option])
+        return reprlib.repr((ADDED_OPTIONS | _options(field))[option])
 
-    ours, theirs = _options(a), _options(b)
+    ours, theirs = (ADDED_OPTIONS | _options(field) for field in (a, b))
     for option in ours:
         # Pads of different dtypes always differ in their bytes, so report only the dtype.
         if ours[option] != theirs[option] and (option != "pad_value" or a.dtype == b.dtype):
@@ -204,7 +204,7 @@ def schema_digest(schema: Schema) -> str:
 
 def fingerprint(source: Source, progress: Progress | None = None) -> str:
     """Version 1. Users store fingerprints, so any change to this needs a new prefix."""
-    schema, work = source.schema, _work(source, progress)
+    schema, work = source.schema, _column_sizes(source, progress)
     meter = Meter(progress, sum(work.values()))
     whole = xxhash.xxh3_128(
         messagepack.canonical([source.length, schema_digest(schema), schema.attrs])

@@ -1,24 +1,22 @@
-"""What every kind of table is turned into first: batches of rows, which are read as leaves."""
+"""What every kind of table is turned into first: batches of rows, read as flat columns."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from mds.base.errors import MdsError, concerning
-from mds.core.convert.leaves import Leaf
-from mds.core.schema import Schema
+from mds.base.errors import concerning
+from mds.core import ragged
+from mds.core.convert.columns import naming_bad_row
+from mds.core.convert.flat import Columns as Columns
+from mds.core.convert.flat import FlatColumn
+from mds.core.dtypes import is_string
+from mds.core.schema import Column, Schema
 
 T = TypeVar("T")
 
-# A batch is cut to about this size, and a part gathers as much.
+# A batch has about this many bytes, and at most this many rows.
 BATCH_BYTES, BATCH_ROWS = 4 << 20, 1 << 16
-
-
-class Columns(NamedTuple):
-    leaves: list[Leaf]
-    metadata: dict[str, list[Any]]
 
 
 class Batch(NamedTuple):
@@ -31,7 +29,7 @@ class Batch(NamedTuple):
     """Such as "line 7", for a row of the batch."""
     file: str = "the table"
     known: Schema = Schema()
-    """The schema of the set that the table was made from."""
+    """If the table was exported from a set, the schema of that set."""
     siblings: Sequence[Batch] = ()
     """If the table has several files, a batch of no rows for each."""
 
@@ -41,21 +39,23 @@ Batches: TypeAlias = Generator[Batch, None, None]
 
 
 def blaming(work: Callable[[range], T], length: int, place: Callable[[int], str], file: str) -> T:
-    """`work` on all rows. If it fails, bisect for the first bad row, and name that in the error."""
-
-    def fails(count: int) -> bool:
-        try:
-            work(range(count))
-        except MdsError:
-            return True
-        return False
-
+    """`work` on all rows of a batch. An error names the file and the first bad row."""
     with concerning(file):
-        try:
-            return work(range(length))
-        except MdsError:
-            count = bisect_left(range(length), True, key=fails)
-            if not count:
-                raise
-        with concerning(place(count - 1)):
-            return work(range(count))  # It raises.
+        return naming_bad_row(work, length, place)
+
+
+def type_of(flat: FlatColumn) -> Column:
+    return Column(flat.dtype, flat.shape, len(flat.levels))
+
+
+def stored_items(flat: FlatColumn, rows: int) -> Any:
+    """What lies below the column's ragged levels, in stored form."""
+    if is_string(flat.dtype):
+        return ragged.nest_strings(
+            [], flat.items_shape(rows), flat.elements.offsets, flat.elements.data
+        )
+    return flat.elements.reshape(flat.items_shape(rows))
+
+
+def mask_of_nulls(flat: FlatColumn, rows: int) -> Any:
+    return None if (mask := flat.mask(rows)) is None else ragged.nest(*mask)

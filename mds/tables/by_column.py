@@ -1,29 +1,24 @@
 """Tables that are a dict of columns, or a pandas `DataFrame`."""
 
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import Any
 
 from mds.base.errors import SchemaError, concerning
 from mds.core import ragged
 from mds.core.convert.choices import Choices, require_distinct
-from mds.core.convert.leaves import array_leaf
+from mds.core.convert.columns import AddRows, row_adder, row_name
+from mds.core.convert.columns import is_unlike_arrow as is_unlike_arrow
+from mds.core.convert.flat import Columns, flattened
 from mds.core.convert.values import ValueType
-from mds.core.dtypes import BYTES, to_array
 from mds.sources.accessors import in_memory_form
-from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch, Columns, blaming
+from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch
 
-_Add: TypeAlias = Callable[[Columns, slice], None]
-"""Converts some rows of one column."""
-
-_FIRST_ROWS, _OBSERVED_ROWS = 64, 4096
+_FIRST_ROWS = 64
 
 
 def frame_columns(frame: Any) -> dict[str, Any]:
-    """An index with a name is data. Any other only numbers the rows."""
+    """The columns by name, after each level of the index that has a name."""
     named = [
         (name, frame.index.get_level_values(level).to_series())
         for level, name in enumerate(frame.index.names)
@@ -39,17 +34,12 @@ def frame_columns(frame: Any) -> dict[str, Any]:
     return indexes | columns
 
 
-def is_unlike_arrow(column: Any) -> bool:
-    """Whether this is a column of polars that only its Python values can stand for."""
-    return str(getattr(column, "dtype", "")) in ("Object", "Int128", "UInt128")
-
-
 def batches(table: Mapping[Any, Any], choices: Choices) -> Iterator[Batch]:
     root, lengths, adders = ValueType((), choices), {}, []
     for name, column in table.items():
         if root.reads(name):
             lengths[name] = _length(name, column)
-            adders.append(_adder(name, column, root.member(name), choices))
+            adders.append(_adder(name, column, choices))
     if len(set(lengths.values())) > 1:
         raise SchemaError(
             f"table: the columns have the lengths {lengths!r:.200}", "make them equal"
@@ -63,20 +53,16 @@ def batches(table: Mapping[Any, Any], choices: Choices) -> Iterator[Batch]:
         for add in adders:
             add(columns, slice(first + rows.start, first + rows.stop))
         # The size of these rows decides how many come next.
-        size = sum(leaf.elements.nbytes for leaf in columns.leaves)
+        size = sum(flat.elements.nbytes for flat in columns.flat)
         step = max(1, min(BATCH_BYTES * len(rows) // max(1, size), 8 * len(rows), BATCH_ROWS))
         return columns
 
     first = 0
     while True:
         count = min(step, length - first)
-        yield Batch(count, partial(read, first), partial(_place, first))
+        yield Batch(count, partial(read, first), partial(row_name, first))
         if (first := first + count) == length:
             return
-
-
-def _place(first: int, row: int) -> str:
-    return f"row {first + row}"
 
 
 def _length(name: str, column: Any) -> int:
@@ -93,65 +79,18 @@ def _length(name: str, column: Any) -> int:
     )
 
 
-def _adder(name: str, column: Any, found: ValueType, choices: Choices) -> _Add:
-    pandas, column = sys.modules.get("pandas"), in_memory_form(column)
-    if pandas and isinstance(column, pandas.Series | pandas.Index):
-        column = _of_series(name, column)
-    if is_unlike_arrow(column):
-        column = column.to_list()
-    if hasattr(column, "__arrow_c_stream__") or hasattr(column, "__arrow_c_array__"):
-        return _arrow_adder(name, column, choices)
-    if (
-        name in choices.metadata
-        or isinstance(column, Sequence)
-        or (isinstance(column, np.ndarray) and column.dtype == BYTES)
-    ):
-        values = list(column)
-        for first in range(0, len(values), _OBSERVED_ROWS):
-            some = values[first : first + _OBSERVED_ROWS]
-            found = blaming(
-                partial(found.observing, some), len(some), partial(_place, first), "the table"
-            )
-        return lambda columns, rows: found.add(columns, values[rows])
-    return partial(_add_array, name, column)
+def _adder(name: str, column: Any, choices: Choices) -> AddRows:
+    column = in_memory_form(column)
+    if isinstance(column, ragged.Ragged) and name not in choices.metadata:
+        return partial(_add_ragged, name, column)
+    with concerning("the table"):
+        return row_adder((name,), column, choices)
 
 
-def _of_series(name: str, series: Any) -> Any:
-    """Not by Arrow's own conversion, which takes every NaN for a null and rounds mixed numbers."""
-    if not isinstance(series.dtype, np.dtype):
-        from mds.arrow.export import pa
-        from mds.tables.arrow import converting
-
-        with converting(name):
-            return pa.array(series)
-    if series.dtype.kind not in "OMm":
-        return series.to_numpy()
-    if series.dtype.kind != "O":
-        return np.ma.masked_array(series.to_numpy(), np.asarray(series.isna()))
-    return [
-        None if is_null else value for value, is_null in zip(series, series.isna(), strict=True)
-    ]
-
-
-def _arrow_adder(name: str, column: Any, choices: Choices) -> _Add:
-    from mds.arrow.export import pa
-    from mds.tables.arrow import Reader
-
-    chunks = pa.chunked_array(
-        column if hasattr(column, "__arrow_c_stream__") else [pa.array(column)]
-    )
-    reader = Reader(pa.schema([]), choices)
-    return lambda columns, rows: reader.add(columns, (name,), chunks[rows].combine_chunks())
-
-
-def _add_array(name: str, column: Any, columns: Columns, rows: slice) -> None:
-    values, present = column[rows], None
+def _add_ragged(name: str, column: ragged.Ragged, columns: Columns, rows: slice) -> None:
+    levels, items = ragged.unnest(column[rows])
     with concerning(f"column {name!r}"):
-        if isinstance(values, np.ma.MaskedArray):
-            present = ~np.ma.getmaskarray(values)
-            values = np.ma.filled(values, np.zeros(1, values.dtype)[0])
-        levels, items = ragged.unnest(values)
-        leaf = array_leaf((name,), to_array(items), present)
+        flat = flattened((name,), items)
     for offsets in reversed(levels):
-        leaf = leaf.under(offsets, None)
-    columns.leaves.append(leaf)
+        flat = flat.under(offsets, None)
+    columns.flat.append(flat)

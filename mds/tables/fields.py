@@ -1,4 +1,4 @@
-"""From a batch's leaves to fields: nulls become masks, and distinct values classes."""
+"""From a batch's flat columns to fields: nulls become masks, and distinct values classes."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,28 +11,79 @@ from mds.arrow import mapping
 from mds.base.errors import SchemaError, concerning
 from mds.core import messagepack, ragged
 from mds.core.convert.choices import Choices, is_among
-from mds.core.convert.leaves import Leaf
-from mds.core.convert.plain_values import is_masked_value
+from mds.core.convert.flat import FlatColumn
+from mds.core.convert.values import is_masked_value
+from mds.core.dtypes import Ints, cast_exactly
 from mds.core.field import column_of, pad_bytes
 from mds.core.merge.attrs import DropAttrs, UnitedAttrs
 from mds.core.schema import METADATA, FieldSchema, Schema
 from mds.sources.base import Table
 from mds.sources.memory import Memory
 from mds.tables import known_fields, uniting
-from mds.tables.batches import Batch, blaming
-from mds.tables.class_codes import ClassCodes
-from mds.tables.known_fields import Typed
+from mds.tables.batches import Batch, blaming, stored_items, type_of
+from mds.tables.known_fields import TableColumn
+
+
+class ClassCodes:
+    """Gives each class of one column the same code in every batch.
+
+    The classes are known only when all rows have been read. Until then a field has codes but no
+    names, so that the cost of a batch does not grow with the classes before it.
+    """
+
+    def __init__(self) -> None:
+        self.has_order, self._codes = True, dict[Any, int]()
+        self._pad_bytes: bytes | None = None
+        # Most batches have the same classes as the one before, so its translation is kept.
+        self._known: object = None
+        self._own_names: dict[Any, Any] = {}
+        self._names: object = None
+        self._new_codes: Ints = np.empty(0, np.int64)
+
+    def recoded(self, flat: FlatColumn, field: FieldSchema) -> tuple[FlatColumn, FieldSchema]:
+        """`field` has the classes of the set that the table was made from, if any."""
+        if field.classes is not self._known:
+            self._known, self._names = field.classes, None
+            self._own_names = dict(
+                zip(mapping.class_names(field), field.classes or (), strict=True)
+            )
+            self._add(field.classes or ())
+        if flat.classes is not self._names:
+            self._names = flat.classes
+            self._new_codes = self._add([self._own_names.get(n, n) for n in flat.classes or ()])
+        old, field = flat.elements, replace(field, classes=field.classes or ())
+        # Another negative code, such as -100 among Hugging Face's labels, stays as it is.
+        codes = np.where(old == -1, known_fields.code_under_a_null(field), old)
+        codes[old >= 0] = self._new_codes[old[old >= 0]]
+        self._pad_bytes = self._pad_bytes or field.pad_bytes
+        pad = field.pad_bytes or (pad_bytes(-1, field.dtype) if field.dtype.kind == "i" else None)
+        flat = replace(flat, elements=cast_exactly(codes, field.dtype))
+        return flat, replace(field, classes=None, pad_bytes=pad)
+
+    def _add(self, names: Any) -> Ints:
+        return np.array(
+            [self._codes.setdefault(name, len(self._codes)) for name in names], np.int64
+        )
+
+    def named(self, field: FieldSchema) -> FieldSchema:
+        return replace(field, classes=tuple(self._codes), pad_bytes=self._pad_bytes)
+
+    def in_order(self, field: FieldSchema) -> FieldSchema:
+        """Sort classes that have no order of their own, so that the rows' order has no effect."""
+        return field if self.has_order else replace(field, classes=tuple(sorted(self._codes)))
 
 
 class Converter:
+    """Converts the batches of one table, and keeps what they share: types, classes and attrs."""
+
     def __init__(self, choices: Choices, drop_attrs: DropAttrs = False) -> None:
         self.choices, self._attrs = choices, UnitedAttrs(drop_attrs)
         self._classes = defaultdict[str, ClassCodes](ClassCodes)
-        self._models: dict[str, Typed] | None = None
+        self._templates: dict[str, TableColumn] | None = None
 
     def convert(self, batch: Batch) -> Memory:
-        if batch.siblings and self._models is None:
-            self._models = uniting.models(map(self._no_rows, batch.siblings))
+        if batch.siblings and self._templates is None:
+            self._templates = uniting.templates(map(self._no_rows, batch.siblings))
         part = blaming(lambda rows: self._part(batch, rows), batch.length, batch.place, batch.file)
         part.name = batch.file
         self._attrs = self._attrs.united_with({batch.known.encoded_attrs: batch.file})
@@ -53,18 +104,18 @@ class Converter:
         return replace(schema, fields=tuple(fields))
 
     def _part(self, batch: Batch, rows: range) -> Memory:
-        leaves, metadata = batch.read(rows)
+        found, metadata = batch.read(rows)
         self.choices.require_seen()
-        columns, fields, table = known_fields.typed(leaves, batch.known), [], Table()
+        columns, fields, table = known_fields.matched(found, batch.known), [], Table()
         encoded = columns.pop(mapping.METADATA_COLUMN, None)
         metadata = {
             name: metadata.get(name) or [None] * len(rows) for name in self.choices.metadata
         }
         if encoded or metadata:
-            table[METADATA] = _metadata(encoded.leaf if encoded else None, metadata, len(rows))
+            table[METADATA] = _metadata(encoded.flat if encoded else None, metadata, len(rows))
         columns = self._as_chosen(columns, len(rows))
-        if self._models is not None:
-            columns = uniting.conformed(columns, self._models, len(rows))
+        if self._templates is not None:
+            columns = uniting.conformed(columns, self._templates, len(rows))
         for name, column in columns.items():
             with concerning(f"column {name!r}"):
                 field, values, mask = self._field(name, column, len(rows))
@@ -74,48 +125,51 @@ class Converter:
         schema = Schema(tuple(fields), METADATA in table)
         return Memory(schema, len(rows), table)
 
-    def _no_rows(self, batch: Batch) -> tuple[str, dict[str, Typed]]:
+    def _no_rows(self, batch: Batch) -> tuple[str, dict[str, TableColumn]]:
         with concerning(batch.file):
-            columns = known_fields.typed(batch.read(range(0)).leaves, batch.known)
+            columns = known_fields.matched(batch.read(range(0)).flat, batch.known)
             columns.pop(mapping.METADATA_COLUMN, None)
             return batch.file, self._as_chosen(columns, 0)
 
-    def _as_chosen(self, columns: dict[str, Typed], rows: int) -> dict[str, Typed]:
-        """The columns that the call names as ragged or as classes, made so."""
+    def _as_chosen(self, columns: dict[str, TableColumn], rows: int) -> dict[str, TableColumn]:
+        """Apply the arguments `ragged` and `classes`."""
         changed = {}
-        for name, (leaf, known, own_mask) in columns.items():
+        for name, (flat, known, own_mask) in columns.items():
             with concerning(f"column {name!r}"):
-                if is_among(leaf.path, self.choices.ragged) and not leaf.levels:
+                if is_among(flat.path, self.choices.ragged) and not flat.levels:
                     if own_mask:
                         raise SchemaError(
-                            "ragged names it, but it is dense with a mask", "leave it out"
+                            "ragged names it, but it is dense with a mask",
+                            "leave it out of ragged=",
                         )
-                    leaf = leaf.with_ragged_rows(rows)
+                    flat = flat.with_ragged_rows(rows)
                     known = known and replace(known, mask=None, time_axis=None)
-                if is_among(leaf.path, self.choices.classes) and leaf.classes is None:
+                if is_among(flat.path, self.choices.classes) and flat.classes is None:
                     self._classes[name].has_order = False
-                    leaf, known = leaf.as_classes(), known and replace(known, pad_bytes=None)
-            changed[name] = Typed(leaf, known, own_mask)
+                    flat, known = flat.as_classes(), known and replace(known, pad_bytes=None)
+            changed[name] = TableColumn(flat, known, own_mask)
         return changed
 
-    def _field(self, name: str, column: Typed, rows: int) -> tuple[FieldSchema, Any, Any]:
-        (leaf, known, own_mask), choices = column, self.choices
-        field = known or FieldSchema(name, "feature", *leaf.column)
+    def _field(self, name: str, column: TableColumn, rows: int) -> tuple[FieldSchema, Any, Any]:
+        (flat, known, own_mask), choices = column, self.choices
+        field = known or FieldSchema(name, "feature", *type_of(flat))
         field = replace(
             field,
-            role="label" if is_among(leaf.path, choices.labels) else field.role,
-            pad_bytes=pad_bytes(field.pad_value, leaf.dtype),
-            **leaf.column._asdict(),
+            role="label" if is_among(flat.path, choices.labels) else field.role,
+            pad_bytes=pad_bytes(field.pad_value, flat.dtype),
+            **type_of(flat)._asdict(),
         )
-        if leaf.classes is not None:
-            leaf, field = self._classes[name].recoded(leaf, field)
-        mask = known_fields.mask(Typed(leaf, known, own_mask), rows)
+        if flat.classes is not None:
+            flat, field = self._classes[name].recoded(flat, field)
+        mask = known_fields.mask(TableColumn(flat, known, own_mask), rows)
         field = replace(field, mask=None if mask is None else column_of(mask))
-        return field, ragged.nest(leaf.levels, leaf.items(rows)), mask
+        return field, ragged.nest(flat.levels, stored_items(flat, rows)), mask
 
 
-def _metadata(encoded: Leaf | None, columns: dict[str, list[Any]], rows: int) -> ragged.Ragged:
-    """`encoded` is the column in which a set's own metadata travels."""
+def _metadata(
+    encoded: FlatColumn | None, columns: dict[str, list[Any]], rows: int
+) -> ragged.Ragged:
+    """`encoded` is the column that holds the metadata of an exported set."""
     items: list[Any] = [None] * rows
     if encoded:
         stored = encoded.decoded().tolist()  # A null has become empty bytes.
@@ -132,7 +186,7 @@ def _metadata(encoded: Leaf | None, columns: dict[str, list[Any]], rows: int) ->
 
 
 def _without_arrays(value: Any) -> Any:
-    """pandas holds a list as an array. Times stay what they are, and are refused."""
+    """Arrays as lists, since pandas holds a list as an array. Times stay, to be refused."""
     if is_masked_value(value):
         return None
     if isinstance(value, np.ndarray) and value.ndim:

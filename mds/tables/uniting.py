@@ -1,91 +1,96 @@
 """Giving each column one type in all the files of a table."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from mds.base.errors import SchemaError, concerning
-from mds.core import ragged
-from mds.core.convert.leaves import Leaf, array_leaf, common_dtype, family, zero
-from mds.core.dtypes import cast_exactly
-from mds.tables.known_fields import Typed
+from mds.core.convert.flat import FlatColumn, encoded, flattened
+from mds.core.dtypes import blanks, cast_exactly
+from mds.core.merge.batch_types import BatchType, unite
+from mds.tables.batches import type_of
+from mds.tables.known_fields import TableColumn
 
 
-def models(files: Iterable[tuple[str, Mapping[str, Typed]]]) -> dict[str, Typed]:
+def templates(files: Iterable[tuple[str, Mapping[str, TableColumn]]]) -> dict[str, TableColumn]:
     """For each column of any file, one of no rows in the type that holds all."""
-    found: dict[str, tuple[str, Typed]] = {}
+    found = defaultdict[str, list[tuple[str, TableColumn]]](list)
     for file, columns in files:
         for name, column in columns.items():
-            first, model = found.setdefault(name, (file, column))
-            if _fits_in(model.leaf, column.leaf):
-                found[name] = file, column
-            elif not _fits_in(column.leaf, model.leaf):
-                if _form(model.leaf) != _form(column.leaf):
-                    raise SchemaError(
-                        f"column {name!r} is {_described(model.leaf)} in {first}, but "
-                        f"{_described(column.leaf)} in {file}",
-                        "cast it in one of them, or leave it out",
-                    )
-                found[name] = first, _widened(model, column)
-    return {name: model for name, (_, model) in found.items()}
+            found[name].append((file, column))
+    return {name: _template(name, each) for name, each in found.items()}
 
 
-def _fits_in(leaf: Leaf, other: Leaf) -> bool:
-    """Nulls, and lists of them, fit any type that is as deep."""
-    return leaf.is_untyped and not leaf.column.shape and leaf.column.depth <= other.column.depth
+def _template(name: str, found: list[tuple[str, TableColumn]]) -> TableColumn:
+    types = [_batch_type(column.flat) for _, column in found]
+    position, dtype = unite(types)
+    first_file, (first, known, _) = found[position]
+    for (file, column), own in zip(found, types, strict=True):
+        if own.adopts(types[position]):
+            continue
+        if not own.is_like(types[position]):
+            raise SchemaError(
+                f"column {name!r} is {_described(first)} in {first_file}, but "
+                f"{_described(column.flat)} in {file}",
+                "cast it in one of them, or leave it out",
+            )
+        known = known or column.known
+        if known and column.flat.shape != first.shape:
+            known.fill()  # Refuse now what could not be padded.
+    return TableColumn(replace(first, dtype=dtype), known)
 
 
-def _form(leaf: Leaf) -> object:
-    return family(leaf.dtype), leaf.classes is None, leaf.column.depth
+def _batch_type(flat: FlatColumn) -> BatchType:
+    return BatchType(type_of(flat), flat.classes is not None, flat.is_untyped and not flat.shape)
 
 
-def _described(leaf: Leaf) -> str:
-    return f"{leaf.column}{'' if leaf.classes is None else ' with classes'}"
-
-
-def _widened(model: Typed, column: Typed) -> Typed:
-    known, dtype = model.known or column.known, common_dtype({model.leaf.dtype, column.leaf.dtype})
-    if known and model.leaf.column.shape != column.leaf.column.shape:
-        known.fill()  # Refuse now what could not be padded.
-    return Typed(replace(model.leaf, dtype=dtype), known)
+def _described(flat: FlatColumn) -> str:
+    return f"{type_of(flat)}{'' if flat.classes is None else ' with classes'}"
 
 
 def conformed(
-    columns: Mapping[str, Typed], like: Mapping[str, Typed], rows: int
-) -> dict[str, Typed]:
+    columns: Mapping[str, TableColumn], like: Mapping[str, TableColumn], rows: int
+) -> dict[str, TableColumn]:
     """The columns of one file in the types of all. Those that it lacks are null."""
     result = {}
-    for name, model in like.items():
-        absent = array_leaf(model.leaf.path, np.zeros(rows), np.zeros(rows, np.bool_))
-        leaf, known, mask = columns.get(name) or Typed(replace(absent, is_untyped=True))
-        if _fits_in(leaf, model.leaf):
-            leaf = _nulls_as(leaf, model)
-        elif leaf.classes is None and leaf.dtype != model.leaf.dtype:
+    for name, template in like.items():
+        absent = flattened(template.flat.path, np.zeros(rows), np.zeros(rows, np.bool_))
+        flat, known, mask = columns.get(name) or TableColumn(replace(absent, is_untyped=True))
+        if _batch_type(flat).adopts(_batch_type(template.flat)):
+            flat = _nulls_as(flat, template)
+        elif flat.classes is None and flat.dtype != template.flat.dtype:
             with concerning(f"column {name!r}"):
-                elements = cast_exactly(leaf.decoded(), model.leaf.dtype)
-            leaf = replace(leaf, elements=ragged.to_stored(elements))
-        if model.known:  # A file keeps its own mask, and the role is that of the first.
+                elements = cast_exactly(flat.decoded(), template.flat.dtype)
+            flat = replace(flat, elements=encoded(elements))
+        if template.known:  # A file keeps its own mask, and the role is that of the first.
             known = (
-                replace(known, role=model.known.role) if known else replace(model.known, mask=None)
+                replace(known, role=template.known.role)
+                if known
+                else replace(template.known, mask=None)
             )
-        result[name] = Typed(replace(leaf, dtype=model.leaf.dtype), known, mask)
+        result[name] = TableColumn(replace(flat, dtype=template.flat.dtype), known, mask)
     return result
 
 
-def _nulls_as(nulls: Leaf, model: Typed) -> Leaf:
-    like, count = model.leaf, len(nulls.elements)
-    (dtype, shape, depth), absent = like.column, np.zeros(count, np.bool_)
+def _nulls_as(nulls: FlatColumn, template: TableColumn) -> FlatColumn:
+    like, count = template.flat, len(nulls.elements)
+    (dtype, shape, depth), absent = type_of(like), np.zeros(count, np.bool_)
     if like.classes is not None:
         pad = np.array(-1)
     else:
-        pad = cast_exactly(model.known.fill().reshape(1), dtype) if model.known else zero(dtype)
-    deeper = depth - nulls.column.depth
+        pad = (
+            cast_exactly(template.known.fill().reshape(1), dtype)
+            if template.known
+            else blanks((), dtype)
+        )
+    deeper = depth - len(nulls.levels)
     items = np.full((0 if deeper else count, *shape), pad, pad.dtype)
-    leaf = array_leaf(like.path, items, None if deeper else absent)
+    flat = flattened(like.path, items, None if deeper else absent)
     if dtype.kind in "US":
-        leaf = replace(leaf, elements=items.reshape(-1))
+        flat = replace(flat, elements=items.reshape(-1))
     for level in reversed(range(deeper)):
-        leaf = leaf.under(np.zeros(1 if level else count + 1, np.int64), None if level else absent)
-    axes, present = (*nulls.axes, *leaf.axes), (*nulls.present[:-1], *leaf.present)
-    return replace(leaf, axes=axes, present=present, classes=None if like.classes is None else ())
+        flat = flat.under(np.zeros(1 if level else count + 1, np.int64), None if level else absent)
+    axes, present = (*nulls.axes, *flat.axes), (*nulls.present[:-1], *flat.present)
+    return replace(flat, axes=axes, present=present, classes=None if like.classes is None else ())

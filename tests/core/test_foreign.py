@@ -7,7 +7,7 @@ import pytest
 
 import mds
 from mds import Field, MultiDataSet, Ragged, SchemaError
-from tests.support import text
+from tests.support import run_python, text
 
 BIG = 2**53 + 1
 
@@ -48,7 +48,6 @@ def test_a_null_is_a_mask_and_rounds_no_neighbour(column):
     [
         pa.array([1, 2], pa.int8()),
         pa.array([1, 2], pa.int8()).dictionary_encode(),
-        pa.array([86_400_000], pa.date64()),
         pa.array([1], pa.timestamp("ms", "Asia/Tokyo")),
         pa.table({"a": [np.inf, 2.0], "b": [1, 2]}),
         pa.record_batch({"a": pa.array([1], pa.uint8()), "b": pa.array([-1], pa.int8())}),
@@ -58,12 +57,18 @@ def test_a_null_is_a_mask_and_rounds_no_neighbour(column):
         pd.Series(pd.arrays.SparseArray([0, 3])),
         pd.DataFrame({"a": [1, 2], "b": [0.5, np.nan]}),
         pd.DataFrame([[1, 2.5]], columns=["a", "a"]),
-        pd.DataFrame({"a": np.uint64([1]), "b": [-1]}),
     ],
     ids=lambda column: type(column).__name__,
 )
 def test_what_numpy_converts_exactly_keeps_its_dtype(column):
     assert MultiDataSet({"x": column}) == field(np.asarray(column))
+
+
+def test_the_dtype_is_not_numpys_where_that_is_a_worse_fit():
+    assert field(pa.array([86_400_000], pa.date64())) == field(np.array([1], "M8[D]"))
+    assert field(pd.DataFrame({"a": np.uint64([1]), "b": [-1]})) == field([[1, -1]])
+    gaps = pa.array([4, None], pa.int8()).dictionary_encode()
+    assert field(gaps) == field(np.int8([4, 0]), mask=[True, False])
 
 
 def test_the_labels_of_a_series_do_not_make_it_a_table():
@@ -73,6 +78,54 @@ def test_the_labels_of_a_series_do_not_make_it_a_table():
 def test_a_refused_column_is_not_called_a_table():
     with pytest.raises(SchemaError, match=r"^field 'x': its type is 'pandas\.interval'"):
         MultiDataSet({"x": pd.cut([1, 2], 2)})
+    with pytest.raises(SchemaError, match=r"^field 'x': row 2: it holds both numbers and text"):
+        MultiDataSet({"x": pd.Series([1, 2, "a", 4])})
+    with pytest.raises(SchemaError, match=r"^field 'x': row 1: a null lies within one step"):
+        MultiDataSet({"x": pa.array([[[1]], [[None]], []])})
+    with pytest.raises(SchemaError, match=r"^field 'x': a set is not an array"):
+        MultiDataSet({"x": field([1])})
+
+
+@pytest.mark.parametrize(
+    "chunk",
+    [
+        pa.array(["a", None]),
+        pa.array([[b"a"], None]),
+        pa.array([{"a": "u", "b": "v"}]),
+        pa.array([["a", "b"], None], pa.list_(pa.string(), 2)),
+    ],
+)
+def test_chunks_too_large_for_offsets_of_32_bits(monkeypatch, chunk):
+    expected = field(pa.concat_arrays([chunk, chunk]))
+    monkeypatch.setattr("mds.core.convert.arrow._SMALL_BYTES", 0)
+    assert field(pa.chunked_array([chunk, chunk])) == expected
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        (pd.Series([BIG, 1], dtype="Int64"), [BIG, 1]),
+        (pd.Series(["a", "b"]), ["a", "b"]),
+        (pa.array([BIG, BIG]).dictionary_encode(), [BIG, BIG]),
+        (pd.DataFrame({"a": [1, 2], "b": [0.5, 1.5]}), [[1, 0.5], [2, 1.5]]),
+    ],
+)
+def test_a_column_as_the_value_of_one_row(cell, expected):
+    assert mds.from_table({"x": [cell, cell]}) == field([expected, expected])
+
+
+def test_a_null_in_the_value_of_one_row_is_refused():
+    with pytest.raises(SchemaError, match=r"row 1: column 'x': .* holds nulls"):
+        mds.from_table({"x": [pa.array([1]), pa.array([None], pa.int64())]})
+
+
+def test_a_field_needs_only_the_core():
+    code = """
+        import pandas
+        mds.Field(pandas.Series(["a", None], dtype="category"))
+        print(*sorted({name.split(".")[1] for name in sys.modules if name.startswith("mds.")}))
+    """
+    assert set(run_python(code).split()) <= {"base", "core", "old_names"}
 
 
 def test_plain_columns_are_not_copied():
@@ -96,6 +149,7 @@ def test_plain_columns_are_not_copied():
         pd.Series(["b", None, "a"], dtype="category"),
         pd.Series(["a", np.nan]),
         pd.Series([[1], [2, 3]]),
+        pd.array([1, None], "Int8"),
     ],
     ids=lambda column: type(column).__name__,
 )
@@ -171,8 +225,8 @@ def test_groups_of_large_ids_stay_apart_beside_a_null():
 
 
 def test_pandas_needs_no_pyarrow(monkeypatch):
-    monkeypatch.setattr("mds.tables.as_field.find_spec", lambda name: None)
-    monkeypatch.setattr("mds.tables.by_column._arrow_adder", None)
+    monkeypatch.setattr("mds.core.convert.foreign._has_pyarrow", lambda: False)
+    monkeypatch.setattr("mds.core.convert.columns._arrow_adder", None)
     assert field(pd.array([BIG, None], "Int64")) == field([BIG, 0], mask=[True, False])
     assert field(pd.Categorical(np.int8([4, 5]))) == field(np.int8([4, 5]))
 

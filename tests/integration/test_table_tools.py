@@ -152,19 +152,20 @@ def test_we_read_hugging_face(tmp_path):
 
 @pytest.mark.parametrize("has_pyarrow", [True, False])
 def test_polars_in_the_constructor(monkeypatch, has_pyarrow):
-    monkeypatch.setattr("mds.tables.as_field.find_spec", lambda name: has_pyarrow)
+    monkeypatch.setattr("mds.core.convert.foreign._has_pyarrow", lambda: has_pyarrow)
     big = 2**53 + 1
     for dtype in (pl.Int64, pl.Int128):
         assert mds.MultiDataSet(pl.Series([big, None], dtype=dtype)) == mds.MultiDataSet(
             [big, 0], None, [True, False]
         )
     for exact in (
-        pl.Series(["a", "bc"]),
+        pl.Series([1], dtype=pl.Datetime("ns")),
         pl.Series([[1.5, 2]], dtype=pl.Array(pl.Float32, 2)),
         pl.Series([{"a": 1, "b": 0.5}]),
         pl.DataFrame({"a": [True], "b": [0.5], "c": [3]}),
     ):
         assert mds.MultiDataSet(exact) == mds.MultiDataSet(np.asarray(exact))
+    assert mds.MultiDataSet(pl.Series(["a", "bc"])) == mds.MultiDataSet(text("a", "bc"))
     assert mds.Field(pl.Series(["a\0"])).values[0] == "a\0"
     for lossy in ({"id": [big], "score": [0.5]}, {"id": [1], "day": [datetime.date(2020, 1, 1)]}):
         with pytest.raises(mds.SchemaError, match="from_table"):

@@ -4,27 +4,33 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import TypeAlias
 
-from mds.base.errors import SchemaError
+from mds.base.errors import SchemaError, concerning
 
 Path: TypeAlias = tuple[str, ...]
-"""The names of the structs around a column, and its own."""
+"""The names of the structs around a column, and its own. A column outside a table has none."""
 
 
 def dotted(path: Path) -> str:
     return ".".join(path)
 
 
-def names_of(path: Path) -> list[str]:
+def naming(path: Path) -> AbstractContextManager[None]:
+    """Start the message of any error with the column's name, if it has one."""
+    return concerning(f"column {dotted(path)!r}") if path else nullcontext()
+
+
+def _names_of(path: Path) -> list[str]:
     """Each name by which a user may choose this column."""
     return list(accumulate(path, lambda outer, name: f"{outer}.{name}"))
 
 
 def is_among(path: Path, names: Collection[str]) -> bool:
-    return any(name in names for name in names_of(path))
+    return any(name in names for name in _names_of(path))
 
 
 def require_distinct(names: Iterable[str]) -> None:
@@ -37,13 +43,13 @@ def require_distinct(names: Iterable[str]) -> None:
 class Choices:
     """The columns that the arguments of a call name."""
 
-    labels: Collection[str]
-    classes: Collection[str]
-    ragged: Collection[str]
-    metadata: Collection[str]
-    fields: Collection[str] | None
+    labels: Collection[str] = ()
+    classes: Collection[str] = ()
+    ragged: Collection[str] = ()
+    metadata: Collection[str] = ()
+    fields: Collection[str] | None = None
     seen: dict[str, None] = field(default_factory=dict)
-    """The name of every column and struct that was met, read or not."""
+    """The name of every column and struct in the table, whether it is read or not."""
 
     def __deepcopy__(self, memo: object) -> Choices:
         return self  # Copies of a `ValueType` must all add to the same `seen`.

@@ -1,53 +1,98 @@
-"""Python values as leaves. A column's type is found from all its rows before any is converted."""
+"""Python's values as flat columns, with nothing rounded.
+
+A column's type is found from all its rows before any is converted.
+"""
 
 from __future__ import annotations
 
 import copy
+import datetime
+import decimal
+import sys
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from types import NoneType
 from typing import Any
 
 import numpy as np
 
-from mds.base.errors import LimitError, SchemaError, concerning
-from mds.core.convert.choices import Choices, Path, dotted, is_among
-from mds.core.convert.leaves import UINT64, Leaf, array_leaf, common_dtype, family, zero
-from mds.core.convert.plain_values import DTYPES, elements, normalized
+from mds.base.errors import LimitError, SchemaError
+from mds.core.convert.choices import Choices, Path, dotted, is_among, naming
+from mds.core.convert.flat import Columns, FlatColumn, encoded, flattened
+from mds.core.convert.libraries import (
+    by_numpy,
+    holds_nulls,
+    is_foreign,
+    shared_array,
+    table_columns,
+)
 from mds.core.dtypes import (
+    BOOL,
+    BYTES,
+    FLOAT64,
+    INT64,
+    TEXT,
+    UINT64,
     Array,
     DType,
+    blanks,
     cast_exactly,
+    common_dtype,
+    family,
+    is_string,
+    kind,
     of_any_width,
     refuse_integers_beside_floats,
+    to_storable,
 )
-from mds.core.messagepack import checked_text
 from mds.core.rows import offsets_of
-from mds.core.schema import Column
-from mds.tables.batches import Columns
+from mds.core.strings import checked_text
 
 # Keys that are data, such as ids, would each become a column as long as the table.
 MOST_COLUMNS = 10_000
 _DEEPEST = 16
-_FORMS = {list: "lists", dict: "dicts", np.ndarray: "NumPy arrays"}
+_FORMS = {list: "lists", dict: "dicts", np.ndarray: "NumPy arrays", object: "single values"}
+_DTYPES = {
+    bool: BOOL,
+    int: INT64,
+    float: FLOAT64,
+    complex: np.dtype(complex),
+    str: TEXT,
+    bytes: BYTES,
+}
+_NUMPY_SCALARS = {np.dtype(code).type for code in "?bhilqBHILQefdFDMm"}
+_PLAIN = {*_DTYPES, *_NUMPY_SCALARS, list, dict, NoneType}
+_CONVERSIONS: list[tuple[Any, Any]] = [
+    (str, str.__str__),
+    (bytes | bytearray | memoryview, bytes),
+    (int, int),
+    (float, float),
+    (list | tuple | range, list),
+    (Mapping, dict),
+]
+_MICROSECOND = datetime.timedelta(microseconds=1)
 
 
 class ValueType:
-    """The type of one column, or of a part of one, as far as its values have been observed."""
+    """The type of some values, as far as they have been observed.
+
+    At depth 0 they are the rows of a table, at depth 1 a column, and below that parts of one.
+    """
 
     def __init__(self, path: Path, choices: Choices, depth: int = 0) -> None:
         if depth > _DEEPEST:
             raise LimitError(f"values nest deeper than {_DEEPEST} levels", "flatten them")
         self._path, self._choices, self._depth = path, choices, depth
-        self._form: type | None = None if path else dict
+        self._form: type | None = None if depth else dict
         """`list`, `dict`, `ndarray`, or `object` for single values."""
         self._inner: ValueType | None = None
         """If the values are lists, the type of their entries."""
         self._members: dict[str, ValueType] = {}
         self._shape: tuple[int, ...] | None = None
         self._dtypes: set[DType] = set()
-        self._empties: set[Column] = set()
-        """The types of a ragged column's empty rows."""
+        self._empties: set[tuple[DType, tuple[int, ...]]] = set()
+        """The dtype and item shape of a ragged column's empty rows."""
         self._is_ragged = is_among(path, choices.ragged)
         self._is_metadata = bool(path) and dotted(path) in choices.metadata
 
@@ -60,11 +105,11 @@ class ValueType:
     def _observe(self, values: list[Any]) -> None:
         if self._is_metadata:
             return
-        with concerning(f"column {dotted(self._path)!r}"):
-            values, types = normalized(values)
+        with naming(self._path):
+            values, types = _normalized(values)
             found = values
             if NoneType in types or self._is_ragged:
-                found = [value for value in values if value is not None and self._counts(value)]
+                found = [value for value in values if value is not None and self._is_typed(value)]
             self._observe_own(found, set(map(type, found)) if found is not values else types)
         if self._form is list:
             self._inner = self._inner or ValueType(self._path, self._choices, self._depth + 1)
@@ -72,36 +117,37 @@ class ValueType:
         elif self._form is dict:
             self._observe_members(found)
 
-    def _counts(self, value: Any) -> bool:
-        """Whether the value has a say in the column's type.
+    def _is_typed(self, value: Any) -> bool:
+        """Whether the value helps to decide the column's type.
 
-        An empty row of a ragged column has none. Its type is noted, in case all rows are empty.
+        An empty row of a ragged column does not. Its type is noted, in case all rows are empty.
         """
         if not (self._is_ragged and type(value) in (list, np.ndarray)) or len(value):
             return True
         if isinstance(value, np.ndarray):
-            self._empties.add(Column(of_any_width(value.dtype), value.shape[1:]))
-        self._empties = self._empties or {Column(np.dtype(float), ())}
+            self._empties.add((of_any_width(value.dtype), value.shape[1:]))
+        self._empties = self._empties or {(FLOAT64, ())}
         return False
 
     def _observe_own(self, values: list[Any], types: set[type]) -> None:
-        forms = {each if each in _FORMS else object for each in types} | {self._form} - {None}
+        forms = {each if each in _FORMS else object for each in types}
+        forms |= {self._form} if self._form else set()
         if len(forms) > 1:
-            raise _mixed(_FORMS.get(form, "single values") for form in forms)  # type: ignore[arg-type]
+            raise _mixed(_FORMS[form] for form in forms)
         self._form = forms.pop() if forms else None
         if self._form is np.ndarray:
             self._observe_shapes({array.shape[self._is_ragged :] for array in values})
             self._dtypes |= {of_any_width(array.dtype) for array in values}
             refuse_integers_beside_floats(self._dtypes)
         elif self._form is object:
-            self._dtypes |= {DTYPES[each] for each in types & DTYPES.keys()}
-            if types - DTYPES.keys():
+            self._dtypes |= {_DTYPES[each] for each in types & _DTYPES.keys()}
+            if types - _DTYPES.keys():
                 self._dtypes |= {value.dtype for value in values if isinstance(value, np.generic)}
             integers = values if len(types) == 1 else filter(_is_int, values)
             if int in types and max(integers) >= 2**63:
                 self._dtypes.add(UINT64)
-        if self._empties and self._form in (dict, object):
-            raise _mixed([_FORMS[list], _FORMS.get(self._form, "single values")])
+        if self._empties and self._form is not None and self._form in (dict, object):
+            raise _mixed([_FORMS[list], _FORMS[self._form]])
         if len(families := set(map(family, self._dtypes))) > 1:
             raise _mixed(families)
 
@@ -121,7 +167,7 @@ class ValueType:
                 by_key[key].append(member)
         for key, members in by_key.items():
             if self.reads(key):
-                self.member(key)._observe(members)
+                self._member(key)._observe(members)
             if len(self._choices.seen) > MOST_COLUMNS:
                 raise LimitError(
                     f"{dotted((*self._path, key))!r:.60} makes over {MOST_COLUMNS:,} columns",
@@ -133,7 +179,7 @@ class ValueType:
             raise SchemaError(f"the key {key!r:.40} is not text", "convert it with str()")
         return self._choices.reads((*self._path, checked_text(key)))
 
-    def member(self, key: str) -> ValueType:
+    def _member(self, key: str) -> ValueType:
         if key not in self._members:
             self._members[key] = ValueType((*self._path, key), self._choices, self._depth + 1)
         return self._members[key]
@@ -144,10 +190,8 @@ class ValueType:
         if self._is_metadata:
             columns.metadata[name] = values
             return
-        values, types = normalized(values)
-        present = (
-            np.array([value is not None for value in values], bool) if NoneType in types else None
-        )
+        values, types = _normalized(values)
+        present = _present(values, types)
         if self._form is dict:
             for key, member in self._members.items():
                 member.add(columns, [value.get(key) if value else None for value in values])
@@ -159,33 +203,167 @@ class ValueType:
                     f"{part!r} is in a list, so it cannot be metadata", f"name {name!r}"
                 )
             offsets = offsets_of(list(map(len, lists)))
-            columns.leaves.extend(leaf.under(offsets, present) for leaf in inner.leaves)
+            columns.flat.extend(flat.under(offsets, present) for flat in inner.flat)
         else:
-            with concerning(f"column {name!r}"):
-                columns.leaves.append(self._leaf(values, present))
+            with naming(self._path):
+                columns.flat.append(self._flat_column(values, present))
 
-    def _leaf(self, values: list[Any], present: Array | None) -> Leaf:
+    def _flat_column(self, values: list[Any], present: Array | None) -> FlatColumn:
         dtype, shape = common_dtype(self._dtypes), self._shape or ()
         if self._form is None and self._empties:
-            dtype, shape, _ = max(
-                self._empties, key=lambda each: (len(each.shape), each.dtype != float, str(each))
+            # An empty list is float64 only by default, so any other type says more.
+            dtype, shape = max(
+                self._empties, key=lambda each: (len(each[1]), each[0] != FLOAT64, str(each))
             )
         elif self._form is not np.ndarray:
-            return Leaf(self._path, dtype, elements(values, dtype), (present,))
-        blank = np.full((0, *shape) if self._is_ragged else shape, zero(dtype), dtype)
-        arrays = [cast_exactly(v, dtype) if v is not None and len(v) else blank for v in values]
+            return FlatColumn(self._path, dtype, encoded(_elements(values, dtype)), (present,))
         if not self._is_ragged:
-            return array_leaf(self._path, np.stack([blank, *arrays])[1:], present)
-        items = array_leaf(self._path, np.concatenate([blank, *arrays]))
-        return items.under(offsets_of(list(map(len, arrays))), present)
+            return flattened(self._path, _stacked(values, dtype, shape), present)
+        blank = blanks((0, *shape), dtype)
+        rows = [cast_exactly(v, dtype) if v is not None and len(v) else blank for v in values]
+        items = flattened(self._path, np.concatenate([blank, *rows]))
+        return items.under(offsets_of(list(map(len, rows))), present)
+
+
+def one_array(values: list[Any]) -> tuple[Array, Array | None]:
+    """Single values, or arrays of one shape, as one array; and which are not None, unless all.
+
+    It is a `SchemaError` if no dtype holds them all exactly.
+    """
+    values, types = _normalized(values)
+    if types & {list, dict}:
+        raise SchemaError("it holds lists or dicts", "flatten it")
+    found = ValueType((), Choices(), depth=1)
+    found._observe(values)
+    dtype, shape = common_dtype(found._dtypes), found._shape
+    array = _elements(values, dtype) if shape is None else _stacked(values, dtype, shape)
+    return array, _present(values, types)
+
+
+def _present(values: list[Any], types: set[type]) -> Array | None:
+    return np.array([value is not None for value in values], bool) if NoneType in types else None
+
+
+def _stacked(arrays: list[Any], dtype: DType, shape: tuple[int, ...]) -> Array:
+    blank = blanks(shape, dtype)
+    rows = [blank if row is None else cast_exactly(row, dtype) for row in arrays]
+    return np.stack([blank, *rows])[1:]  # `stack` needs at least one.
+
+
+def _elements(values: list[Any], dtype: DType) -> Array:
+    """Single values as an array, with a blank for each None."""
+    blank = blanks((), dtype)[()]
+    values = [blank if value is None else value for value in values]
+    if is_string(dtype):
+        return cast_exactly(to_storable(np.fromiter(values, BYTES, len(values))), dtype)
+    if dtype.kind in "Mm":
+        times = (t if t.dtype == dtype else cast_exactly(t.reshape(1), dtype)[0] for t in values)
+        return np.array(list(times), dtype)
+    integers = [int(value) for value in values if isinstance(value, int | np.integer)]
+    if kind(dtype) in "iu":
+        values, bounds = integers, np.iinfo(dtype)
+        extremes = min(values, default=0), max(values, default=0)
+        wrong = (n for n in extremes if not bounds.min <= n <= bounds.max)
+    else:
+        wrong = (n for n in integers if abs(n) > 2**53 and (abs(n) >= 2**1023 or float(n) != n))
+    for number in wrong:
+        raise SchemaError(
+            f"its values make it {dtype}, which cannot hold the integer {number!r:.40}",
+            "convert the column to floats or to text yourself",
+        )
+    return np.array(values, dtype)
 
 
 def _is_int(value: object) -> bool:
     return type(value) is int
 
 
-def _mixed(kinds: Any) -> SchemaError:
+def _mixed(kinds: Iterable[str]) -> SchemaError:
     return SchemaError(
         f"it holds both {' and '.join(sorted(kinds))}",
         "convert them to one type, or put the column in the metadata",
     )
+
+
+def _normalized(values: list[Any]) -> tuple[list[Any], set[type]]:
+    """The values as plain ones, and the types of those."""
+    if not (types := set(map(type, values))) <= _PLAIN:
+        values = [value if type(value) in _PLAIN else _plain(value) for value in values]
+        types = set(map(type, values))
+    return values, types
+
+
+def is_masked_value(value: Any) -> bool:
+    """Whether it is `np.ma.masked`, or another array of no axes whose one value is masked."""
+    return isinstance(value, np.ma.MaskedArray) and not value.ndim and bool(np.ma.is_masked(value))
+
+
+def _plain(value: Any) -> Any:
+    """The value as one of the plain types, a NumPy scalar or a NumPy array."""
+    pandas = sys.modules.get("pandas")
+    if pandas and (value is pandas.NA or value is pandas.NaT):
+        return None
+    if isinstance(value, decimal.Decimal):
+        return _decimal(value)
+    if isinstance(value, np.generic) and value.dtype.kind not in "US":
+        return to_storable(np.reshape(value, 1))[0]
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
+        return _time(value)
+    for types, convert in _CONVERSIONS:
+        if isinstance(value, types):
+            return convert(value)
+    is_ragged = isinstance(shape := getattr(value, "shape", None), tuple) and None in shape
+    if is_ragged or getattr(value, "dtype", None) == BYTES:
+        return list(value)
+    if is_masked_value(value):
+        return None
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        return _array(value)
+    raise SchemaError(
+        f"a {type(value).__name__} cannot be stored", "convert it to a number, text or bytes"
+    )
+
+
+def _array(value: Any) -> Any:
+    """An array, tensor or foreign column that is one row's value."""
+    if type(value) is np.ndarray and value.ndim:
+        return to_storable(value)
+    if not is_foreign(type(value)):
+        return to_storable(by_numpy(value)) if np.ndim(value) else _plain(np.asarray(value)[()])
+    if (array := shared_array(value)) is not None:
+        return array
+    table = table_columns(value)
+    columns = [value] if table is None else table.values()
+    array, present = one_array(list(chain.from_iterable(map(python_values, columns))))
+    if present is not None:
+        raise holds_nulls(value)
+    return array if table is None else array.reshape(len(table), len(value)).T
+
+
+def python_values(column: Any) -> list[Any]:
+    """The values of a foreign column, with None for each null."""
+    if hasattr(column, "isna"):  # pandas, whose null among text is NaN.
+        return [None if null else each for each, null in zip(column, column.isna(), strict=True)]
+    return list(column.to_pylist() if hasattr(column, "to_pylist") else column)
+
+
+def _decimal(value: decimal.Decimal) -> int | float:
+    if value.is_finite() and int(value.as_tuple().exponent) in range(20):
+        return int(value)
+    if value.is_finite() and decimal.Decimal(repr(float(value))) != value:
+        raise SchemaError(f"no dtype holds {value!r:.60} exactly", "convert it to a float or text")
+    return float(value)
+
+
+def _time(value: Any) -> Any:
+    if hasattr(value, "to_numpy"):  # A time of pandas, which may have nanoseconds.
+        return value.to_numpy()
+    if isinstance(value, datetime.time) and not value.tzinfo:
+        value = datetime.datetime.combine(datetime.date.min, value) - datetime.datetime.min
+    if isinstance(value, datetime.timedelta) and abs(value // _MICROSECOND) < 2**63:
+        return np.timedelta64(value // _MICROSECOND, "us")
+    if not isinstance(value, datetime.date):
+        raise SchemaError(f"no dtype holds {value!r:.60}", "convert it to a number")
+    if isinstance(value, datetime.datetime) and value.tzinfo:
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    return np.datetime64(value)

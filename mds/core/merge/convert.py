@@ -21,7 +21,7 @@ def needs_recoding(source: FieldSchema, target: FieldSchema) -> bool:
 
 
 def becomes_text(source: FieldSchema, target: FieldSchema) -> bool:
-    """Unlike any other widening, this one can fail: a fixed width may hold what is not Unicode."""
+    """Whether fixed-width text is widened. That alone can fail, as it may hold invalid Unicode."""
     return (source.dtype.kind, target.dtype.kind) == ("U", "T")
 
 
@@ -56,7 +56,7 @@ class Conversion:
         return codes
 
     def converted(self, values: ragged.Values) -> ragged.Values:
-        """Ragged rows, or strings."""
+        """Ragged rows or strings in the target's type. For dense numbers, see `put_values`."""
         dtype, shape, depth = self._target.column
         levels, items = ragged.unnest(values)
         if depth and not len(items):  # With no items, a ragged field may be of any type.
@@ -96,7 +96,7 @@ class Conversion:
 
 
 class Conversions(dict[str, Conversion]):
-    """For each field of `target`, how a source's rows get there."""
+    """The `Conversion` of each field from `source` to `target`."""
 
     def __init__(self, source: Schema, target: Schema) -> None:
         super().__init__({f.name: Conversion(source[f.name], f) for f in target.fields})

@@ -1,4 +1,4 @@
-"""Ragged fields with no items, such as a shard's with no boxes, whose type is only a guess."""
+"""Merging ragged fields whose rows are all empty, so that their type is only a guess."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -15,7 +15,10 @@ HasItems: TypeAlias = Callable[[Schema, str], bool]
 
 
 def resolve_leniently(inputs: Mapping[Schema, str], has_items: HasItems, **options: Any) -> Schema:
-    """As `resolve`, but such fields give way. Items are counted only if the inputs do not agree."""
+    """As `resolve`, but a ragged field with no items takes the type that other inputs give it.
+
+    Counting items reads data, so that is done only if the inputs do not agree.
+    """
     with suppress(SchemaError):
         return resolve(inputs, **options)
     names: dict[Schema, str] = {}
@@ -25,7 +28,7 @@ def resolve_leniently(inputs: Mapping[Schema, str], has_items: HasItems, **optio
 
 
 def _retyped(schemas: Iterable[Schema], has_items: HasItems) -> dict[Schema, Schema]:
-    """For each schema, one in which such a field has the type of the first that has items."""
+    """For each schema, a copy whose itemless fields have the type of the first with items."""
     fields = {schema: dict(schema.by_role[None]) for schema in schemas}
     for name in dict.fromkeys(field.name for schema in fields for field in schema.ragged_fields):
         ragged = [schema for schema in fields if name in schema and schema[name].depth]
@@ -38,6 +41,7 @@ def _retyped(schemas: Iterable[Schema], has_items: HasItems) -> dict[Schema, Sch
 
 
 def typed_as(field: FieldSchema, model: FieldSchema) -> FieldSchema:
+    """An itemless field with the dtypes and item shape of `model`."""
     if field.mask and field.mask.depth == field.depth:  # Then the mask has no items either.
         mask_dtype = model.mask.dtype if model.mask else BOOL
         field = replace(field, mask=field.mask._replace(dtype=mask_dtype))

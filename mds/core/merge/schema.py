@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from mds.base.errors import SchemaError, concerning
 from mds.core.dtypes import BOOL, DType, dtype_name, kind, to_python, widest
 from mds.core.field import TimeAxis, declare_time_axes, pad_bytes
-from mds.core.schema import Classes, Column, FieldSchema, Schema, Shape
+from mds.core.schema import ADDED_OPTIONS, Classes, Column, FieldSchema, Schema, Shape
 
 
 class _Input(NamedTuple):
@@ -55,21 +56,22 @@ def _agree(
     inputs: Sequence[_Input],
     what: str,
     shown: Callable[[FieldSchema], object],
-    way_out: str,
+    remedy: str,
     compared: Callable[[FieldSchema], object] | None = None,
 ) -> None:
+    """Refuse inputs that differ in `compared`, which is by default what the message shows."""
     compared = compared or shown
     for other in inputs[1:]:
         if compared(other.field) != compared(inputs[0].field):
-            _mismatch(inputs[0], other, what, shown, way_out)
+            _mismatch(inputs[0], other, what, shown, remedy)
 
 
 def _mismatch(
-    one: _Input, other: _Input, what: str, shown: Callable[[FieldSchema], object], way_out: str
+    one: _Input, other: _Input, what: str, shown: Callable[[FieldSchema], object], remedy: str
 ) -> NoReturn:
     raise SchemaError(
         f"{what} is {shown(one.field)} in {one.name}, but {shown(other.field)} in {other.name}",
-        way_out,
+        remedy,
     )
 
 
@@ -81,6 +83,8 @@ def _resolve_field(inputs: Sequence[_Input], time_axis: int | None, promote: boo
         lambda f: f"ragged (depth {f.depth})" if f.depth else "dense",
         "make them alike, with .padded() or mds.Ragged.from_rows",
     )
+    for option in ADDED_OPTIONS:
+        _agree(inputs, option, attrgetter(option), "use one")
     shape = _resolve_shape(inputs, time_axis)
     dtype = _resolve_dtype(inputs, "the dtype", lambda f: f.dtype, promote)
     classes = _unite_classes(inputs, dtype)
@@ -117,12 +121,12 @@ def _resolve_shape(inputs: Sequence[_Input], time_axis: int | None) -> Shape:
     first = inputs[0].field
     for other in inputs[1:]:
         if _without(other.field.shape, time_axis) != _without(first.shape, time_axis):
-            way_out = _way_to_one_shape(first, other.field, time_axis)
-            _mismatch(inputs[0], other, "the shape", lambda f: f.column, way_out)
+            remedy = _remedy_for_shapes(first, other.field, time_axis)
+            _mismatch(inputs[0], other, "the shape", lambda f: f.column, remedy)
     return tuple(map(max, zip(*(each.field.shape for each in inputs), strict=True)))
 
 
-def _way_to_one_shape(one: FieldSchema, other: FieldSchema, time_axis: int | None) -> str:
+def _remedy_for_shapes(one: FieldSchema, other: FieldSchema, time_axis: int | None) -> str:
     if one.depth:
         return "the items of a Ragged must agree in shape"
     if len(one.shape) != len(other.shape):
@@ -151,10 +155,10 @@ def _resolve_dtype(
         common = widest([merged, dtype])
         if common is None or (dtype != first and not promote and kind(dtype) not in "USTO"):
             cast = "mds.Ragged.from_rows(rows, dtype)" if other.field.depth else ".astype()"
-            way_out = f"cast one with {cast}"
+            remedy = f"cast one with {cast}"
             if common is not None:
-                way_out += ", or pass promote=True to widen"
-            _mismatch(inputs[0], other, what, lambda f: dtype_name(dtype_of(f)), way_out)
+                remedy += ", or pass promote=True to widen"
+            _mismatch(inputs[0], other, what, lambda f: dtype_name(dtype_of(f)), remedy)
         merged = common
     return merged
 

@@ -1,9 +1,6 @@
-"""What a function returns for each batch, and giving all of it one type.
+"""What the function of `map` returns for each batch, and the merge of all those results."""
 
-A batch alone may not show a column's type: it may be all nulls or empty lists, or have whole
-numbers where a later one has fractions.
-"""
-
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,13 +10,23 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from mds.base.errors import concerning
-from mds.core import foreign, ragged
+from mds.core import ragged
 from mds.core.changes import Cast
-from mds.core.dtypes import INT64, DType, dtype_name, of_any_width, to_array
+from mds.core.convert.libraries import is_set
+from mds.core.dtypes import (
+    FLOAT64,
+    INT64,
+    UINT64,
+    DType,
+    common_dtype,
+    dtype_name,
+    of_any_width,
+    to_storable,
+)
 from mds.core.field import Field, assemble, column_of, with_dtype
+from mds.core.merge.batch_types import BatchType, unite
 from mds.core.rows import offsets_of
 from mds.core.schema import FieldSchema, Schema
-from mds.dataset.methods import Operations
 from mds.ops.building import with_fields
 from mds.sources.base import Source, Table
 from mds.sources.copying import materialize
@@ -27,23 +34,23 @@ from mds.sources.memory import Memory, blank_rows, check_unaltered, no_rows
 from mds.sources.merging import merged
 from mds.sources.rewritten import Rewritten
 from mds.sources.streaming import stream
+from mds.tables.objects import to_memory
 
 Form: TypeAlias = tuple[tuple[str, str, int, bool], ...]
-"""For each field its name, its dtype, its depth, and whether it holds nothing."""
+"""For each field its name, its dtype, its depth, and whether it is all nulls or empty lists."""
 
-_FLOAT64 = np.dtype(np.float64)
-# What Python's numbers are read as. Each gives way to those of a higher rank, if that is exact.
-_RANKS: dict[DType, int] = {INT64: 1, np.dtype(np.uint64): 2, _FLOAT64: 3}
+# What Python's numbers are read as. Only these are widened: the function chose any other dtype.
+_INFERRED = {INT64, UINT64, FLOAT64}
 # A merge's own advice names arguments that `map` lacks.
-_WAY_OUT = (
+_REMEDY = (
     "return the same columns, dtypes and attrs for every batch, with rows of unequal length as "
     "lists or mds.Ragged.from_rows(arrays), or padded in mds.Field(..., time_axis=...)"
 )
 
 
 def to_source(result: Any) -> Memory:
-    """A copy, since the function may fill the same arrays again."""
-    if isinstance(result, Operations):
+    """The result as a source. It is a copy, since the function may fill the same arrays again."""
+    if is_set(result):
         source = result._source
     elif isinstance(result, Mapping):
         if plain := _of_plain_numbers(result):
@@ -51,13 +58,13 @@ def to_source(result: Any) -> Memory:
         source = _of_columns(result)
     else:
         with concerning(f"a {type(result).__name__}", "return a dict of columns, or a set"):
-            source = foreign.from_table(result)._source
+            source = to_memory(result)
     check_unaltered(source)
     return materialize(source)
 
 
 def _of_plain_numbers(columns: Mapping[Any, Any]) -> Memory | None:
-    """The usual result, such as a tokenizer's, without the work of a table. Otherwise None."""
+    """A fast path for lists and arrays of numbers, as from a tokenizer. Otherwise None."""
     fields, table = [], Table()
     for name, column in columns.items():
         if not (type(name) is str and name.isidentifier()) or (values := _numbers(column)) is None:
@@ -70,7 +77,7 @@ def _of_plain_numbers(columns: Mapping[Any, Any]) -> Memory | None:
 
 def _numbers(column: Any) -> ragged.Values | None:
     if type(column) is np.ndarray:
-        return to_array(column.copy()) if column.ndim and column.dtype.kind in "biuf" else None
+        return to_storable(column.copy()) if column.ndim and column.dtype.kind in "biuf" else None
     if type(column) is not list:
         return None
     types, levels = set(map(type, column)), []
@@ -79,50 +86,46 @@ def _numbers(column: Any) -> ragged.Values | None:
         types = set(map(type, column := list(chain.from_iterable(column))))
     with suppress(OverflowError):
         if types in ({int}, {float}):
-            items = np.fromiter(column, INT64 if int in types else _FLOAT64, len(column))
+            items = np.fromiter(column, INT64 if int in types else FLOAT64, len(column))
             return ragged.wrap(items, levels[0]) if levels else items
     return None
 
 
 def _of_columns(columns: Mapping[Any, Any]) -> Source:
     others = {name: each for name, each in columns.items() if not isinstance(each, Field)}
-    table = foreign.from_table(others)
+    table = to_memory(others)
     if len(others) == len(columns):
-        source: Source = table._source
-        return source
-    fields = {name: each for name, each in columns.items() if name not in others} | dict(
-        table.fields
-    )
+        return table
+    fields, arrays = {name: columns[name] for name in columns if name not in others}, table.arrays
+    for spec in table.schema.fields:
+        fields[spec.name] = assemble(spec, arrays[spec.values_key], arrays.get(spec.mask_key))
     names = [*(name for name in columns if name in fields), *fields]
     return with_fields(no_rows(Schema()), {name: fields[name] for name in names})
 
 
 def numpy_rows(result: Any, part: Source) -> Iterator[tuple[str, DType]]:
-    """The fields whose rows a result gave as NumPy's. Only those of Python may be widened."""
+    """The fields whose rows came as NumPy arrays. Unlike lists, those may not turn into floats."""
     for field in part.schema.fields:
         if not (field.depth or field.shape):
             continue
         column = result.get(field.name) if isinstance(result, Mapping) else None
         first = column[0] if isinstance(column, list | tuple) and column else column
-        is_numpy = isinstance(result, Operations) or isinstance(
-            first, np.ndarray | ragged.Ragged | Field
-        )
-        if is_numpy and not _holds_nothing(part, field):
+        is_numpy = is_set(result) or isinstance(first, np.ndarray | ragged.Ragged | Field)
+        if is_numpy and not _is_untyped(part, field):
             yield field.name, field.dtype
 
 
 def form_of(part: Source) -> Form:
     fields = sorted(part.schema.fields, key=lambda field: field.name)
     return tuple(
-        (f.name, dtype_name(of_any_width(f.dtype)), f.depth, _holds_nothing(part, f))
-        for f in fields
+        (f.name, dtype_name(of_any_width(f.dtype)), f.depth, _is_untyped(part, f)) for f in fields
     )
 
 
-def _holds_nothing(part: Source, field: FieldSchema) -> bool:
+def _is_untyped(part: Source, field: FieldSchema) -> bool:
     if field.depth and not part.sizes(range(part.length), field.values_key)[field.depth]:
         return True
-    if field.mask is None or field.column[:2] != (_FLOAT64, ()) or field.pad_bytes:
+    if field.mask is None or field.column[:2] != (FLOAT64, ()) or field.pad_bytes:
         return False  # Nulls alone are read as single floats.
     return not any(ragged.unnest(mask)[1].any() for mask in stream(part, field.mask_key))
 
@@ -138,7 +141,7 @@ class Forms:
         form = form_of(part)
         if part.length and (form not in self._examples or part.schema != self._last):
             names = ["an earlier result"] * len(self._examples) + ["this one"]
-            with concerning("what fn returned", _WAY_OUT):
+            with concerning("what fn returned", _REMEDY):
                 united([*self._examples.values(), part], names)
             self._examples.setdefault(form, part)
             self._last = part.schema
@@ -152,22 +155,44 @@ def united(parts: Sequence[Source], names: Sequence[str] | None = None) -> Sourc
     forms = list(map(form_of, filled))
     if len(set(forms)) == 1:
         return merged(filled, names=names)
-    ranked: dict[str, list[tuple[tuple[bool, int, int], FieldSchema]]] = {}
+    found = defaultdict[str, list[tuple[FieldSchema, BatchType]]](list)
     for form, part in dict(zip(forms, filled, strict=True)).items():
-        for name, _, depth, is_void in form:
-            rank = not is_void, depth, _RANKS.get(part.schema[name].dtype, 0)
-            ranked.setdefault(name, []).append((rank, part.schema[name]))
-    models = {name: max(found, key=lambda each: each[0])[1] for name, found in ranked.items()}
-    return merged([_typed(*each, models) for each in zip(filled, forms, strict=True)], names=names)
+        for field, own in _types(part, form):
+            found[field.name].append((field, own))
+    templates = {name: _template(each) for name, each in found.items()}
+    return merged(
+        [_retyped(*each, templates) for each in zip(filled, forms, strict=True)], names=names
+    )
 
 
-def _typed(part: Source, form: Form, models: Mapping[str, FieldSchema]) -> Source:
-    for name, _, depth, is_void in form:
-        field, model = part.schema[name], models[name]
-        if is_void and field.column != model.column and depth <= model.depth:
-            part = with_fields(part, {name: _nothing_as(part, field, model)})
-        elif field.classes is None and 0 < _RANKS.get(field.dtype, 0) < _RANKS.get(model.dtype, 0):
-            part = _cast(part, field, model.dtype)
+def _types(part: Source, form: Form) -> Iterator[tuple[FieldSchema, BatchType]]:
+    for name, _, _, is_untyped in form:
+        field = part.schema[name]
+        yield field, BatchType(field.column, field.classes is not None, is_untyped)
+
+
+def _template(found: list[tuple[FieldSchema, BatchType]]) -> tuple[FieldSchema, BatchType]:
+    """The field that the results follow. The merge reports any that cannot."""
+    position, dtype = unite([own for _, own in found])
+    field, chosen = found[position]
+    if all(own.is_untyped or _may_widen(each) for each, own in found):
+        field = with_dtype(field, dtype)
+    return field, chosen
+
+
+def _may_widen(field: FieldSchema) -> bool:
+    return field.classes is None and field.dtype in _INFERRED
+
+
+def _retyped(
+    part: Source, form: Form, templates: Mapping[str, tuple[FieldSchema, BatchType]]
+) -> Source:
+    for field, own in list(_types(part, form)):
+        template, chosen = templates[field.name]
+        if own.adopts(chosen) and field.column != template.column:
+            part = with_fields(part, {field.name: _nulls_as(part, field, template)})
+        elif _may_widen(field) and _may_widen(template) and field.dtype != template.dtype:
+            part = _cast(part, field, common_dtype({field.dtype, template.dtype}))
     return part
 
 
@@ -176,11 +201,13 @@ def _cast(part: Source, field: FieldSchema, dtype: DType) -> Source:
     return Rewritten(part, schema, {field.values_key: Cast(dtype)})
 
 
-def _nothing_as(part: Source, field: FieldSchema, model: FieldSchema) -> Field:
-    """A field that holds nothing, with its own lists and mask, in the model's type."""
+def _nulls_as(part: Source, field: FieldSchema, template: FieldSchema) -> Field:
+    """An untyped field, with its own lists and mask, in the template's type."""
     rows = range(part.length)
     levels, items = ragged.unnest(part.take_decoded(rows, field.values_key))
-    blanks = blank_rows(replace(model, depth=model.depth - field.depth), len(items))
+    blanks = blank_rows(replace(template, depth=template.depth - field.depth), len(items))
     return assemble(
-        model, ragged.nest(levels, blanks), field.mask and part.take_decoded(rows, field.mask_key)
+        template,
+        ragged.nest(levels, blanks),
+        field.mask and part.take_decoded(rows, field.mask_key),
     )

@@ -19,7 +19,7 @@ from mds.core.dtypes import dtype_name, is_string, parse_dtype
 from mds.core.field import check_field, pad_bytes
 from mds.core.merge.itemless import typed_as
 from mds.core.merge.schema import fits
-from mds.core.schema import OPTIONS, Column, FieldOptions, FieldSchema, Role, Schema
+from mds.core.schema import ADDED_OPTIONS, OPTIONS, Column, FieldOptions, FieldSchema, Role, Schema
 from mds.storage.layout.errors import malformed, needs_upgrade
 from mds.storage.layout.limits import Limits, check_limit, check_schema
 
@@ -42,14 +42,14 @@ class _Mask(msgspec.Struct, omit_defaults=True):
     depth: StoredCount = 0
 
 
-class _StoredField(msgspec.Struct):
+class _LayoutField(msgspec.Struct):
     dtype: str
     shape: list[StoredCount]
     mask: _Mask | None
 
 
 class _Layout(msgspec.Struct):
-    fields: list[_StoredField]
+    fields: list[_LayoutField]
     metadata: bool
 
 
@@ -62,11 +62,18 @@ class _FieldWithoutOptions(msgspec.Struct):
     mask: _Mask | None
 
 
-_OPTION_TYPES = get_type_hints(FieldOptions)
+def _option(name: str) -> Any:
+    """An option as a member of a struct. One that format 1.0 lacks may be left out."""
+    kind = get_type_hints(FieldOptions)[OPTIONS[name]]
+    return (name, kind, ADDED_OPTIONS[name]) if name in ADDED_OPTIONS else (name, kind)
+
+
 _Field: Any = msgspec.defstruct(
     "_Field",
-    [(name, _OPTION_TYPES[OPTIONS[name]]) for name in OPTIONS],
+    list(map(_option, OPTIONS)),
     bases=(_FieldWithoutOptions,),
+    omit_defaults=True,
+    kw_only=True,
 )
 
 
@@ -190,14 +197,14 @@ def _decode_field(document: _Field) -> FieldSchema:
 
 def encode_layout(layout: Schema) -> bytes:
     fields = [
-        _StoredField(dtype_name(field.dtype), list(field.shape), _encode_mask(field.mask))
+        _LayoutField(dtype_name(field.dtype), list(field.shape), _encode_mask(field.mask))
         for field in layout.fields
     ]
     return msgspec.json.encode(_Layout(fields, layout.has_metadata))
 
 
 def decode_layouts(data: bytes, schema: Schema) -> list[Schema]:
-    """How parts are stored: `schema`, but for dtypes, lengths, masks and metadata."""
+    """How parts are stored. Only dtypes, shapes, masks and metadata may differ from `schema`."""
     documents = parse(data, list[_Layout], "a layout")
     with _parsing("a layout"):
         return [_decode_layout(document, schema) for document in documents]
@@ -216,7 +223,7 @@ def _decode_layout(document: _Layout, schema: Schema) -> Schema:
                 # The classes were checked with the schema, and checking them again is slow.
                 if whole.depth or len(part.shape) == len(whole.shape):
                     check_field(replace(part, classes=None))
-                # `check_index` sees to it that a ragged part of another type has no items.
+                # `check_index` checks that a ragged part of another type has no items.
                 if not fits(typed_as(part, whole) if whole.depth else part, whole):
                     raise SchemaError(f"{part.column} does not merge to {whole.column}")
                 if part.shape != whole.shape and not whole.depth:

@@ -1,0 +1,175 @@
+"""`FlatColumn`, the form that every library's columns are converted to first."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mds.base.errors import SchemaError
+from mds.core import strings
+from mds.core.convert.choices import Path
+from mds.core.dtypes import (
+    INT64,
+    Array,
+    Bytes,
+    DType,
+    Ints,
+    cast_exactly,
+    dtype_name,
+    is_string,
+    of_any_width,
+)
+from mds.core.rows import offsets_of
+
+
+@dataclass(frozen=True)
+class EncodedStrings:
+    """Strings as Arrow and our files hold them, so that an import need not decode them."""
+
+    offsets: Ints
+    data: Bytes
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.offsets.nbytes + self.data.nbytes
+
+
+def encoded(elements: Array) -> Array | EncodedStrings:
+    """A flat array as the `elements` of a `FlatColumn`."""
+    return EncodedStrings(*strings.join(elements)) if is_string(elements.dtype) else elements
+
+
+class Columns(NamedTuple):
+    """Some rows of a table. Each member of a struct is a column of its own."""
+
+    flat: list[FlatColumn]
+    metadata: dict[str, list[Any]]
+    """The values of the columns that go into the examples' metadata, by name."""
+
+
+@dataclass(frozen=True)
+class FlatColumn:
+    """Some rows of one column: all their elements in a line, their axes, and their nulls."""
+
+    path: Path
+    dtype: DType
+    elements: Any
+    """An array, or `EncodedStrings`. A null is zero, empty, or the code -1."""
+    present: tuple[Array | None, ...] = (None,)
+    """Which rows are not null, and then which entries along each axis. None means all.
+
+    A null list is empty, and everything inside a null of fixed size is null too.
+    """
+    axes: tuple[Ints | int, ...] = ()
+    """The offsets of each ragged axis, then the size of each fixed one."""
+    classes: tuple[str | int, ...] | None = None
+    class_dtype: DType | None = None
+    """The dtype that the values had before they became `classes`."""
+    is_untyped: bool = False
+    """Whether nothing but nulls was seen, so that its dtype is only a default."""
+
+    @property
+    def levels(self) -> list[Ints]:
+        return [axis for axis in self.axes if not isinstance(axis, int)]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The sizes of the fixed axes."""
+        return tuple(axis for axis in self.axes if isinstance(axis, int))
+
+    def under(self, axis: Ints | int, present: Array | None) -> FlatColumn:
+        """The same elements, with the rows grouped along a new outermost axis."""
+        return replace(self, axes=(axis, *self.axes), present=(present, *self.present))
+
+    def items_shape(self, rows: int) -> tuple[int, ...]:
+        """The shape of the array that lies below the ragged levels."""
+        return (self.levels[-1][-1] if self.levels else rows, *self.shape)
+
+    def decoded(self) -> Array:
+        """The elements as a flat array."""
+        if not is_string(self.dtype):
+            return np.asarray(self.elements)
+        return strings.split(self.elements.offsets, self.elements.data, self.dtype)
+
+    def own_nulls(self, axis: int) -> Array | None:
+        """The nulls along an axis, except those inside an outer null. Axis 0 is the rows."""
+        if (present := self.present[axis]) is None:
+            return None
+        nulls, outer = ~present, self.present[axis - 1] if axis else None
+        if outer is not None and isinstance(size := self.axes[axis - 1], int):
+            nulls &= np.repeat(outer, size)
+        return nulls if nulls.any() else None
+
+    def mask(self, rows: int) -> tuple[list[Ints], Array] | None:
+        """The coarsest mask that marks every null: one for each row, step or element.
+
+        It comes with its ragged levels: one for a mask of steps, otherwise none.
+        """
+        axes = [axis for axis in range(len(self.present)) if self.own_nulls(axis) is not None]
+        if not axes:
+            return None
+        present, shape = np.asarray(self.present[axes[-1]]), self.shape
+        if axes == [0]:
+            return [], present
+        if not self.levels:
+            return [], np.repeat(present, math.prod(shape[axes[-1] :])).reshape(rows, *shape)
+        if axes[-1] > 1:
+            raise SchemaError(
+                "a null lies within one step of a list, and a mask can only mark whole steps",
+                "replace such nulls with a value",
+            )
+        return self.levels[:1], present
+
+    def with_ragged_rows(self, rows: int) -> FlatColumn:
+        """The column with its first fixed axis as a ragged one."""
+        if not self.axes:
+            raise SchemaError(
+                "ragged names it, but it holds single values", "leave it out of ragged="
+            )
+        (size, *inner), outer = self.axes, self.present[0]
+        kept = np.ones(rows, np.bool_) if outer is None else outer
+        present = [
+            None
+            if each is None
+            else each.reshape(rows, len(each) // max(1, rows))[kept].reshape(-1)
+            for each in self.present[1:]
+        ]
+        chosen = np.flatnonzero(np.repeat(kept, math.prod(self.shape)))
+        elements, axes = encoded(self.decoded()[chosen]), (offsets_of(kept * size), *inner)
+        return replace(self, elements=elements, present=(outer, *present), axes=axes)
+
+    def as_classes(self) -> FlatColumn:
+        """The column with a code for each distinct value."""
+        if self.classes is not None:
+            return self
+        present = self.present[-1]
+        where = slice(None) if present is None else present
+        values = self.decoded()[where]
+        if len(values) and self.dtype.kind not in "iuT":
+            raise SchemaError(
+                f"classes are text or integers, found {dtype_name(self.dtype)}",
+                "convert the column; in pandas, integers with gaps need .astype('Int64')",
+            )
+        names: dict[Any, int] = {}
+        codes = np.full(len(self.elements), -1)
+        codes[where] = [names.setdefault(value, len(names)) for value in values.tolist()]
+        return replace(
+            self, dtype=INT64, elements=codes, classes=tuple(names), class_dtype=self.dtype
+        )
+
+
+def flattened(path: Path, array: Array, present: Array | None = None) -> FlatColumn:
+    """Rows of an array. `present` has one entry for each row, or else for each element."""
+    array = cast_exactly(array, dtype := of_any_width(array.dtype))
+    shape, levels = array.shape, [present] + [None] * (array.ndim - 1)
+    if present is not None and present.ndim > 1:
+        levels = [*[None] * (array.ndim - 1), present.reshape(-1)]
+    elif present is not None:
+        levels = [np.repeat(present, math.prod(shape[1:stop])) for stop in range(1, len(shape) + 1)]
+    return FlatColumn(path, dtype, encoded(array.reshape(-1)), tuple(levels), shape[1:])

@@ -72,7 +72,7 @@ def test_a_change_in_place_is_saved_or_refused(path):
     batch.save(path)
     assert mds.load(path).features[0].tolist() == ["a", "changed"]
     data, blobs[0] = MultiDataSet(blobs), "text"
-    with pytest.raises(mds.SchemaError, match="'text' was put among bytes"):
+    with pytest.raises(mds.SchemaError, match="'text' was put in an array of bytes"):
         data.save(path)
 
 

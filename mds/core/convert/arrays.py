@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mds.base.errors import SchemaError
-from mds.core.convert.libraries import by_numpy, holds_nulls, is_foreign, refuse_masked
+from mds.core.convert.libraries import by_numpy, is_foreign, refuse_masked
 from mds.core.dtypes import Array, refuse_integers_beside_floats, to_storable
 
 _DEEPEST_LIST = 64  # NumPy allows no more axes, and a list may hold itself.
@@ -69,12 +69,7 @@ def _remedy_for_no_axes(value: object) -> str:
 def _of_foreign(column: Any) -> Array:
     from mds.core.convert.foreign import unpack  # Here, to keep `import mds` quick.
 
-    found = unpack(column, keeps_classes=False)
-    if found.mask is not None:
-        raise holds_nulls(column)
-    if found.levels:
-        raise SchemaError(f"the {type(column).__name__} holds lists", "flatten it")
-    return found.items
+    return unpack(column, keeps_classes=False).plain_array(column)
 
 
 def _without_foreign_rows(rows: Any) -> Any:

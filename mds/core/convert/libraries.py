@@ -35,8 +35,8 @@ def is_set(data: object) -> bool:
     return hasattr(type(data), "features_masks")
 
 
-def table_columns(data: Any) -> dict[str, Any] | None:
-    """A table's columns by name, or by position if names repeat. None if `data` is one column."""
+def columns_by_path(data: Any) -> dict[tuple[str, ...], Any]:
+    """A table's columns by name, or by position if names repeat. A lone column has no name."""
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.MultiIndex):
         data = data.to_frame(index=False, allow_duplicates=True)
@@ -47,9 +47,9 @@ def table_columns(data: Any) -> dict[str, Any] | None:
     elif hasattr(type(data), "get_columns"):
         pairs = [(column.name, column) for column in data.get_columns()]
     else:
-        return None
+        return {(): data}
     is_unique = len({str(name) for name, _ in pairs}) == len(pairs)
-    return {str(name if is_unique else n): column for n, (name, column) in enumerate(pairs)}
+    return {(str(name if is_unique else n),): column for n, (name, column) in enumerate(pairs)}
 
 
 def shared_array(data: Any) -> Array | None:
@@ -58,11 +58,13 @@ def shared_array(data: Any) -> Array | None:
     That is so if it has no nulls and one type, which NumPy has too. Its memory is shared wherever
     its library allows.
     """
-    table = table_columns(data)
-    types = set(map(_numpy_type, [data] if table is None else table.values()))
+    columns = columns_by_path(data)
+    types = set(map(_numpy_type, columns.values()))
     if None in types or len(types) > 1:
         return None
-    if table and any(map(_is_polars_array, table.values())):  # NumPy would get objects.
+    if () not in columns and any(
+        map(_is_polars_array, columns.values())
+    ):  # NumPy would get objects.
         return None
     array = np.asarray(data)
     return None if array.dtype == object else to_storable(array)

@@ -11,6 +11,7 @@ import decimal
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import chain
 from types import NoneType
 from typing import Any
@@ -19,13 +20,13 @@ import numpy as np
 
 from mds.base.errors import LimitError, SchemaError
 from mds.core.convert.choices import Choices, Path, dotted, is_among, naming
+from mds.core.convert.field_arrays import field_arrays
 from mds.core.convert.flat import Columns, FlatColumn, encoded, flattened
 from mds.core.convert.libraries import (
     by_numpy,
-    holds_nulls,
+    columns_by_path,
     is_foreign,
     shared_array,
-    table_columns,
 )
 from mds.core.dtypes import (
     BOOL,
@@ -259,6 +260,9 @@ def _elements(values: list[Any], dtype: DType) -> Array:
     if dtype.kind in "Mm":
         times = (t if t.dtype == dtype else cast_exactly(t.reshape(1), dtype)[0] for t in values)
         return np.array(list(times), dtype)
+    if dtype == INT64:  # The usual case, which NumPy checks faster than the code below.
+        with suppress(OverflowError):
+            return np.array(values, dtype)
     integers = [int(value) for value in values if isinstance(value, int | np.integer)]
     if kind(dtype) in "iu":
         values, bounds = integers, np.iinfo(dtype)
@@ -332,19 +336,26 @@ def _array(value: Any) -> Any:
         return to_storable(by_numpy(value)) if np.ndim(value) else _plain(np.asarray(value)[()])
     if (array := shared_array(value)) is not None:
         return array
-    table = table_columns(value)
-    columns = [value] if table is None else table.values()
-    array, present = one_array(list(chain.from_iterable(map(python_values, columns))))
-    if present is not None:
-        raise holds_nulls(value)
-    return array if table is None else array.reshape(len(table), len(value)).T
+    columns = [flat for each in columns_by_path(value).items() for flat in _flatten(*each)]
+    return field_arrays(columns, len(value), keeps_classes=False).plain_array(value)
+
+
+def _flatten(path: Path, column: Any) -> list[FlatColumn]:
+    if (array := shared_array(column)) is not None:
+        return [flattened(path, array)]
+    if not hasattr(column, "to_pylist"):
+        return [flattened(path, *one_array(python_values(column)))]
+    from mds.core.convert.arrow import Flattener, combined, pa
+
+    Flattener(Choices(), {}).add(found := Columns([], {}), path, combined(pa.chunked_array(column)))
+    return found.flat
 
 
 def python_values(column: Any) -> list[Any]:
-    """The values of a foreign column, with None for each null."""
+    """The values of a column of pandas or polars, with None for each null."""
     if hasattr(column, "isna"):  # pandas, whose null among text is NaN.
         return [None if null else each for each, null in zip(column, column.isna(), strict=True)]
-    return list(column.to_pylist() if hasattr(column, "to_pylist") else column)
+    return list(column)
 
 
 def _decimal(value: decimal.Decimal) -> int | float:

@@ -1,0 +1,108 @@
+"""One or several flat columns as the arrays of a single field."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from mds.base.errors import SchemaError, concerning
+from mds.core.convert.choices import dotted, require_distinct
+from mds.core.convert.flat import FlatColumn
+from mds.core.convert.libraries import holds_nulls
+from mds.core.dtypes import (
+    INT64,
+    TEXT,
+    UINT64,
+    Array,
+    DType,
+    Ints,
+    blanks,
+    cast_exactly,
+    dtype_name,
+    widest,
+)
+
+ONE_FIELD_EACH = "make a field of each column, with mds.from_table"
+
+
+class FieldArrays(NamedTuple):
+    """What a field is made of: `items` below the offsets of its ragged `levels`."""
+
+    levels: list[Ints]
+    items: Array
+    mask: tuple[list[Ints], Array] | None = None
+    """The levels and items of a mask that is false at the nulls, if there are any."""
+    classes: tuple[str | int, ...] | None = None
+
+    def plain_array(self, origin: object) -> Array:
+        """The items, for a use that allows neither a mask nor ragged rows."""
+        if self.mask is not None:
+            raise holds_nulls(origin)
+        if self.levels:
+            raise SchemaError(f"the {type(origin).__name__} holds lists", "flatten it")
+        return self.items
+
+
+def field_arrays(columns: list[FlatColumn], rows: int, *, keeps_classes: bool) -> FieldArrays:
+    """With `keeps_classes`, categories of text become codes. Any others give their values."""
+    if len(columns) == 1 and not columns[0].path:
+        return _single(columns[0], rows, keeps_classes)
+    return _side_by_side(columns, rows)
+
+
+def _single(flat: FlatColumn, rows: int, keeps_classes: bool) -> FieldArrays:
+    elements, classes, dtype = flat.decoded(), flat.classes, flat.class_dtype
+    if dtype is not None and not (keeps_classes and dtype == TEXT):
+        # The code of a null is -1, which takes the blank at the end.
+        names = np.concatenate([np.array(classes, dtype), blanks((1,), dtype)])
+        elements, classes = names[elements], None
+    elements = np.require(elements, requirements="W")  # Arrow's memory is read-only.
+    return FieldArrays(
+        flat.levels, elements.reshape(flat.items_shape(rows)), flat.mask(rows), classes
+    )
+
+
+def _side_by_side(columns: list[FlatColumn], rows: int) -> FieldArrays:
+    """The columns of a table, or the members of a struct, along axis 1."""
+    require_distinct(dotted(flat.path) for flat in columns)
+    if len({flat.shape for flat in columns}) != 1 or any(flat.levels for flat in columns):
+        raise SchemaError("its columns are not all of one fixed shape", ONE_FIELD_EACH)
+    fields = {dotted(flat.path): _single(flat, rows, keeps_classes=False) for flat in columns}
+    values = _stacked({name: field.items for name, field in fields.items()})
+    masks = {n: field.mask[1] for n, field in enumerate(fields.values()) if field.mask}
+    if not masks:
+        return FieldArrays([], values)
+    present = np.ones(values.shape, np.bool_)
+    for position, mask in masks.items():
+        present[:, position].T[...] = mask.T  # Transposed, a mask of rows broadcasts.
+    return FieldArrays([], values, ([], present))
+
+
+def _stacked(arrays: dict[str, Array]) -> Array:
+    *earlier, last = _candidates({array.dtype for array in arrays.values()})
+    for dtype in earlier:
+        with suppress(SchemaError):
+            return _stacked_as(arrays, dtype)
+    return _stacked_as(arrays, last)
+
+
+def _candidates(dtypes: set[DType]) -> list[DType]:
+    """The dtypes that may hold every column, best first."""
+    kinds = {dtype.kind for dtype in dtypes}
+    if kinds <= set("biufc") or kinds in ({"M"}, {"m"}):
+        common = np.result_type(*dtypes)
+        is_rounding = kinds <= set("biu") and common.kind == "f"
+        return [INT64, UINT64, common] if is_rounding else [common]
+    if (same := widest(dtypes)) is None:
+        raise SchemaError(
+            f"its columns are {' and '.join(sorted(map(dtype_name, dtypes)))}", ONE_FIELD_EACH
+        )
+    return [same]
+
+
+def _stacked_as(arrays: dict[str, Array], dtype: DType) -> Array:
+    columns = []
+    for name, array in arrays.items():
+        with concerning(f"column {name!r}, beside the others", remedy=ONE_FIELD_EACH):
+            columns.append(cast_exactly(array, dtype))
+    return np.stack(columns, axis=1)

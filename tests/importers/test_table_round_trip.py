@@ -144,7 +144,7 @@ def test_times_of_any_unit_with_gaps(dtype):
     [
         (Field([0, -100], classes=["a"]), "-100 names no class.*pad_value"),
         (Field([0, -1], classes=["a"], mask=[True, True]), "valid row has no class"),
-        (Field([0, 1], classes=["1", 1]), "alike as text"),
+        (Field([0, 1], classes=["1", 1]), "same name as text"),
         (np.array([1, 2], "m8[Y]"), r"no timedelta64\[Y\]"),
         (np.array([1, 2], "M8[ps]"), "cannot hold"),
         (np.array([1, 2**40], "M8[D]"), "cannot hold"),

@@ -60,6 +60,14 @@ CASES = {
         """,
         "mds.read_table('{folder}/set.parquet', out='{folder}/out.mds', sync=False)",
     ),
+    "a deflated npz to .mds": (
+        """
+        from benchmarks.measure import in_new_process
+        in_new_process("", "np.savez_compressed('{folder}/set.npz', **arrays_of(narrow({size})))")
+        """,
+        "mds.read_arrays('{folder}/set.npz', features=['image', 'extra'], labels='label', "
+        "out='{folder}/out.mds', sync=False)",
+    ),
     **{
         f"{name}, 1 or 10 million rows": (ROWS, work)
         for name, work in {

@@ -10,8 +10,7 @@ from typer import Argument, Option
 from mds.cli import terminal
 from mds.cli.options import DropAttr, TimeAxes, pairs, to_time_axis
 from mds.cli.outputs import SetOutput
-from mds.dataset.sets import MultiDataSet
-from mds.storage.io.targets import to_location
+from mds.dataset.sets import DataSet
 
 File = Annotated[str, Argument(metavar="FILE", help="The file to read.")]
 Files = Annotated[list[str], Argument(metavar="FILE...", help="Files, folders or patterns.")]
@@ -37,14 +36,15 @@ class Split(StrEnum):
     test = "test"
 
 
-def _import(
-    read: Callable[..., MultiDataSet], inputs: Sequence[str | None], out: SetOutput
-) -> None:
-    """`read` is a reader with all its arguments but `progress`."""
+def _import(read: Callable[..., DataSet], inputs: Sequence[str | None], out: SetOutput) -> None:
+    """`read` is a reader with its own arguments, but none of those that all readers share."""
     out.require_outside(inputs)
-    with terminal.progress("reading") as progress:
-        dataset = read(progress=progress)
-    out.save(dataset)
+    # A reader opens its output again, which a pipe does not allow.
+    saving = {} if out.is_stream else {"out": out.output, **out.options()}
+    with out.clearing_up(), terminal.progress("reading") as progress:
+        dataset = read(progress=progress, storage_options=out.storage_options, **saving)
+    if out.is_stream:
+        out.save(dataset)
     out.tell_written(len(dataset))
 
 
@@ -184,10 +184,10 @@ def nd4j(
     Example:
       mds import nd4j train.bin -o train.mds
     """
-    from mds.importers.nd4j.reading import read_location
+    from mds.importers.nd4j.reading import read_nd4j
 
-    location, axes = to_location(path, out.storage_options), to_time_axis(time_axis or ["2"])
-    _import(partial(read_location, location, axes, only or None), [path], out)
+    axes = to_time_axis(time_axis or ["2"])
+    _import(partial(read_nd4j, path, time_axis=axes, only=only or None), [path], out)
 
 
 def table(
@@ -204,29 +204,24 @@ def table(
     metadata: Annotated[list[str] | None, _columns("One that goes into the metadata.")] = None,
     drop_attr: DropAttr = None,
 ) -> None:
-    """Read Parquet, Arrow or JSON Lines files, of any size.
+    """Read Parquet, Arrow or JSON Lines files.
 
     Example:
       mds import table 'raw/*.parquet' --label source --classes source -o docs.mds
     """
     from mds.importers.tables import read_table
 
-    out.require_outside(paths)
-    with out.clearing_up(), terminal.progress("reading") as progress:
-        written = read_table(
-            paths,
-            fields=field or None,
-            labels=label or (),
-            classes=classes or (),
-            ragged=ragged or (),
-            metadata=metadata or (),
-            drop_attrs=drop_attr or False,
-            out=out.output,
-            storage_options=out.storage_options,
-            progress=progress,
-            **out.options(),
-        )
-    out.tell_written(len(written))
+    read = partial(
+        read_table,
+        paths,
+        fields=field or None,
+        labels=label or (),
+        classes=classes or (),
+        ragged=ragged or (),
+        metadata=metadata or (),
+        drop_attrs=drop_attr or False,
+    )
+    _import(read, paths, out)
 
 
 COMMANDS = [table, mnist, idx, sequences, vectors, kaldi, arrays, nd4j]

@@ -86,7 +86,7 @@ class Output:
                 )
 
     def require_outside(self, inputs: Sequence[str | None]) -> None:
-        """The same for a reader's inputs, which may be patterns, or folders that also hold sets."""
+        """As `require_apart_from`, for a reader's inputs, which may be patterns or folders."""
         self.require_apart_from(inputs)
         for name in filter(None, inputs):
             location = to_location(name, self.storage_options)
@@ -160,7 +160,7 @@ class SetOutput(Output):
 
 
 def save_together(outputs: Sequence[SetOutput], datasets: Sequence[DataSet]) -> None:
-    """All are written before any appears: a new training set beside an old test set would leak."""
+    """Write all before any appears, as a new training set may overlap an old test set."""
     with ExitStack() as staged:
         for output, dataset in zip(outputs, datasets, strict=True):
             staged.enter_context(output.staged(dataset))

@@ -49,7 +49,7 @@ def _seed_note(seed: int | None) -> str:
 
 
 def _open_to_rewrite(inputs: Inputs, out: SetOutput) -> LazyDataSet:
-    """The output may replace a single input. If it is one of several, it is likely left over."""
+    """The output may replace a single input, but not one of several: a pattern likely caught it."""
     with terminal.progress("opening"):
         dataset = inputs.open()
     if len(names := file_names(dataset)) > 1:

@@ -10,15 +10,15 @@ import numpy as np
 
 from mds.base.arguments import checked
 from mds.base.errors import concerning, warn
-from mds.base.progress import Progress
+from mds.base.progress import Meter, Progress
 from mds.base.threads import PORTION_BYTES
 from mds.core import messagepack
 from mds.core.dtypes import Array, DType
 from mds.core.schema import METADATA, FieldSchema, Role, Shape
 from mds.dataset.sets import DataSet, source_of
-from mds.exporters.java_writing import encode_list
-from mds.importers.metering import CallMeter
-from mds.importers.nd4j.arrays import (
+from mds.exporters.java import encode_list
+from mds.importers.nd4j.layout import (
+    METADATA_MARKER,
     check_holds,
     could_be_placeholder,
     encode_elements,
@@ -31,8 +31,6 @@ from mds.storage.io.locations import Location
 from mds.storage.io.sinks import Sink
 from mds.storage.io.targets import Target, require_file_name, to_location
 from mds.storage.save import check_replaceable
-
-METADATA_MARKER = struct.pack(">i", 1)
 
 _ROLES: tuple[Role, ...] = ("feature", "label")
 _NAMES_SHOWN = 8
@@ -72,7 +70,7 @@ def write_location(source: Source, location: Location, progress: Progress | None
     if plan.changes:
         warn(f"ND4J's format cannot hold all of this set: {plan.summary()}")
     total = plan.total_bytes() if progress else 0
-    with CallMeter(progress, total) as meter, location.replacing(sync=True) as sink:
+    with Meter(progress, total, throttled=True) as meter, location.replacing(sync=True) as sink:
         plan.write(sink, meter)
         meter.finish()  # While cancelling still leaves the old file.
 
@@ -172,7 +170,7 @@ class _Plan:
         metadata = streaming.column_bytes(source, METADATA) if source.schema.has_metadata else 0
         return metadata + sum(math.prod(each.shape) * each.dtype.itemsize for each in arrays)
 
-    def write(self, sink: Sink, meter: CallMeter) -> None:
+    def write(self, sink: Sink, meter: Meter) -> None:
         source = self._source
         sink.write(struct.pack(">4i", *map(len, self._groups)))
         for group in self._groups:
@@ -187,7 +185,7 @@ class _Plan:
             for piece in encode_list(source.length, self._metadata(meter)):
                 sink.write(piece)
 
-    def _metadata(self, meter: CallMeter) -> Iterator[list[Any]]:
+    def _metadata(self, meter: Meter) -> Iterator[list[Any]]:
         for rows in streaming.portions(self._source, [METADATA], budget=_METADATA_BYTES):
             encoded = self._source.take(rows, [METADATA])[METADATA]
             yield messagepack.decode_items(encoded)

@@ -5,9 +5,8 @@ from typing import Any
 
 from mds.base.arguments import checked
 from mds.base.errors import SchemaError
-from mds.base.progress import Progress
+from mds.base.progress import Meter, Progress
 from mds.dataset.sets import DataSet, source_of
-from mds.importers.metering import CallMeter
 from mds.storage.io.sinks import Sink
 from mds.storage.io.targets import StorageOptions, Target, require_file_name, to_location
 from mds.storage.layout.codecs import Compression
@@ -41,7 +40,7 @@ def write_parquet(
                 f"Parquet cannot hold {key}, {column}", "leave out what has no values"
             )
     export = Export(source)
-    with CallMeter(progress, source.length) as meter, location.replacing(sync) as sink:
+    with Meter(progress, source.length, throttled=True) as meter, location.replacing(sync) as sink:
         file = _SinkFile(sink)
         try:
             writer = ParquetWriter(

@@ -1,1 +1,1 @@
-"""Readers of other formats."""
+"""Readers of other formats. `pipeline` says how to write one, and `idx` is the model."""

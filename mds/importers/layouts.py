@@ -1,4 +1,4 @@
-"""Signs that a text file is not laid out as its reader assumes. None is proof."""
+"""Signs of a header or of swapped columns in a text file. `strict=False` overrules them."""
 
 import re
 from collections import Counter
@@ -39,7 +39,7 @@ def header_error(file: str, line: str, becomes: str) -> FormatError:
 
 
 class LabelledLines:
-    """What the lines of `label<TAB>words` have in common."""
+    """Counts over the lines of `label<TAB>words`, by which to judge the file at its end."""
 
     def __init__(self) -> None:
         self._first: tuple[str, str] | None = None
@@ -68,7 +68,7 @@ class LabelledLines:
     def _has_header(self, label: str, text: str) -> bool:
         if is_number(label):
             return False
-        if self._labels[label] > 1:  # Files joined by `cat` each bring theirs.
+        if self._labels[label] > 1:  # Files joined by `cat` each bring their header.
             return is_column_name(label) and is_column_name(text)
         lines = self._labels.total()
         is_short = len(text.split()) == 1 and self._words > 2 * lines > 3 * len(self._labels)

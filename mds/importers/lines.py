@@ -6,18 +6,18 @@ import re
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
 from mds.base.errors import FormatError, LimitError, MdsError, concerning
+from mds.base.progress import Meter
 from mds.core.dtypes import cast_exactly
-from mds.importers.metering import CallMeter
 from mds.importers.streams import open_bytes
+from mds.storage.io.locations import Location
 
 LONGEST_LINE = 1 << 26
 BOM = "\ufeff"
-# Only these end a key. Any other, such as a no-break space, may be part of it.
+# Only these end a key. Any other space, such as a no-break space, may be part of it.
 ASCII_SPACES = " \t\n\r\v\f"
 FLOAT32 = np.dtype(np.float32)
 WRITE_NUMBERS = "separate numbers with spaces, and write decimals with a point"
@@ -27,9 +27,11 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
-def open_lines(path: Path, meter: CallMeter, *, keeps_bom: bool = False) -> Iterator[Iterator[str]]:
+def open_lines(
+    location: Location, meter: Meter, *, keeps_bom: bool = False
+) -> Iterator[Iterator[str]]:
     """Every line, blank ones too. Errors from the block name the file and the line being read."""
-    with open_bytes(path, meter) as file, lines_of(file, keeps_bom) as lines:
+    with open_bytes(location, meter) as file, lines_of(file, keeps_bom) as lines:
         yield lines
 
 
@@ -91,7 +93,7 @@ def parse_floats(text: str, remedy: str = WRITE_NUMBERS) -> "array[float]":
 
 
 def parse_float(word: str) -> float:
-    """As `float`, which would take a number that is too large for infinity."""
+    """As `float`, but a number that is too large is refused, and does not become infinity."""
     if math.isinf(value := float(word)) and "inf" not in word.lower():
         raise FormatError(f"float64 cannot hold {word:.40}", "correct it, or store it as text")
     return value

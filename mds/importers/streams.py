@@ -1,4 +1,4 @@
-"""Reading other programs' files without believing the sizes that they claim."""
+"""Other programs' files as streams: unpacked, metered, and never trusted about their sizes."""
 
 import gzip
 import io
@@ -6,81 +6,139 @@ import lzma
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
-from mds.base.errors import CorruptFileError, LimitError, concerning
+from mds.base import magic
+from mds.base.errors import (
+    CorruptFileError,
+    FormatError,
+    LimitError,
+    SchemaError,
+    concerning,
+    problem_of,
+)
+from mds.base.progress import LONGEST_STEP, STEPS, Meter
 from mds.core.display import format_bytes, printable
 from mds.core.dtypes import Array, DType, dtype_name
-from mds.importers.metering import CallMeter, MeteredStream
 from mds.storage.io import syscalls
+from mds.storage.io.locations import Location
+from mds.storage.io.readers import ByteFile
 
 FETCH_AGAIN = "copy or download it again"
 
-_PIECE_BYTES = 1 << 20
 # Python 3.14's default is 128 KiB, which a `peek` copies. It reads no faster.
 BUFFER_BYTES = 8 << 10
+_REMOTE_BUFFER_BYTES = 4 << 20
+_READ_BYTES = 1 << 20
+_SMALLEST_STEP_BYTES = 64 << 10
+
+
+# Opening
+
+
+def local_path(location: Location) -> Path:
+    if not location.local_path:
+        raise SchemaError(f"{location.name}: this reader takes local files", "download it first")
+    return Path(location.local_path)
 
 
 @contextmanager
 def open_bytes(
-    path: Path, meter: CallMeter | None, count_every: int = BUFFER_BYTES
+    location: Location, meter: Meter | None, count_every: int = BUFFER_BYTES
 ) -> Iterator[io.BufferedReader]:
     """The content of a plain, gzip or xz file. Errors from the block name the file."""
+    path = location.local_path
     with (
-        open(path, "rb", BUFFER_BYTES) as file,
-        unpacked(metered(cast(io.BufferedReader, file), meter, count_every), str(path)) as plain,
+        closing(open(path, "rb", BUFFER_BYTES) if path else as_stream(location.file())) as file,
+        unpacked(
+            metered(cast(io.BufferedReader, file), meter, count_every), location.name
+        ) as plain,
     ):
         yield plain
 
 
-def metered(
-    file: io.BufferedReader, meter: CallMeter | None, count_every: int = BUFFER_BYTES
-) -> io.BufferedReader:
-    """`file`, advancing the meter as it is read. With no `progress` to call, the file itself."""
-    if meter is None or not meter.progress:
-        return file
-    return io.BufferedReader(MeteredStream(file, meter), count_every)
+def as_stream(file: ByteFile) -> io.BufferedReader:
+    return io.BufferedReader(_FileStream(file), _REMOTE_BUFFER_BYTES)
+
+
+class _FileStream(io.RawIOBase):
+    def __init__(self, file: ByteFile) -> None:
+        self._file, self._size, self._position = file, file.size(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, out: Any) -> int:
+        wanted = memoryview(out)[: max(0, self._size - self._position)]
+        self._file.read_into(self._position, wanted)
+        self._position += len(wanted)
+        return len(wanted)
 
 
 @contextmanager
 def unpacked(file: io.BufferedReader, name: str) -> Iterator[io.BufferedReader]:
-    with concerning(printable(name)):
-        start = file.peek(6)
-        if not start.startswith((b"\x1f\x8b", b"\xfd7zXZ\0")):
-            yield file
-            return
-        with gzip.open(file) if start[0] == 0x1F else lzma.open(file) as plain:
-            try:
-                yield cast(io.BufferedReader, plain)
-            except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
-                problem = "is cut short" if isinstance(error, EOFError) else f"is damaged ({error})"
-                raise CorruptFileError(
-                    f"the compressed data {problem}{_at_byte(file)}", FETCH_AGAIN
-                ) from None
+    """As `open_bytes`. If the block refuses a known kind of file, the error names its reader."""
+    with concerning(printable(name)), _decompressed(file) as plain:
+        head = plain.peek(magic.HEAD_BYTES)[: magic.HEAD_BYTES]
+        try:
+            yield plain
+        except FormatError as error:
+            if not magic.identify(head):
+                raise
+            raise magic.wrong_kind(problem_of(error), head) from None
+
+
+@contextmanager
+def _decompressed(file: io.BufferedReader) -> Iterator[io.BufferedReader]:
+    if not (kind := magic.identify(file.peek(magic.HEAD_BYTES), among=(magic.GZIP, magic.XZ))):
+        yield file
+        return
+    with gzip.open(file) if kind is magic.GZIP else lzma.open(file) as plain:
+        try:
+            yield cast(io.BufferedReader, plain)
+        except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
+            problem = "is cut short" if isinstance(error, EOFError) else f"is damaged ({error})"
+            raise CorruptFileError(
+                f"the compressed data {problem}{_at_byte(file)}", FETCH_AGAIN
+            ) from None
 
 
 def _at_byte(file: io.BufferedIOBase) -> str:
     return f" at byte {file.tell():,}" if file.seekable() else ""
 
 
+# Arrays
+
+
 def _described(dtype: DType, shape: Sequence[int]) -> str:
     return f"{dtype_name(dtype)} {list(shape)}"
 
 
-def claimed_bytes(dtype: DType, shape: Sequence[int]) -> int:
-    """The size of an array that a file describes, if this machine could hold it."""
+def require_shape(shape: Sequence[int]) -> None:
     if any(size < 0 for size in shape):
         raise CorruptFileError(f"it claims the negative shape {list(shape)}", FETCH_AGAIN)
+
+
+def claimed_bytes(dtype: DType, shape: Sequence[int]) -> int:
+    """The size of an array that a file describes, if this machine could hold it."""
+    require_shape(shape)
     # Leave out axes of size 0, or they would hide a huge axis beside them.
     if dtype.itemsize * math.prod(filter(None, shape)) > (memory := syscalls.physical_memory()):
         raise LimitError(
             f"it claims {_described(dtype, shape)}, more than this machine's "
             f"{format_bytes(memory)} of memory",
-            f"if it is damaged, {FETCH_AGAIN}, or else write it in parts with mds.Writer",
+            f"if it is damaged, {FETCH_AGAIN}, or else pass out= to stream it to a file",
         )
     return dtype.itemsize * math.prod(shape)
 
@@ -89,7 +147,7 @@ def read_array(file: io.BufferedIOBase, dtype: DType, shape: Sequence[int]) -> A
     """The next bytes as an array in native byte order. Memory grows only as they arrive."""
     size, data = claimed_bytes(dtype, shape), bytearray()
     while len(data) < size:
-        if not (piece := file.read(min(size - len(data), _PIECE_BYTES))):
+        if not (piece := file.read(min(size - len(data), _READ_BYTES))):
             raise CorruptFileError(
                 f"it is cut short{_at_byte(file)}: {_described(dtype, shape)} takes {size:,} "
                 f"bytes, but only {len(data):,} follow",
@@ -100,11 +158,81 @@ def read_array(file: io.BufferedIOBase, dtype: DType, shape: Sequence[int]) -> A
     return array if dtype.isnative else array.byteswap(inplace=True).view(dtype.newbyteorder())
 
 
-def require_end(file: io.BufferedIOBase, array: Array) -> None:
-    """Reaching the end is also what makes gzip, xz and zip compare their checksums."""
+def require_end(file: io.BufferedIOBase, dtype: DType, shape: Sequence[int]) -> None:
+    """Refuse data after an array. At the end, gzip, xz and zip also compare their checksums."""
     if file.read(1):
         raise CorruptFileError(
-            f"more data follows the {array.nbytes:,} bytes of "
-            f"{_described(array.dtype, array.shape)} that its header describes",
+            f"more data follows the {dtype.itemsize * math.prod(shape):,} bytes of "
+            f"{_described(dtype, shape)} that its header describes",
             FETCH_AGAIN,
         )
+
+
+# Progress
+
+
+def step_bytes(meter: Meter) -> int:
+    """The steps in which to make a long read, so that the meter moves during it."""
+    return max(_SMALLEST_STEP_BYTES, meter.total // STEPS)
+
+
+def metered(
+    file: io.BufferedReader, meter: Meter | None, count_every: int = BUFFER_BYTES
+) -> io.BufferedReader:
+    """`file`, advancing the meter as it is read. With no `progress` to call, the file itself."""
+    if meter is None or not meter.progress:
+        return file
+    return io.BufferedReader(_MeteredStream(file, meter), count_every)
+
+
+class _MeteredStream(io.RawIOBase):
+    """Advances a meter as a stream is read from start to end. Closing it leaves the stream open.
+
+    A read counts when the next one starts, since only then has the reader worked through it.
+    """
+
+    def __init__(self, stream: io.BufferedIOBase, meter: Meter) -> None:
+        self._stream, self._meter, self._uncounted = stream, meter, 0
+        self._is_pipe = not stream.seekable()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return not self._is_pipe
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return self._stream.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def readinto(self, out: Any) -> int:
+        if not self._is_pipe:
+            self._meter.advance(self._uncounted)
+            self._uncounted = 0
+        elif self._uncounted >= LONGEST_STEP:
+            self._meter.report()
+            self._uncounted = 0
+        size = self._stream.readinto1(out[: step_bytes(self._meter)])
+        self._uncounted += size
+        return size
+
+
+class MeteredFile(ByteFile):
+    """Advances a meter by every byte that is read, at whatever offset."""
+
+    def __init__(self, file: ByteFile, meter: Meter) -> None:
+        self._file, self._meter, self.name = file, meter, file.name
+
+    def size(self) -> int:
+        return self._file.size()
+
+    def read_some(self, offset: int, out: memoryview) -> int:
+        done, step = 0, step_bytes(self._meter)
+        while done < len(out):
+            if not (size := self._file.read_some(offset + done, out[done : done + step])):
+                break
+            done += size
+            self._meter.advance(size)
+        return done

@@ -5,18 +5,16 @@ from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
 
-from mds.base.arguments import checked
 from mds.base.errors import CorruptFileError, FormatError, MdsError, SchemaError
-from mds.base.progress import Progress
+from mds.base.progress import Meter, Progress
 from mds.core.display import counted, printable
 from mds.core.dtypes import Array
-from mds.dataset.sets import MultiDataSet
-from mds.importers.labels import KeyedExamples, Labels, labels_file
+from mds.dataset.sets import LazyDataSet, MultiDataSet
+from mds.importers.labels import KeyedExamples, Labels
 from mds.importers.layouts import doubtful, header_error, is_column_name
 from mds.importers.lines import (
     BOM,
@@ -26,10 +24,12 @@ from mds.importers.lines import (
     parse_floats,
     split_at_ascii_spaces,
 )
-from mds.importers.metering import CallMeter, file_meter
-from mds.importers.paths import expand
+from mds.importers.pipeline import Import, Parts, reader
 from mds.importers.streams import FETCH_AGAIN
+from mds.storage.io.locations import Location
+from mds.storage.io.searches import Files
 from mds.storage.io.targets import PathLike
+from mds.storage.save import SaveOptions
 
 _DECIMAL = re.compile(r"[-+]?[0-9]*\.[0-9]+([eE][-+]?[0-9]+)?")
 _FLOAT = re.compile(rf"{_DECIMAL.pattern}|[-+]?[0-9]+[eE][-+][0-9]+")
@@ -39,14 +39,16 @@ _ADD_KEYS = "start each line with a key, or if this is one, put the values in [ 
 _ONLY_NUMBERS = f"{WRITE_NUMBERS}; remove any header, and join the words of a key with _"
 
 
-@checked
+@reader
 def read_vectors(
     paths: PathLike | Iterable[PathLike],
     *,
     labels: Labels = None,
     strict: bool = True,
+    out: PathLike | None = None,
     progress: Progress | None = None,
-) -> MultiDataSet[Array]:
+    **saving: Unpack[SaveOptions],
+) -> MultiDataSet[Array] | LazyDataSet:
     """Read lines of `key v1 v2 ...` or `key [ v1 v2 ... ]` as the float32 feature `vector`.
 
     Each example's metadata is `{"key": key}`. A file may start with the line `count width`, as
@@ -57,16 +59,18 @@ def read_vectors(
         labels: Where `label` gets its classes: a file of `key class` lines, a mapping from key
             to class, or `"filename"` when there is one file for each class.
         strict: Refuse a file that seems to have a header, or no keys.
+        out: Stream to this path or URL, with the options of `save`, and return it opened.
         progress: Called with the bytes of the files that are read, and their bytes in all.
     """
-    files = expand(paths, in_folder="*")
-    with file_meter(progress, [labels_file(labels), *files]) as meter:
-        vectors = _Vectors(KeyedExamples(labels, files, strict, meter), strict)
-        for path in files:
-            vectors.read(path, meter)
-    width = vectors.width
-    values = np.frombuffer(vectors.values, FLOAT32).reshape(-1 if width else 0, width)
-    return vectors.examples.with_feature("vector", values)
+    job = Import(out, saving, progress)
+    return job.run(_parts(job, job.find(paths, Files()), labels, strict))
+
+
+def _parts(job: Import, files: list[Location], labels: Labels, strict: bool) -> Parts:
+    vectors = _Vectors(KeyedExamples(job, labels, files, strict), strict)
+    for file in files:
+        yield from vectors.read(file, job.meter)
+    yield vectors.take_part()
 
 
 class _Entry(NamedTuple):
@@ -76,33 +80,40 @@ class _Entry(NamedTuple):
 
 class _Vectors:
     def __init__(self, examples: KeyedExamples, strict: bool) -> None:
-        self.examples, self.values, self.width = examples, array("f"), 0
-        self._width_from, self._strict = "", strict
+        self._examples, self._strict, self._values = examples, strict, array("f")
+        self._width, self._width_from = 0, ""
 
-    def read(self, path: Path, meter: CallMeter) -> None:
-        name, count, float_keys, promised = printable(str(path)), 0, 0, None
-        with open_lines(path, meter, keeps_bom=True) as every_line:
+    def take_part(self) -> MultiDataSet[Array]:
+        values, self._values = np.frombuffer(self._values, FLOAT32), array("f")
+        shape = (-1 if self._width else 0, self._width)
+        return self._examples.take_part("vector", values.reshape(shape))
+
+    def read(self, file: Location, meter: Meter) -> Parts:
+        """Add a file's vectors, and yield each part that they fill."""
+        name, count, float_keys, promised = printable(file.name), 0, 0, None
+        with open_lines(file, meter, keeps_bom=True) as every_line:
             lines: Iterator[str] = (line for line in every_line if line.lstrip(BOM).strip())
             if not (first := next(lines, "").lstrip(BOM)):
                 return
             readings = _readings(first)
-            if not self.width:
+            if not self._width:
                 _require_key(readings[0].key, first)
             # Only the second line can tell what the first is, or where its key ends.
             counts = _COUNT_LINE.fullmatch(first)
             second = list(islice(lines, 1)) if counts or len(readings) > 1 else []
             if counts and second and _is_count_line(int(counts[2]), second[0]):
-                self._expect(int(counts[2]), f"the first line of {printable(path.name)}")
+                self._expect(int(counts[2]), f"the first line of {printable(file.base_name)}")
                 promised, lines = int(counts[1]), chain(second, lines)  # A BOM is part of a word.
             else:
                 key, vector = _likeliest(readings, second)
-                self._expect(len(vector), f"{key!r:.80} in {printable(path.name)}")
+                self._expect(len(vector), f"{key!r:.80} in {printable(file.base_name)}")
                 lines = (line.lstrip(BOM) for line in chain([first], second, lines))
             for key, vector in map(self._entry, lines):
-                self.examples.add(key, path)
-                self.values += vector
+                self._values += vector
                 count += 1
                 float_keys += bool(_FLOAT.fullmatch(key))
+                if self._examples.add(key, file, len(vector) * vector.itemsize):
+                    yield self.take_part()
         if promised is None and self._strict:
             _check_layout(name, first, count, float_keys)
         if promised not in (None, count):
@@ -112,22 +123,20 @@ class _Vectors:
             )
 
     def _expect(self, width: int, source: str) -> None:
-        if not self.width:
-            self.width, self._width_from = width, source
+        if not self._width:
+            self._width, self._width_from = width, source
 
     def _entry(self, line: str) -> _Entry:
         readings = _readings(line)
         for entry in readings:
-            if len(entry.vector) == self.width:
+            if len(entry.vector) == self._width:
                 return entry
         key, vector = readings[0]
         raise SchemaError(
             f"{key!r:.80} has {counted(len(vector), 'value')}, but {self._width_from} "
-            f"has {self.width}",
-            (
-                "mend the line that is cut short, remove any header, or read vectors of unequal "
-                "length with mds.read_kaldi"
-            ),
+            f"has {self._width}",
+            "mend the line that is cut short, remove any header, or read vectors of unequal "
+            "length with mds.read_kaldi",
         )
 
 
@@ -140,7 +149,7 @@ def _is_count_line(width: int, second: str) -> bool:
 
 
 def _likeliest(readings: list[_Entry], later: list[str]) -> _Entry:
-    """The longest vector, among those as long as a later line's if there are any."""
+    """The reading whose width a later line also has, or else the widest."""
     widths = {width for line in later for width in _widths(line)}
     return max(readings, key=lambda each: (len(each.vector) in widths, len(each.vector)))
 

@@ -9,12 +9,11 @@ from pathlib import PurePath
 
 from mds.base.errors import RefusedError
 from mds.base.threads import NETWORK_THREADS, ordered_map
-from mds.core.display import natural_order
 from mds.sources.base import Access, Source
 from mds.storage.formats import FORMATS, MARKERS, SUFFIXES, formats_to_try
-from mds.storage.io import atomic, globs
+from mds.storage.io import globs
 from mds.storage.io.locations import Location
-from mds.storage.io.searches import Search
+from mds.storage.io.searches import Search, is_pattern, search_folder
 from mds.storage.read.context import ReadContext
 
 
@@ -30,7 +29,7 @@ class Finder:
     defers: bool = False
 
     def find(self, sources: Iterable[Location | Source]) -> list[Source]:
-        """Those that are sources already stay as they are."""
+        """The sources that these locations name. An item that is a source already is kept."""
         found = ([each] if isinstance(each, Source) else self._find(each) for each in sources)
         return _checked(list(chain.from_iterable(found)))
 
@@ -39,7 +38,7 @@ class Finder:
         return _checked(self._open(location))
 
     def _find(self, location: Location) -> list[Source]:
-        if not globs.is_pattern(location.path) or (location.is_listable and location.exists()):
+        if not is_pattern(location):
             return self._open(location)
         if not location.is_listable:
             with suppress(FileNotFoundError):
@@ -69,11 +68,10 @@ class Finder:
 
     def _open_folder(self, folder: Location) -> list[Source]:
         entries = folder.entries()
-        # Hidden names, such as the "._a.mds" that macOS leaves, are not data.
-        names = [name for name in entries if name.lower().endswith(SUFFIXES) and name[0] != "."]
+        search = search_folder(folder, entries, SUFFIXES)
         for each in FORMATS:
-            each.check_folder(folder, entries, has_sets=bool(names))
-        if sources := self._open_all(Search(folder, [*map(folder.child, names)], True, SUFFIXES)):
+            each.check_folder(folder, entries, has_sets=bool(search.found))
+        if sources := self._open_all(search):
             return sources
         if entries or (folder.local_path and folder.exists()):
             problem = "No .mds or .zarr entry in the folder"
@@ -82,8 +80,7 @@ class Finder:
 
     def _open_all(self, search: Search) -> list[Source]:
         self.context.searches.append(search)
-        found = [each for each in search.found if not atomic.is_temporary(each.base_name)]
-        found.sort(key=lambda each: natural_order(each.name))
+        found = search.in_order()
         for each in FORMATS:
             found = each.without_unfinished(found, self.context)
         threads = NETWORK_THREADS if any(each.access == Access.NETWORK for each in found) else 0

@@ -93,7 +93,8 @@ class Destination:
     def staged(self, source: Source, *, keeps_parts: bool = False) -> Iterator[None]:
         """Write the source on entry, and let it appear only if the block ends well.
 
-        Unless it keeps the parts of a merge, the bytes depend on the content alone.
+        With `keeps_parts`, the inputs of a merge are copied as they are stored. Without it, the
+        file's bytes depend on the content alone.
         """
         check_storable(source, self.location)
         meter = Meter(self._progress, total_bytes(source) if self._progress else 0)
@@ -110,7 +111,7 @@ class Destination:
     def save_parts(
         self, parts: Iterable[Source], completed: SchemaChange, recoded: SchemaChange | None
     ) -> None:
-        """Save the merge of sources that come once, in bounded memory. There must be at least one.
+        """Save the merge of one or more sources, reading each only once, in bounded memory.
 
         Args:
             completed: Adds to the merged schema what is known only at the end.
@@ -130,7 +131,7 @@ class Destination:
             self.save(Concat([source], schema), keeps_parts=True)
 
     def scratch_folder(self) -> str | None:
-        """The target's own, where there must be room. The system's may be small, or in memory."""
+        """For temporary files: the target's folder, as the system's may be small or in memory."""
         path = None if self.location.is_stream() else self.location.local_path
         return path and str(next(folder for folder in Path(path).parents if folder.is_dir()))
 

@@ -97,7 +97,7 @@ def test_wrong_choices(save, store):
         ({"features": "z"}, "store: there is no array 'z'; choose among .*'train/y'"),
         ({"features": "train"}, "no array 'train'"),
         ({"features": []}, "store: no array was chosen; choose among"),
-        ({"features": ["x", "short"]}, "store: field 'short' has 1 examples"),
+        ({"features": ["x", "short"]}, "store: 'short' has 1 examples"),
         ({"features": "scalar"}, "store: .*'scalar': .*no axes"),
         ({"features": "x", "masks": {"valid": "x"}}, r"among \['x'\]"),
         ({"features": "x", "masks": {"x": "valid"}}, "store: field 'x': .*time_axis"),
@@ -111,6 +111,8 @@ def test_other_files(write, store):
         mds.read_arrays(store, features="x")
     with pytest.raises(mds.FormatError, match="page: it is not an npz or HDF5"):
         mds.read_arrays(write("<html>", "page"), features="x")
+    with pytest.raises(mds.SchemaError, match="download it first"):
+        mds.read_arrays("memory://arrays.npz", features="x")
     mds.MultiDataSet({"x": X}).save(store, format="zarr")
     with pytest.raises(mds.FormatError, match=r"mds\.load"):
         mds.read_arrays(store, features="x")

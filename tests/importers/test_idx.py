@@ -107,8 +107,6 @@ def test_mismatched_arguments(write):
         mds.read_idx(labels, images)
     with pytest.raises(mds.SchemaError, match="found float32"):
         mds.read_idx(write(encode(IMAGES.astype("f4"))), normalize=True)
-    with pytest.raises(mds.SchemaError, match="download it first"):
-        mds.read_idx("memory://images")
 
 
 def test_sample_mnist(samples):

@@ -1,4 +1,8 @@
-"""Files that the real ND4J wrote, what we write for it, and bad input. No Java is needed."""
+"""Files that the real ND4J wrote, what we write for it, and bad input. No Java is needed.
+
+`fixtures/nd4j/` has files from 0.9.1, 1.0.0-beta3 and 1.0.0-M2.1. The layouts of releases up to
+0.4-rc3.10 are tested only on bytes built from their description.
+"""
 
 import io
 import json

@@ -1,4 +1,28 @@
-"""Both directions, and merging, against the real ND4J. It needs `mvn` and `java` on the PATH."""
+"""Both directions, and merging, against the real ND4J. It needs `mvn` and a JDK 17 or later.
+
+It builds a small Java program with `nd4j-native` 1.0.0-M2.1.
+
+- ND4J saves the parts of 300 random merges (ranks 2 to 4, unequal lengths, both orders, some masks
+  missing), and we read what it held.
+- Both merge them. All values agree. So do the masks, apart from their type and ND4J's misplaced
+  rows on `[N, C]`, which the test predicts exactly. Masks of `[N, 1]` on wider data are left out.
+- A new JVM loads what we write: every type, ranks 1 to 5, masks and metadata.
+
+What ND4J 1.0.0-M2.1 does, and we do otherwise on purpose:
+
+- A missing mask that is saved loads as a real mask `[-1]` in a new process or thread.
+- In a merge of `[N, C]`, if an unmasked set comes before a masked one, the masks land on earlier
+  rows. A mask `[N, 1]` lands on the wrong elements of `[N, C]` or of an image, and on a series
+  means "first step only". A rank-3 mask on rank 4 is dropped, where we refuse it at once.
+- A mask that is shorter than its series masks out the rest. For us it is an error.
+- In a merge, series take the first input's type, and masks the data's or float32. Only the last
+  axis of rank 3 is padded.
+- `merge`, `asList` and `shuffle` throw on rank 1, on rank 5 and above, and without labels. `merge`
+  throws on nothing or an empty set first, and returns a single set itself, not a copy.
+- `merge`, `asList`, `copy` and `shuffle` lose the metadata of a `MultiDataSet`.
+- Loading deserialises any Java class and checks no size. Saving overwrites in place, and closes
+  the caller's stream.
+"""
 
 import base64
 import json

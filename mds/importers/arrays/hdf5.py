@@ -2,7 +2,9 @@
 
 import importlib
 import math
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +15,18 @@ from mds.core.dtypes import TEXT, Array, DType, require_storable, to_array
 from mds.core.ragged import Values, nest
 from mds.core.rows import offsets_of
 from mds.importers.arrays import matlab
+from mds.importers.arrays.cf import AMBIGUOUS_FILL
 from mds.importers.arrays.container import (
-    Found,
+    StoredArray,
     chunk_grid,
     nominal_bytes,
-    read_whole,
     require_axes,
+    require_room,
+    sliced,
     unsupported,
 )
-from mds.importers.arrays.packed import AMBIGUOUS_FILL
-from mds.importers.metering import CallMeter
-from mds.importers.streams import claimed_bytes
+from mds.importers.pipeline import Import
+from mds.importers.portions import Portions
 
 _MOST_SOFT_LINKS = 16  # As in the HDF5 library.
 _NETCDF_FILL = 9.969209968386869e36  # For gaps in floats, unless `_FillValue` names another.
@@ -54,13 +57,8 @@ class Hdf5:
         names = [name for name in names if not str(name).startswith(_MATLAB_INTERNALS)]
         return [name for name in names if isinstance(self._file[name], self._h5py.Dataset)]
 
-    def size(self, name: str) -> int:
-        dataset = self._find(name)
-        # Even the shape of a virtual dataset may come from other files.
-        return 0 if dataset.is_virtual else nominal_bytes(dataset)
-
-    def read(self, name: str, meter: CallMeter) -> Found | None:
-        if (dataset := self._find(name)) is None:
+    def find(self, name: str, job: Import) -> StoredArray | None:
+        if (dataset := self._follow(name)) is None:
             return None
         attributes = _attributes(dataset)
         matlab.require_plain(attributes)
@@ -68,14 +66,11 @@ class Hdf5:
             return None
         if dataset.external or dataset.is_virtual:
             raise _outside("is virtual" if dataset.is_virtual else "has external storage")
-        require_axes(dataset)
+        require_axes(dataset.shape)
         if matlab.OCTAVE in dataset.parent.attrs:
             attributes[matlab.OCTAVE] = True
-        try:
-            values = self._values(dataset, attributes, meter)
-        except OSError:
-            self._require_filters(dataset)
-            raise
+        convert = self._converter(dataset, attributes)
+        require_room(dataset, dataset.chunks or (), job)
         if dataset.dtype.kind == "f" and float(dataset.fillvalue) == _NETCDF_FILL:
             attributes.setdefault("_FillValue", _NETCDF_FILL)
         fill = _NETCDF_INTEGER_FILLS.get(dataset.dtype.name)
@@ -83,28 +78,43 @@ class Hdf5:
             attributes[AMBIGUOUS_FILL] = fill  # Real data, such as loud audio, may hold it too.
         options = dataset.id.get_create_plist()
         has_fill = options.fill_value_defined() == self._h5py.h5d.FILL_VALUE_USER_DEFINED
-        return Found(values, attributes, None if has_fill else _unwritten(dataset))
+        return StoredArray(
+            dataset.shape + dataset.dtype.shape,
+            nominal_bytes(dataset),
+            partial(self._portions, dataset, convert, job),
+            attributes,
+            None if has_fill else _unwritten(dataset),
+        )
 
-    def _values(self, dataset: Any, attributes: dict[str, Any], meter: CallMeter) -> Values:
+    def _portions(
+        self, dataset: Any, convert: Callable[[Array], Values], job: Import, axis: int
+    ) -> Portions:
+        # Items of variable length lie outside the chunks, so a chunk says nothing of their size.
+        try:
+            yield from map(convert, sliced(dataset, axis, job, not dataset.dtype.hasobject))
+        except OSError:
+            self._require_filters(dataset)
+            raise
+
+    def _converter(self, dataset: Any, attributes: dict[str, Any]) -> Callable[[Array], Values]:
+        """How to turn what h5py reads into the values of a field."""
         try:
             dtype = dataset.dtype.base  # h5py gives the axes of an array dtype after the dataset's.
         except (TypeError, ValueError) as error:
             raise unsupported(error) from error
-        claimed_bytes(dataset.dtype, dataset.shape)
-        claimed_bytes(dataset.dtype, dataset.chunks or ())
         if self._h5py.check_ref_dtype(dtype):
             raise FormatError("it holds references to other arrays", "name those instead")
         if (text := self._h5py.check_string_dtype(dtype)) and text.length is None:
-            return _decoded(read_whole(dataset, meter))
+            return _decoded
         if (item := self._h5py.check_vlen_dtype(dtype)) is not None:
             if attributes.get("PSEUDOATOM"):
                 raise FormatError("it holds PyTables' pickles or text", "read it with PyTables")
-            return _ragged(read_whole(dataset, meter), item)
+            return partial(_ragged, item=item)
         if matlab.CLASS in attributes and dtype.names == ("real", "imag"):
-            return read_whole(dataset, meter)
+            return np.asarray
         require_storable(dtype)
         # Rebuild the dtype from its name, to drop the metadata that h5py attaches to it.
-        return np.asarray(read_whole(dataset, meter).view(np.dtype(dtype.str)))
+        return lambda values: np.asarray(values.view(np.dtype(dtype.str)))
 
     def _require_filters(self, dataset: Any) -> None:
         options = dataset.id.get_create_plist()
@@ -115,8 +125,8 @@ class Hdf5:
                     "run `pip install hdf5plugin`, which has the common ones, or write with gzip",
                 )
 
-    def _find(self, name: str) -> Any:
-        """Take a step at a time, since any of them may be a link that leaves the file."""
+    def _follow(self, name: str) -> Any:
+        """The node at a path. Each step is checked, since any may be a link out of the file."""
         node, steps, links = self._file, name.split("/"), 0
         while steps:
             if (step := steps.pop(0)) in ("", "."):
@@ -161,7 +171,7 @@ def _decoded(texts: Array) -> Array:
 
 
 def _ragged(rows: Array, item: DType) -> Values:
-    """Each axis outside the rows of variable length is a ragged level too."""
+    """Rows of variable length as a `Ragged`. Each further axis of `rows` becomes a level too."""
     if item.hasobject:
         raise FormatError("its rows of variable length hold further ones", "flatten them")
     require_storable(item)

@@ -1,12 +1,15 @@
 """What the arrays of a MATLAB v7.3 file mean. It is HDF5, with each array's axes in reverse."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from mds.base.errors import FormatError
 from mds.core.dtypes import Array
+from mds.core.schema import Shape
+from mds.importers.arrays.container import StoredArray
+from mds.importers.portions import Portions
 from mds.importers.streams import claimed_bytes
 
 CLASS = "MATLAB_class"
@@ -29,20 +32,42 @@ def require_plain(attributes: Mapping[str, Any]) -> None:
         )
 
 
-def restored(stored: Array, attributes: Mapping[str, Any]) -> Array:
-    """The array as MATLAB shows it."""
-    name = attributes[CLASS]
-    if attributes.get("MATLAB_empty"):  # In place of the values, it holds their shape.
-        if all(shape := stored.reshape(-1).tolist()):
-            raise FormatError(
-                f"it is marked as empty, but has the shape {shape!r:.60}", "save it again"
-            )
-        claimed_bytes(dtype := np.dtype(_DTYPES[name]), shape)
-        values = np.zeros(shape, dtype)
-    elif stored.dtype.names:
-        values = (stored["real"] + 1j * stored["imag"]).T
-    else:
-        values = stored.T
+def is_reversed(array: StoredArray) -> bool:
+    return CLASS in array.attributes or OCTAVE in array.attributes
+
+
+def as_shown(array: StoredArray) -> StoredArray:
+    """A reversed array as MATLAB or Octave shows it. It can be cut on its first or last axis."""
+    name = array.attributes.get(CLASS)
+    if name and array.attributes.get("MATLAB_empty"):
+        array = _empty(array, name)
+    shape = array.shape[::-1]
+    if name == "char":
+        shape = shape[:1] + shape[2:]
+
+    def portions(axis: int) -> Portions:
+        for stored in array.portions(0 if axis else len(array.shape) - 1):
+            yield _restored(stored, name) if name else stored.T
+
+    return array._replace(shape=shape, portions=portions)
+
+
+def _empty(array: StoredArray, name: str) -> StoredArray:
+    """In place of its values, an empty array holds its shape."""
+    shape: Shape = tuple(
+        size for portion in array.portions(0) for size in portion.reshape(-1).tolist()
+    )
+    if all(shape):
+        raise FormatError(
+            f"it is marked as empty, but has the shape {list(shape)!r:.60}", "save it again"
+        )
+    claimed_bytes(dtype := np.dtype(_DTYPES[name]), shape)
+    stored = np.zeros(shape, dtype).T
+    return array._replace(shape=stored.shape, portions=lambda _: (each for each in [stored]))
+
+
+def _restored(stored: Array, name: str) -> Array:
+    values: Array = (stored["real"] + 1j * stored["imag"] if stored.dtype.names else stored).T
     if name == "char":  # Each row is one text, in UTF-16 or, from hdf5storage, in UTF-32.
         width = 4 if values.itemsize == 4 else 2
         rows = np.moveaxis(values, 1, -1).astype(f"<u{width}")
@@ -52,5 +77,7 @@ def restored(stored: Array, attributes: Mapping[str, Any]) -> Array:
     return values != 0 if name == "logical" else values
 
 
-def agree_on_last_axis_only(arrays: list[Array]) -> bool:
-    return len({len(each) for each in arrays}) > 1 == len({each.shape[-1] for each in arrays})
+def agree_on_last_axis_only(arrays: Collection[StoredArray]) -> bool:
+    """Whether the examples must be the columns, as is usual in MATLAB, and not the rows."""
+    firsts, lasts = ({each.shape[axis] for each in arrays} for axis in (0, -1))
+    return all(map(is_reversed, arrays)) and len(firsts) > 1 and len(lasts) == 1

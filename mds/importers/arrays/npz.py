@@ -1,17 +1,26 @@
 """NumPy's npz. `np.load` would allocate whatever size a header claims."""
 
 import io
+import math
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+from operator import mul
 from pathlib import Path
 from typing import cast
 
 from numpy.lib import format as npy
 
 from mds.base.errors import FormatError
-from mds.core.dtypes import require_storable
-from mds.importers.arrays.container import Found
-from mds.importers.metering import CallMeter
-from mds.importers.streams import metered, read_array, require_end
+from mds.base.progress import Meter
+from mds.core.dtypes import DType, require_storable
+from mds.core.schema import Shape
+from mds.importers.arrays.container import StoredArray, require_axes
+from mds.importers.pipeline import Import
+from mds.importers.portions import Portions, in_row_order, is_one_portion, read_portions
+from mds.importers.streams import metered, require_shape
 
 _ENCRYPTED = 1
 
@@ -23,31 +32,50 @@ class Npz:
     def names(self) -> list[str]:
         return [name.removesuffix(".npy") for name in self._zip.namelist() if name.endswith(".npy")]
 
-    def size(self, name: str) -> int:
-        return self._zip.getinfo(f"{name}.npy").file_size
-
-    def read(self, name: str, meter: CallMeter) -> Found | None:
+    def find(self, name: str, job: Import) -> StoredArray | None:
         try:
             member = self._zip.getinfo(f"{name}.npy")
         except KeyError:
             return None
         if member.flag_bits & _ENCRYPTED:
             raise FormatError("it is encrypted", "unpack it, and zip it without a password")
-        with cast(io.BufferedReader, self._zip.open(member)) as unzipped:
-            file = metered(unzipped, meter)
-            is_first_version = npy.read_magic(file) == (1, 0)
-            header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-            shape, is_fortran, dtype = header(file)
-            if dtype.hasobject:
-                raise FormatError(
-                    "it holds pickled Python objects, and reading never unpickles",
-                    "save it as numbers or text, or if you trust it, use "
-                    "np.load(allow_pickle=True)",
-                )
-            require_storable(dtype)
-            array = read_array(file, dtype, shape[::-1] if is_fortran else shape)
-            require_end(file, array)
-        return Found(array.T if is_fortran else array)
+        with self._open(member, None) as file:
+            shape, _, _ = _read_header(file)
+        return StoredArray(shape, member.file_size, partial(self._portions, member, job))
+
+    @contextmanager
+    def _open(self, member: zipfile.ZipInfo, meter: Meter | None) -> Iterator[io.BufferedReader]:
+        with cast(io.BufferedReader, self._zip.open(member)) as file:
+            yield metered(file, meter)
+
+    def _portions(self, member: zipfile.ZipInfo, job: Import, axis: int) -> Portions:
+        """`axis` is always 0, as no convention of an npz file reverses the axes."""
+        with self._open(member, job.meter) as file:
+            shape, is_fortran, dtype = _read_header(file)
+            if not is_fortran:
+                yield from read_portions(file, dtype, shape, job)
+            elif is_one_portion(dtype, shape, job):
+                yield from (whole.T for whole in read_portions(file, dtype, shape[::-1], job))
+            else:
+                elements = read_portions(file, dtype, (math.prod(shape),), job)
+                strides = tuple(accumulate(shape[:-1], mul, initial=1))
+                yield from in_row_order(elements, dtype.newbyteorder("="), shape, strides, job)
 
     def close(self) -> None:
         self._zip.close()
+
+
+def _read_header(file: io.BufferedReader) -> tuple[Shape, bool, DType]:
+    """The shape, whether the order is Fortran's, and the dtype."""
+    is_first_version = npy.read_magic(file) == (1, 0)
+    read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read(file)
+    if dtype.hasobject:
+        raise FormatError(
+            "it holds pickled Python objects, and reading never unpickles",
+            "save it as numbers or text, or if you trust it, use np.load(allow_pickle=True)",
+        )
+    require_storable(dtype)
+    require_axes(shape)
+    require_shape(shape)
+    return shape, is_fortran, dtype

@@ -12,19 +12,21 @@ from typing import Any, Literal
 import numpy as np
 
 from mds.base.errors import CorruptFileError, FormatError, LimitError
+from mds.base.magic import OPEN_IT
 from mds.core.dtypes import TEXT, require_storable
+from mds.importers.arrays.cf import AMBIGUOUS_FILL
 from mds.importers.arrays.container import (
-    Found,
+    StoredArray,
     chunk_grid,
     nominal_bytes,
-    read_whole,
     require_axes,
+    require_room,
+    sliced,
     unsupported,
 )
-from mds.importers.arrays.packed import AMBIGUOUS_FILL
-from mds.importers.metering import CallMeter
-from mds.importers.paths import OPEN_IT
-from mds.importers.streams import FETCH_AGAIN, claimed_bytes
+from mds.importers.pipeline import Import
+from mds.importers.portions import Portions
+from mds.importers.streams import FETCH_AGAIN
 from mds.storage.zarr.manifest import ATTRIBUTE, ROOT
 
 _DOCUMENTS: dict[Literal[2, 3], str] = {3: ROOT, 2: ".zarray"}
@@ -57,30 +59,27 @@ class PlainZarr:
                 children.clear()
                 yield Path(folder).relative_to(self._path).as_posix()
 
-    def size(self, name: str) -> int:
-        found = _array_document(folder := self._folder(name))
-        return nominal_bytes(_open_safely(folder, *found)) if found else 0
-
-    def read(self, name: str, meter: CallMeter) -> Found | None:
-        folder = self._folder(name)
+    def find(self, name: str, job: Import) -> StoredArray | None:
+        folder = self._path / name.lstrip("/")
         if not (found := _array_document(folder)):
             return None
         version, document = found
         array, codecs = _open_safely(folder, version, document), _codec_names(document)
-        is_text = "vlen-utf8" in codecs
         require_storable(array.dtype)
-        require_axes(array)
-        claimed_bytes(array.dtype, array.shape)
-        claimed_bytes(array.dtype, array.shards or array.chunks)
+        require_axes(array.shape)
+        require_room(array, array.shards or array.chunks, job)
         _check_chunks(array, folder, is_blosc=not array.shards and codecs[-1:] == ["blosc"])
-        values = read_whole(array, meter)
-        return Found(values.astype(TEXT) if is_text else values, _attributes(array, document))
+
+        def portions(axis: int) -> Portions:
+            for portion in sliced(array, axis, job):
+                yield portion.astype(TEXT) if "vlen-utf8" in codecs else portion
+
+        return StoredArray(
+            array.shape, nominal_bytes(array), portions, _attributes(array, document)
+        )
 
     def close(self) -> None:
         """Nothing stays open between reads."""
-
-    def _folder(self, name: str) -> Path:
-        return self._path / name.lstrip("/")
 
 
 def _open_safely(folder: Path, version: Literal[2, 3], document: Any) -> Any:

@@ -1,42 +1,38 @@
 """From the arrays of a container to a set."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Unpack
 
-from mds.base.arguments import checked, listed
-from mds.base.errors import FormatError, SchemaError, concerning
+from mds.base import magic
+from mds.base.arguments import listed
+from mds.base.errors import SchemaError, concerning
 from mds.base.progress import Progress
 from mds.core.display import printable
 from mds.core.field import Field, TimeAxis, mask_with_nulls
-from mds.core.foreign import Unpacked
 from mds.core.ragged import Ragged
-from mds.dataset.sets import MultiDataSet
-from mds.importers.arrays import matlab, packed
-from mds.importers.arrays.container import Container, Found, decoding
+from mds.core.schema import Column, Schema
+from mds.dataset.sets import LazyDataSet, MultiDataSet
+from mds.importers.arrays import cf, matlab
+from mds.importers.arrays.container import Container, StoredArray, decoding
 from mds.importers.arrays.hdf5 import Hdf5
 from mds.importers.arrays.npz import Npz
 from mds.importers.arrays.plain_zarr import PlainZarr
-from mds.importers.metering import CallMeter
-from mds.importers.paths import OPEN_IT, local_path
+from mds.importers.pipeline import Import, Parts, reader
+from mds.importers.portions import Portions, require_one_length, side_by_side
+from mds.importers.streams import local_path
 from mds.storage.io.targets import PathLike
+from mds.storage.save import SaveOptions
 
 Choice: TypeAlias = str | Mapping[str, str] | Iterable[str]
 
 _NAMES_SHOWN = 40
-_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-_OTHER_READERS = {
-    b"\x93NUMPY": "read it with np.load",
-    b"MATLAB 5": "read it with scipy.io.loadmat",
-    b"CDF": "read it with xarray",
-    b"PAR1": "read it with mds.read_table",
-    b"\x89MDS": OPEN_IT,
-}
 
 
-@checked
+@reader
 def read_arrays(
     path: PathLike,
     *,
@@ -45,8 +41,10 @@ def read_arrays(
     masks: Mapping[str, str | None] | None = None,
     time_axis: TimeAxis = None,
     raw: bool = False,
+    out: PathLike | None = None,
     progress: Progress | None = None,
-) -> MultiDataSet:
+    **saving: Unpack[SaveOptions],
+) -> MultiDataSet | LazyDataSet:
     """Read named arrays from an npz file, an HDF5 file or a plain Zarr folder.
 
     Nothing is ever unpickled, and HDF5 links to other files are refused.
@@ -57,38 +55,75 @@ def read_arrays(
         time_axis: As in `MultiDataSet`. A per-step mask on a rank-3 array needs it.
         raw: Give the stored numbers. Otherwise the file's scales, fill values, valid ranges and
             units of time are applied.
+        out: Stream to this path or URL, with the options of `save`, and return it opened.
         progress: Called with the uncompressed bytes read, and those of all the chosen arrays.
     """
-    path = local_path(path)
-    shown = printable(str(path))
-    features, labels, masks = _by_field(features), _by_field(labels), masks or {}
-    fields = [*features, *labels]
-    if not set(masks) <= set(fields):
-        raise SchemaError(
-            f"masks must be a dict from fields among {fields} to arrays, found {masks!r:.80}"
-        )
-    with CallMeter(progress) as meter, concerning(shown), closing(_open(path)) as container:
-        if not fields:
-            raise SchemaError("no array was chosen", _choices(container))
-        names = [*features.values(), *labels.values(), *filter(None, masks.values())]
-        arrays = _read_all(container, list(dict.fromkeys(names)), raw, meter)
+    job = Import(out, saving, progress)
+    layout = _Layout(_by_field(features), _by_field(labels), masks or {}, time_axis)
+    parts = _parts(job, local_path(job.locate(path)), layout, raw)
+    return job.run(parts, completed=layout.completed)
 
+
+class _Layout:
+    """Which array becomes which field or mask."""
+
+    def __init__(
+        self,
+        features: dict[str, str],
+        labels: dict[str, str],
+        masks: Mapping[str, str | None],
+        time_axis: TimeAxis,
+    ) -> None:
+        if not set(masks) <= set(fields := [*features, *labels]):
+            raise SchemaError(
+                f"masks must be a dict from fields among {fields} to arrays, found {masks!r:.80}"
+            )
+        self._roles, self._masks, self._time_axis = (features, labels), masks, time_axis
+        self._masks_with_gaps: dict[str, Column | None] = {}
+        names = [*features.values(), *labels.values(), *filter(None, masks.values())]
+        self.arrays = list(dict.fromkeys(names))
+
+    def part(self, arrays: Mapping[str, cf.Unpacked]) -> MultiDataSet:
         def field(name: str, array: str) -> Field:
-            mask = masks.get(name)
+            mask = self._masks.get(name)
             with concerning(f"field {name!r}"):
                 return Field(arrays[array].values, mask=arrays[mask].values if mask else None)
 
-        data = MultiDataSet(
-            {name: field(name, array) for name, array in features.items()},
-            {name: field(name, array) for name, array in labels.items()},
-            time_axis=time_axis,
+        fields = ({name: field(name, a) for name, a in role.items()} for role in self._roles)
+        part = MultiDataSet(*fields, time_axis=self._time_axis)
+        features_masks, labels_masks = (
+            {
+                name: mask_with_nulls(part.fields[name], arrays[array].present)
+                for name, array in role.items()
+                if arrays[array].present is not None
+            }
+            for role in self._roles
         )
+        part = part.replace(features_masks=features_masks, labels_masks=labels_masks)
+        for name in features_masks | labels_masks:
+            self._masks_with_gaps[name] = part.schema[name].mask
+        return part
 
-        def with_gaps(chosen: dict[str, str]) -> dict[str, Any]:
-            gaps = {name: arrays[array].present for name, array in chosen.items()}
-            return {n: mask_with_nulls(data.fields[n], g) for n, g in gaps.items() if g is not None}
+    def completed(self, schema: Schema) -> Schema:
+        """A merge of parts with and without gaps may choose a mask of fewer axes. Undo that."""
+        masks = self._masks_with_gaps.items()
+        return schema.with_fields(replace(schema[name], mask=mask) for name, mask in masks)
 
-        return data.replace(features_masks=with_gaps(features), labels_masks=with_gaps(labels))
+
+def _parts(job: Import, path: Path, layout: _Layout, raw: bool) -> Parts:
+    with concerning(printable(str(path))), closing(_open(path)) as container:
+        if not layout.arrays:
+            raise SchemaError("no array was chosen", _choices(container))
+        arrays = {name: _find(container, name, raw, job) for name in layout.arrays}
+        job.meter.total = sum(array.nbytes for array in arrays.values())
+        for name in filter(lambda name: matlab.is_reversed(arrays[name]), layout.arrays):
+            with concerning(f"array {name!r}"), decoding():
+                arrays[name] = matlab.as_shown(arrays[name])
+        transposes = matlab.agree_on_last_axis_only(arrays.values())
+        require_one_length({n: a.shape[-1 if transposes else 0] for n, a in arrays.items()})
+        portions = {name: _portions(name, array, transposes) for name, array in arrays.items()}
+        for rows in side_by_side(portions):
+            yield layout.part({n: _unpacked(n, rows[n], a, raw) for n, a in arrays.items()})
 
 
 def _by_field(names: Choice | None) -> dict[str, str]:
@@ -105,58 +140,42 @@ def _open(path: Path) -> Container:
 
 def _kind_of_file(path: Path) -> type[Npz | Hdf5]:
     with open(path, "rb") as file:
-        start = file.read(24)
-        if start.startswith(b"PK"):
+        head = file.read(magic.HEAD_BYTES)
+        if magic.identify(head) is magic.ZIP:
             return Npz
         # An HDF5 signature may come after a header of another program's, as in MATLAB's files.
         for offset in (0, *(512 << doubled for doubled in range(24))):
             file.seek(offset)
-            if file.read(len(_HDF5_MAGIC)) == _HDF5_MAGIC:
+            if magic.identify(file.read(magic.HEAD_BYTES)) is magic.HDF5:
                 return Hdf5
-    readers = (reader for magic, reader in _OTHER_READERS.items() if start.startswith(magic))
-    way_out = next(readers, "pass one, or a Zarr folder")
-    raise FormatError(f"it is not an npz or HDF5 file: byte 0 starts {start!r}", way_out)
+    problem = f"it is not an npz or HDF5 file, as it starts with {head[:24]!r}"
+    raise magic.wrong_kind(problem, head, "pass one, or a Zarr folder")
 
 
-def _read_all(
-    container: Container, names: list[str], raw: bool, meter: CallMeter
-) -> dict[str, Unpacked]:
-    """Each array, as the conventions of its file mean it."""
-    for name in names if meter.progress else ():
-        with suppress(Exception):  # Reading the array says what is wrong with it.
-            meter.total += container.size(name)
-    found = {name: _read(container, name, meter) for name in names}
-    arrays = {}
-    for name, each in found.items():
-        with concerning(f"array {name!r}"), decoding():
-            arrays[name] = _as_meant(each, raw)
-    are_reversed = all({matlab.CLASS, matlab.OCTAVE} & set(f.attributes) for f in found.values())
-    if are_reversed and matlab.agree_on_last_axis_only([each.values for each in arrays.values()]):
-        return {name: Unpacked(each.values.T) for name, each in arrays.items()}
-    return arrays
-
-
-def _as_meant(found: Found, raw: bool) -> Unpacked:
-    stored, attributes, unwritten = found
-    if unwritten and not raw:
-        raise packed.not_applied(f"{unwritten} were never written, and would read as zeros")
-    if matlab.CLASS in attributes:
-        return Unpacked(matlab.restored(stored, attributes))
-    if matlab.OCTAVE in attributes:
-        return Unpacked(stored.T)
-    if raw:
-        return Unpacked(stored)
-    if isinstance(stored, Ragged):
-        return packed.unpack_ragged(stored, attributes)
-    return packed.unpack(stored, attributes)
-
-
-def _read(container: Container, name: str, meter: CallMeter) -> Found:
+def _find(container: Container, name: str, raw: bool, job: Import) -> StoredArray:
     with concerning(f"array {name!r}"), decoding():
-        found = container.read(name, meter)
-    if found is None:
+        array = container.find(name, job)
+        if array and array.unwritten and not raw:
+            raise cf.not_applied(f"{array.unwritten} were never written, and would read as zeros")
+    if array is None:
         raise SchemaError(f"there is no array {name!r}", _choices(container))
-    return found
+    return array
+
+
+def _portions(name: str, array: StoredArray, transposes: bool) -> Portions:
+    with concerning(f"array {name!r}"), decoding():
+        if transposes:
+            yield from (portion.T for portion in array.portions(len(array.shape) - 1))
+        else:
+            yield from array.portions(0)
+
+
+def _unpacked(name: str, rows: Any, array: StoredArray, raw: bool) -> cf.Unpacked:
+    if raw or matlab.is_reversed(array):
+        return cf.Unpacked(rows)
+    unpack = cf.unpack_ragged if isinstance(rows, Ragged) else cf.unpack
+    with concerning(f"array {name!r}"), decoding():
+        return unpack(rows, array.attributes)
 
 
 def _choices(container: Container) -> str:

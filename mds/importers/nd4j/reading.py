@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from contextlib import closing
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Unpack
 
-from mds.base.arguments import Names, checked, listed
+from mds.base import magic
+from mds.base.arguments import Names, listed
 from mds.base.errors import (
     CorruptFileError,
     FormatError,
@@ -20,21 +21,24 @@ from mds.base.progress import Progress
 from mds.core.display import counted, printable
 from mds.core.dtypes import Array
 from mds.core.field import TimeAxis
-from mds.dataset.sets import MultiDataSet
-from mds.exporters.java_writing import STREAM_MAGIC
-from mds.exporters.nd4j import METADATA_MARKER
-from mds.importers.metering import CallMeter, MeteredFile
-from mds.importers.nd4j.arrays import (
+from mds.dataset.sets import LazyDataSet, MultiDataSet
+from mds.importers.nd4j.layout import (
     LATER_MODES,
+    METADATA_MARKER,
     MODES,
+    STREAM_MAGIC,
     SavedArray,
+    Scanner,
+    damaged,
     scan_array,
     starts_earliest_layout,
 )
-from mds.importers.nd4j.scanner import Scanner, damaged
-from mds.importers.paths import LOAD_NPY, OPEN_IT
+from mds.importers.pipeline import Import, Parts, reader
+from mds.importers.portions import require_one_length, side_by_side
+from mds.importers.streams import MeteredFile
 from mds.storage.io.locations import Location
-from mds.storage.io.targets import Target, to_location
+from mds.storage.io.targets import PathLike, Target
+from mds.storage.save import SaveOptions
 
 _Arrays: TypeAlias = dict[str, SavedArray]
 
@@ -46,28 +50,27 @@ _DATASET_PARTS = (
     *("features_0", "labels_0", _SAME_LABELS, "features_0_mask", "labels_0_mask"),
     *_LISTS,
 )
-_OTHER_FILES = {
-    b"PK\x03\x04": ("it is a zip, such as a saved model", "unpack it and read an array from it"),
-    b"\x89MDS": ("it is an .mds file", OPEN_IT),
-    b"\x93NUMPY": ("it is an .npy file", LOAD_NPY),
-    b"\x00\x0aNORMALIZER": ("it is a saved normaliser, which holds no examples", None),
-    STREAM_MAGIC: ("it is a serialised Java object", "in Java, write the set with its save method"),
-}
 _PARTS_SHOWN = 20
 
 
-@checked
+@reader
 def read_nd4j(
     source: Target,
     *,
     time_axis: TimeAxis = 2,
     only: Names | None = None,
+    out: PathLike | None = None,
     progress: Progress | None = None,
-) -> MultiDataSet[Array]:
+    **saving: Unpack[SaveOptions],
+) -> MultiDataSet[Array] | LazyDataSet:
     """Read what ND4J's `MultiDataSet.save`, `DataSet.save` or `Nd4j.saveBinary` wrote.
 
     The fields are `features_0`, ..., `labels_0`, ... A bare array is one feature. Metadata and
     label names (as `attrs["label_names"]`) need the extra `nd4j`, and run no Java code.
+
+    Any order of the axes is read, and comes back as C's. A scalar is one example, and
+    `Nd4j.empty()` is none. In a `MultiDataSet`, a mask that is a single float -1 stands for no
+    mask. An empty `DataSet` is one zero byte, and is refused, as a cut file may be that too.
 
     Args:
         source: A path, a URL or a binary file object.
@@ -75,38 +78,40 @@ def read_nd4j(
         only: The parts to read, for a file whose parts do not fit one set: fields, masks such
             as `"labels_0_mask"`, `"metadata"` and `"label_names"`. A mask without its field
             becomes a field itself.
+        out: Stream to this path or URL, with the options of `save`, and return it opened.
         progress: Called with the bytes read, and those of all the chosen parts.
     """
-    return read_location(to_location(source), time_axis, only, progress)
+    job = Import(out, saving, progress)
+    return job.run(_parts(job, job.locate(source), time_axis, only))
 
 
-def read_location(
-    location: Location, time_axis: TimeAxis, only: Names | None, progress: Progress | None
-) -> MultiDataSet[Array]:
-    file = location.file()
-    with CallMeter(progress) as meter, closing(file), concerning(printable(file.name)):
+def _parts(job: Import, location: Location, time_axis: TimeAxis, only: Names | None) -> Parts:
+    with closing(location.file()) as file, concerning(printable(file.name)):
         scanner = Scanner(file)
         arrays, lists = _scan(scanner)
-        parts = [*arrays, *lists]
-        chosen = set(parts if only is None else listed(only))
-        for name in chosen.difference(parts):
+        names = [*arrays, *lists]
+        chosen = set(names if only is None else listed(only))
+        for name in chosen.difference(names):
             raise SchemaError(f"only: there is no part {name!r:.40}", _inventory(arrays, lists))
         wanted = {name: array for name, array in arrays.items() if name in chosen}
-        if progress:
-            meter.total = sum(array.nbytes for array in wanted.values())
-            meter.total += 0 if chosen.isdisjoint(lists) else scanner.left
-            scanner.file = MeteredFile(file, meter)
-        items = _read_lists(scanner, lists, chosen)
-        loaded = {name: array.load(scanner.file) for name, array in wanted.items()}
+        if job.meter.progress:
+            job.meter.total = sum(array.nbytes for array in wanted.values())
+            job.meter.total += 0 if chosen.isdisjoint(lists) else scanner.left
+            scanner.file = MeteredFile(file, job.meter)
+        job.attrs = _read_lists(scanner, lists, chosen)
+        lengths = {name: array.shape[0] for name, array in wanted.items()}
+        portions = {name: array.portions(scanner.file, job) for name, array in wanted.items()}
+        if (metadata := job.attrs.pop("metadata", None)) is not None:
+            lengths["metadata"], portions["metadata"] = len(metadata), (each for each in [metadata])
         try:
-            return _to_set(loaded, items, time_axis, lone_masks=only is not None)
+            require_one_length(lengths)
+            for rows in side_by_side(portions):
+                yield _to_set(rows, time_axis, lone_masks=only is not None)
         except SchemaError as error:
             raise SchemaError(
                 f"{problem_of(error)}; {_inventory(arrays, lists)}",
-                (
-                    "choose parts that fit one set with only=[...], or pass time_axis=1 if series "
-                    "are [N, T, C]"
-                ),
+                "choose parts that fit one set with only=[...], or pass time_axis=1 if series "
+                "are [N, T, C]",
             ) from None
 
 
@@ -127,10 +132,12 @@ def _scan(scanner: Scanner) -> tuple[_Arrays, list[str]]:
             "it is one zero byte: either an empty DataSet, or all that is left of a longer file",
             "fetch it again; if it is meant to be empty, use mds.MultiDataSet() in its place",
         )
-    hints = (hint for magic, hint in _OTHER_FILES.items() if head.startswith(magic))
-    unknown = "it is of another kind or cut short", "for other data, see `mds import --help`"
-    kind, remedy = next(hints, unknown)
-    raise FormatError(f"no ND4J set or array starts at byte 0 ({head[:20]!r}): {kind}", remedy)
+    problem = f"no ND4J set or array starts at byte 0 ({head[:20]!r})"
+    if magic.identify(head) not in (None, magic.ND4J):
+        raise magic.wrong_kind(problem, head)
+    raise FormatError(
+        f"{problem}: it is of another kind or cut short", "for other data, see `mds import --help`"
+    )
 
 
 def _scan_part(scanner: Scanner, name: str) -> SavedArray:
@@ -181,7 +188,7 @@ def _read_lists(scanner: Scanner, names: list[str], chosen: set[str]) -> dict[st
         if chosen.isdisjoint(names[position:]):
             return items
         import_extra("javaobj", "nd4j")
-        from mds.importers.nd4j.java_reading import parse_stream, to_list
+        from mds.importers.nd4j.java import parse_stream, to_list
 
         start = scanner.offset
         try:
@@ -201,9 +208,9 @@ def _read_lists(scanner: Scanner, names: list[str], chosen: set[str]) -> dict[st
     return items
 
 
-def _to_set(
-    arrays: dict[str, Array], lists: dict[str, list[Any]], time_axis: TimeAxis, lone_masks: bool
-) -> MultiDataSet[Array]:
+def _to_set(arrays: dict[str, Any], time_axis: TimeAxis, lone_masks: bool) -> MultiDataSet[Array]:
+    """With `lone_masks`, a mask whose field is not among the arrays becomes a field itself."""
+    metadata = arrays.pop("metadata", None)
     values: dict[str, dict[str, Array]] = {"features": {}, "labels": {}}
     masks: dict[str, dict[str, Array]] = {"features": {}, "labels": {}}
     for name, array in arrays.items():
@@ -212,13 +219,7 @@ def _to_set(
             masks[group][owner] = array
         else:
             values[group][name] = array
-    return MultiDataSet(
-        *values.values(),
-        *masks.values(),
-        metadata=lists.pop("metadata", None),
-        attrs=lists,
-        time_axis=time_axis,
-    )
+    return MultiDataSet(*values.values(), *masks.values(), metadata=metadata, time_axis=time_axis)
 
 
 def _inventory(arrays: _Arrays, lists: Collection[str]) -> str:

@@ -1,30 +1,25 @@
 """From any table to a set, in memory or streamed to a file."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from typing import Any, TypeAlias, Unpack, overload
+from typing import Any, TypeAlias, Unpack
 
-from mds.base.arguments import Names, checked, listed
+from mds.base.arguments import Names, listed
 from mds.base.errors import SchemaError
 from mds.base.progress import Progress
 from mds.core.convert.choices import Choices
 from mds.core.merge.attrs import DropAttrs
-from mds.dataset import api
-from mds.dataset.options import ReadOptions, TableOptions
-from mds.dataset.sets import LazyDataSet, MultiDataSet, in_memory
-from mds.importers.metering import CallMeter
-from mds.importers.paths import one_or_more
+from mds.dataset.sets import LazyDataSet, MultiDataSet
+from mds.importers.pipeline import Import, Parts, reader
 from mds.importers.tables import files, json_lines, objects, rows
 from mds.sources.base import Source
-from mds.sources.converted import Converted
-from mds.sources.copying import materialize
-from mds.sources.memory import Memory, read
 from mds.sources.merging import merged
 from mds.sources.streaming import total_bytes
-from mds.storage.io.targets import PathLike, Target, to_location
-from mds.storage.layout.limits import Limits, check_gathered
-from mds.storage.save import Destination, SaveOptions, optional_destination
-from mds.tables.batches import BATCH_BYTES, Batch
+from mds.storage.io.locations import Location
+from mds.storage.io.targets import PathLike, Target
+from mds.storage.layout.limits import Limits
+from mds.storage.save import SaveOptions
+from mds.tables.batches import BATCH_BYTES, Batches
 from mds.tables.fields import Converter
 
 Paths: TypeAlias = Target | Iterable[Target]
@@ -33,13 +28,7 @@ Paths: TypeAlias = Target | Iterable[Target]
 _COLUMN_BYTES = 1000
 
 
-@overload
-def from_table(
-    table: Any, *, out: None = None, **options: Unpack[TableOptions]
-) -> MultiDataSet: ...
-@overload
-def from_table(table: Any, *, out: PathLike, **options: Unpack[TableOptions]) -> LazyDataSet: ...
-@checked
+@reader
 def from_table(
     table: Any,
     *,
@@ -65,19 +54,11 @@ def from_table(
         progress: Called with the rows done and the rows in all, or so far if that is not known.
     """
     choices = _choices(labels, classes, ragged, metadata, None)
-    destination = optional_destination(out, saving)
-    meter = CallMeter(progress)
-    with meter, closing(objects.batches(table, choices, _scratch(destination), meter)) as batches:
-        return _collected(batches, Converter(choices), destination, limits)
+    job = Import(out, saving, progress, limits)
+    return _run(job, objects.batches(table, choices, job), Converter(choices))
 
 
-@overload
-def read_table(
-    paths: Paths, *, out: None = None, **options: Unpack[ReadOptions]
-) -> MultiDataSet: ...
-@overload
-def read_table(paths: Paths, *, out: PathLike, **options: Unpack[ReadOptions]) -> LazyDataSet: ...
-@checked
+@reader
 def read_table(
     paths: Paths,
     *,
@@ -102,25 +83,27 @@ def read_table(
             Lines count twice: once as they are parsed, and once as they are converted.
     """
     choices = _choices(labels, classes, ragged, metadata, fields)
-    destination = optional_destination(out, saving)
-    locations = [to_location(name, saving.get("storage_options")) for name in one_or_more(paths)]
-    found = files.find(locations, destination.location if destination else None)
-    with CallMeter(progress) as meter, ExitStack() as opened:
+    job = Import(out, saving, progress, limits)
+    batches = _file_batches(job, job.find(paths, files.FILES), choices)
+    return _run(job, batches, Converter(choices, drop_attrs))
+
+
+def _file_batches(job: Import, locations: list[Location], choices: Choices) -> Batches:
+    found, meter = files.open_files(locations), job.meter
+    with ExitStack() as opened:
         for each in found:
             opened.callback(each.file.close)
-        meter.total = sum(each.file.size() for each in found) if progress else 0
-        if found[0].format == "json":
+        # By now a pipe has been copied to a file, and so has a size too.
+        meter.total = sum(each.file.size() for each in found) if meter.progress else 0
+        if found[0].kind is None:
             meter.total *= 2
             groups = opened.enter_context(closing(json_lines.groups(found, meter)))
-            batches = rows.batches(groups, choices, _scratch(destination), found[0].name, meter)
+            yield from rows.batches(groups, choices, found[0].name, job)
         else:
             from mds.importers.tables import arrow_files
 
-            batches = arrow_files.batches(found, choices, meter)
-        opened.enter_context(closing(batches))
-        result = _collected(batches, Converter(choices, drop_attrs), destination, limits)
+            yield from arrow_files.batches(found, choices, meter)
     files.warn_of_partitions(found, choices.seen)
-    return result
 
 
 def _choices(
@@ -133,42 +116,25 @@ def _choices(
     return choices
 
 
-def _scratch(destination: Destination | None) -> str | None:
-    return destination.scratch_folder() if destination else None
+def _run(job: Import, batches: Batches, converter: Converter) -> MultiDataSet | LazyDataSet:
+    return job.run(
+        _parts(batches, converter),
+        completed=converter.completed,
+        recoded=converter.with_sorted_classes if converter.choices.classes else None,
+        copies=True,  # A batch may be a view of the caller's table, or of Arrow's buffers.
+    )
 
 
-def _collected(
-    batches: Iterator[Batch],
-    converter: Converter,
-    destination: Destination | None,
-    limits: Limits | None,
-) -> MultiDataSet | LazyDataSet:
-    parts = _gathered(map(converter.convert, batches))
-    if destination is None:
-        kept, size = [], 0
-        for part in parts:
-            check_gathered(limits or Limits(), size := size + total_bytes(part))
-            kept.append(part)
-        whole = materialize(merged(kept))
-        del kept
-        whole = Memory(converter.completed(whole.schema), whole.length, whole.table)
-        in_order = Converted(whole, converter.with_sorted_classes(whole.schema))
-        return in_memory(read(in_order, range(whole.length)))
-    recoded = converter.with_sorted_classes if converter.choices.classes else None
-    destination.save_parts(parts, converter.completed, recoded)
-    return api.open_location(destination.location, limits)
-
-
-def _gathered(sources: Iterable[Source]) -> Iterator[Source]:
-    """Small sources merged into parts of a good size. The first is kept even with no rows."""
-    waiting, size, is_first = list[Source](), 0, True
-    for source in sources:
-        if source.length or is_first:
-            waiting.append(source)
-            size += total_bytes(source) + _COLUMN_BYTES * len(source.schema.columns)
-        is_first = False
-        if size >= BATCH_BYTES // 2:
-            yield merged(waiting)
-            waiting, size = [], 0
+def _parts(batches: Batches, converter: Converter) -> Parts:
+    """Small batches are merged into parts of a good size. The first is kept even with no rows."""
+    waiting, size = list[Source](), 0
+    with closing(batches):
+        for number, source in enumerate(map(converter.convert, batches)):
+            if source.length or not number:
+                waiting.append(source)
+                size += total_bytes(source) + _COLUMN_BYTES * len(source.schema.columns)
+            if size >= BATCH_BYTES // 2:
+                yield merged(waiting)
+                waiting, size = [], 0
     if waiting:
         yield merged(waiting)

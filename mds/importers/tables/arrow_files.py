@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mds.arrow.export import pa
+from mds.base import magic
 from mds.base.errors import CorruptFileError, MdsError
+from mds.base.progress import Meter
 from mds.base.threads import chain_ahead
 from mds.core.convert.choices import Choices
 from mds.core.rows import in_budgets, offsets_of
-from mds.importers.metering import CallMeter
 from mds.importers.streams import FETCH_AGAIN
 from mds.importers.tables.files import TableFile
 from mds.tables.arrow import Reader
@@ -40,9 +41,11 @@ class _Contents(NamedTuple):
     ranges: list[_Range]
 
 
-def batches(files: Sequence[TableFile], choices: Choices, meter: CallMeter) -> Batches:
-    found = [(file.name, (_parquet if file.format == "parquet" else _ipc)(file)) for file in files]
-    # A file with no rows has no say in the types.
+def batches(files: Sequence[TableFile], choices: Choices, meter: Meter) -> Batches:
+    found = [
+        (file.name, (_parquet if file.kind is magic.PARQUET else _ipc)(file)) for file in files
+    ]
+    # The column types of a file with no rows are ignored.
     found = [(name, each) for name, each in found if each.length != 0] or found[:1]
     readers = [Reader(each.schema, choices, name, each.length) for name, each in found]
     siblings = [reader.no_rows() for reader in readers] if len(readers) > 1 else []
@@ -129,7 +132,7 @@ def _parquet(file: TableFile) -> _Contents:
 
 
 def _ipc(file: TableFile) -> _Contents:
-    is_stream = file.format == "arrow stream"
+    is_stream = file.kind is magic.ARROW_STREAM
     size = file.file.size()
     open_reader = pa.ipc.open_stream if is_stream else pa.ipc.open_file
 

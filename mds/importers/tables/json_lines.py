@@ -6,8 +6,8 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 from mds.base.errors import FormatError
+from mds.base.progress import Meter
 from mds.importers.lines import lines_of, parse_float
-from mds.importers.metering import CallMeter
 from mds.importers.streams import metered, unpacked
 from mds.importers.tables.files import TableFile
 from mds.importers.tables.rows import Rows
@@ -37,12 +37,12 @@ def _may_overflow(text: str) -> bool:
     return b"0e000" in pattern or b"0" * 200 in pattern
 
 
-def groups(files: list[TableFile], meter: CallMeter) -> Generator[Rows, None, None]:
+def groups(files: list[TableFile], meter: Meter) -> Generator[Rows, None, None]:
     for file in files:
         yield from _groups(file, meter)
 
 
-def _groups(file: TableFile, meter: CallMeter) -> Iterator[Rows]:
+def _groups(file: TableFile, meter: Meter) -> Iterator[Rows]:
     name = file.name
     dicts, numbers, size, is_first = list[Any](), list[int](), 0, True
     with unpacked(metered(file.stream(), meter), name) as plain, lines_of(plain) as lines:

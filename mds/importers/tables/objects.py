@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from mds.base.errors import ArgumentError
+from mds.base.progress import Meter
 from mds.core.convert.choices import Choices
 from mds.dataset.sets import DataSet, source_of
-from mds.importers.metering import CallMeter
+from mds.importers.pipeline import Import
 from mds.importers.tables import rows
 from mds.tables import by_column
 from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch, Batches
@@ -16,13 +17,14 @@ from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch, Batches
 _STREAMED_ROWS = 1000
 
 
-def batches(table: Any, choices: Choices, scratch: str | None, meter: CallMeter) -> Batches:
-    """The meter counts rows, and gets its total here."""
+def batches(table: Any, choices: Choices, job: Import) -> Batches:
+    """The job's meter counts rows, and gets its total here."""
+    meter = job.meter
     meter.total = _length(table) if meter.progress else 0
     if (typed := _by_columns(table, choices)) is not None:
         return _counted(typed, meter)
     if isinstance(table, Iterable) and not isinstance(table, str | bytes):
-        return rows.batches(rows.in_groups(table, meter), choices, scratch, "the table", meter)
+        return rows.batches(rows.in_groups(table, meter), choices, "the table", job)
     raise _no_table(table, "for files use mds.read_table, and of a polars LazyFrame its collect()")
 
 
@@ -56,7 +58,7 @@ def _length(table: Any) -> int:
         return 0
 
 
-def _counted(batches: Iterator[Batch], meter: CallMeter) -> Batches:
+def _counted(batches: Iterator[Batch], meter: Meter) -> Batches:
     for batch in batches:
         yield batch
         meter.total = max(meter.total, meter.done + batch.length)
@@ -88,7 +90,7 @@ def _arrow_batches(table: Any, choices: Choices) -> Iterator[Batch]:
 
 
 def _hub_batches(dataset: Any, choices: Choices) -> Iterator[Batch]:
-    """It is iterated, since its Arrow table does not reflect a `select`, `filter` or `shuffle`."""
+    """Iterate the set, since its Arrow table does not reflect a `select`, `filter` or `shuffle`."""
     from mds.tables.arrow import Reader
 
     size = _STREAMED_ROWS

@@ -1,15 +1,16 @@
 """Rows of dicts. One pass finds their types and spools them to a file; a second converts them."""
 
 import pickle
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
 from mds.base.errors import SchemaError
+from mds.base.progress import Meter
 from mds.core.convert.choices import Choices
 from mds.core.convert.values import ValueType
-from mds.importers.metering import CallMeter
+from mds.importers.pipeline import Import, Spool
 from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch, Batches, Columns, blaming
 
 
@@ -24,28 +25,21 @@ class Rows(NamedTuple):
         return f"{self.unit} {self.numbers[row]}"
 
 
-def batches(
-    groups: Iterable[Rows], choices: Choices, scratch: str | None, name: str, meter: CallMeter
-) -> Batches:
-    """`scratch` is the folder for the temporary file.
-
-    Making `groups` is the first half of the meter's work, and converting them here is the rest.
-    """
-    found, lengths = ValueType((), choices), []
-    with tempfile.SpooledTemporaryFile(4 * BATCH_BYTES, dir=scratch) as spool:
+def batches(groups: Iterable[Rows], choices: Choices, name: str, job: Import) -> Batches:
+    """Making `groups` is the first half of the meter's work, and converting them is the rest."""
+    found, left, meter = ValueType((), choices), 0, job.meter
+    with closing(Spool[Rows](job)) as spool:
         for rows in groups:
             found = blaming(
                 partial(found.observing, rows.dicts), len(rows.dicts), rows.place, rows.file
             )
-            pickle.dump(rows, spool, pickle.HIGHEST_PROTOCOL)
-            lengths.append(len(rows.dicts))
-        if not lengths:
+            spool.add(rows)
+            left += len(rows.dicts)
+        if not left:
             raise SchemaError(f"{name} has no rows, and so no columns", "check what made it")
-        spool.seek(0)
-        left = sum(lengths)
         meter.total = meter.total or left
-        for length in lengths:
-            rows = pickle.load(spool)
+        for rows in spool:
+            length = len(rows.dicts)
             yield Batch(length, partial(_read, found, rows), rows.place, rows.file)
             meter.advance((meter.total - meter.done) * length // left)
             left -= length
@@ -56,7 +50,7 @@ def _read(found: ValueType, rows: Rows, chosen: range) -> Columns:
     return columns
 
 
-def in_groups(dicts: Iterable[Any], meter: CallMeter) -> Iterator[Rows]:
+def in_groups(dicts: Iterable[Any], meter: Meter) -> Iterator[Rows]:
     """Each row is copied as it comes, since a generator may fill the same dict or array again."""
     copies, size, first = list[Any](), 0, 0
     for number, row in enumerate(dicts):

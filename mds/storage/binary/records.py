@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mds.base.errors import CorruptFileError, FormatError
+from mds.base.magic import identify, wrong_kind
 from mds.base.pickling import picklable
 from mds.storage.layout.checksums import checksum, to_hex
 from mds.storage.layout.errors import damaged
@@ -22,7 +23,7 @@ ALIGNMENT = 64
 HEADER_SIZE = 64
 SLOT_OFFSETS = (16, 40)
 TRAILER_SIZE = 112
-# What one fault of a disk destroys. Two copies lie at least this far apart.
+# A disk fault may destroy a whole page, so two copies of a thing lie at least this far apart.
 PAGE_SIZE = 4096
 
 PART = np.dtype([("rows", "<u8"), ("layout", "<u4"), ("runs", "<u4")])
@@ -74,8 +75,7 @@ class Header(NamedTuple):
     @classmethod
     def decode(cls, data: bytes) -> Header:
         if not MAGIC.startswith(data[: len(MAGIC)]):
-            seems_to_be, remedy = _foreign(data)
-            raise FormatError(f"not an .mds file: {seems_to_be}", remedy)
+            raise _not_mds(data)
         if len(data) < HEADER_SIZE:
             raise CorruptFileError(
                 f"there are only {len(data)} bytes, less than a header",
@@ -194,26 +194,23 @@ class Tables(NamedTuple):
         return cls._make(data[start:stop] for start, stop in pairwise(edges))
 
 
-def _foreign(head: bytes) -> tuple[str, str]:
-    """What a file without our magic seems to be, and what reads it."""
-    nd4j_modes = (b"MIXED_DATA_TYPES", b"LONG_SHAPE", b"\x07JAVACPP", b"\x04HEAP", b"\x06DIRECT")
-    if any(mode in head for mode in (*nd4j_modes, b"\x00\x05float", b"\x00\x06double")):
-        remedy = "read it with mds.read_nd4j"
-        return "it looks like an ND4J file", remedy
-    if head.startswith((b"PK\x03\x04", b"\x89HDF")):
-        remedy = "read npz and HDF5 with mds.read_arrays"
-        return "it is a zip or HDF5 file", remedy
-    if head.startswith((b"PAR1", b"ARROW1")):
-        remedy = "read it with mds.read_table"
-        return "it is a Parquet or Arrow file", remedy
-    if head.startswith(b"\x93NUMPY"):
-        return "it is an .npy file", "pass np.load(path) to mds.MultiDataSet"
+def _not_mds(head: bytes) -> FormatError:
+    """Say what a file without our magic seems to be, and what reads it."""
+    problem = "not an .mds file"
     if sum(map(operator.eq, head, MAGIC)) == len(MAGIC) - 1:
-        return "one byte of its magic is wrong", "if it was one, `mds recover` saves its rows"
+        return FormatError(
+            f"{problem}: one byte of its magic is wrong",
+            "if it was one, `mds recover` saves its rows",
+        )
     if head.startswith(MAGIC[:4]):
-        return "its magic is altered, as by a transfer in text mode", "copy it again as binary"
-    return (
-        f"it starts with {head[:8]!r}, not the magic {MAGIC!r}. MosaicML's streaming shards share "
-        "the extension but are another format",
+        return FormatError(
+            f"{problem}: its magic is altered, as by a transfer in text mode",
+            "copy it again as binary",
+        )
+    if identify(head):
+        return wrong_kind(problem, head)
+    return FormatError(
+        f"{problem}: it starts with {head[:8]!r}, not the magic {MAGIC!r}. MosaicML's streaming "
+        "shards share the extension but are another format",
         "for other data, see `mds import --help`. If it was an .mds file, try `mds recover`",
     )

@@ -46,8 +46,8 @@ def would_match(pattern: Sequence[str], path: Sequence[str]) -> bool:
 
 
 def local_matches(pattern: str) -> set[str]:
-    """As `glob`, but it finds stores that wait aside, and `**` enters no folder twice."""
-    # The folders that exist are meant as they are, even with brackets in their names.
+    """As `glob`, but `**` enters no folder twice, and a store in mid-replacement is found."""
+    # A leading folder that exists is taken literally, even with brackets in its name.
     root, *segments = PurePath(pattern).parts
     while len(segments) > 1 and os.path.isdir(os.path.join(root, segments[0])):
         root = os.path.join(root, segments.pop(0))
@@ -55,7 +55,7 @@ def local_matches(pattern: str) -> set[str]:
     if "**" not in segments:
         return set(_expand(root, segments, ()))
     found = _expand(root, segments, (os.path.realpath(root),))
-    # Of several ways to one entry, the shortest is kept.
+    # Where links give several paths to one entry, keep the shortest.
     longest_first = sorted(found, key=lambda path: (path.count(os.sep), path), reverse=True)
     return set({_entry(path): path for path in longest_first}.values())
 

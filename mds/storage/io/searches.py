@@ -1,10 +1,13 @@
-"""The patterns and folders that a job takes its sources from, and so must not write to."""
+"""Finding what a pattern or a folder names, and keeping a job from writing there."""
 
-from collections.abc import Sequence
+import errno
+import os
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from mds.base.errors import SchemaError
-from mds.storage.io import globs
+from mds.core.display import natural_order
+from mds.storage.io import atomic, globs
 from mds.storage.io.locations import Location
 
 
@@ -20,9 +23,15 @@ class Search(NamedTuple):
     is_folder: bool = False
     suffixes: tuple[str, ...] = ()
 
-    def refuse_as_source(self, output: Location, inside: str | None = None) -> None:
-        """A match that is replaced loses its rows. A new match doubles them at the next run.
+    def in_order(self) -> list[Location]:
+        """What was found, in the order for reading, without the files of saves in progress."""
+        found = (each for each in self.found if not atomic.is_temporary(each.base_name))
+        return sorted(found, key=lambda each: natural_order(each.name))
 
+    def refuse_as_source(self, output: Location, inside: str | None = None) -> None:
+        """Refuse an output that this search finds, or would find once it is written.
+
+        A source that is replaced loses its rows, and a new one doubles them at the next run.
         `inside` is the path of a file that will be written in the output, if that is a folder.
         """
         if output.is_stream() or self.where.is_within(output):  # As a folder resharded in place.
@@ -39,7 +48,84 @@ class Search(NamedTuple):
 
     def _would_find(self, output: Location) -> bool:
         where, path = self.where.resolved().split("/"), output.resolved().split("/")
-        is_set = path[-1].lower().endswith(self.suffixes) and not path[-1].startswith(".")
+        is_chosen = _is_chosen(path[-1], self.suffixes)
         if self.is_folder:
-            return is_set and where == path[:-1]
-        return globs.would_match(where, path) or (is_set and globs.would_match(where, path[:-1]))
+            return is_chosen and where == path[:-1]
+        is_in_a_match = is_chosen and globs.would_match(where, path[:-1])
+        return is_in_a_match or globs.would_match(where, path)
+
+
+def _is_chosen(name: str, suffixes: tuple[str, ...]) -> bool:
+    # Hidden names, such as the "._a.mds" that macOS leaves, are not data.
+    return name.lower().endswith(suffixes) and not name.startswith(".")
+
+
+def is_pattern(location: Location) -> bool:
+    """Whether to take a name for a pattern. A file that has this very name comes first."""
+    return globs.is_pattern(location.path) and not (location.is_listable and location.exists())
+
+
+def search_folder(folder: Location, entries: Iterable[str], suffixes: tuple[str, ...]) -> Search:
+    found = [folder.child(name) for name in entries if _is_chosen(name, suffixes)]
+    return Search(folder, found, True, suffixes)
+
+
+def is_folder(location: Location) -> bool:
+    if location.is_stream():
+        return False
+    if location.local_path:
+        return os.path.isdir(location.local_path)
+    try:
+        location.file().read(0, 1)
+    except IsADirectoryError:
+        return True
+    except FileNotFoundError:
+        return location.is_listable and bool(location.entries())
+    return False
+
+
+class Files(NamedTuple):
+    """Which files of another format a reader takes from a folder or a pattern.
+
+    Attributes:
+        suffixes: Of the files in a folder. By default it takes every file, but no subfolder.
+        other_suffixes: For a folder that has none of those.
+        ignored_prefixes: Of names that are no data, in a folder or among a pattern's matches.
+    """
+
+    missing: str = "No file in the folder"
+    suffixes: tuple[str, ...] = ()
+    other_suffixes: tuple[str, ...] = ()
+    ignored_prefixes: tuple[str, ...] = ()
+
+
+def find_files(location: Location, wanted: Files, output: Location | None) -> list[Location]:
+    """The files that a name stands for. A pattern or a folder must not also find `output`."""
+
+    def is_data(name: str) -> bool:
+        return not name.startswith(wanted.ignored_prefixes)
+
+    if is_pattern(location) and (location.is_listable or not location.exists()):
+        matches = [each for each in location.matches() if is_data(each.base_name)]
+        search, missing = Search(location, _files(matches)), globs.no_match(location.name)
+    elif is_folder(location):
+        entries = list(filter(is_data, location.entries()))
+        search = search_folder(location, entries, wanted.suffixes or ("",))
+        if not wanted.suffixes:
+            search = search._replace(found=_files(search.found))
+        elif not search.found:
+            search = search_folder(location, entries, wanted.other_suffixes)
+        missing = FileNotFoundError(errno.ENOENT, wanted.missing, location.name)
+    elif location.local_path and not location.exists():
+        raise globs.no_match(location.name)
+    else:
+        return [location]
+    if output:
+        search.refuse_as_source(output)
+    if not (found := search.in_order()):
+        raise missing
+    return found
+
+
+def _files(locations: Iterable[Location]) -> list[Location]:
+    return [each for each in locations if not is_folder(each)]

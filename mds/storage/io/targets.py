@@ -46,11 +46,10 @@ def _without_file_scheme(name: str) -> str:
     path = re.sub("^file://(localhost(?=/))?", "", name)
     if os.name == "nt":
         path = re.sub("^/(?=[a-zA-Z]:)", "", path)
-    # Release 1.0 took such a name as it is, so a file that has a "%" in its name still opens.
-    return path if os.path.lexists(path) else unquote(path)
+    return unquote(path)
 
 
 def require_file_name(target: Any) -> None:
-    """A location forgets a slash at the end, which says that a folder was meant."""
+    """Refuse a path that ends in a slash. It means a folder, but a `Location` drops the slash."""
     if not is_file_object(target) and (name := os.fsdecode(target)).endswith(("/", os.sep, "/.")):
         raise not_a_file(shown(name))

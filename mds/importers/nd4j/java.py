@@ -1,4 +1,8 @@
-"""From a serialised Java list to plain values. Classes are only ever names: nothing is run."""
+"""From a serialised Java list to plain values. Classes are only ever names: nothing is run.
+
+`_OPENERS` lists the classes of the JDK that become plain values. Any other object becomes a dict of
+its fields, and what its class writes by a method of its own is kept under "class data".
+"""
 
 import uuid
 from collections.abc import Callable
@@ -12,11 +16,10 @@ from javaobj.v2.core import JavaStreamParser
 
 from mds.base.errors import CorruptFileError, LimitError, MdsError, SchemaError
 from mds.core.messagepack import MAX_DEPTH, checked_text
-from mds.exporters.java_writing import STREAM_MAGIC
-from mds.importers.nd4j.scanner import Scanner, damaged, decode_text
+from mds.importers.nd4j.layout import STREAM_MAGIC, Scanner, damaged, decode_text
 
 MAX_SUPERCLASSES = 32
-# Java writes a shared object once, and plain data repeats it. This bounds the growth.
+# Java writes a shared object once, but plain data repeats it. These bound that growth.
 MAX_GROWTH, FREE_BYTES = 256, 16 << 20
 _VALUE_BYTES = 16
 

@@ -1,16 +1,104 @@
-"""One array, as `Nd4j.write` lays it out: a buffer that describes it, then one of elements."""
+"""What ND4J's files are made of, for reading and for writing them.
+
+Numbers and text are as Java's `DataOutput` writes them: big-endian, and counted. An array is as
+`Nd4j.write` lays it out: a buffer that describes it, then a buffer of elements.
+"""
 
 import math
+import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from mds.base.errors import FormatError, SchemaError
+from mds.base.errors import CorruptFileError, FormatError, SchemaError
 from mds.core.dtypes import Array, DType, as_bytes, dtype_name, kind, parse_dtype
 from mds.core.schema import Column, Shape
-from mds.importers.nd4j.scanner import Scanner, damaged, encode_name
+from mds.importers.pipeline import Import
+from mds.importers.portions import Portions, in_row_order, is_one_portion, row_ranges
 from mds.storage.io.readers import ByteFile
+
+STREAM_MAGIC = b"\xac\xed\x00\x05"
+"""Starts a stream of serialised Java objects."""
+METADATA_MARKER = struct.pack(">i", 1)
+"""Follows the arrays of a `MultiDataSet` that has metadata."""
+
+_WINDOW_BYTES = 1 << 16
+_BEYOND_16_BITS = re.compile("[\U00010000-\U0010ffff]")
+
+
+# Numbers and text
+
+
+class Scanner:
+    """A position in a file. Every size is checked against what is left before it is read."""
+
+    def __init__(self, file: ByteFile) -> None:
+        self.file, self.size, self.offset = file, file.size(), 0
+        self._window, self._window_start = b"", 0
+
+    @property
+    def left(self) -> int:
+        return self.size - self.offset
+
+    def peek(self, size: int) -> bytes:
+        """At most `size` bytes."""
+        size, start = min(size, self.left), self.offset - self._window_start
+        if not 0 <= start <= len(self._window) - size:
+            self._window = self.file.read(self.offset, min(max(size, _WINDOW_BYTES), self.left))
+            self._window_start, start = self.offset, 0
+        return self._window[start : start + size]
+
+    def require(self, size: int) -> None:
+        if size > self.left:
+            raise CorruptFileError(
+                f"it needs {size:,} more at byte {self.offset:,}, but the file ends at byte "
+                f"{self.size:,}",
+                "it is cut short or damaged, so copy it or save it again",
+            )
+
+    def read(self, size: int) -> bytes:
+        self.require(size)
+        data = self.peek(size)
+        self.offset += size
+        return data
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(f">{layout}", self.read(struct.calcsize(f">{layout}")))
+
+    def integer(self, letter: str) -> int:
+        return int(self.unpack(letter)[0])
+
+    def name(self) -> str:
+        """One of the format's own words, which are ASCII."""
+        return self.read(self.integer("H")).decode("latin-1")
+
+
+def damaged(offset: int, problem: str) -> CorruptFileError:
+    return CorruptFileError(f"at byte {offset:,}, {problem}", "copy the file or save it again")
+
+
+def encode_name(name: str) -> bytes:
+    return struct.pack(">H", len(name)) + name.encode("ascii")
+
+
+def encode_text(text: str) -> bytes:
+    """Java's "modified UTF-8": each UTF-16 unit on its own, and two bytes for NUL."""
+
+    def surrogates(match: re.Match[str]) -> str:
+        return "".join(map(chr, struct.unpack(">2H", match[0].encode("utf-16-be"))))
+
+    units = _BEYOND_16_BITS.sub(surrogates, text)
+    return units.encode(errors="surrogatepass").replace(b"\0", b"\xc0\x80")
+
+
+def decode_text(data: bytes) -> str:
+    units = data.replace(b"\xc0\x80", b"\0").decode(errors="surrogatepass")
+    return units.encode("utf-16-be", "surrogatepass").decode("utf-16-be", "surrogatepass")
+
+
+# Arrays
 
 MAX_RANK = 32
 
@@ -22,7 +110,7 @@ LATER_MODES = MODES[-2:]
 _EARLIEST_TYPES = (encode_name("float"), encode_name("double"))
 
 _EMPTY, _UNSIGNED = 1 << 3, 1 << 23
-# ND4J's name for each element type: ours, and its bits in an array's flags.
+# By ND4J's name for an element type: our name, and the type's bits in an array's flags.
 _TYPES = {
     "BFLOAT16": ("bfloat16", 1 << 11),
     "HALF": ("float16", 1 << 12),
@@ -73,9 +161,26 @@ class SavedArray:
             np.minimum(words, 1, out=words)
         elif not words.dtype.isnative:
             words.byteswap(inplace=True)
-        # An axis of one element may claim any stride.
-        steps = [s * width * (n > 1) for n, s in zip(self.shape, self.strides, strict=True)]
+        steps = [stride * width for stride in self._real_strides]
         return np.ascontiguousarray(np.ndarray(self.shape, self.dtype, words, strides=steps))
+
+    def portions(self, file: ByteFile, job: Import) -> Portions:
+        row_elements = math.prod(self.shape[1:])
+        if is_one_portion(self.dtype, self.shape, job) or self.shape[0] == 1:
+            yield self.load(file)
+        elif self.strides[0] == row_elements:
+            for rows in row_ranges(self.dtype, self.shape, job):
+                start = self.start + rows.start * row_elements * self.dtype.itemsize
+                yield replace(self, start=start, shape=(len(rows), *self.shape[1:])).load(file)
+        else:
+            flat = replace(self, shape=(math.prod(self.shape),), strides=(1,))
+            elements = flat.portions(file, job)
+            yield from in_row_order(elements, self.dtype, self.shape, self._real_strides, job)
+
+    @property
+    def _real_strides(self) -> Shape:
+        """An axis of one element may claim any stride."""
+        return tuple(s * (n > 1) for n, s in zip(self.shape, self.strides, strict=True))
 
     def is_placeholder(self, file: ByteFile) -> bool:
         """Whether this is what `MultiDataSet.save` writes in the slot of a missing mask."""

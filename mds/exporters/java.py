@@ -1,4 +1,8 @@
-"""From plain values to a serialised Java list, in classes that every JVM has."""
+"""From plain values to a serialised Java list, in classes that every JVM has.
+
+They are `Boolean`, `Long` (`BigInteger` from 2**63 on), `Double`, `String`, `byte[]`, `ArrayList`
+and `LinkedHashMap`.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +11,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-from mds.importers.nd4j.scanner import encode_name, encode_text
-
-STREAM_MAGIC = b"\xac\xed\x00\x05"
+from mds.importers.nd4j.layout import STREAM_MAGIC, encode_name, encode_text
 
 _NULL, _REFERENCE, _CLASS, _OBJECT, _STRING, _ARRAY = b"p", b"q", b"r", b"s", b"t", b"u"
 _BLOCK, _END, _LONG_STRING = b"w", b"x", b"|"

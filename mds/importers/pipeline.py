@@ -1,0 +1,234 @@
+"""What every reader shares: its files, progress, classes, and where the result goes.
+
+An importer is a generator of parts: small sets that, end to end, are the result. It yields at least
+one, each of about `job.part_bytes`, and its public function is:
+
+    @reader
+    def read_kind(path, *, out=None, progress=None, **saving):
+        job = Import(out, saving, progress)
+        return job.run(_parts(job, job.file(path)))
+"""
+
+import math
+import pickle
+import tempfile
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from dataclasses import replace
+from itertools import chain
+from typing import Any, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, cast, overload
+
+import numpy as np
+
+from mds.base.arguments import checked
+from mds.base.errors import SchemaError
+from mds.base.progress import Meter, Progress
+from mds.core import messagepack
+from mds.core.display import natural_order
+from mds.core.dtypes import Ints
+from mds.core.field import Field
+from mds.core.schema import Classes, Schema
+from mds.dataset.api import open_location
+from mds.dataset.sets import DataSet, LazyDataSet, MultiDataSet, in_memory, source_of
+from mds.sources.base import Source
+from mds.sources.converted import Converted
+from mds.sources.copying import materialize
+from mds.sources.memory import Memory, holding, read_batch
+from mds.sources.merging import merged
+from mds.sources.streaming import total_bytes
+from mds.storage.io.locations import Location
+from mds.storage.io.searches import Files, find_files
+from mds.storage.io.targets import PathLike, Target, to_location
+from mds.storage.layout.limits import Limits, check_gathered
+from mds.storage.save import SaveOptions, SchemaChange, optional_destination
+
+P = ParamSpec("P")
+T = TypeVar("T")
+InMemory = TypeVar("InMemory", bound=MultiDataSet[Any], covariant=True)
+
+Name: TypeAlias = str | int
+Parts: TypeAlias = Generator[DataSet | Source, None, None]
+
+PART_BYTES = 4 << 20
+
+
+class Reader(Protocol[P, InMemory]):
+    """How type checkers see a reader: `out` decides whether its result is lazy.
+
+    No keyword can be added to a `ParamSpec`, so beside `out` only `checked` checks the arguments.
+    """
+
+    @overload
+    def __call__(self, *args: Any, out: PathLike, **kwargs: Any) -> LazyDataSet: ...  # type: ignore[overload-overlap]
+    @overload
+    def __call__(self, *args: Any, out: None, **kwargs: Any) -> InMemory: ...
+    @overload
+    def __call__(  # type: ignore[overload-overlap]
+        self, *args: Any, out: PathLike | None, **kwargs: Any
+    ) -> InMemory | LazyDataSet: ...
+    @overload
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> InMemory: ...
+
+
+def reader(function: Callable[P, InMemory | LazyDataSet]) -> Reader[P, InMemory]:
+    """`checked`, for a public function that takes `out`."""
+    return cast(Reader[P, InMemory], checked(function))
+
+
+class Import:
+    """One call of a reader.
+
+    Attributes:
+        part_bytes: The size at which to yield a part. Without `out` it is infinite: a single part
+            becomes the result as it is, so no row is ever in memory twice.
+        meter: Its total is the size of the files that `file` and `find` gave, unless the importer
+            sets another before it reads.
+        attrs: Those of the result. Parts have none.
+    """
+
+    def __init__(
+        self,
+        out: PathLike | None,
+        saving: SaveOptions,
+        progress: Progress | None,
+        limits: Limits | None = None,
+    ) -> None:
+        self._destination, self._limits = optional_destination(out, saving), limits
+        self._storage_options = saving.get("storage_options")
+        self.part_bytes = PART_BYTES if self._destination else math.inf
+        self.meter = Meter(progress, throttled=True)
+        self.attrs: dict[str, Any] = {}
+        self._classes: dict[str, Collection[Name]] = {}
+        self._codes: dict[str, dict[Name, int]] = {}
+
+    # Files
+
+    def locate(self, path: Target) -> Location:
+        return to_location(path, self._storage_options)
+
+    def file(self, path: Target | Location) -> Location:
+        """A file that is named outright, and that the importer will read from start to end."""
+        location = path if isinstance(path, Location) else self.locate(path)
+        if self.meter.progress:
+            with suppress(OSError):  # Opening the file raises the error, in its turn.
+                self.meter.total += _size(location)
+        return location
+
+    def find(self, paths: Target | Iterable[Target], wanted: Files) -> list[Location]:
+        """As `file`, for a file, a pattern, a folder or a list of them. `out` must match none."""
+        names: list[Any] = paths if isinstance(paths, list) else [paths]  # As `checked` leaves it.
+        if not names:
+            raise SchemaError("the list of paths is empty", "name at least one file")
+        output = self._destination.location if self._destination else None
+        locations = map(self.locate, names)
+        return [self.file(file) for each in locations for file in find_files(each, wanted, output)]
+
+    @property
+    def scratch(self) -> str | None:
+        """The folder for temporary files, or None for the system's."""
+        return self._destination.scratch_folder() if self._destination else None
+
+    # Classes. Parts hold plain codes, so that a part costs no more for the classes before it.
+
+    def name_codes(self, field: str, names: Collection[Name]) -> None:
+        """Give a field these classes, in this order. `names` may grow until the last part."""
+        self._classes[field] = names
+
+    def encode(self, field: str, names: Collection[Name]) -> Ints:
+        """The codes of these names in the field. In the result, its classes are sorted."""
+        codes = self._classes[field] = self._codes.setdefault(field, {})
+        for name in sorted({name for name in names if name not in codes}, key=natural_order):
+            codes[name] = len(codes)
+        return np.array([codes[name] for name in names], np.int64)
+
+    def _completed(self, schema: Schema) -> Schema:
+        fields = (replace(schema[f], classes=_to_classes(c)) for f, c in self._classes.items())
+        attrs = messagepack.encode_attrs(self.attrs)
+        return replace(schema.with_fields(fields), encoded_attrs=attrs)
+
+    def _with_sorted_classes(self, schema: Schema) -> Schema:
+        return schema.with_fields(
+            replace(field, classes=tuple(sorted(field.classes or (), key=natural_order)))
+            for field in schema.fields
+            if field.name in self._codes
+        )
+
+    # The result
+
+    def run(
+        self,
+        parts: Parts,
+        *,
+        completed: SchemaChange | None = None,
+        recoded: SchemaChange | None = None,
+        copies: bool = False,
+    ) -> MultiDataSet[Any] | LazyDataSet:
+        """The merge of the parts: streamed to `out` and opened, or else in memory.
+
+        Args:
+            completed, recoded: As in `Destination.save_parts`, for an importer that keeps its own
+                record of classes and attrs.
+            copies: Whether the parts share memory with something that the result must not.
+        """
+        completed = completed or self._completed
+        with self.meter, closing(parts):
+            sources = self._sources(parts)
+            sources = chain([next(sources)], sources)  # The first part tells if there are classes.
+            recoded = recoded or (self._with_sorted_classes if self._codes else None)
+            if self._destination is None:
+                return _with_schema(self._gathered(sources, copies), completed, recoded)
+            self._destination.save_parts(sources, completed, recoded)
+        return open_location(self._destination.location, self._limits)
+
+    def _sources(self, parts: Parts) -> Iterator[Source]:
+        for part in parts:
+            yield source_of(part) if isinstance(part, DataSet) else part
+        self.meter.finish()  # While cancelling still leaves the old target.
+
+    def _gathered(self, sources: Iterable[Source], copies: bool) -> Memory:
+        kept, size = [], 0
+        for source in sources:
+            check_gathered(self._limits or Limits(), size := size + total_bytes(source))
+            kept.append(source)
+        whole = merged(kept)
+        return whole if isinstance(whole, Memory) and not copies else materialize(whole)
+
+
+def _size(location: Location) -> int:
+    """A pipe has no size, and counts as one byte."""
+    if location.is_stream():
+        return 1
+    with closing(location.file()) as file:
+        return file.size()
+
+
+def _to_classes(names: Collection[Name]) -> Classes | None:
+    return Field(np.empty(0, np.int64), classes=list(names)).classes
+
+
+def _with_schema(
+    whole: Memory, completed: SchemaChange, recoded: SchemaChange | None
+) -> MultiDataSet[Any]:
+    whole = holding(completed(whole.schema), whole.length, whole.arrays)
+    if recoded and (schema := recoded(whole.schema)) != whole.schema:
+        whole = read_batch(Converted(whole, schema), range(whole.length), pad=False)
+    return in_memory(whole)
+
+
+class Spool(Generic[T]):
+    """Items that wait in a temporary file, until what they depend on has been read."""
+
+    def __init__(self, job: Import) -> None:
+        self._file = tempfile.SpooledTemporaryFile(4 * PART_BYTES, dir=job.scratch)  # noqa: SIM115
+        self._count = 0
+
+    def add(self, item: T) -> None:
+        pickle.dump(item, self._file, pickle.HIGHEST_PROTOCOL)
+        self._count += 1
+
+    def __iter__(self) -> Iterator[T]:
+        self._file.seek(0)
+        return (pickle.load(self._file) for _ in range(self._count))
+
+    def close(self) -> None:
+        self._file.close()

@@ -32,7 +32,7 @@ FETCH_AGAIN = "copy or download it again"
 
 # Python 3.14's default is 128 KiB, which a `peek` copies. It reads no faster.
 BUFFER_BYTES = 8 << 10
-_REMOTE_BUFFER_BYTES = 4 << 20
+_FILE_BUFFER_BYTES = 4 << 20  # Each read of a `ByteFile` may be a request over the network.
 _READ_BYTES = 1 << 20
 _SMALLEST_STEP_BYTES = 64 << 10
 
@@ -62,7 +62,7 @@ def open_bytes(
 
 
 def as_stream(file: ByteFile) -> io.BufferedReader:
-    return io.BufferedReader(_FileStream(file), _REMOTE_BUFFER_BYTES)
+    return io.BufferedReader(_FileStream(file), _FILE_BUFFER_BYTES)
 
 
 class _FileStream(io.RawIOBase):

@@ -14,6 +14,7 @@ import pytest
 import zarr
 
 import mds
+from mds.storage.read.blocks import BlockReader
 from tests.support import ROOT, peak_bytes, speech
 
 CASES = {}
@@ -72,7 +73,7 @@ def with_one_gap(array):
 
 def matlab(rows, turn):
     arrays = {"x": turn(values(rows)), "y": turn(values(rows, 1))}
-    return hdf5(arrays, {"MATLAB_class": "single"})
+    return hdf5(arrays, {"MATLAB_class": "single"}, chunks=True)
 
 
 def hdf5_of_any_length(rows):
@@ -83,7 +84,7 @@ def hdf5_of_any_length(rows):
 
 def plain_zarr(rows):
     group = zarr.open_group("data", mode="w")
-    group.create_array("x", data=values(rows), chunks=(70, 8, 32))
+    group.create_array("x", data=values(rows), chunks=(70, 3, 32))
     group.create_array("t", data=np.arange(rows).astype("T"), chunks=(150,))
     return partial(mds.read_arrays, "data", features=["x", "t"])
 
@@ -133,6 +134,7 @@ CASES |= {
     "npz_deflated": partial(npz, save=np.savez_compressed),
     "npz_fortran": partial(npz, save=np.savez, order="F"),
     "hdf5": lambda rows: hdf5({"x": values(rows)}, chunks=(7, 3, 32), compression="gzip"),
+    "hdf5_long_chunks": lambda rows: hdf5({"x": values(rows)}, chunks=(rows - 9, 1, 3)),
     "hdf5_gaps": lambda rows: hdf5({"x": with_one_gap(values(rows))}, {"_FillValue": -1}),
     "hdf5_gaps_and_a_mask": lambda rows: hdf5(
         {"x": with_one_gap(values(rows, 1)), "m": np.ones(rows), "wide": values(rows)},
@@ -203,8 +205,10 @@ def test_what_nd4j_wrote_streams_a_row_at_a_time(name, small_parts):
 @pytest.mark.parametrize("name", CASES)
 def test_memory_does_not_grow_with_the_file(name, small_parts, monkeypatch):
     small_parts(32 << 10)
-    monkeypatch.setattr("mds.importers.streams._REMOTE_BUFFER_BYTES", 8 << 10)
-    monkeypatch.setattr("mds.storage.io.sinks.HUGE_PAGE_BYTES", 8 << 10)  # The write buffer.
+    # The fixed buffers of reading, of writing and of the pass that sorts classes must be small too.
+    monkeypatch.setattr("mds.importers.streams._FILE_BUFFER_BYTES", 8 << 10)
+    monkeypatch.setattr("mds.storage.io.sinks.HUGE_PAGE_BYTES", 8 << 10)
+    monkeypatch.setattr(BlockReader.split_into_tasks, "__defaults__", (32 << 10,))
     peaks, sizes = [], []
     for rows in (300, 300, 1500):  # The first run imports modules.
         read = CASES[name](rows)

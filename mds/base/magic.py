@@ -12,7 +12,7 @@ HEAD_BYTES = 64
 OPEN_IT = "read it with mds.load or mds.open"
 
 
-class Kind(NamedTuple):
+class FileKind(NamedTuple):
     magic: bytes
     """A regular expression for the start of such a file."""
     described: str
@@ -22,21 +22,21 @@ class Kind(NamedTuple):
 _READ_TABLE = "read it with mds.read_table"
 _UNPACK = "unpack it, or see `mds import --help`"
 
-HDF5 = Kind(rb"\x89HDF\r\n\x1a\n", "an HDF5 file", "read it with mds.read_arrays")
-ZIP = Kind(
+HDF5 = FileKind(rb"\x89HDF\r\n\x1a\n", "an HDF5 file", "read it with mds.read_arrays")
+ZIP = FileKind(
     rb"PK(\x03\x04|\x05\x06)",
     "a zip file",
     "read npz with mds.read_arrays; name the files of a table, as in "
     "zip://*.jsonl::file:///path/all.zip; or unpack it",
 )
-PARQUET = Kind(rb"PAR1", "a Parquet file", _READ_TABLE)
-ARROW = Kind(rb"ARROW1", "an Arrow file", _READ_TABLE)
-ARROW_STREAM = Kind(rb"\xff{4}", "an Arrow stream", _READ_TABLE)
-GZIP = Kind(rb"\x1f\x8b", "a gzip file", _UNPACK)
-XZ = Kind(rb"\xfd7zXZ\0", "an xz file", _UNPACK)
-IDX = Kind(rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x20]", "an IDX file", "read it with mds.read_idx")
+PARQUET = FileKind(rb"PAR1", "a Parquet file", _READ_TABLE)
+ARROW = FileKind(rb"ARROW1", "an Arrow file", _READ_TABLE)
+ARROW_STREAM = FileKind(rb"\xff{4}", "an Arrow stream", _READ_TABLE)
+GZIP = FileKind(rb"\x1f\x8b", "a gzip file", _UNPACK)
+XZ = FileKind(rb"\xfd7zXZ\0", "an xz file", _UNPACK)
+IDX = FileKind(rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x20]", "an IDX file", "read it with mds.read_idx")
 # ND4J has no magic, but names the layout or the type of its first array near the start.
-ND4J = Kind(
+ND4J = FileKind(
     rb".*\0(\x10MIXED_DATA_TYPES|\x0aLONG_SHAPE|\x07JAVACPP|\x04HEAP|\x06DIRECT|\x05float"
     rb"|\x06double)",
     "an ND4J file",
@@ -45,15 +45,15 @@ ND4J = Kind(
 
 _KINDS = (
     *(HDF5, ZIP, PARQUET, ARROW, ARROW_STREAM, GZIP, XZ, IDX),
-    Kind(rb"\x89MDS", "an .mds file", OPEN_IT),
-    Kind(rb"\x93NUMPY", "an .npy file", "pass np.load(path) to mds.MultiDataSet"),
-    Kind(rb"MATLAB 5", "a MATLAB file from before v7.3", "read it with scipy.io.loadmat"),
-    Kind(rb"CDF[\x01\x02\x05]", "a classic netCDF file", "read it with xarray"),
-    Kind(rb"\x28\xb5\x2f\xfd", "a zstd file", "unpack it with `zstd -d`"),
-    Kind(rb"BZh", "a bzip2 file", "unpack it with `bzip2 -d`"),
-    Kind(rb"\0\x0aNORMALIZER", "a normaliser of ND4J, which holds no examples", None),
-    Kind(rb"\xac\xed\0\x05", "a serialised Java object", "in Java, use the set's save method"),
-    Kind(
+    FileKind(rb"\x89MDS", "an .mds file", OPEN_IT),
+    FileKind(rb"\x93NUMPY", "an .npy file", "pass np.load(path) to mds.MultiDataSet"),
+    FileKind(rb"MATLAB 5", "a MATLAB file from before v7.3", "read it with scipy.io.loadmat"),
+    FileKind(rb"CDF[\x01\x02\x05]", "a classic netCDF file", "read it with xarray"),
+    FileKind(rb"\x28\xb5\x2f\xfd", "a zstd file", "unpack it with `zstd -d`"),
+    FileKind(rb"BZh", "a bzip2 file", "unpack it with `bzip2 -d`"),
+    FileKind(rb"\0\x0aNORMALIZER", "a normaliser of ND4J, which holds no examples", None),
+    FileKind(rb"\xac\xed\0\x05", "a serialised Java object", "in Java, use the set's save method"),
+    FileKind(
         rb"(?i)(\xef\xbb\xbf)?\s*<(!|\?xml|html|head|body)",
         "an HTML or XML page, as a failed download leaves",
         "download it again from a working address",
@@ -62,7 +62,7 @@ _KINDS = (
 )
 
 
-def identify(head: bytes, among: Iterable[Kind] = _KINDS) -> Kind | None:
+def identify(head: bytes, among: Iterable[FileKind] = _KINDS) -> FileKind | None:
     head = head[:HEAD_BYTES]
     return next((kind for kind in among if re.match(kind.magic, head, re.DOTALL)), None)
 

@@ -52,7 +52,7 @@ Parts: TypeAlias = Generator[DataSet | Source, None, None]
 PART_BYTES = 4 << 20
 
 
-class Reader(Protocol[P, InMemory]):
+class ReaderFunction(Protocol[P, InMemory]):
     """How type checkers see a reader: `out` decides whether its result is lazy.
 
     No keyword can be added to a `ParamSpec`, so beside `out` only `checked` checks the arguments.
@@ -70,9 +70,9 @@ class Reader(Protocol[P, InMemory]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> InMemory: ...
 
 
-def reader(function: Callable[P, InMemory | LazyDataSet]) -> Reader[P, InMemory]:
+def reader(function: Callable[P, InMemory | LazyDataSet]) -> ReaderFunction[P, InMemory]:
     """`checked`, for a public function that takes `out`."""
-    return cast(Reader[P, InMemory], checked(function))
+    return cast(ReaderFunction[P, InMemory], checked(function))
 
 
 class Import:

@@ -44,7 +44,7 @@ _REFORM = np.datetime64("1582-10-15")
 _NOT_A_TIME = np.iinfo(np.int64).min
 
 
-class Unpacked(NamedTuple):
+class Interpreted(NamedTuple):
     values: Any
     present: Any = None
     """A mask that is false at the gaps, if there are any."""
@@ -54,15 +54,15 @@ def not_applied(problem: str) -> FormatError:
     return FormatError(problem, "for the stored values, pass raw=True")
 
 
-def unpack(stored: Array, attributes: Mapping[str, Any]) -> Unpacked:
+def unpack(stored: Array, attributes: Mapping[str, Any]) -> Interpreted:
     """The values that the stored ones stand for. A convention that cannot be applied is refused."""
     numbers = {name: np.ravel(attributes[name]) for name in _NUMBERS if name in attributes}
     if stored.dtype.kind in "UST":
         fills = (numbers[name] for name in _FILLS if name in numbers)
         texts = [fill for fill in fills if fill.dtype.kind in "US" and all(fill)]
-        return Unpacked(stored, _present(stored, [t.astype(stored.dtype.kind) for t in texts]))
+        return Interpreted(stored, _present(stored, [t.astype(stored.dtype.kind) for t in texts]))
     if stored.dtype.kind not in "iufc":
-        return Unpacked(stored)
+        return Interpreted(stored)
     for name, value in numbers.items():
         if value.dtype.kind not in "iufc" or (
             name not in _FILLS and len(value) != 1 + (name == "valid_range")
@@ -83,15 +83,15 @@ def unpack(stored: Array, attributes: Mapping[str, Any]) -> Unpacked:
             values = _to_times(values, attributes)
         except ValueError as error:
             raise not_applied(f"it holds times that cannot be read: {error}") from None
-    return Unpacked(values, present)
+    return Interpreted(values, present)
 
 
-def unpack_ragged(stored: Ragged, attributes: Mapping[str, Any]) -> Unpacked:
+def unpack_ragged(stored: Ragged, attributes: Mapping[str, Any]) -> Interpreted:
     levels, items = unnest(stored)
     values, present = unpack(items, attributes)
     if present is not None and len(levels) > 1:
         raise not_applied("it has gaps, which no mask can mark at this depth")
-    return Unpacked(nest(levels, values), None if present is None else nest(levels, present))
+    return Interpreted(nest(levels, values), None if present is None else nest(levels, present))
 
 
 def _with_meant_sign(

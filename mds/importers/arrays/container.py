@@ -23,7 +23,7 @@ from mds.importers.streams import FETCH_AGAIN, claimed_bytes, step_bytes
 _OBJECT_BYTES = 100
 
 
-class StoredArray(NamedTuple):
+class FileArray(NamedTuple):
     """An array as it is stored, before any convention is applied. Nothing of it is read yet."""
 
     shape: Shape
@@ -39,7 +39,7 @@ class StoredArray(NamedTuple):
 class Container(Protocol):
     def names(self) -> Iterable[str]: ...
 
-    def find(self, name: str, job: Import) -> StoredArray | None: ...
+    def find(self, name: str, job: Import) -> FileArray | None: ...
 
     def close(self) -> None: ...
 

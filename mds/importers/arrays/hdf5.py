@@ -17,7 +17,7 @@ from mds.core.rows import offsets_of
 from mds.importers.arrays import matlab
 from mds.importers.arrays.cf import AMBIGUOUS_FILL
 from mds.importers.arrays.container import (
-    StoredArray,
+    FileArray,
     chunk_grid,
     nominal_bytes,
     require_axes,
@@ -57,7 +57,7 @@ class Hdf5:
         names = [name for name in names if not str(name).startswith(_MATLAB_INTERNALS)]
         return [name for name in names if isinstance(self._file[name], self._h5py.Dataset)]
 
-    def find(self, name: str, job: Import) -> StoredArray | None:
+    def find(self, name: str, job: Import) -> FileArray | None:
         if (dataset := self._follow(name)) is None:
             return None
         attributes = _attributes(dataset)
@@ -78,7 +78,7 @@ class Hdf5:
             attributes[AMBIGUOUS_FILL] = fill  # Real data, such as loud audio, may hold it too.
         options = dataset.id.get_create_plist()
         has_fill = options.fill_value_defined() == self._h5py.h5d.FILL_VALUE_USER_DEFINED
-        return StoredArray(
+        return FileArray(
             dataset.shape + dataset.dtype.shape,
             nominal_bytes(dataset),
             partial(self._portions, dataset, convert, job),

@@ -8,7 +8,7 @@ import numpy as np
 from mds.base.errors import FormatError
 from mds.core.dtypes import Array
 from mds.core.schema import Shape
-from mds.importers.arrays.container import StoredArray
+from mds.importers.arrays.container import FileArray
 from mds.importers.portions import Portions
 from mds.importers.streams import claimed_bytes
 
@@ -32,11 +32,11 @@ def require_plain(attributes: Mapping[str, Any]) -> None:
         )
 
 
-def is_reversed(array: StoredArray) -> bool:
+def is_reversed(array: FileArray) -> bool:
     return CLASS in array.attributes or OCTAVE in array.attributes
 
 
-def as_shown(array: StoredArray) -> StoredArray:
+def as_shown(array: FileArray) -> FileArray:
     """A reversed array as MATLAB or Octave shows it. It can be cut on its first or last axis."""
     name = array.attributes.get(CLASS)
     if name and array.attributes.get("MATLAB_empty"):
@@ -52,7 +52,7 @@ def as_shown(array: StoredArray) -> StoredArray:
     return array._replace(shape=shape, portions=portions)
 
 
-def _empty(array: StoredArray, name: str) -> StoredArray:
+def _empty(array: FileArray, name: str) -> FileArray:
     """In place of its values, an empty array holds its shape."""
     shape: Shape = tuple(
         size for portion in array.portions(0) for size in portion.reshape(-1).tolist()
@@ -77,7 +77,7 @@ def _restored(stored: Array, name: str) -> Array:
     return values != 0 if name == "logical" else values
 
 
-def agree_on_last_axis_only(arrays: Collection[StoredArray]) -> bool:
+def agree_on_last_axis_only(arrays: Collection[FileArray]) -> bool:
     """Whether the examples must be the columns, as is usual in MATLAB, and not the rows."""
     firsts, lasts = ({each.shape[axis] for each in arrays} for axis in (0, -1))
     return all(map(is_reversed, arrays)) and len(firsts) > 1 and len(lasts) == 1

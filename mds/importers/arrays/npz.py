@@ -17,7 +17,7 @@ from mds.base.errors import FormatError
 from mds.base.progress import Meter
 from mds.core.dtypes import DType, require_storable
 from mds.core.schema import Shape
-from mds.importers.arrays.container import StoredArray, require_axes
+from mds.importers.arrays.container import FileArray, require_axes
 from mds.importers.pipeline import Import
 from mds.importers.portions import Portions, in_row_order, is_one_portion, read_portions
 from mds.importers.streams import metered, require_shape
@@ -32,7 +32,7 @@ class Npz:
     def names(self) -> list[str]:
         return [name.removesuffix(".npy") for name in self._zip.namelist() if name.endswith(".npy")]
 
-    def find(self, name: str, job: Import) -> StoredArray | None:
+    def find(self, name: str, job: Import) -> FileArray | None:
         try:
             member = self._zip.getinfo(f"{name}.npy")
         except KeyError:
@@ -41,7 +41,7 @@ class Npz:
             raise FormatError("it is encrypted", "unpack it, and zip it without a password")
         with self._open(member, None) as file:
             shape, _, _ = _read_header(file)
-        return StoredArray(shape, member.file_size, partial(self._portions, member, job))
+        return FileArray(shape, member.file_size, partial(self._portions, member, job))
 
     @contextmanager
     def _open(self, member: zipfile.ZipInfo, meter: Meter | None) -> Iterator[io.BufferedReader]:

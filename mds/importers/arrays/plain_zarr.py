@@ -16,7 +16,7 @@ from mds.base.magic import OPEN_IT
 from mds.core.dtypes import TEXT, require_storable
 from mds.importers.arrays.cf import AMBIGUOUS_FILL
 from mds.importers.arrays.container import (
-    StoredArray,
+    FileArray,
     chunk_grid,
     nominal_bytes,
     require_axes,
@@ -59,7 +59,7 @@ class PlainZarr:
                 children.clear()
                 yield Path(folder).relative_to(self._path).as_posix()
 
-    def find(self, name: str, job: Import) -> StoredArray | None:
+    def find(self, name: str, job: Import) -> FileArray | None:
         folder = self._path / name.lstrip("/")
         if not (found := _array_document(folder)):
             return None
@@ -74,9 +74,7 @@ class PlainZarr:
             for portion in sliced(array, axis, job):
                 yield portion.astype(TEXT) if "vlen-utf8" in codecs else portion
 
-        return StoredArray(
-            array.shape, nominal_bytes(array), portions, _attributes(array, document)
-        )
+        return FileArray(array.shape, nominal_bytes(array), portions, _attributes(array, document))
 
     def close(self) -> None:
         """Nothing stays open between reads."""

@@ -17,7 +17,7 @@ from mds.core.ragged import Ragged
 from mds.core.schema import Column, Schema
 from mds.dataset.sets import LazyDataSet, MultiDataSet
 from mds.importers.arrays import cf, matlab
-from mds.importers.arrays.container import Container, StoredArray, decoding
+from mds.importers.arrays.container import Container, FileArray, decoding
 from mds.importers.arrays.hdf5 import Hdf5
 from mds.importers.arrays.npz import Npz
 from mds.importers.arrays.plain_zarr import PlainZarr
@@ -59,12 +59,12 @@ def read_arrays(
         progress: Called with the uncompressed bytes read, and those of all the chosen arrays.
     """
     job = Import(out, saving, progress)
-    layout = _Layout(_by_field(features), _by_field(labels), masks or {}, time_axis)
-    parts = _parts(job, local_path(job.locate(path)), layout, raw)
-    return job.run(parts, completed=layout.completed)
+    assignment = _Assignment(_by_field(features), _by_field(labels), masks or {}, time_axis)
+    parts = _parts(job, local_path(job.locate(path)), assignment, raw)
+    return job.run(parts, completed=assignment.completed)
 
 
-class _Layout:
+class _Assignment:
     """Which array becomes which field or mask."""
 
     def __init__(
@@ -83,7 +83,7 @@ class _Layout:
         names = [*features.values(), *labels.values(), *filter(None, masks.values())]
         self.arrays = list(dict.fromkeys(names))
 
-    def part(self, arrays: Mapping[str, cf.Unpacked]) -> MultiDataSet:
+    def part(self, arrays: Mapping[str, cf.Interpreted]) -> MultiDataSet:
         def field(name: str, array: str) -> Field:
             mask = self._masks.get(name)
             with concerning(f"field {name!r}"):
@@ -110,20 +110,20 @@ class _Layout:
         return schema.with_fields(replace(schema[name], mask=mask) for name, mask in masks)
 
 
-def _parts(job: Import, path: Path, layout: _Layout, raw: bool) -> Parts:
+def _parts(job: Import, path: Path, assignment: _Assignment, raw: bool) -> Parts:
     with concerning(printable(str(path))), closing(_open(path)) as container:
-        if not layout.arrays:
+        if not assignment.arrays:
             raise SchemaError("no array was chosen", _choices(container))
-        arrays = {name: _find(container, name, raw, job) for name in layout.arrays}
+        arrays = {name: _find(container, name, raw, job) for name in assignment.arrays}
         job.meter.total = sum(array.nbytes for array in arrays.values())
-        for name in filter(lambda name: matlab.is_reversed(arrays[name]), layout.arrays):
+        for name in filter(lambda name: matlab.is_reversed(arrays[name]), assignment.arrays):
             with concerning(f"array {name!r}"), decoding():
                 arrays[name] = matlab.as_shown(arrays[name])
         transposes = matlab.agree_on_last_axis_only(arrays.values())
         require_one_length({n: a.shape[-1 if transposes else 0] for n, a in arrays.items()})
         portions = {name: _portions(name, array, transposes) for name, array in arrays.items()}
         for rows in side_by_side(portions):
-            yield layout.part({n: _unpacked(n, rows[n], a, raw) for n, a in arrays.items()})
+            yield assignment.part({n: _unpacked(n, rows[n], a, raw) for n, a in arrays.items()})
 
 
 def _by_field(names: Choice | None) -> dict[str, str]:
@@ -152,7 +152,7 @@ def _kind_of_file(path: Path) -> type[Npz | Hdf5]:
     raise magic.wrong_kind(problem, head, "pass one, or a Zarr folder")
 
 
-def _find(container: Container, name: str, raw: bool, job: Import) -> StoredArray:
+def _find(container: Container, name: str, raw: bool, job: Import) -> FileArray:
     with concerning(f"array {name!r}"), decoding():
         array = container.find(name, job)
         if array and array.unwritten and not raw:
@@ -162,7 +162,7 @@ def _find(container: Container, name: str, raw: bool, job: Import) -> StoredArra
     return array
 
 
-def _portions(name: str, array: StoredArray, transposes: bool) -> Portions:
+def _portions(name: str, array: FileArray, transposes: bool) -> Portions:
     with concerning(f"array {name!r}"), decoding():
         if transposes:
             yield from (portion.T for portion in array.portions(len(array.shape) - 1))
@@ -170,9 +170,9 @@ def _portions(name: str, array: StoredArray, transposes: bool) -> Portions:
             yield from array.portions(0)
 
 
-def _unpacked(name: str, rows: Any, array: StoredArray, raw: bool) -> cf.Unpacked:
+def _unpacked(name: str, rows: Any, array: FileArray, raw: bool) -> cf.Interpreted:
     if raw or matlab.is_reversed(array):
-        return cf.Unpacked(rows)
+        return cf.Interpreted(rows)
     unpack = cf.unpack_ragged if isinstance(rows, Ragged) else cf.unpack
     with concerning(f"array {name!r}"), decoding():
         return unpack(rows, array.attributes)

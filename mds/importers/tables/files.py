@@ -32,7 +32,7 @@ FILES = Files(
 class TableFile(NamedTuple):
     location: Location
     file: ByteFile
-    kind: magic.Kind | None
+    kind: magic.FileKind | None
     """None for JSON Lines, which has no magic."""
 
     @property

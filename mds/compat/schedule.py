@@ -1,125 +1,156 @@
-"""Which rows make up each batch of each epoch. Saved states rest on these orders: see `VERSION`."""
+"""The order that `batches` and the loaders of bare sets had in releases 1.0 and 1.1.
 
-from collections.abc import Iterator
+There, each rank took one contiguous share of an epoch's order, and a state belonged to one rank.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal
 
+import msgspec
 import numpy as np
-import xxhash
 
+from mds.base.cached import cached
+from mds.base.errors import SchemaError
+from mds.base.pickling import picklable
 from mds.core.dtypes import Ints
 from mds.core.rows import Rows, as_array, ceil_divide
 from mds.sampling import orders
-from mds.sampling.partial_orders import Buckets, WindowShuffle
+from mds.sampling.plans.mixture import Mixture
+from mds.sampling.plans.plan import BatchKey, Plan, Position, Ranking, RoundGroup
+from mds.sampling.plans.source_orders import WindowShuffle
 
-Last: TypeAlias = Literal["keep", "drop", "overlap"]
-
-VERSION = 1
-"""Raise it with any change to an order, so that older states are refused and not misread."""
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+_Positive = Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)]
 
 
+class _ScheduleState(msgspec.Struct):
+    version: Literal[1]
+    length: _Count
+    batch_size: _Positive
+    last: Literal["keep", "drop", "overlap"]
+    seed: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] | None
+    window: tuple[_Positive, _Positive] | None
+    pool: _Positive | None
+    """With `bucket_by`, the batches that were sorted together."""
+    rank: _Count
+    world_size: _Positive
+    schema: str
+    position: _Count
+    """The batches that were consumed, over all epochs."""
+
+
+def is_old_state(state: Any) -> bool:
+    return isinstance(state, Mapping) and "position" in state
+
+
+def _parsed(state: Mapping[str, Any]) -> _ScheduleState:
+    try:
+        return msgspec.convert(state, _ScheduleState)
+    except msgspec.ValidationError as error:
+        raise SchemaError(f"state must be what state_dict() returned ({error})") from None
+
+
+@picklable
 @dataclass(frozen=True, eq=False)
-class Epoch:
-    """One rank's batches: batch `i` is `rows[edges[i]:edges[i + 1]]`."""
+class Schedule(Plan):
+    """The rest of a run that saved such a state. A position's offset counts its rank's batches."""
 
-    rows: Rows
-    edges: range
-    overlap: int = 0
-    """How many rows before its edge the last batch starts."""
+    state: Mapping[str, Any]
+    lengths: Ints | None
+    """For each row, what `bucket_by` gives."""
 
-    def __len__(self) -> int:
-        return len(self.edges) - 1
+    @classmethod
+    def of(cls, state: Mapping[str, Any], lengths: Ints | None) -> "Schedule":
+        return cls(_parsed(state).last, dict(state), lengths)
 
-    def batch(self, number: int) -> Ints:
-        start = self.edges[number] - (self.overlap if number == len(self) - 1 else 0)
-        return as_array(self.rows[start : self.edges[number + 1]])
+    @cached
+    def _saved(self) -> _ScheduleState:
+        return _parsed(self.state)
 
+    @property
+    def start(self) -> Position:
+        return Position(*divmod(self._saved.position, max(1, self._per_epoch)))
 
-@dataclass(frozen=True, eq=False)
-class Schedule:
-    """One rank's epochs, as a function of the settings alone.
+    def state_at(self, position: Position) -> dict[str, Any]:
+        return {**self.state, "position": position.epoch * self._per_epoch + position.offset}
 
-    It is the only code that knows how rows are cut into batches.
-    """
+    def rounds(self, mixture: Mixture, world_size: int) -> int:
+        return self._per_epoch
 
-    length: int
-    batch_size: int
-    last: Last
-    seed: int | None
-    """`None` keeps the rows in order."""
-    windows: WindowShuffle | None
-    buckets: Buckets | None
-    rank: int
-    world_size: int
+    def rounds_of_rank(self, mixture: Mixture, ranking: Ranking) -> int:
+        return self._per_epoch
+
+    def groups(self, mixture: Mixture, world_size: int, start: Position) -> Iterator[RoundGroup]:
+        (epoch, first, *_), saved = start, self._saved
+        if not (rounds := self._per_epoch - first):
+            return
+        rows, size = self._rows(epoch), saved.batch_size
+
+        def batch(number: int, rank: int) -> Ints:
+            if (rank, world_size) != (saved.rank, saved.world_size):
+                raise SchemaError(
+                    f"the loaded state is that of rank {saved.rank} of {saved.world_size} alone, "
+                    f"but this is rank {rank} of {world_size}",
+                    "load each rank's own state, or call set_epoch instead of loading one",
+                )
+            edge = (first + number) * size
+            if self.last == "overlap":
+                edge = max(0, min(edge, len(rows) - size))
+            # A copy, so that no batch keeps the whole epoch's order alive.
+            return as_array(rows[edge : edge + size]).copy()
+
+        def key(number: int, rank: int) -> BatchKey:
+            return epoch, first + number, rank, 0
+
+        def after(done: int) -> Position:
+            return Position(epoch + 1) if done == rounds else Position(epoch, first + done)
+
+        yield RoundGroup(rounds, batch, key, after)
 
     @property
     def _share(self) -> range:
-        """This rank's positions in an epoch's order. Being adjacent, they touch few blocks."""
-        start, stop = (n * self.length // self.world_size for n in (self.rank, self.rank + 1))
+        """Which part of an epoch's order is this rank's."""
+        length, rank, world_size = self._saved.length, self._saved.rank, self._saved.world_size
+        start, size = rank * length // world_size, self._saved.batch_size
         if self.last == "drop":
-            whole = self.length // self.world_size // self.batch_size
-            return range(start, start + whole * self.batch_size)
+            return range(start, start + length // world_size // size * size)
         if self.last == "overlap":
-            return range(start, start + ceil_divide(self.length, self.world_size))
-        return range(start, stop)
+            return range(start, start + ceil_divide(length, world_size))
+        return range(start, (rank + 1) * length // world_size)
 
     @property
-    def per_epoch(self) -> int:
-        return ceil_divide(len(self._share), self.batch_size)
+    def _per_epoch(self) -> int:
+        return ceil_divide(len(self._share), self._saved.batch_size)
 
-    def epoch(self, number: int) -> Epoch:
-        random = None if self.seed is None else orders.generator(self.seed, number)
+    def _rows(self, epoch: int) -> Rows:
+        """This rank's rows, in order."""
+        saved = self._saved
+        random = None if saved.seed is None else orders.generator(saved.seed, epoch)
         rows: Rows
         if random is None:
-            rows = range(self.length)
-        elif self.windows and self.length:
-            rows = self.windows.permutation(self.length, random)
+            rows = range(saved.length)
+        elif saved.window:
+            rows = WindowShuffle(*saved.window).permutation(saved.length, random)
         else:
-            rows = random.permutation(self.length).astype(np.int64, copy=False)
-        rows, size = rows[self._share.start : self._share.stop], self.batch_size
-        if self.buckets:
-            self.buckets.arrange(rows := as_array(rows), size, random)
-        overlap = -len(rows) % size if self.last == "overlap" and len(rows) > size else 0
-        return Epoch(rows, range(0, len(rows) + size, size), overlap)
+            rows = random.permutation(saved.length).astype(np.int64, copy=False)
+        rows = rows[self._share.start : self._share.stop]
+        if saved.pool and self.lengths is not None:
+            _bucket(rows := as_array(rows), self.lengths, saved.batch_size, saved.pool, random)
+        return rows
 
-    def by_epoch(self, start: int, stop: int | None) -> Iterator[Iterator[Ints]]:
-        """As `batches`, with an iterator for each epoch."""
-        while start != stop:
-            number, first = divmod(start, self.per_epoch)
-            yield self._rest_of(number, first)
-            start += self.per_epoch - first
 
-    def _rest_of(self, number: int, first: int) -> Iterator[Ints]:
-        """Batches are copies, so that an epoch's order is freed before the next one is made."""
-        epoch = self.epoch(number)
-        for batch in range(first, len(epoch)):
-            yield epoch.batch(batch).copy()
-
-    def batches(self, start: int, stop: int | None) -> Iterator[Ints]:
-        """Yield the row numbers of batches `start` to `stop`, which is the end of an epoch.
-
-        Batches are counted across epochs. `stop=None` never ends.
-        """
-        return chain.from_iterable(self.by_epoch(start, stop))
-
-    def settings(self) -> dict[str, Any]:
-        """As plain JSON, all that decides the order except the seed."""
-        return {
-            "version": VERSION,
-            "length": self.length,
-            "batch_size": self.batch_size,
-            "shuffle": "blocks" if self.windows else self.seed is not None,
-            "window": list(self.windows) if self.windows else None,
-            "last": self.last,
-            "bucket_by": self.buckets and xxhash.xxh3_64_hexdigest(self.buckets.lengths.data),
-            "pool": self.buckets and self.buckets.pool_batches,
-            "rank": self.rank,
-            "world_size": self.world_size,
-        }
-
-    def __str__(self) -> str:
-        return (
-            f"rank {self.rank} of {self.world_size}, from {self.length} examples with "
-            f"batch_size={self.batch_size} and last={self.last!r}"
-        )
+def _bucket(
+    rows: Ints, lengths: Ints, size: int, pool_batches: int, random: "np.random.RandomState | None"
+) -> None:
+    """In place, sort each pool of rows by length, and then shuffle its batches."""
+    batches = ceil_divide(len(rows), size)
+    pools = ceil_divide(batches, pool_batches)
+    for number in range(pools):
+        pool = rows[number * batches // pools * size : (number + 1) * batches // pools * size]
+        pool[:] = pool[np.argsort(lengths[pool], kind="stable")]
+        # A short batch stays last, after the batch that it may overlap.
+        free = len(pool) // size - bool(len(pool) % size)
+        if random is not None and free > 1:
+            whole = pool[: free * size].reshape(free, size)
+            whole[:] = whole[random.permutation(free)]

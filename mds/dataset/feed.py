@@ -3,82 +3,79 @@
 from __future__ import annotations
 
 import inspect
-import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Literal, TypeAlias, Unpack, overload
 
 import numpy as np
 
 from mds.base.arguments import Amount, Count, Positive, Seed, check, checked
-from mds.base.errors import ArgumentError, SchemaError, concerning
-from mds.base.threads import ordered_map
+from mds.base.errors import ArgumentError, SchemaError
+from mds.base.pickling import picklable
 from mds.core.dtypes import Array
 from mds.core.generics import B
 from mds.core.messagepack import checked_text
 from mds.dataset.options import FeedOptions
 from mds.dataset.sets import DataSet, MultiDataSet, in_memory, source_of
-from mds.loader import launchers
-from mds.loader.batching import WINDOW_BYTES, Shuffle, windows_of
-from mds.loader.bookmark import Bookmark, EpochIterator, Task, tasks_of
-from mds.loader.planning import Order
-from mds.loader.prefetch import prefetched
-from mds.loader.reading import DamageWatch, Reader
-from mds.loader.shapes import Shapes
-from mds.loader.strips import by_strips
-from mds.sampling.plans.plan import Last, Stint
-from mds.sources.base import Access, Source
-from mds.sources.memory import read_batch
-from mds.sources.merging import merged
+from mds.loader.engine import Engine
+from mds.loader.iterators import EpochIterator
+from mds.loader.planning import WINDOW_BYTES, EngineOptions, Shuffle
+from mds.sources.base import Source
+from mds.sources.memory import Memory, read_batch
 
 Data: TypeAlias = DataSet | Mapping[str, DataSet]
 Pad: TypeAlias = bool | Mapping[str, Positive | bool]
 
 
-class Bookmarked:
-    """What a feed and its loader share."""
+class Resumable:
+    """What a feed and its torch loader share."""
 
-    _bookmark: Bookmark
+    _engine: Engine
 
     @property
     def epochs_completed(self) -> int:
         """The number, from 0, of the epoch that the state is in. It rises with each last batch."""
-        return self._bookmark.place.epoch
+        return self._engine.tracker.position.epoch
 
     @checked
     def set_epoch(self, epoch: Count) -> None:
-        """Choose the epoch of the next iteration. That of a state just loaded keeps its place."""
-        self._bookmark.set_epoch(epoch)
+        """Choose the epoch of the next iteration. A state just loaded in it keeps its position."""
+        self._engine.tracker.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch consumed, as plain JSON. All ranks have the same."""
-        return self._bookmark.state()
+        """The position after the last batch consumed, as plain JSON. All ranks have the same."""
+        return self._engine.tracker.state()
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Make the next iteration go on from a state, on any number of ranks and workers.
 
         `strict=False` accepts other rows. If their number or lengths differ, the epoch restarts.
         """
-        self._bookmark.restore(state, check("strict", strict, bool))
+        self._engine.tracker.restore(state, check("strict", strict, bool))
 
 
-class Feed(Bookmarked, Generic[B]):
+class Feed(Resumable, Generic[B]):
     """Batches for any number of ranks, which resume exactly. Each iteration is the next epoch.
 
-    A look at one batch, `next(iter(feed))`, does not count as an iteration.
+    A peek at one batch, `next(iter(feed))`, does not count as an iteration.
 
     Args:
         data: A set, or a dict of sets by name.
         batch_size: The rows of a batch on each rank. Beside `max_tokens`, the most.
         max_tokens: `{field: n}`: a batch's rows times its padded width is at most `n`.
-        shuffle, bucket_by, window_bytes: As in `batches`.
+        shuffle: `True` gives each epoch its own order. `"blocks"` mixes about `window_bytes` at a
+            time, for compressed or remote sets that are larger than the cache.
         weights: Each set's share of the rows, by name.
         balance: A column whose values are drawn equally often.
+        bucket_by: A sequence field, a metadata key or an array: batch rows of like length.
         crop: `{field: n}`: at most `n` steps, from a random start if shuffled.
         pad: Whether ragged fields are padded; or for some of them, a width or False.
         pad_multiple: Round widths up to this, so that a compiler sees few shapes.
         transform: `fn(batch, rng)` returns the batch to use, or a dict of arrays.
-        last: To give all ranks as many steps, `"repeat"` the fewest rows, `"drop"` a short step, or
-            `"fill"` it with rows whose masks are zero.
+        last: If the rows do not fill a last batch on every rank: make those batches smaller and
+            `"repeat"` a row only where one would be empty, `"drop"` them, or `"fill"` them with
+            rows whose masks are zero.
         on_damage: `"mask"` turns damaged rows into such rows, with a warning.
         rank, world_size: By default one process, or under the torch loader `torch.distributed`'s.
     """
@@ -131,7 +128,7 @@ class Feed(Bookmarked, Generic[B]):
         pad: Pad = True,
         pad_multiple: Positive = 1,
         transform: Callable[[Any, Any], Any] | None = None,
-        last: Last = "repeat",
+        last: Literal["repeat", "drop", "fill"] = "repeat",
         on_damage: Literal["error", "mask"] = "error",
         rank: Count | None = None,
         world_size: Positive | None = None,
@@ -142,87 +139,41 @@ class Feed(Bookmarked, Generic[B]):
                 f"rank is {rank} and world_size {world_size}",
                 "give both, with the rank from 0, or neither",
             )
-        self._ranking = None if rank is None or world_size is None else (rank, world_size)
-        read = sources = _by_name(data)
-        if balance is None:  # It draws rows from anywhere.
-            read = {
-                name: by_strips(each, windows_of(each, shuffle, window_bytes))
-                for name, each in sources.items()
-            }
-        with concerning("data"):
-            whole = merged(
-                list(read.values()), drop_attrs=True, names=[repr(name) for name in sources]
-            )
-        shapes = Shapes.of(whole, crop or {}, pad, pad_multiple)
-        order = Order(
-            batch_size,
-            max_tokens or {},
-            shuffle,
-            seed,
-            weights,
-            balance,
-            bucket_by,
-            last,
-            window_bytes,
+        options = EngineOptions(
+            batch_size=batch_size,
+            max_tokens=max_tokens or {},
+            shuffle=shuffle,
+            seed=seed,
+            weights=weights,
+            balance=balance,
+            bucket_by=bucket_by,
+            crop=crop or {},
+            pad=pad,
+            pad_multiple=pad_multiple,
+            transform=Transform(transform) if transform else None,
+            last=last,
+            on_damage=on_damage,
+            window_bytes=window_bytes,
         )
-        self._bookmark = order.bookmark(sources, whole, shapes)
-        self._reader = Reader(
-            whole, shapes, transform, seed, bool(shuffle), last == "fill", on_damage == "mask"
-        )
-        self._watch = DamageWatch()
+        ranking = None if rank is None or world_size is None else (rank, world_size)
+        self._engine = Engine.of(_by_name(data), options, ranking)
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
-        return self._bookmark.steps((self._ranking or (0, 1))[1])
+        return self._engine.tracker.rounds_of_rank(self._engine.ranking or (0, 1))
 
     def __iter__(self) -> Iterator[B]:
-        return EpochIterator(self._bookmark, self._checked_ranking, self._read)
-
-    def _checked_ranking(self, found: tuple[int, int] | None = None) -> tuple[int, int]:
-        """The rank and the world size: those given, else those that a framework has `found`."""
-        if not (ranking := self._ranking or found):
-            launchers.require_alone()
-        return ranking or (0, 1)
-
-    def _read(self, stints: Iterator[Stint], rank: int) -> Iterator[Any]:
-        reader, source = self._reader, self._reader.source
-        if reader.is_plain and not reader.transform:
-            rows = (each.batch(step, rank) for each in stints for step in range(each.steps))
-            if source.access == Access.MEMORY:
-                return (in_memory(read_batch(source, each, reader.pads)) for each in rows)
-            return map(in_memory, prefetched(source, [rows], reader.pads))
-        return self._read_tasks(tasks_of(stints, range(rank, rank + 1)))
-
-    def _read_tasks(self, tasks: Iterator[Task]) -> Iterator[Any]:
-        reader, process = self._reader, os.getpid()
-        threads = int(reader.source.access != Access.MEMORY)
-        for spot, batch, damage in ordered_map(
-            lambda task: (task.spot, *reader.read(task)), tasks, threads, patience=0
-        ):
-            self._watch.note(damage)
-            yield reader.transformed(batch, spot)
-            if os.getpid() != process:  # A forked child has no thread, so it must start anew.
-                return
+        engine = self._engine
+        return EpochIterator(engine.tracker, engine.checked_ranking, partial(engine.read, in_memory))
 
 
-FEED_OPTIONS = inspect.signature(Feed).parameters.keys() - {"data", "batch_size"}
-
-
-def to_feed(data: Feed | DataSet, batch_size: int | None, options: Mapping[str, Any]) -> Feed:
-    """The feed behind a framework's loader. That of a bare set is unshuffled unless asked."""
-    if isinstance(data, Feed):
-        for name in [*["batch_size"] * (batch_size is not None), *options]:
-            raise ArgumentError(
-                f"a Feed decides its own batches, so {name} has no place here",
-                "give such options to mds.Feed",
-            )
-        return data
-    for name in options.keys() - FEED_OPTIONS:
-        raise ArgumentError(
-            f"a Feed has no option {name!r}", f"choose among {sorted(FEED_OPTIONS)}"
-        )
-    feed: Feed = Feed(data, batch_size, **{"shuffle": False, **options})
+def feed_of(engine: Engine) -> Feed:
+    feed: Feed = object.__new__(Feed)
+    feed._engine = engine
     return feed
+
+
+picklable(Feed, feed_of)
 
 
 def _by_name(data: Data) -> dict[str, Source]:
@@ -231,3 +182,47 @@ def _by_name(data: Data) -> dict[str, Source]:
     if not data:
         raise SchemaError("data is an empty dict", "give at least one set")
     return {checked_text(name): source_of(each) for name, each in data.items()}
+
+
+@picklable
+@dataclass(frozen=True)
+class Transform:
+    """A user's `transform`, which takes a set, for the engine, which has only sources."""
+
+    function: Callable[[MultiDataSet, np.random.Generator], Any]
+
+    def __call__(self, batch: Memory, random: np.random.Generator) -> DataSet | Mapping[str, Any]:
+        result = self.function(in_memory(batch), random)
+        if not isinstance(result, DataSet | Mapping):
+            raise SchemaError(
+                f"transform returned a {type(result).__name__}",
+                "return the batch, or a dict of arrays",
+            )
+        return result
+
+
+# For the frameworks' loaders.
+
+FEED_OPTIONS = inspect.signature(Feed).parameters.keys() - {"data", "batch_size"}
+
+
+def engine_for(data: Feed | DataSet, batch_size: int | None, options: Mapping[str, Any]) -> Engine:
+    """The engine of a feed, or of a new feed of a bare set, which is unshuffled unless asked."""
+    if isinstance(data, Feed):
+        for name in [*["batch_size"] * (batch_size is not None), *options]:
+            raise ArgumentError(
+                f"a Feed decides its own batches, so {name} has no place here",
+                "give such options to mds.Feed",
+            )
+        return data._engine
+    for name in options.keys() - FEED_OPTIONS:
+        raise ArgumentError(
+            f"a Feed has no option {name!r}", f"choose among {sorted(FEED_OPTIONS)}"
+        )
+    return Feed(data, batch_size, **{"shuffle": False, **options})._engine
+
+
+def as_memory(batch: Memory | DataSet, pad: bool) -> Memory:
+    """A batch in memory, whether the engine read it or a transform returned it."""
+    source = source_of(batch) if isinstance(batch, DataSet) else batch
+    return read_batch(source, range(source.length), pad)

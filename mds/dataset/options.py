@@ -5,12 +5,11 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 from mds.base.arguments import Names
 from mds.base.progress import Progress
-from mds.compat import schedule
 from mds.core.field import TimeAxis
 from mds.core.merge.attrs import DropAttrs
 from mds.distributed.executors import ExecutorChoice
-from mds.loader.batching import Shuffle
-from mds.sampling.plans import plan
+from mds.loader.planning import Shuffle
+from mds.sampling.plans.plan import Last
 from mds.storage.layout.limits import Limits
 from mds.storage.save import SaveOptions
 
@@ -53,7 +52,7 @@ class BatchOptions(TypedDict, total=False):
     shuffle: Shuffle
     seed: int | None
     epochs: int | None
-    last: schedule.Last
+    last: Last
     bucket_by: Any
     rank: int
     world_size: int
@@ -69,7 +68,7 @@ class FeedOptions(TypedDict, total=False):
     bucket_by: Any
     crop: Mapping[str, int] | None
     pad_multiple: int
-    last: plan.Last
+    last: Literal["repeat", "drop", "fill"]
     on_damage: Literal["error", "mask"]
     rank: int | None
     world_size: int | None

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Annotated, Any, Literal, Self, TypeAlias, Unpack, overload
 
 from mds.base.arguments import OWN_CHECK, Amount, Count, Names, Positive, Seed, checked, listed
-from mds.base.errors import concerning
+from mds.base.errors import SchemaError, concerning
 from mds.base.pickling import picklable
 from mds.base.progress import Meter, Progress
-from mds.compat.schedule import Last
 from mds.core import display
 from mds.core.dtypes import Array
 from mds.core.field import TimeAxis
@@ -21,8 +19,11 @@ from mds.dataset.exporting import Exporting
 from mds.dataset.methods import Operations
 from mds.dataset.options import BatchOptions, MapOptions, Resume
 from mds.distributed.executors import ExecutorChoice
-from mds.loader import batching
-from mds.loader.cursor import Batches
+from mds.loader.engine import Engine
+from mds.loader.iterators import Batches
+from mds.loader.planning import WINDOW_BYTES, EngineOptions, Shuffle
+from mds.sampling.orders import to_seed
+from mds.sampling.plans.plan import Last
 from mds.ops import building, filtering, sequences
 from mds.sources import compare
 from mds.sources.accessors import LazyArray
@@ -74,7 +75,7 @@ class DataSet(Operations[AnyV], Exporting):
         self,
         batch_size: Positive,
         *,
-        shuffle: batching.Shuffle = False,
+        shuffle: Shuffle = False,
         seed: Seed | None = None,
         epochs: Count | None = 1,
         last: Last = "keep",
@@ -82,33 +83,25 @@ class DataSet(Operations[AnyV], Exporting):
         bucket_by: Any = None,
         rank: Count = 0,
         world_size: Positive = 1,
-        window_bytes: Positive = batching.WINDOW_BYTES,
+        window_bytes: Positive = WINDOW_BYTES,
     ) -> Batches[MultiDataSet[Any]]:
-        """A resumable iterator over writable batches. A lazy set reads ahead on a thread.
+        """The batches of a `Feed` with these options, as one resumable iterator over all epochs.
 
         Args:
-            shuffle: `True` gives each epoch its own order. `"blocks"` mixes about `window_bytes`
-                at a time, for compressed or remote sets that are larger than the cache.
+            seed: `None` draws one, which a state then keeps.
             epochs: `None` never ends.
-            last: `"keep"` a short batch, `"drop"` it, or `"overlap"` it with the one before.
-            pad: Pad ragged fields to the batch's longest row, and give them masks.
-            bucket_by: A sequence field, a metadata key or an array: batch rows of like length.
-            rank, world_size: Yield only this process's share of each epoch.
+            last: As for a feed; or `"keep"` a short batch and repeat no row, so that a rank may
+                lack one; or fill it up by an `"overlap"` with the batches before.
         """
-        cursor = batching.cursor(
-            self._source,
-            batch_size,
-            shuffle=shuffle,
-            seed=seed,
-            epochs=epochs,
-            last=last,
-            pad=pad,
-            bucket_by=bucket_by,
-            rank=rank,
-            world_size=world_size,
-            window_bytes=window_bytes,
-        )
-        return Batches(cursor, partial(batching.batches, self._source, pad, in_memory))
+        if rank >= world_size:
+            raise SchemaError(f"rank must be below world_size={world_size}, found {rank}")
+        draws_seed = bool(shuffle) and seed is None
+        if draws_seed and world_size > 1:
+            raise SchemaError("ranks must agree on each epoch's order", "give all of them one seed")
+        seed = to_seed(seed) if shuffle else seed or 0
+        options = EngineOptions(batch_size, shuffle, seed, last, pad, bucket_by, window_bytes)
+        engine = Engine.of({"": self._source}, options, (rank, world_size))
+        return _batches(engine, epochs, draws_seed)
 
     @checked
     def filter(
@@ -359,7 +352,12 @@ def _for_users(source: Memory) -> Memory:
     return holding(schema, source.length, source.arrays) if schema.string_columns else source
 
 
+def _batches(engine: Engine, epochs: int | None, has_drawn_seed: bool) -> Batches[MultiDataSet[Any]]:
+    return Batches(engine, epochs, has_drawn_seed, in_memory)
+
+
 picklable(MultiDataSet, in_memory)
+picklable(Batches, _batches)
 
 
 def source_of(dataset: DataSet) -> Source:

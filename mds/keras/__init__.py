@@ -11,15 +11,15 @@ import numpy as np
 from mds.base.arguments import Count, Names, Positive, checked, listed
 from mds.base.errors import SchemaError
 from mds.base.threads import ordered_map
-from mds.dataset.feed import Feed, to_feed
-from mds.dataset.sets import DataSet, in_memory, source_of
+from mds.dataset.feed import Feed, as_memory, engine_for
+from mds.dataset.sets import DataSet
 from mds.distributed.workers import Shipped, results_in_order
 from mds.keras.arrays import Roles, keras
-from mds.keras.progress import FitProgress, Offer
-from mds.loader.bookmark import Task
-from mds.loader.reading import DamageWatch, read_shipped
+from mds.keras.fitting import BatchIndex, FitTracker
+from mds.loader.engine import Engine
+from mds.loader.reading import BatchTask, DamageWatch, read_shipped
 from mds.loader.shapes import widened
-from mds.sources.memory import Memory, holding, read_batch
+from mds.sources.memory import Memory, holding
 
 __all__ = ["dataset"]
 
@@ -47,8 +47,8 @@ def dataset(
             the most batches that they may.
         options: For a set, those of a `Feed`. It is unshuffled unless asked.
     """
-    feed = to_feed(ds, batch_size, options)
-    reader = feed._reader
+    engine = engine_for(ds, batch_size, options)
+    reader = engine.reader
     roles = Roles(*(None if names is None else listed(names) for names in (inputs, outputs)))
     if not reader.transform:
         if not all(reader.shapes.pad.values()):
@@ -56,18 +56,18 @@ def dataset(
         roles.resolved(reader.schema)
     ahead = min(workers, max(1, max_queue_size))
     return _KerasBatches(
-        feed, roles, ahead * (use_multiprocessing or ahead > 1), use_multiprocessing
+        engine, roles, ahead * (use_multiprocessing or ahead > 1), use_multiprocessing
     )
 
 
 class _KerasBatches(keras.utils.PyDataset):
-    """It has its own workers, as Keras's hand out again what they read to build the model."""
+    """It has its own workers, since Keras's would repeat the batches read to build the model."""
 
-    def __init__(self, feed: Feed, roles: Roles, helpers: int, are_processes: bool) -> None:
+    def __init__(self, engine: Engine, roles: Roles, workers: int, are_processes: bool) -> None:
         super().__init__()
-        self._reader, self._roles, self._progress = feed._reader, roles, FitProgress(feed)
-        self._helpers, self._are_processes, self._watch = helpers, are_processes, DamageWatch()
-        self._ahead: dict[tuple[Offer, int], Iterator[Any]] = {}
+        self._reader, self._roles, self._fit = engine.reader, roles, FitTracker(engine)
+        self._workers, self._are_processes, self._watch = workers, are_processes, DamageWatch()
+        self._ahead: dict[tuple[BatchIndex, int], Iterator[Any]] = {}
         """What the workers are reading, under the index of its next batch."""
         self._last_index = -1
 
@@ -76,58 +76,58 @@ class _KerasBatches(keras.utils.PyDataset):
 
     @property
     def num_batches(self) -> int | None:
-        offer = self._progress.offer(self)
-        return None if offer.is_endless else offer.length
+        batches = self._fit.batch_index(self)
+        return None if batches.is_endless else batches.length
 
     def __len__(self) -> int:
-        return self._progress.offer(self).length
+        return self._fit.batch_index(self).length
 
     def __getitem__(self, index: int) -> tuple[dict[str, Any], ...]:
-        if not (offer := self._progress.offer(self)).is_endless:
-            if not -offer.length <= index < offer.length:
-                raise IndexError(f"batch {index} is out of range for {offer.length} batches")
-            index %= offer.length
-        result, damage = self._read(offer, index)
+        if not (batches := self._fit.batch_index(self)).is_endless:
+            if not -batches.length <= index < batches.length:
+                raise IndexError(f"batch {index} is out of range for {batches.length} batches")
+            index %= batches.length
+        result, damage = self._read(batches, index)
         self._watch.note(damage)
         if isinstance(result, Mapping):
             return self._roles.of_dict(result, list(self._reader.schema.by_role["label"]))
-        return self._roles.of_batch(read_batch(source_of(result), range(len(result)), pad=True))
+        return self._roles.of_batch(as_memory(result, pad=True))
 
-    def _read(self, offer: Offer, index: int) -> Any:
+    def _read(self, batches: BatchIndex, index: int) -> Any:
         """Workers start once an epoch's batches are seen to be asked for in turn."""
-        indices = offer.indices
+        indices = batches.indices
         follows, self._last_index = index == self._last_index + indices.step, index
         if index == 1 and not indices and keras.backend.backend() == "tensorflow":
-            return self._second_unlike_the_first(offer)
-        may_start = index in (indices if offer.is_endless else indices[1:2])
-        if self._helpers and follows and may_start and (offer, index) not in self._ahead:
-            tasks = map(offer.task, indices[indices.index(index) :])
-            self._ahead = {(offer, index): self._read_ahead(tasks)}
-        if (ahead := self._ahead.pop((offer, index), None)) is None or index not in indices:
-            return self._reader.result(offer.task(index))
+            return self._second_unlike_the_first(batches)
+        may_start = index in (indices if batches.is_endless else indices[1:2])
+        if self._workers and follows and may_start and (batches, index) not in self._ahead:
+            tasks = map(batches.task, indices[indices.index(index) :])
+            self._ahead = {(batches, index): self._read_ahead(tasks)}
+        if (ahead := self._ahead.pop((batches, index), None)) is None or index not in indices:
+            return self._reader.result(batches.task(index))
         result = next(ahead)
-        self._ahead = {(offer, index + indices.step): ahead}
+        self._ahead = {(batches, index + indices.step): ahead}
         return result
 
-    def _read_ahead(self, tasks: Iterator[Task]) -> Iterator[Any]:
+    def _read_ahead(self, tasks: Iterator[BatchTask]) -> Iterator[Any]:
         if not self._are_processes:
-            return ordered_map(self._reader.result, tasks, self._helpers, patience=0)
+            return ordered_map(self._reader.result, tasks, self._workers, patience=0)
         reader = Shipped(self._reader, "transform")
         calls = (partial(read_shipped, reader, task) for task in tasks)
-        return results_in_order(calls, self._helpers, None, [reader])
+        return results_in_order(calls, self._workers, None, [reader])
 
-    def _second_unlike_the_first(self, offer: Offer) -> Any:
-        """Before it begins, TensorFlow fixes every axis on which batches 0 and 1 agree."""
-        reader, task = self._reader, offer.task(1)
+    def _second_unlike_the_first(self, batches: BatchIndex) -> Any:
+        """Batch 1, widened so that TensorFlow, which compares it with batch 0, fixes no width."""
+        reader, task = self._reader, batches.task(1)
         if not reader.transform or isinstance((read := reader.result(task))[0], Mapping):
             # A dict does not say which of its axes vary, so the transform gets the wider batch.
-            (first, _), (second, damage) = map(reader.read, (offer.task(0), task))
-            return reader.transformed(self._unlike(first, second), task.spot), damage
+            (first, _), (second, damage) = map(reader.read, (batches.task(0), task))
+            return reader.transformed(self._unlike(first, second), task.key), damage
         first, second = (
-            read_batch(source_of(each), range(len(each)), pad=True)
-            for each in (reader.result(offer.task(0))[0], read[0])
+            as_memory(each, pad=True)
+            for each in (reader.result(batches.task(0))[0], read[0])
         )
-        return in_memory(self._unlike(first, second)), read[1]
+        return self._unlike(first, second), read[1]
 
     def _unlike(self, first: Memory, batch: Memory) -> Memory:
         """The batch, a step wider on each varying axis where it agrees with the first."""
@@ -146,8 +146,8 @@ class _KerasBatches(keras.utils.PyDataset):
         return holding(batch.schema.with_fields(fields), batch.length, arrays)
 
     def on_epoch_begin(self) -> None:
-        self._progress.begin_epoch(self)
+        self._fit.begin_epoch(self)
 
     def on_epoch_end(self) -> None:
         self._ahead = {}
-        self._progress.end_epoch(self)
+        self._fit.end_epoch(self)

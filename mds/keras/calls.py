@@ -1,12 +1,12 @@
-"""What Keras is doing with a dataset. It does not say, so this is read from its calls."""
+"""What Keras is doing with a dataset. Keras does not say, so we look at the call stack."""
 
 from typing import Any, NamedTuple
 
 from mds.base.callers import callers
 from mds.base.errors import MisuseError
 from mds.core.rows import ceil_divide
-from mds.dataset.feed import Feed
 from mds.keras.arrays import keras
+from mds.loader.engine import Engine
 from mds.loader.launchers import torch_ranking
 
 
@@ -47,16 +47,16 @@ class Sharding(NamedTuple):
     rank: int
     world_size: int
     is_by_keras: bool
-    """Whether Keras deals the batches out, and so must be offered those of all ranks."""
+    """Whether Keras hands the batches to the ranks, and so must get those of all ranks."""
 
 
-def sharding_of(feed: Feed) -> Sharding:
+def sharding_of(engine: Engine) -> Sharding:
     distribution = keras.distribution.distribution()
     if (shards := getattr(distribution, "num_data_shards", None)) is None:
         is_torch = keras.backend.backend() == "torch"
-        return Sharding(*feed._checked_ranking(torch_ranking() if is_torch else None), False)
+        return Sharding(*engine.checked_ranking(torch_ranking() if is_torch else None), False)
     theirs = distribution.data_shard_id, shards
-    ranking = feed._checked_ranking(theirs)
+    ranking = engine.checked_ranking(theirs)
     is_by_keras = shards > 1 and distribution.auto_shard_dataset
     if is_by_keras and ranking != theirs:
         raise MisuseError(

@@ -1,18 +1,19 @@
-"""Telling that this process is one of several, which must not all train on the same batches."""
+"""Detecting that this process is one of several, which must not all train on the same batches."""
 
 import os
 import sys
 
 from mds.base.errors import MisuseError
+from mds.sampling.plans.plan import Ranking
 
-# Of torchrun and its like, Slurm's srun, Open MPI, MPICH and Intel MPI, and MVAPICH.
+# The number of processes, as set by torchrun, Slurm's srun, Open MPI, MPICH, Intel MPI and MVAPICH.
 _COUNTS = (
     *("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
     *("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"),
 )
 
 
-def torch_ranking() -> tuple[int, int] | None:
+def torch_ranking() -> Ranking | None:
     """The rank and the world size of `torch.distributed`, if it is in use."""
     group = sys.modules.get("torch.distributed")
     if group and group.is_available() and group.is_initialized():
@@ -22,7 +23,7 @@ def torch_ranking() -> tuple[int, int] | None:
 
 def require_alone() -> None:
     counts = {name: os.environ.get(name, "") for name in _COUNTS}
-    # A Slurm job's own script is one process, and one step may use fewer tasks than the job has.
+    # A Slurm job's own script is one process, and one srun may use fewer tasks than the job has.
     is_job_script = "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ
     if is_job_script or counts["SLURM_STEP_NUM_TASKS"]:
         del counts["SLURM_NTASKS"]

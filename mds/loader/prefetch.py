@@ -1,7 +1,7 @@
 """Reading batches ahead of the consumer, several in one call."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 
@@ -21,7 +21,7 @@ _PREFETCH_BYTES = {Access.MAP: 2 << 20, Access.DISK: 2 << 20, Access.NETWORK: 8 
 _MEASURED_ROWS = 1 << 16
 
 
-def prefetched(source: Source, epochs: Iterable[Iterator[Ints]], pad: bool) -> Iterator[Memory]:
+def prefetched(source: Source, rows: Iterator[Ints], pad: bool) -> Iterator[Memory]:
     """The batches with these rows. In a forked child they end early, as it has no thread."""
 
     def fetch(batches: list[Ints]) -> tuple[list[Ints], Memory | None]:
@@ -31,14 +31,13 @@ def prefetched(source: Source, epochs: Iterable[Iterator[Ints]], pad: bool) -> I
             return batches, read(source, np.concatenate(batches))
         return batches, None
 
-    prefetches = (each for epoch in epochs for each in _prefetches(source, epoch))
     # Two threads that decode would often decode the same block, and padding holds Python's lock.
     only_copies = source.access == Access.MAP and not (pad and source.schema.ragged_fields)
     threads, process = 2 if only_copies else 1, os.getpid()
-    for batches, fetched in ordered_map(fetch, prefetches, threads, patience=0):
+    for batches, fetched in ordered_map(fetch, _prefetches(source, rows), threads, patience=0):
         if fetched is None:
             # Reread each batch alone, so that the error is raised at the batch that causes it.
-            yield from (read_batch(source, rows, pad) for rows in batches)
+            yield from (read_batch(source, each, pad) for each in batches)
         elif len(batches) == 1:
             yield fetched
         else:
@@ -48,21 +47,22 @@ def prefetched(source: Source, epochs: Iterable[Iterator[Ints]], pad: bool) -> I
             return
 
 
-def _prefetches(source: Source, epoch: Iterator[Ints]) -> Iterator[list[Ints]]:
-    while batches := _next_batches(epoch):
+def _prefetches(source: Source, rows: Iterator[Ints]) -> Iterator[list[Ints]]:
+    """The batches, in lists that are each read in one call."""
+    while batches := _next_batches(rows):
         try:
             sizes = row_bytes(source, source.schema.columns, np.concatenate(batches))
         except Exception:  # The batch with the damaged lengths raises this again when it is read.
-            yield from ([rows] for rows in batches)
+            yield from ([each] for each in batches)
             continue
         batch_bytes = np.add.reduceat(sizes, offsets_of(list(map(len, batches)))[:-1])
         for some in in_budgets(batch_bytes, _PREFETCH_BYTES[source.access]):
             yield batches[some.start : some.stop]
 
 
-def _next_batches(epoch: Iterator[Ints]) -> list[Ints]:
+def _next_batches(upcoming: Iterator[Ints]) -> list[Ints]:
     batches, count = [], 0
-    while count < _MEASURED_ROWS and (rows := next(epoch, None)) is not None:
+    while count < _MEASURED_ROWS and (rows := next(upcoming, None)) is not None:
         batches.append(rows)
         count += len(rows)
     return batches

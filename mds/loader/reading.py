@@ -1,22 +1,21 @@
-"""From a task to a batch. A worker holds this, and nothing of the plan."""
+"""From row numbers to a batch. Workers get only this part of the engine, and nothing of the plan."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mds.base.cached import cached
-from mds.base.errors import CorruptFileError, MisuseError, SchemaError, problem_of, warn
+from mds.base.errors import CorruptFileError, MisuseError, problem_of, warn
+from mds.base.pickling import picklable
 from mds.core.dtypes import Array, Ints
 from mds.core.rows import as_array, pick
 from mds.core.schema import FieldSchema, Schema
-from mds.dataset.sets import DataSet, in_memory
 from mds.distributed.workers import Shipped
-from mds.loader.bookmark import Task
 from mds.loader.shapes import Shapes
 from mds.sampling.plans.permutation import hashed
-from mds.sampling.plans.plan import FILLER, Spot
+from mds.sampling.plans.plan import FILLER, BatchKey, RoundGroup
 from mds.sources.base import Source
 from mds.sources.blanks import with_blank_row
 from mds.sources.memory import Memory, read_batch
@@ -24,41 +23,55 @@ from mds.sources.memory import Memory, read_batch
 _MOST_LOST_BATCHES = 100
 
 
+class BatchTask(NamedTuple):
+    """All that it takes to read one batch."""
+
+    rows: Ints
+    key: BatchKey
+
+
+def tasks_of(groups: Iterator[RoundGroup], ranks: range) -> Iterator[BatchTask]:
+    for rounds, batch, key, _ in groups:
+        for number in range(rounds):
+            for rank in ranks:
+                yield BatchTask(batch(number, rank), key(number, rank))
+
+
 class Damage(NamedTuple):
+    """The rows of a batch that were masked because they could not be read."""
+
     rows: list[int]
     is_all: bool
     problem: str
 
 
-@dataclass(frozen=True)
-class Reader:
+@picklable
+@dataclass(eq=False)
+class BatchReader:
     source: Source
     shapes: Shapes
-    transform: Callable[[Any, Any], Any] | None = None
-    seed: int = 0
-    crops_at_random: bool = False
-    fills: bool = False
-    masks_damage: bool = False
+    transform: "Callable[[Memory, np.random.Generator], Any] | None"
+    seed: int
+    crops_at_random: bool
+    fills: bool
+    masks_damage: bool
 
     @property
     def is_plain(self) -> bool:
-        """Whether a batch is just what `batches` would read."""
+        """Whether `read_batch` alone can read a batch."""
         return self.shapes.is_plain and not (self.fills or self.masks_damage)
 
-    @property
-    def pads(self) -> bool:
-        return any(self.shapes.pad.values())
-
     @cached
-    def _rows(self) -> Source:
+    def _with_filler(self) -> Source:
+        """The source, followed by the row that stands for `FILLER` if any batch may need it."""
         return with_blank_row(self.source) if self.fills or self.masks_damage else self.source
 
     @property
     def schema(self) -> Schema:
-        return self._rows.schema
+        return self._with_filler.schema
 
     def varying_fields(self) -> list[FieldSchema]:
-        """Those whose padded shape may differ between batches. It reads their lengths."""
+        """The fields whose padded shape may differ between batches. It reads their lengths."""
         shapes, fields = self.shapes, self.source.schema.ragged_fields
         padded = [
             field
@@ -72,12 +85,15 @@ class Reader:
             or np.ptp(shapes.widths(field.name, shapes.lengths(self.source, field.name)))
         ]
 
-    def without_view(self) -> "Reader":
-        """For tasks from `beneath_view`, so that workers hold no row numbers."""
+    def without_view(self) -> "BatchReader":
+        """A reader of the set beneath a view, so that workers need not hold its row numbers.
+
+        One that masks damage keeps the view, since its warnings name rows by their numbers in it.
+        """
         return self if self.masks_damage else replace(self, source=self.source.as_selection()[0])
 
-    def beneath_view(self, task: Task) -> Task:
-        """A feed that masks damage keeps its view, since it names rows by their numbers in it."""
+    def beneath_view(self, task: BatchTask) -> BatchTask:
+        """The same task for the reader that `without_view` gives."""
         if self.masks_damage:
             return task
         rows = as_array(pick(self.source.as_selection()[1], task.rows))
@@ -85,13 +101,13 @@ class Reader:
             rows=np.where(task.rows == FILLER, FILLER, rows) if self.fills else rows
         )
 
-    def result(self, task: Task) -> tuple[Any, Damage | None]:
+    def result(self, task: BatchTask) -> tuple[Any, Damage | None]:
         batch, damage = self.read(task)
-        return self.transformed(batch, task.spot), damage
+        return self.transformed(batch, task.key), damage
 
-    def read(self, task: Task) -> tuple[Memory, Damage | None]:
+    def read(self, task: BatchTask) -> tuple[Memory, Damage | None]:
         if self.is_plain:
-            return read_batch(self.source, task.rows, self.pads), None
+            return read_batch(self.source, task.rows, self.shapes.pads), None
         rows, fractions, damage = task.rows, self._fractions(task), None
         try:
             batch = self._cropped(rows, fractions)
@@ -103,13 +119,14 @@ class Reader:
             damaged, rows = rows[is_damaged].tolist(), np.where(is_damaged, FILLER, rows)
             damage = Damage(damaged, bool((rows == FILLER).all()), problem_of(error))
             batch = self._cropped(rows, fractions)
-        # Few models take a batch of no steps.
+        # A batch of only filler gets one step, since few models take a batch of none.
         return self.shapes.padded(batch, least=int((rows == FILLER).all())), damage
 
-    def _fractions(self, task: Task) -> Array:
+    def _fractions(self, task: BatchTask) -> Array:
+        """For each row, where its crop starts, as a fraction of the possible starts."""
         if not (self.shapes.crop and self.crops_at_random):
             return np.zeros(len(task.rows))
-        *outer, first = task.spot
+        *outer, first = task.key
         fractions: Array = (
             hashed(self.seed, *outer, first + np.arange(len(task.rows))) >> 11
         ) / 2**53
@@ -117,9 +134,10 @@ class Reader:
 
     def _cropped(self, rows: Ints, fractions: Array) -> Source:
         rows = np.where(rows == FILLER, self.source.length, rows)
-        return self.shapes.cropped(self._rows, rows, fractions)
+        return self.shapes.cropped(self._with_filler, rows, fractions)
 
     def _is_damaged(self, rows: Ints, fractions: Array) -> Array:
+        """For each row, whether it fails to read. Halving the batch finds those that do."""
         try:
             self._cropped(rows, fractions)
         except CorruptFileError as error:
@@ -132,36 +150,31 @@ class Reader:
         return np.zeros(len(rows), np.bool_)
 
     def _require_lengths(self, rows: Ints) -> None:
-        """Plans are made from them, so they raise whether or not this feed's plan needs them."""
+        """Raise if the lengths are damaged. Some plans need them, so no feed masks that."""
         for field in self.source.schema.ragged_fields:
             self.source.lengths(rows, field.values_key)
 
-    def transformed(self, batch: Memory, spot: Spot) -> Any:
-        """A set, or a dict of arrays."""
+    def transformed(self, batch: Memory, key: BatchKey) -> Any:
+        """What the transform returns; without one, the batch."""
         if not self.transform:
-            return in_memory(batch)
-        # Each number takes 64 bits, so that no two spots give the same words.
-        words = np.array([self.seed, len(spot), *spot], np.int64).view(np.uint32)
+            return batch
+        # Each number takes 64 bits, so that no two keys give the same words.
+        words = np.array([self.seed, len(key), *key], np.int64).view(np.uint32)
         # By name, since NumPy freezes the stream of PCG64 but may change what `default_rng` uses.
         random = np.random.Generator(np.random.PCG64(words))
-        result = called("transform", self.transform, in_memory(batch), random)
-        if not isinstance(result, DataSet | Mapping):
-            raise SchemaError(
-                f"transform returned a {type(result).__name__}",
-                "return the batch, or a dict of arrays",
-            )
-        return result
+        return called("transform", self.transform, batch, random)
 
 
 def called(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """A loader would take a `StopIteration` from the user's function for the end of the epoch."""
+    """Call a user's function. A loader would mistake its `StopIteration` for the epoch's end."""
     try:
         return function(*arguments)
     except StopIteration as error:
         raise MisuseError(f"{name} raised StopIteration", "give next() a default") from error
 
 
-def read_shipped(reader: Shipped, task: Task) -> tuple[Any, Damage | None]:
+def read_shipped(reader: Shipped, task: BatchTask) -> tuple[Any, Damage | None]:
+    """For worker processes. It is here so that they need not import a framework."""
     result: tuple[Any, Damage | None] = reader.value.result(task)
     return result
 

@@ -1,12 +1,15 @@
 """The options that decide how many steps a batch's rows have: `crop`, `pad` and `pad_multiple`."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from mds.base.errors import SchemaError, concerning
+from mds.base.cached import cached
+from mds.base.errors import ArgumentError, SchemaError, concerning
+from mds.base.pickling import picklable
 from mds.core.dtypes import Array, Ints
 from mds.core.rows import Steps, ceil_divide
 from mds.core.schema import FieldSchema, Schema
@@ -16,7 +19,8 @@ from mds.sources.memory import Memory, holding, read, read_padded
 from mds.sources.windows import Windows
 
 
-@dataclass(frozen=True)
+@picklable
+@dataclass(eq=False)
 class Shapes:
     crop: Mapping[str, int]
     pad: Mapping[str, bool | int]
@@ -26,7 +30,7 @@ class Shapes:
     @classmethod
     def of(cls, source: Source, crop: Mapping[str, int], pad: Any, multiple: int) -> "Shapes":
         schema, own = source.schema, pad if isinstance(pad, Mapping) else {}
-        for field in fields_named(schema, crop, "crop"):
+        for field in _fields_named(schema, crop, "crop"):
             if not (field.depth or field.time_axis):
                 raise SchemaError(
                     f"crop: field {field.name!r}, {field.column}, has no steps",
@@ -34,7 +38,12 @@ class Shapes:
                 )
         require_ragged(schema, own, "pad")
         pads = {f.name: own.get(f.name, True) if pad is own else pad for f in schema.ragged_fields}
-        shapes = cls(crop, pads, multiple)
+        if (widest := max([multiple, *own.values()])) > sys.maxsize:
+            raise ArgumentError(
+                f"no array can be padded to {widest} steps", "give a smaller pad or pad_multiple"
+            )
+        # No row is longer than an int64 can say, so a greater crop keeps every step too.
+        shapes = cls({name: min(steps, sys.maxsize) for name, steps in crop.items()}, pads, multiple)
         for name in filter(shapes.is_fixed, pads):
             if (is_long := (lengths := shapes.lengths(source, name)) > pads[name]).any():
                 raise SchemaError(
@@ -44,24 +53,26 @@ class Shapes:
                 )
         return shapes
 
-    @property
+    @cached
+    def pads(self) -> bool:
+        return any(self.pad.values())
+
+    @cached
     def is_plain(self) -> bool:
-        """Whether `batches` would give the same."""
-        pads = {(type(each), each) for each in self.pad.values()}
-        return not self.crop and (
-            pads <= {(bool, False)} or (pads, self.multiple) == ({(bool, True)}, 1)
-        )
+        """Whether nothing is cropped, and no field or every field is padded to its longest row."""
+        pads_all = self.multiple == 1 and all(each is True for each in self.pad.values())
+        return not self.crop and (pads_all or not self.pads)
 
     def is_fixed(self, name: str) -> bool:
         return not isinstance(self.pad[name], bool)
 
     def lengths(self, source: Source, name: str) -> Ints:
-        """Of each row, once it is cropped."""
+        """The steps of each row, once it is cropped."""
         lengths = row_lengths.lengths(source, name)
         return np.minimum(lengths, self.crop[name]) if name in self.crop else lengths
 
     def widths(self, name: str, lengths: Any) -> Any:
-        """That of a batch whose longest row has each of these lengths."""
+        """For each length, the width of a batch whose longest row has that length."""
         if not self.pad.get(name):
             return lengths
         if self.is_fixed(name):
@@ -108,7 +119,7 @@ class Shapes:
         return starts
 
     def padded(self, batch: Source, least: int) -> Memory:
-        """As users see it. No ragged axis is padded to less than `least`."""
+        """The batch as users see it. No ragged axis is padded to less than `least`."""
         schema, rows = batch.schema, range(batch.length)
         fields, arrays = [], Table()
         for field in (each for each in schema.ragged_fields if self.pad[each.name]):
@@ -125,7 +136,7 @@ class Shapes:
 
 
 def _longest_of_each_width(fields: list[FieldSchema], lengths: dict[str, Ints]) -> dict[str, Ints]:
-    """So that fields of one width are cropped alike, even if a loss mask ends one of them early."""
+    """Give fields of one width one length, so that they are cropped alike whatever their masks."""
     widths = {f.name: lengths[f.name] if f.depth else f.steps for f in fields}
     return {
         name: np.max([(widths[other] == width) * lengths[other] for other in widths], axis=0)
@@ -134,7 +145,7 @@ def _longest_of_each_width(fields: list[FieldSchema], lengths: dict[str, Ints]) 
 
 
 def widened(array: Array, sizes: list[int], fill: Array) -> Array:
-    """With the axes after the first padded to these sizes."""
+    """The array with the axes after the first padded to these sizes."""
     shape = (len(array), *sizes, *array.shape[1 + len(sizes) :])
     if shape == array.shape:
         return array
@@ -143,13 +154,15 @@ def widened(array: Array, sizes: list[int], fill: Array) -> Array:
     return wide
 
 
-def fields_named(schema: Schema, names: Any, option: str) -> tuple[FieldSchema, ...]:
+def _fields_named(schema: Schema, names: Collection[str], option: str) -> tuple[FieldSchema, ...]:
+    if not names:
+        return ()
     with concerning(option):
         return schema.only(names).fields
 
 
-def require_ragged(schema: Schema, names: Any, option: str) -> None:
-    for field in fields_named(schema, names, option):
+def require_ragged(schema: Schema, names: Collection[str], option: str) -> None:
+    for field in _fields_named(schema, names, option):
         if not field.depth:
             raise SchemaError(
                 f"{option}: field {field.name!r}, {field.column}, has the same shape in every "

@@ -1,51 +1,81 @@
-"""A feed's place as plain JSON, and going on from one under other weights and sources."""
+"""A position as plain JSON, and resuming from it, perhaps with other weights and sources."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, TypeAlias
 
 import msgspec
 import xxhash
 
+from mds.base.cached import cached
 from mds.base.errors import SchemaError
+from mds.base.pickling import picklable
+from mds.compat.schedule import is_old_state
 from mds.core import messagepack
 from mds.core.rows import ceil_divide
-from mds.core.schema import Classes
-from mds.sampling.plans.laps import Laps
+from mds.core.schema import Classes, Schema
+from mds.ops.identity import RowRecord, SourceRows, StoredCount
 from mds.sampling.plans.mixture import Counts, Mixture
-from mds.sampling.plans.plan import Deal, Place
-from mds.sampling.row_records import OVERRULE, RowCheck, RowRecord, StoredCount, other_rows
+from mds.sampling.plans.plan import PoolAssignment, Position
+from mds.sampling.plans.source_orders import SourceOrder
+from mds.sources.base import Source
+from mds.sources.compare import schema_digest
 
 VERSION = 2
 """Raise it with any change to an order. An epoch that an older version began ends in its order."""
+SCHEMA_DIGITS = 16
+"""How much of a schema's digest a state keeps."""
 
 Facts: TypeAlias = dict[str, Any]
-"""What a state must agree on, by the names that a message gives."""
-VIEW = "view"
-"""A digest of a lazy view's row numbers, which is all that a state of version 1 knows of rows."""
+"""Values that a state must agree on, under the names that an error gives them."""
+
+# All that a state of version 1 knows of the rows is this fact: a digest of a view's row numbers.
+_VIEW = "view"
 _SAME = "use the same sets and settings"
+_OVERRULE = "to go on all the same, pass strict=False"
 
 
-class Setup(NamedTuple):
-    """What a feed was made from.
-
-    Attributes:
-        rows: For each source.
-        classes: For each field that has some, those of all sources together.
-    """
+@picklable
+@dataclass(eq=False)
+class Description:
+    """What a run is made from. Its digests are computed once, when a state first needs them."""
 
     settings: Facts
-    sources: Mapping[str, Facts]
-    rows: Mapping[str, RowCheck]
-    classes: Mapping[str, Classes]
+    plan_facts: Mapping[str, Facts]
+    """For each source, what the plan rests on."""
+    sources: Mapping[str, Source]
+    """Empty in a feed that release 1.1 pickled, whose `plan_facts` have the schemas' digests."""
+    schema: Schema
+    """That of all sources together."""
+    version: int = VERSION
+
+    @cached
+    def source_facts(self) -> dict[str, Facts]:
+        schemas = {
+            name: {"schema": schema_digest(source.schema)[:SCHEMA_DIGITS]}
+            for name, source in self.sources.items()
+        }
+        return {name: facts | schemas.get(name, {}) for name, facts in self.plan_facts.items()}
+
+    @cached
+    def rows(self) -> dict[str, SourceRows]:
+        return {name: SourceRows(source) for name, source in self.sources.items()}
+
+    @cached
+    def classes(self) -> dict[str, Classes]:
+        return {field.name: field.classes for field in self.schema.fields if field.classes}
+
+    @cached
+    def class_digests(self) -> dict[str, tuple[int, str]]:
+        return {name: (len(each), _digest(each)) for name, each in self.classes.items()}
 
 
-class _Source(msgspec.Struct):
+class _SourceState(msgspec.Struct):
     facts: Facts
     weight: StoredCount
     origin: int
     pool: list[int]
-    """Its count at the open pool's start, and at each deal."""
+    """The source's count of draws at the open pool's start, and at each assignment of that pool."""
     rows: RowRecord | None = None
 
     @property
@@ -53,116 +83,136 @@ class _Source(msgspec.Struct):
         return int(self.facts.get("length", 0))
 
 
-class _State(msgspec.Struct):
-    mds_feed: int
+_Assignment: TypeAlias = tuple[Annotated[int, msgspec.Meta(ge=1)], StoredCount, StoredCount]
+"""The world size, the rounds, and how many of them are done."""
+
+
+class _FeedState(msgspec.Struct, rename={"version": "mds_feed", "assignments": "deals"}):
+    version: int
     settings: Facts
-    sources: dict[str, _Source]
+    sources: dict[str, _SourceState]
     since: tuple[int, int]
     epoch: StoredCount
     offset: StoredCount
-    deals: list[tuple[Annotated[int, msgspec.Meta(ge=1)], StoredCount, StoredCount]]
+    assignments: list[_Assignment]
     classes: dict[str, tuple[StoredCount, str]] = {}
-    """How many a field has, and their digest."""
+    """For each field: how many it has, and their digest."""
+
+    @property
+    def is_mid_epoch(self) -> bool:
+        return bool(self.offset or self.assignments)
 
 
-def encode(setup: Setup, mixture: Mixture, place: Place, version: int) -> dict[str, Any]:
-    pool = [place.pool_start, *(deal.counts for deal in place.deals)] if place.deals else []
-    entries = {
-        name: _Source(
+def encode(own: Description, mixture: Mixture, at: Position, version: int) -> dict[str, Any]:
+    pool = [at.pool_start, *(each.counts for each in at.assignments)] if at.assignments else []
+    sources = {
+        name: _SourceState(
             facts,
-            mixture.weights[n],
-            mixture.origin[n],
-            [counts[n] for counts in pool],
-            setup.rows[name].record() if name in setup.rows else None,
+            mixture.weights[number],
+            mixture.origin[number],
+            [counts[number] for counts in pool],
+            own.rows[name].record() if name in own.rows else None,
         )
-        for n, (name, facts) in enumerate(setup.sources.items())
+        for number, (name, facts) in enumerate(own.source_facts.items())
     }
-    deals = [(deal.world_size, deal.steps, deal.done) for deal in place.deals]
-    classes = {name: (len(each), _digest(each)) for name, each in setup.classes.items()}
-    state = _State(
-        version, setup.settings, entries, mixture.since, place.epoch, place.offset, deals, classes
+    state = _FeedState(
+        version,
+        own.settings,
+        sources,
+        mixture.since,
+        at.epoch,
+        at.offset,
+        [(each.world_size, each.rounds, each.done) for each in at.assignments],
+        own.class_digests,
     )
     return dict(msgspec.json.decode(msgspec.json.encode(state)))
 
 
-def decode(state: Any, setup: Setup, mixture: Mixture, strict: bool) -> tuple[Mixture, Place, int]:
-    """With the state's version. `mixture` has the weights that hold from now on."""
-    saved = _parsed(state)
-    _check_settings(saved, setup)
+def decode(
+    state: Any, own: Description, mixture: Mixture, strict: bool
+) -> tuple[Mixture, Position, int]:
+    """The mixture to go on with, which keeps its weights; the position; and the state's version."""
+    saved, facts = _parsed(state), own.source_facts
+    _check_settings(saved, own)
     if strict:
-        _check_sources(saved, setup)
-        _check_classes(saved, setup)
-    elif any(_changes(source, setup.sources[name]) for name, source in saved.sources.items()):
-        saved = _at_start_of_epoch(saved)  # Its place in the epoch means nothing here.
-    absent = _Source({}, 0, 0, [0] * (len(saved.deals) + 1))
-    entries = [saved.sources.get(name, absent) for name in setup.sources]
+        _check_sources(saved, own)
+        _check_classes(saved, own)
+    elif any(_changes(source, facts[name]) for name, source in saved.sources.items()):
+        saved = _at_start_of_epoch(saved)  # An offset into another plan would mean nothing.
+    absent = _SourceState({}, 0, 0, [0] * (len(saved.assignments) + 1))
+    entries = [saved.sources.get(name, absent) for name in facts]
     pool: list[Counts] = list(zip(*(each.pool for each in entries), strict=False))
-    deals = tuple(Deal(counts, *deal) for counts, deal in zip(pool[1:], saved.deals, strict=True))
-    place = Place(saved.epoch, saved.offset, pool[0] if deals else (), deals)
-    if place.offset > mixture.per_epoch:
+    assignments = tuple(
+        PoolAssignment(counts, *each)
+        for counts, each in zip(pool[1:], saved.assignments, strict=True)
+    )
+    if saved.offset > mixture.per_epoch:
         raise SchemaError(
-            f"its offset is {place.offset}, past an epoch's {mixture.per_epoch} draws"
+            f"its offset is {saved.offset}, past the {mixture.per_epoch} rows of an epoch"
         )
-    return _continued(mixture, saved, list(setup.sources)), place, saved.mds_feed
+    position = Position(saved.epoch, saved.offset, pool[0] if assignments else (), assignments)
+    return _continued(mixture, saved, list(facts)), position, saved.version
 
 
-def _continued(mixture: Mixture, saved: _State, names: list[str]) -> Mixture:
+def seed_in(state: Any) -> int | None:
+    """The seed of a state of any release, or `None` if it has no valid one."""
+    try:
+        seed = state["seed"] if is_old_state(state) else state["settings"]["seed"]
+    except (LookupError, TypeError):
+        return None
+    return seed if type(seed) is int and 0 <= seed < 1 << 32 else None
+
+
+def _continued(mixture: Mixture, saved: _FeedState, names: list[str]) -> Mixture:
     """The mixture that takes up each source where the saved one left it."""
-    pairs = list(zip(names, mixture.ingredients, strict=True))
-    kept = {name: (each, saved.sources[name]) for name, each in pairs if name in saved.sources}
+    pairs = list(zip(names, mixture.sources, strict=True))
+    kept = {name: (now, saved.sources[name]) for name, now in pairs if name in saved.sources}
     old = Mixture(
         [
-            each._replace(laps=Laps(was.length, None), weight=was.weight)
-            for each, was in kept.values()
+            now._replace(order=SourceOrder(was.length, None), weight=was.weight)
+            for now, was in kept.values()
         ],
         tuple(was.origin for _, was in kept.values()),
         saved.since,
     )
-    have_same_lengths = all(each.laps.length == was.length for each, was in kept.values())
+    have_same_lengths = all(now.order.length == was.length for now, was in kept.values())
     if old.weights == mixture.weights and have_same_lengths:
         return replace(mixture, origin=old.origin, since=old.since)
     counts = dict(zip(kept, old.counts(saved.epoch, saved.offset), strict=True))
-    for name, (each, was) in kept.items():
-        if each.laps.length != was.length:  # Its laps are new ones, so it begins the next.
-            counts[name] = ceil_divide(counts[name], max(1, was.length)) * each.laps.length
+    for name, (now, was) in kept.items():
+        if now.order.length != was.length:  # A grown source has new orders, so it starts a pass.
+            counts[name] = ceil_divide(counts[name], max(1, was.length)) * now.order.length
     origin = tuple(counts.get(name, 0) for name in names)
     return replace(mixture, origin=origin, since=(saved.epoch, saved.offset))
 
 
-def _parsed(state: Any) -> _State:
+def _parsed(state: Any) -> _FeedState:
     version = state.get("mds_feed") if isinstance(state, Mapping) else None
     if isinstance(version, int) and not 1 <= version <= VERSION:
         raise SchemaError(f"the state has version {version}", "use the release that saved it")
     try:
-        saved = msgspec.convert(state, _State)
-        if not saved.sources or {len(each.pool) for each in saved.sources.values()} != {
-            len(saved.deals) + bool(saved.deals)
-        }:
-            raise msgspec.ValidationError("its sources do not fit its deals")
+        saved = msgspec.convert(state, _FeedState)
+        counts = len(saved.assignments) + bool(saved.assignments)
+        if {len(each.pool) for each in saved.sources.values()} != {counts}:
+            raise msgspec.ValidationError("the lengths of `pool` and `deals` disagree")
         for each in saved.sources.values():
             msgspec.convert(each.facts.get("length"), StoredCount)
     except msgspec.ValidationError as error:
-        raise SchemaError(f"state must be what a Feed's state_dict() returned ({error})") from None
+        raise SchemaError(f"state must be what state_dict() returned ({error})") from None
     return saved
 
 
-def _is_between_epochs(saved: _State) -> bool:
-    return not (saved.offset or saved.deals)
-
-
-def _at_start_of_epoch(saved: _State) -> _State:
+def _at_start_of_epoch(saved: _FeedState) -> _FeedState:
     sources = {name: msgspec.structs.replace(s, pool=[]) for name, s in saved.sources.items()}
-    return msgspec.structs.replace(saved, sources=sources, offset=0, deals=[])
+    return msgspec.structs.replace(saved, sources=sources, offset=0, assignments=[])
 
 
-def _check_settings(saved: _State, setup: Setup) -> None:
-    require_equal(saved.settings, setup.settings, ["shuffle", "seed"], "", _SAME)
-    if not _is_between_epochs(saved):
+def _check_settings(saved: _FeedState, own: Description) -> None:
+    require_equal(saved.settings, own.settings, ["shuffle", "seed"])
+    if saved.is_mid_epoch:
         remedy = f"{_SAME}, or change these at the end of an epoch"
-        require_equal(
-            saved.settings, setup.settings, [*saved.settings | setup.settings], "", remedy
-        )
-    for name in saved.sources.keys() - setup.sources.keys():
+        require_equal(saved.settings, own.settings, saved.settings | own.settings, remedy)
+    for name in saved.sources.keys() - own.plan_facts.keys():
         was = f"the source {name!r}" if name else "one set with no name"
         raise SchemaError(
             f"the state has {was}, which this feed lacks",
@@ -170,35 +220,44 @@ def _check_settings(saved: _State, setup: Setup) -> None:
         )
 
 
-def _changes(source: _Source, facts: Facts) -> list[str]:
-    """Those of the facts that an epoch's plan rests on which differ."""
-    names = [name for name in source.facts | facts if name not in ("schema", VIEW)]
-    return [name for name in names if source.facts.get(name) != facts.get(name)]
+def _changes(saved: _SourceState, facts: Facts) -> list[str]:
+    """The names of the facts that an epoch's plan rests on, and that differ."""
+    names = [name for name in saved.facts | facts if name not in ("schema", _VIEW)]
+    return [name for name in names if saved.facts.get(name) != facts.get(name)]
 
 
-def _check_sources(saved: _State, setup: Setup) -> None:
+def _check_sources(saved: _FeedState, own: Description) -> None:
     for name, source in saved.sources.items():
-        facts, owner = setup.sources[name], f" of {name!r}" if name else ""
-        fixed = _changes(source, facts)
-        if _is_between_epochs(saved):
-            fixed = ["length"] if facts["length"] < source.length else []
-        remedy = f"{_SAME}, though at the end of an epoch a set may have grown; or {OVERRULE}"
-        require_equal(source.facts, facts, ["schema", *fixed], owner, remedy)
-        if source.rows and name in setup.rows:
-            if not setup.rows[name].starts_with(source.rows):
-                raise other_rows(owner)
-        elif VIEW in source.facts and source.length == facts["length"]:
-            view = setup.rows[name].view() if name in setup.rows else facts.get(VIEW)
-            if view not in (None, source.facts[VIEW]):
-                raise other_rows(owner)
-
-
-def _check_classes(saved: _State, setup: Setup) -> None:
-    for name, (count, digest) in saved.classes.items():
-        if name in setup.classes and _digest(setup.classes[name][:count]) != digest:
+        facts, owner = own.source_facts[name], f" of {name!r}" if name else ""
+        if saved.is_mid_epoch:
+            refused = _changes(source, facts)
+        else:
+            refused = ["length"] if facts["length"] < source.length else []
+        remedy = f"{_SAME}, though at the end of an epoch a set may have grown; or {_OVERRULE}"
+        require_equal(source.facts, facts, ["schema", *refused], remedy, owner)
+        if _has_other_rows(source, facts, own.rows.get(name)):
             raise SchemaError(
-                f"the classes of {name!r} would get other codes: {setup.classes[name]!r:.200}",
-                f"list the sets in the order that they had, and new ones last; or {OVERRULE}",
+                f"the rows{owner} are not those that the state was saved with, or are in another "
+                "order",
+                f"use the same set, and give shuffle and sample a seed; or {_OVERRULE}",
+            )
+
+
+def _has_other_rows(saved: _SourceState, facts: Facts, rows: SourceRows | None) -> bool:
+    if saved.rows and rows:
+        return not rows.starts_with(saved.rows)
+    if _VIEW in saved.facts and saved.length == facts["length"]:
+        return (rows.view_digest() if rows else facts.get(_VIEW)) not in (None, saved.facts[_VIEW])
+    return False
+
+
+def _check_classes(saved: _FeedState, own: Description) -> None:
+    """New classes may follow those that the state knows."""
+    for name, (count, digest) in saved.classes.items():
+        if name in own.classes and _digest(own.classes[name][:count]) != digest:
+            raise SchemaError(
+                f"the classes of {name!r} would get other codes: {own.classes[name]!r:.200}",
+                f"list the sets in the order that they had, and new ones last; or {_OVERRULE}",
             )
 
 
@@ -206,7 +265,9 @@ def _digest(classes: Classes) -> str:
     return xxhash.xxh3_64_hexdigest(messagepack.canonical(list(classes)))
 
 
-def require_equal(saved: Facts, own: Facts, names: list[str], owner: str, remedy: str) -> None:
+def require_equal(
+    saved: Mapping[str, Any], own: Facts, names: Iterable[str], remedy: str = _SAME, owner: str = ""
+) -> None:
     if differences := [
         f"{name}{owner} is {saved.get(name)!r:.60} in the state, but {own.get(name)!r:.60} here"
         for name in names

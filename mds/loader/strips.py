@@ -10,7 +10,7 @@ from mds.core.dtypes import Ints
 from mds.core.ragged import Ragged
 from mds.core.rows import Rows, Steps, expand
 from mds.core.schema import Key
-from mds.sampling.partial_orders import WindowShuffle
+from mds.sampling.plans.source_orders import WindowShuffle
 from mds.sources.base import Access, Source, Table
 
 # Requests for so many rows take about as long as one for their strip. One of very many ranks gets
@@ -19,8 +19,8 @@ _ROWS_WORTH_A_STRIP = 4
 _REMEMBERED_WINDOWS = 2
 
 
-def by_strips(source: Source, windows: WindowShuffle | None) -> Source:
-    if source.access == Access.NETWORK and windows and windows.strip_rows > _ROWS_WORTH_A_STRIP:
+def by_strips(source: Source, windows: WindowShuffle) -> Source:
+    if source.access == Access.NETWORK and windows.strip_rows > _ROWS_WORTH_A_STRIP:
         return ByStrips(source, *windows)
     return source
 
@@ -32,7 +32,7 @@ class ByStrips(Source):
         self._source, self._strip_rows, self._window_strips = source, strip_rows, window_strips
         self.schema, self.length, self.access = source.schema, source.length, source.access
         self._asked: dict[frozenset[Key], dict[int, int]] = {}
-        """For columns that are read together: the rows that were asked of each recent strip."""
+        """For columns that are read together: how many rows were asked of each recent strip."""
 
     def children(self) -> Sequence[Source]:
         return [self._source]
@@ -41,12 +41,13 @@ class ByStrips(Source):
         if not isinstance(rows, range) and len(strips := self._newly_in_demand(rows, keys)):
             starts = strips * self._strip_rows
             whole = expand(starts, np.minimum(self._strip_rows, self.length - starts))
-            with suppress(MdsError):  # A fault is for the read of its own rows.
+            # Ignore prefetch errors; the batch that needs those rows raises them.
+            with suppress(MdsError):
                 self._source.take(whole, keys)
         return self._source.take(rows, keys)
 
     def _newly_in_demand(self, rows: Ints, keys: Collection[Key]) -> Ints:
-        """Threads that race here can only fetch a strip twice, or not at all."""
+        """The strips to fetch now. It needs no lock: a race only repeats or skips a prefetch."""
         asked = self._asked.setdefault(frozenset(keys), {})
         strips, counts = np.unique(rows // self._strip_rows, return_counts=True)
         before = np.array([asked.get(strip, 0) for strip in strips.tolist()], np.int64)
@@ -54,7 +55,7 @@ class ByStrips(Source):
         for old in list(asked)[: -_REMEMBERED_WINDOWS * self._window_strips]:
             asked.pop(old, None)
         is_new = (before < _ROWS_WORTH_A_STRIP) & (before + counts >= _ROWS_WORTH_A_STRIP)
-        # A read from all over the set is no batch of a window.
+        # A batch touches at most two windows. A wider read must not fetch the whole set.
         wanted: Ints = strips[is_new][: _REMEMBERED_WINDOWS * self._window_strips]
         return wanted
 

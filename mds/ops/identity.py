@@ -3,10 +3,12 @@
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache, partial
 from itertools import groupby
 from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any, TypeAlias, TypeVar
 
+import msgspec
 import numpy as np
 import xxhash
 
@@ -15,7 +17,6 @@ from mds.base.errors import CorruptFileError
 from mds.core.dtypes import Ints, as_bytes
 from mds.core.rows import as_array, in_steps, offsets_of
 from mds.core.schema import Schema
-from mds.sampling.row_records import RowCheck, RowRecord
 from mds.sources.base import ROWS_AT_ONCE, Source
 from mds.sources.compare import fingerprint
 from mds.sources.memory import Memory
@@ -25,17 +26,57 @@ from mds.sources.streaming import total_bytes
 from mds.storage.read.deferred import Deferred
 from mds.storage.read.stored import Stored
 
+T = TypeVar("T")
+StoredCount: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+
 # The sample has a run of rows at the start of each file, and at this many evenly spaced places.
 _EVEN_PLACES, _RUN_ROWS, _RUN_BYTES = 9, 8, 64 << 10
+_MOST_PLACES = 10**7
 # Larger arrays may be maps of a disk, so they are sampled as files are.
 _MOST_HASHED_BYTES = 4 << 30
 
 
+def _children_first(root: Source) -> Iterator[Source]:
+    """The root and every source beneath it, each once and after its children.
+
+    Sources share children: after `n` rounds of split and merge, `2**n` paths lead to one file.
+    """
+    seen, path = {root}, [(root, iter(root.children()))]
+    while path:
+        child = next((each for each in path[-1][1] if each not in seen), None)
+        if child is None:
+            yield path.pop()[0]
+        else:
+            seen.add(child)
+            path.append((child, iter(child.children())))
+
+
+def _summary(root: Source, summarize: Callable[[Source, Callable[[Source], T]], T]) -> T:
+    """`summarize(root, of)`, where `of(child)` gives the same for a child and computes it once."""
+
+    @cache
+    def of(source: Source) -> T:
+        return summarize(source, of)
+
+    for source in _children_first(root):  # In this order, so that no call recurses deeply.
+        of(source)
+    return of(root)
+
+
 def identity(source: Source, digest_of: Callable[[Memory], str]) -> str:
     """A digest of how the source is made, from which saves and arrays. It reads no stored rows."""
+    return _summary(source, partial(_identity, digest_of))
+
+
+def _identity(
+    digest_of: Callable[[Memory], str], source: Source, of: Callable[[Source], str]
+) -> str:
+    """The digest of the source's pickle, in which each child is replaced by its own identity."""
 
     class Identifier(pickle.Pickler):
         def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, Source) and value is not source:
+                return str, (of(value),)
             if isinstance(value, Stored | Deferred):
                 return str, (value.digest,)
             return (str, (digest_of(value),)) if isinstance(value, Memory) else NotImplemented
@@ -47,8 +88,33 @@ def identity(source: Source, digest_of: Callable[[Memory], str]) -> str:
     return digest.hexdigest()
 
 
-class SourceRows(RowCheck):
-    """Digests decide where they can. Between different files, a fixed sample of rows does."""
+class RowRecord(msgspec.Struct):
+    """What a state keeps of a set's rows, so that it is not resumed on others."""
+
+    length: StoredCount
+    base: str | None
+    """A digest of the files or arrays that the rows are chosen from."""
+    order: str
+    """A digest of which of their rows are chosen."""
+    is_content: bool
+    """Whether `base` is a digest of the rows' values, and so equal for all equal sets."""
+    gaps: list[tuple[StoredCount, StoredCount]]
+    """The distances between the sampled places, from row 0, each with how often it repeats."""
+    run: Annotated[int, msgspec.Meta(ge=1, le=1024)]
+    """The rows that are sampled at each place."""
+    sample: str | None
+    """Their fingerprint, unless they could not be read."""
+
+    def __post_init__(self) -> None:
+        if sum(times for _, times in self.gaps) > _MOST_PLACES:
+            raise ValueError("it samples too many places")
+
+
+class SourceRows:
+    """Records a source's rows, and compares them with a record.
+
+    Digests decide where they can. Between different files, a fixed sample of rows does.
+    """
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -58,7 +124,7 @@ class SourceRows(RowCheck):
     def record(self) -> RowRecord:
         if self._record is None:
             starts, run, sample = _sampled_places(self._source), 1, None
-            with suppress(CorruptFileError, OSError):  # A state must be saved in spite of them.
+            with suppress(CorruptFileError, OSError):  # Damage must not stop a checkpoint.
                 run = _run_rows(self._source, starts)
                 sample = self._sample(starts, run, self._source.length)
             gaps = [(gap, len(list(same))) for gap, same in groupby(np.diff(starts).tolist())]
@@ -66,6 +132,7 @@ class SourceRows(RowCheck):
         return self._record
 
     def starts_with(self, saved: RowRecord) -> bool:
+        """Whether the source has the recorded rows, in that order, and perhaps more after them."""
         if saved.length > self._source.length:
             return False
         base, order, is_content = self._digests
@@ -78,13 +145,15 @@ class SourceRows(RowCheck):
         starts = offsets_of([gap for gap, times in saved.gaps for _ in range(times)])
         return saved.sample == self._sample(starts, saved.run, saved.length)
 
-    def view(self) -> str | None:
-        digests = "".join(map(digest_of_integers, _row_numbers(self._source)))
+    def view_digest(self) -> str | None:
+        """The digest of a lazy view's row numbers that release 1.1 put in a feed's state."""
+        digests = _summary(self._source, _row_digests)
         return xxhash.xxh3_64_hexdigest(digests.encode()) if digests else None
 
     @cached
     def _digests(self) -> tuple[str | None, str, bool]:
-        in_memory = [leaf for leaf in self._base.leaves() if isinstance(leaf, Memory)]
+        """The `base`, `order` and `is_content` of a record."""
+        in_memory = [each for each in _children_first(self._base) if isinstance(each, Memory)]
         is_large = sum(map(total_bytes, in_memory)) > _MOST_HASHED_BYTES
         base = None if is_large else identity(self._base, _digest_of_fields)
         is_whole = isinstance(self._rows, range) and len(self._rows) == self._base.length
@@ -103,22 +172,21 @@ def digest_of_integers(values: Ints) -> str:
     return xxhash.xxh3_64_hexdigest(as_bytes(values.astype("<i8", copy=False)).data)
 
 
-def _row_numbers(source: Source) -> Iterator[Ints]:
-    """Those that the lazy views in a source hold."""
-    if not isinstance(rows := source.as_selection()[1], range):
-        yield rows
-    for child in source.children():
-        yield from _row_numbers(child)
+def _row_digests(source: Source, of: Callable[[Source], str]) -> str:
+    """The digests of the row numbers in this source and in those beneath it, end to end."""
+    rows = source.as_selection()[1]
+    own = "" if isinstance(rows, range) else digest_of_integers(rows)
+    return own + "".join(map(of, source.children()))
 
 
 def _digest_of_fields(source: Memory) -> str:
-    """Without the metadata, which is slow to bring into one form."""
+    """It leaves out the metadata, which is slow to bring into a canonical form."""
     return fingerprint(under(source, Schema(source.schema.fields)))
 
 
 def _sampled_places(source: Source) -> Ints:
     even = np.arange(_EVEN_PLACES) * max(0, source.length - 1) // (_EVEN_PLACES - 1)
-    return np.union1d(even, _file_starts(source))
+    return np.union1d(even, _summary(source, _file_starts))
 
 
 def _run_rows(source: Source, starts: Ints) -> int:
@@ -126,11 +194,11 @@ def _run_rows(source: Source, starts: Ints) -> int:
     return max(1, min(_RUN_ROWS, _RUN_BYTES // max(1, size)))
 
 
-def _file_starts(source: Source) -> Ints:
+def _file_starts(source: Source, of: Callable[[Source], Ints]) -> Ints:
     """The first row that the source takes from each of its files, in rising order."""
     base, rows = source.as_selection()
     if base is not source:
-        starts = _file_starts(base)
+        starts = of(base)
         if isinstance(rows, range):
             return np.union1d(
                 [0], starts[(starts > rows.start) & (starts < rows.stop)] - rows.start
@@ -143,8 +211,8 @@ def _file_starts(source: Source) -> Ints:
     if len(segments := source.segments()) > 1:
         offsets = offsets_of([each.length for each in segments])
         found = [
-            offset + _file_starts(each) for offset, each in zip(offsets, segments, strict=False)
+            offset + of(each) for offset, each in zip(offsets, segments, strict=False)
         ]
     else:
-        found = [_file_starts(each) for each in source.children() if each.length == source.length]
+        found = [of(each) for each in source.children() if each.length == source.length]
     return np.unique(np.concatenate([np.zeros(1, np.int64), *found]))

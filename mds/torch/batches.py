@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self
 
 import numpy as np
 import torch
+from typing_extensions import TypeVar
 
 from mds.base.arguments import checked
 from mds.base.errors import ArgumentError
@@ -18,15 +19,7 @@ from mds.core.schema import METADATA
 from mds.dataset.contents import flattened
 from mds.sources.memory import Memory
 
-if TYPE_CHECKING:
-    from typing_extensions import TypeVar
-
-    T = TypeVar("T", default=torch.Tensor)  # See `core/generics.py`.
-else:
-    from typing import TypeVar
-
-    T = TypeVar("T")
-
+T = TypeVar("T", default=torch.Tensor)
 
 GROUPS = ("features", "labels", "features_masks", "labels_masks")
 
@@ -64,7 +57,7 @@ class Batch(Generic[T]):
     @property
     def metadata(self) -> list[Any] | None:
         """One item for each example, or `None`."""
-        if isinstance(self._metadata, Ragged):  # Most steps never look, so it is decoded here.
+        if isinstance(self._metadata, Ragged):  # Decoded only now, as few loops need it.
             self._metadata = messagepack.decode_items(self._metadata)
         return self._metadata
 

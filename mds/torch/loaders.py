@@ -1,28 +1,52 @@
-"""`loader`: from a feed, or a set and its options, to a `DataLoader`."""
+"""A `Feed` as a `DataLoader` that trainers can take apart and rebuild.
+
+To a trainer it is a stock loader whose sampler yields tasks, each of which stands for a whole batch.
+
+- Lightning builds the loader again around a wrapper of that sampler. We take only the rank and the
+  world size from the wrapper.
+- Accelerate builds a loader of its own from the parts, and hands the sampler's tasks to the ranks
+  in turn. So the sampler yields the tasks of all ranks.
+- Iterated directly, the loader reads only this rank's tasks, through an inner `DataLoader`.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, TypeAlias, overload
 
+import numpy as np
+import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Sampler
+from typing_extensions import TypeVar
 
 from mds.base.arguments import Count, Positive, check, checked
-from mds.base.errors import SchemaError
+from mds.base.errors import MisuseError, SchemaError
 from mds.core.dtypes import Array
-from mds.dataset.feed import FEED_OPTIONS, Feed, to_feed
+from mds.core.ragged import Ragged
+from mds.dataset.feed import FEED_OPTIONS, Feed, Resumable, as_memory, engine_for
 from mds.dataset.sets import DataSet, MultiDataSet
-from mds.torch.batches import Batch, RaggedTensor
-from mds.torch.feeding import Loader, feed_loader
+from mds.loader.engine import Engine
+from mds.loader.iterators import EpochIterator
+from mds.loader.launchers import torch_ranking
+from mds.loader.reading import BatchReader, BatchTask, Damage, DamageWatch, called, tasks_of
+from mds.sampling.plans.permutation import hashed
+from mds.sampling.plans.plan import Ranking, RoundGroup
+from mds.torch import lightning
+from mds.torch.batches import Batch, RaggedTensor, to_batch, to_torch
 
+B = TypeVar("B", covariant=True, default=Batch)
 R = TypeVar("R")
 Unpadded: TypeAlias = Batch[Tensor | RaggedTensor]
 
 # With these, a count of batches would no longer say which rows were seen.
 _ORDER_OPTIONS = {"sampler", "batch_sampler", "drop_last", "in_order"}
 _LOADER_FLAGS = {"pin_memory", "persistent_workers"}
+_WORKER_OPTIONS = (
+    *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("prefetch_factor", "persistent_workers", "pin_memory_device"),
+)
 
 
 @overload
@@ -67,4 +91,169 @@ def loader(
         options[flag] = check(flag, options[flag], bool)
     own = inspect.signature(DataLoader).parameters.keys() - FEED_OPTIONS
     of_feed = {name: options.pop(name) for name in options.keys() - own}
-    return feed_loader(to_feed(ds, batch_size, of_feed), num_workers=num_workers, **options)
+    engine, collate = engine_for(ds, batch_size, of_feed), options.pop("collate_fn", None)
+    return Loader(
+        _TaskDataset(engine.reader),
+        sampler=_AllRanksSampler(engine),
+        collate_fn=_Collate(collate),
+        num_workers=num_workers,
+        **options,
+    )
+
+
+class Loader(Resumable, DataLoader[B]):
+    """What `loader` returns: a `DataLoader` that resumes. Each iteration is the next epoch."""
+
+    def __init__(self, dataset: Any, **options: Any) -> None:
+        holder = options.get("batch_sampler")  # Lightning wraps the sampler in one to predict.
+        sampler, found = lightning.unwrapped(holder.sampler if holder else options.get("sampler"))
+        if not isinstance(sampler, _AllRanksSampler):
+            raise MisuseError(
+                "a Feed chooses its own rows, so its loader takes no other sampler",
+                "for Lightning's overfit_batches, use limit_train_batches and shuffle=False",
+            )
+        self._all_ranks = _AllRanksSampler(sampler.engine, found) if found else sampler
+        if not holder:
+            options["sampler"] = self._all_ranks
+        super().__init__(dataset, **options)
+        self._engine = sampler.engine
+        self._inner: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_inner": None}
+
+    def __len__(self) -> int:
+        return self._engine.tracker.rounds(self._all_ranks.world_size)
+
+    def __iter__(self) -> Iterator[B]:  # type: ignore[override, unused-ignore]
+        return EpochIterator(self._engine.tracker, self._all_ranks.checked_ranking, self._read)
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """As that of a `Feed`."""
+        super().load_state_dict(state, strict)
+        lightning.align_progress(self._batches_done)
+
+    def _batches_done(self) -> int:
+        """In the state's epoch. A state between two epochs has finished the earlier one."""
+        tracker = self._engine.tracker
+        if not tracker.position.is_mid_epoch:
+            return len(self)
+        return len(self) - tracker.rounds_left(self._all_ranks.world_size, tracker.position)
+
+    def _read(self, groups: Iterator[RoundGroup], rank: int) -> Iterator[Any]:
+        if self._inner is None:  # Not before now, since Lightning sets worker_init_fn late.
+            self._inner = self._inner_loader()
+        self._inner.sampler.tasks = self._all_ranks.tasks(groups, range(rank, rank + 1))
+        if self.generator is None:
+            # Torch would draw the workers' seed from the model's generator, and so a resumed run,
+            # which starts one more iterator, would get other dropout.
+            seed = hashed(self._engine.reader.seed, self.epochs_completed, rank)
+            self._inner.generator = torch.Generator().manual_seed(int(seed[0]))
+        try:
+            for batch, damage in self._inner:
+                self._engine.damage_watch.note(damage)
+                yield batch
+        except (Exception, KeyboardInterrupt):
+            self._inner = None  # Persistent workers may have died, as they do at Ctrl-C.
+            raise
+
+    def _inner_loader(self) -> Any:
+        collate: Any = self.collate_fn
+        return DataLoader(
+            self.dataset,
+            batch_size=None,
+            sampler=_InnerSampler(),
+            collate_fn=collate.keeping_damage,
+            generator=self.generator,
+            **{name: getattr(self, name) for name in _WORKER_OPTIONS},
+        )
+
+
+class _AllRanksSampler(Sampler[BatchTask]):
+    """`found` is the ranking in Lightning's data-parallel group, if Lightning has given one."""
+
+    def __init__(self, engine: Engine, found: Ranking | None = None) -> None:
+        self.engine, self._found = engine, found
+
+    @property
+    def world_size(self) -> int:
+        return (self.engine.ranking or self._found or torch_ranking() or (0, 1))[1]
+
+    def checked_ranking(self) -> Ranking:
+        return self.engine.checked_ranking(self._found or torch_ranking())
+
+    def set_epoch(self, epoch: int) -> None:
+        lightning.load_pending_states()
+        is_resuming = self.engine.tracker.loaded and lightning.is_finishing_an_epoch()
+        if not (is_resuming or lightning.is_fabric_counting()):
+            self.engine.tracker.set_epoch(check("epoch", epoch, Count))
+
+    def __len__(self) -> int:
+        return self.engine.tracker.rounds(self.world_size) * self.world_size
+
+    def __iter__(self) -> Iterator[BatchTask]:
+        """Only a loader that another library has rebuilt calls this."""
+        tracker, (_, world_size) = self.engine.tracker, (ranking := self.checked_ranking())
+        if tracker.loaded not in (None, tracker.next_start):
+            raise MisuseError(
+                "another library rebuilt this loader, as Accelerate's prepare does, and chose epoch "
+                f"{tracker.next_start.epoch}, so it would not go on from the loaded state",
+                "to resume with load_state_dict, leave the loader out of prepare",
+            )
+        start, _ = tracker.begin(ranking)
+        tracker.note_more_than_a_peek()
+        tracker.is_delegated = True
+        yield from self.tasks(tracker.groups(world_size, start), range(world_size))
+
+    def tasks(self, groups: Iterator[RoundGroup], ranks: range) -> Iterator[BatchTask]:
+        return map(self.engine.reader.beneath_view, tasks_of(groups, ranks))
+
+
+class _InnerSampler:
+    """Yields the tasks that the outer loader has set."""
+
+    tasks: Iterator[BatchTask]
+
+    def __iter__(self) -> Iterator[BatchTask]:
+        return self.tasks
+
+
+class _TaskDataset:
+    """Indexed by a task, it gives that task's whole batch."""
+
+    total_length = 0
+    """With another value, Accelerate's `gather_for_metrics` would cut rows off the last batch."""
+
+    def __init__(self, reader: BatchReader) -> None:
+        self._reader, self._length = reader.without_view(), reader.source.length
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, task: BatchTask) -> tuple[Any, Damage | None]:
+        result, damage = self._reader.result(task)
+        if isinstance(result, Mapping):
+            return {name: _as_tensor(value) for name, value in result.items()}, damage
+        return to_batch(as_memory(result, pad=False)), damage
+
+
+def _as_tensor(value: Any) -> Any:
+    if isinstance(value, np.ndarray):  # Torch takes no reversed view, such as a flipped image.
+        return to_torch(np.require(value, requirements=["C", "W"]))
+    return to_torch(value) if isinstance(value, Ragged) else value
+
+
+class _Collate:
+    """Applies the user's `collate_fn`. A rebuilt loader calls this with a list of one batch."""
+
+    def __init__(self, collate: Callable[[Any], Any] | None) -> None:
+        self._collate, self._watch = collate, DamageWatch()
+
+    def keeping_damage(self, read: tuple[Any, Damage | None]) -> tuple[Any, Damage | None]:
+        """For the inner loader, whose warnings must come from the main process."""
+        return (called("collate_fn", self._collate, read[0]), read[1]) if self._collate else read
+
+    def __call__(self, reads: list[tuple[Any, Damage | None]]) -> Any:
+        ((batch, damage),) = map(self.keeping_damage, reads)
+        self._watch.note(damage)
+        return batch

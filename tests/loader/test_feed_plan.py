@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds import Feed, MultiDataSet, Ragged, SchemaError
-from mds.sampling.plans import quotas
+from mds.sampling.plans import pools
 from mds.sampling.plans.permutation import hashed, permuted
 
 BUDGET = 24
@@ -19,8 +19,8 @@ BUDGET = 24
 
 @pytest.fixture(autouse=True)
 def small_pools_and_windows(monkeypatch):
-    monkeypatch.setattr(quotas, "_POOL_BATCHES", 4)
-    monkeypatch.setattr(quotas, "_FEWEST_POOL_STEPS", 2)
+    monkeypatch.setattr(pools, "_POOL_BATCHES", 4)
+    monkeypatch.setattr(pools, "_FEWEST_POOL_ROUNDS", 2)
     monkeypatch.setitem(Feed.__init__.__wrapped__.__kwdefaults__, "window_bytes", 1000)
 
 
@@ -172,7 +172,7 @@ def test_new_weights_and_sources_go_on_where_each_source_was(chosen, count, worl
 @pytest.mark.parametrize("mix", [{}, {"weights": {"a": 1, "b": 3}}, {"balance": "kind"}], ids=str)
 def test_len_holds_for_sets_that_are_sorted_by_length(monkeypatch, world_size, shuffle, mix):
     """Lightning ends an epoch after `len` batches, and so would skip the rest."""
-    monkeypatch.setattr(quotas, "_POOL_BATCHES", 200)
+    monkeypatch.setattr(pools, "_POOL_BATCHES", 200)
     lengths = np.repeat([1, 40], [5000, 1000])
     tokens = Ragged(np.ones(lengths.sum(), np.int8), np.cumsum([0, *lengths]))
     data = MultiDataSet({"tokens": tokens, "kind": np.arange(6000) % 5 == 0})
@@ -214,7 +214,7 @@ def test_balance():
 
 
 def test_buckets_give_ranks_like_lengths_and_favour_no_place(monkeypatch):
-    monkeypatch.setattr(quotas, "_POOL_BATCHES", 50)
+    monkeypatch.setattr(pools, "_POOL_BATCHES", 50)
     ranks = Ranks(2, data=sequences(400), max_tokens={"tokens": 50})
     widths = np.array(
         [
@@ -312,7 +312,7 @@ def test_a_state_past_its_pool_is_refused():
     with pytest.raises(SchemaError, match="cannot resume"):
         feed.load_state_dict(feed.state_dict() | {"epoch": 2**70})
     feed.load_state_dict(feed.state_dict() | {"deals": [[1, 3, 99]]})
-    with pytest.raises(SchemaError, match="at step 99 of a pool"):
+    with pytest.raises(SchemaError, match="at round 99 of a pool"):
         next(iter(feed))
 
 
@@ -326,14 +326,14 @@ def test_a_second_set_joins_one_with_no_name():
 
 
 @given(options(), st.integers(1, 3), st.integers(0, 3), st.integers(1, 6))
-def test_looks_cost_no_row_and_a_loop_of_them_moves_on(chosen, world_size, done, looks):
+def test_peeks_cost_no_row_and_a_loop_of_them_moves_on(chosen, world_size, done, peeks):
     (first := Ranks(world_size, **chosen)).epoch(done)
     rest = Ranks(world_size, first.state(), **chosen).epoch()
-    assume(len(rest) >= looks)
+    assume(len(rest) >= peeks)
     ranks = Ranks(world_size, first.state(), **chosen)
-    *looked, epoch = [ranks.epoch(steps) for steps in [*[1] * looks, None]]
-    assert looked == [[step] for step in (rest[0], *rest[: looks - 1])]
-    assert epoch == [rest[looks - 1], *rest[: looks - 1], *rest[looks:]]
+    *peeked, epoch = [ranks.epoch(steps) for steps in [*[1] * peeks, None]]
+    assert peeked == [[step] for step in (rest[0], *rest[: peeks - 1])]
+    assert epoch == [rest[peeks - 1], *rest[: peeks - 1], *rest[peeks:]]
     assert ranks.epoch() == Ranks(world_size, ranks_after(first, chosen), **chosen).epoch()
 
 
@@ -343,7 +343,7 @@ def ranks_after(ranks, chosen):
     return others.state()
 
 
-def test_an_iteration_after_looks_elsewhere_is_in_order():
+def test_an_iteration_after_peeks_elsewhere_is_in_order():
     feed, firsts = Feed(sequences(20), 4, shuffle=False), []
     for _ in range(3):
         firsts.append(ids_of(next(iter(feed)))[0])
@@ -352,7 +352,7 @@ def test_an_iteration_after_looks_elsewhere_is_in_order():
     assert [row for batch in feed for row in ids_of(batch)] == list(range(20))
 
 
-def test_a_loop_of_looks_goes_through_the_epochs():
+def test_a_loop_of_peeks_goes_through_the_epochs():
     feed, plain = Feed(sequences(10), 4), Feed(sequences(10), 4)
     expected = [ids_of(batch) for _ in range(3) for batch in plain]
     assert [ids_of(next(iter(feed))) for _ in range(10)] == [expected[0], *expected]

@@ -72,9 +72,9 @@ def in_own_thread(test):
 
 
 _DELICATE = (
-    "bookmark.py",
+    *("iterators.py", "tracker.py"),
     *("writer.py", "growing.py", "appender.py", "atomic.py", "syscalls.py", "claims.py"),
-    *("locks.py", "threads.py", "cursor.py", "readers.py", "context.py"),
+    *("locks.py", "threads.py", "readers.py", "context.py"),
 )
 
 

@@ -1,4 +1,4 @@
-"""Which source gives each draw, so that any span of draws is near the sources' shares."""
+"""Mixing sources: which gives each draw, so that any run of draws is near their weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,60 +7,69 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from mds.base.cached import cached
+from mds.base.pickling import picklable
 from mds.core.dtypes import Array, Ints
-from mds.sampling.plans.laps import BalancedLaps, Laps
+from mds.sampling.plans.source_orders import BalancedOrder, SourceOrder
 
 Counts: TypeAlias = tuple[int, ...]
 """For each source, how many draws it has given."""
 
-_MEASURED_STEPS, _MEASURED_DRAWS = 1 << 14, 1 << 20
+_MEASURED_ROUNDS, _MEASURED_DRAWS = 1 << 14, 1 << 20
 
 
-class Ingredient(NamedTuple):
-    laps: Laps
+@picklable
+class WeightedSource(NamedTuple):
+    order: SourceOrder
     first_row: int
     """Where its rows start among those of all sources."""
     weight: int
 
 
+@picklable
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """The weights hold from the epoch and the draw in `since`, when the counts were `origin`."""
+    """Several sources, drawn from by weight.
 
-    ingredients: Sequence[Ingredient]
+    A resume may change the weights. The present ones hold since the epoch and the offset in
+    `since`, at which point the sources' counts were `origin`.
+    """
+
+    sources: Sequence[WeightedSource]
     origin: Counts
     since: tuple[int, int] = (0, 0)
 
-    @property
+    @cached
     def per_epoch(self) -> int:
-        return sum(each.laps.length for each in self.ingredients)
+        """The draws of an epoch: as many as all sources have rows."""
+        return sum(each.order.length for each in self.sources)
 
     @property
     def weights(self) -> list[int]:
-        return [each.weight for each in self.ingredients]
+        return [each.weight for each in self.sources]
 
     @property
     def draws_each_row_once(self) -> bool:
-        """Whether every epoch is a whole lap of every source."""
+        """Whether every epoch is a whole pass over every source."""
         return all(
-            weight == laps.length
-            and not isinstance(laps, BalancedLaps)
+            weight == order.length
+            and not isinstance(order, BalancedOrder)
             and not count % max(1, weight)
-            for (laps, _, weight), count in zip(self.ingredients, self.counts(0, 0), strict=True)
+            for (order, _, weight), count in zip(self.sources, self.counts(0, 0), strict=True)
         )
 
     @property
     def is_mix(self) -> bool:
         """Whether draws come from several sources or groups in a fixed cycle."""
         return sum(map(bool, self.weights)) > 1 or any(
-            each.laps.cycle > 1 for each in self.ingredients
+            each.order.cycle > 1 for each in self.sources
         )
 
     def favours_ranks(self, batch_size: int, world_size: int) -> bool:
-        """Whether ranks that take batches in turn would get unlike shares of sources or groups."""
+        """Whether ranks that take batches in turn would get unequal shares of sources or groups."""
         if world_size == 1 or not self.is_mix:
             return False
-        if any(batch_size % each.laps.cycle for each in self.ingredients):
+        if any(batch_size % each.order.cycle for each in self.sources):
             return True
         return _favours_ranks(tuple(self.weights), batch_size, world_size)
 
@@ -68,11 +77,11 @@ class Mixture:
         """For each row, a bound on how often one epoch draws it."""
         bounds = np.zeros(self.per_epoch)
         shares = _shares(self.weights, self.per_epoch)
-        for (laps, first, weight), draws in zip(self.ingredients, shares, strict=True):
+        for (order, first, weight), draws in zip(self.sources, shares, strict=True):
             if weight:
-                chances = 1 / laps.length if (own := laps.chances()) is None else own
-                bounds[first : first + laps.length] = np.ceil(
-                    chances * (draws + laps.cycle + len(shares))
+                chances = 1 / order.length if (own := order.chances()) is None else own
+                bounds[first : first + order.length] = np.ceil(
+                    chances * (draws + order.cycle + len(shares))
                 )
         return bounds
 
@@ -80,10 +89,10 @@ class Mixture:
         """How far runs of adjacent rows can raise the cost of an epoch's draws above the mean."""
         if self.draws_each_row_once:
             return 0
-        shares = zip(self.ingredients, _shares(self.weights, self.per_epoch), strict=True)
+        shares = zip(self.sources, _shares(self.weights, self.per_epoch), strict=True)
         return sum(
-            laps.excess(costs[first : first + laps.length], draws, deviations)
-            for (laps, first, weight), draws in shares
+            order.excess(costs[first : first + order.length], draws, deviations)
+            for (order, first, weight), draws in shares
             if weight
         )
 
@@ -96,9 +105,10 @@ class Mixture:
         return tuple(map(sum, zip(self.origin, shares, strict=True)))
 
     def rows(self, epoch: int, offset: int, count: int) -> Ints:
+        """The rows of `count` draws, numbered through all sources."""
+        if len(self.sources) == 1:
+            return self.sources[0].order.rows(self.origin[0] + self._number(epoch, offset), count)
         counts = self.counts(epoch, offset)
-        if len(self.ingredients) == 1:
-            return self.ingredients[0].laps.rows(counts[0], count)
         owners = _owners(self.weights, self._number(epoch, offset), count)
         rows = np.empty(count, np.int64)
         rows[owners.argsort(kind="stable")] = self._by_source(
@@ -108,12 +118,14 @@ class Mixture:
 
     def between(self, start: Counts, stop: Counts) -> Ints:
         """The rows drawn from one count to another under any weights, evenly interleaved."""
+        if len(self.sources) == 1:
+            return self._by_source(start, stop)
         times = [(np.arange(b - a) + 0.5) / max(1, b - a) for a, b in zip(start, stop, strict=True)]
         return self._by_source(start, stop)[np.concatenate(times).argsort(kind="stable")]
 
     def _by_source(self, start: Counts, stop: Counts) -> Ints:
-        spans = zip(self.ingredients, start, stop, strict=True)
-        rows = [each.first_row + each.laps.rows(a, b - a) for each, a, b in spans if b > a]
+        spans = zip(self.sources, start, stop, strict=True)
+        rows = [each.first_row + each.order.rows(a, b - a) for each, a, b in spans if b > a]
         return np.concatenate([np.empty(0, np.int64), *rows])
 
 
@@ -123,22 +135,22 @@ def _favours_ranks(weights: tuple[int, ...], batch_size: int, world_size: int) -
 
     Spans of several lengths are tried, as weights such as 1 and 1.001 even out only in the end.
     """
-    per_step = batch_size * world_size
-    steps = max(1, min(_MEASURED_STEPS, _MEASURED_DRAWS // per_step))
-    ranks = np.arange(steps * per_step) // batch_size % world_size
+    per_round = batch_size * world_size
+    rounds = max(1, min(_MEASURED_ROUNDS, _MEASURED_DRAWS // per_round))
+    ranks = np.arange(rounds * per_round) // batch_size % world_size
     cells = _owners(weights, 0, len(ranks)) * world_size + ranks
-    while steps:
-        counts = np.bincount(cells[: steps * per_step], minlength=len(weights) * world_size)
+    while rounds:
+        counts = np.bincount(cells[: rounds * per_round], minlength=len(weights) * world_size)
         counts = counts.reshape(-1, world_size)
         fair = counts.mean(axis=1, keepdims=True)
         if (np.abs(counts - fair) > np.maximum(fair / 20, 3 * np.sqrt(fair) + 1)).any():
             return True
-        steps //= 4
+        rounds //= 4
     return False
 
 
 def _halved(weights: Sequence[int], draws: int) -> tuple[int, int, int]:
-    """Where the sources are cut in two; the first half's part of the draws; and the remainder."""
+    """Cut the sources in two. Returns where, the first half's draws, and a rounding remainder."""
     middle, total = len(weights) // 2, max(1, sum(weights))
     return middle, *divmod(draws * sum(weights[:middle]) + total // 2, total)
 

@@ -8,8 +8,10 @@ from mds.core.dtypes import Array, Ints
 from mds.sampling import orders
 
 _DOUBLE_ROUNDS = 4
-# With fewer bits, the rounds have too little to work on for all orders to be about equally likely.
+# A cipher of fewer bits would make some orders much more likely than others.
 _FEWEST_BITS = 4
+# Enciphering so many numbers takes about as long as enciphering one.
+_SMALL_CIPHER = 1024
 
 
 def hashed(*parts: Any) -> Array:
@@ -39,6 +41,11 @@ def permuted(positions: Ints, lengths: Any, keys: Array) -> Ints:
     low_bits = np.maximum(bits // 2, bits - 16).astype(np.uint32)
     highs = np.maximum(((lengths - 1) >> low_bits) + 1, 1 << _FEWEST_BITS // 2).astype(np.uint32)
     round_keys = hashed(keys, np.arange(2 * _DOUBLE_ROUNDS)[:, None]).astype(np.uint32)
+    if keys.size == lengths.size == 1:
+        numbers = int(highs[0]) << int(low_bits[0])
+        if numbers <= max(_SMALL_CIPHER, 2 * len(positions)):
+            table = _enciphered(np.arange(numbers, dtype=np.int64), low_bits, highs, round_keys)
+            return _looked_up(positions, int(lengths[0]), table)
     entries = _enciphered(positions, low_bits, highs, round_keys)
     outside = np.flatnonzero(entries >= lengths)
     while len(outside):
@@ -48,6 +55,16 @@ def permuted(positions: Ints, lengths: Any, keys: Array) -> Ints:
         )
         entries[outside] = again = _enciphered(entries[outside], *cipher)
         outside = outside[again >= own_lengths]
+    return entries
+
+
+def _looked_up(positions: Ints, length: int, table: Ints) -> Ints:
+    """As `permuted`, given the cipher of every number. Each call of the cipher has a fixed cost."""
+    entries = table[positions]
+    outside = np.flatnonzero(entries >= length)
+    while len(outside):
+        entries[outside] = again = table[entries[outside]]
+        outside = outside[again >= length]
     return entries
 
 

@@ -1,57 +1,83 @@
-"""From draws to steps, each of which has a batch for every rank."""
+"""From draws to rounds. A round is one batch for each rank."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from mds.base.pickling import picklable
 from mds.core.dtypes import Array, Ints
 from mds.core.rows import ceil_divide
 from mds.sampling.plans.mixture import Counts, Mixture
 from mds.sampling.plans.permutation import hashed
 
-Last: TypeAlias = Literal["repeat", "drop", "fill"]
-Spot: TypeAlias = tuple[int, ...]
-"""Tells a batch from all others, and so seeds its randomness. The last entry counts rows."""
+Last: TypeAlias = Literal["repeat", "drop", "fill", "keep", "overlap"]
+"""What to do if the rows do not fill an epoch's last round."""
+Ranking: TypeAlias = tuple[int, int]
+"""A rank and the world size."""
+BatchKey: TypeAlias = tuple[int, ...]
+"""Identifies a batch in a run, and so seeds its randomness. Add `i` to the last entry for row `i`."""
 
 FILLER = -1
 """In place of a row number: a row whose masks are all zero."""
-# Rows are looked up about this many at a time, which stay in the processor's cache.
-_DRAWS_AT_ONCE = 1 << 15
+# Rows are looked up about this many at a time, which stay in the processor's cache. A long epoch
+# starts with fewer, so that its first batch comes soon.
+_DRAWS_AT_ONCE, _FIRST_DRAWS = 1 << 15, 1 << 10
 
 
-class Deal(NamedTuple):
-    """One way in which a pool was dealt out. There is another after each change of world size."""
+@picklable
+class PoolAssignment(NamedTuple):
+    """One division of a pool's rows among the ranks. Each change of world size adds another."""
 
     counts: Counts
-    """How many draws each source had given when the pool was filled for this deal."""
+    """How many draws each source had given once the pool was filled for this assignment."""
     world_size: int
-    steps: int
+    rounds: int
     done: int
 
 
-class Place(NamedTuple):
-    """A point between two steps. It is the same on all ranks."""
+@picklable
+class Position(NamedTuple):
+    """A point between two rounds. It is the same on all ranks."""
 
     epoch: int
     offset: int = 0
     """The draws of this epoch that were consumed, or are in the open pool."""
     pool_start: Counts = ()
     """How many draws each source had given before the open pool, if there is one."""
-    deals: tuple[Deal, ...] = ()
+    assignments: tuple[PoolAssignment, ...] = ()
+
+    @property
+    def is_mid_epoch(self) -> bool:
+        return bool(self.offset or self.assignments)
 
 
-class Stint(NamedTuple):
-    """Consecutive steps, which are planned together."""
+class RoundGroup(NamedTuple):
+    """Consecutive rounds that are planned together. Its functions number them from 0."""
 
-    steps: int
+    rounds: int
     batch: Callable[[int, int], Ints]
-    """The rows of a step and a rank."""
-    spot: Callable[[int, int], Spot]
-    after: Callable[[int], Place]
-    """The place once so many of the steps are consumed."""
+    """The rows of a round and a rank."""
+    key: Callable[[int, int], BatchKey]
+    after: Callable[[int], Position]
+    """The position once so many of the rounds are consumed."""
+
+    def rotated(self, random_bits: Array, world_size: int) -> "RoundGroup":
+        """With each round's batches moved on by a random number of ranks."""
+        shifts = (random_bits % np.uint64(world_size)).tolist()
+        return self._replace(
+            batch=lambda number, rank: self.batch(number, (rank + shifts[number]) % world_size),
+            key=lambda number, rank: self.key(number, (rank + shifts[number]) % world_size),
+        )
+
+    def cut(self, rounds: int, end: Position) -> "RoundGroup":
+        """Only the first rounds, which then lead to `end`."""
+        return self._replace(
+            rounds=rounds, after=lambda done: end if done == rounds else self.after(done)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,93 +85,159 @@ class Plan(ABC):
     last: Last
 
     @abstractmethod
-    def steps(self, mixture: Mixture, world_size: int) -> int:
-        """The steps of an epoch. Every epoch has as many, since trainers ask only once."""
+    def rounds(self, mixture: Mixture, world_size: int) -> int:
+        """The rounds of an epoch. Every epoch has as many, since trainers ask only once."""
 
     @abstractmethod
-    def stints(self, mixture: Mixture, world_size: int, place: Place) -> Iterator[Stint]:
-        """From a place to the end of its epoch."""
+    def groups(self, mixture: Mixture, world_size: int, start: Position) -> Iterator[RoundGroup]:
+        """The rounds from a position to the end of its epoch."""
 
     def in_version_1(self) -> "Plan":
         """The plan by which release 1.1 ordered the same feed."""
         return self
 
-    def _steps_for(self, draws: int, per_step: int) -> int:
-        return draws // per_step if self.last == "drop" else ceil_divide(draws, per_step)
+    # Under `last="keep"`, an epoch's last round may have no rows for the highest ranks.
+
+    def rounds_of_rank(self, mixture: Mixture, ranking: Ranking) -> int:
+        """As `rounds`, but only those in which this rank has a batch."""
+        rank, world_size = ranking
+        rounds = self.rounds(mixture, world_size)
+        if self.last != "keep":
+            return rounds
+        return min(rounds, ceil_divide(mixture.per_epoch - rank, world_size))
+
+    def groups_of_rank(
+        self, mixture: Mixture, ranking: Ranking, start: Position
+    ) -> Iterator[RoundGroup]:
+        """As `groups`, but the epoch ends with this rank's last batch."""
+        rank, world_size = ranking
+        groups = self.groups(mixture, world_size, start)
+        if self.last == "keep" and rank:
+            return _without_empty_batch(groups, rank, Position(start.epoch + 1))
+        return groups
+
+    def _rounds_for(self, draws: int, per_round: int) -> int:
+        return draws // per_round if self.last == "drop" else ceil_divide(draws, per_round)
 
 
+def _without_empty_batch(
+    groups: Iterator[RoundGroup], rank: int, end: Position
+) -> Iterator[RoundGroup]:
+    for group, following in pairwise(chain(groups, [None])):
+        assert group
+        if not len(group.batch(group.rounds - 1, rank)):
+            group = group.cut(group.rounds - 1, end)
+        elif following and not len(following.batch(0, rank)):
+            group = group.cut(group.rounds, end)
+        if group.rounds:
+            yield group
+
+
+@picklable
 @dataclass(frozen=True, eq=False)
-class InOrder(Plan):
-    """Each step takes the next draws."""
+class SequentialPlan(Plan):
+    """Each round takes the next draws."""
 
     batch_size: int
-    rotates: bool = False
-    """Whether ranks trade places at each step, where each would otherwise see a part of a mix."""
+    rotates: bool = True
+    """Whether ranks trade places in each round, if each would otherwise see only part of a mix."""
 
-    def in_version_1(self) -> "InOrder":
+    def in_version_1(self) -> "SequentialPlan":
         return replace(self, rotates=False)
 
-    def steps(self, mixture: Mixture, world_size: int) -> int:
-        return self._steps_for(mixture.per_epoch, self.batch_size * world_size)
+    def rounds(self, mixture: Mixture, world_size: int) -> int:
+        return self._rounds_for(mixture.per_epoch, self.batch_size * world_size)
 
-    def stints(self, mixture: Mixture, world_size: int, place: Place) -> Iterator[Stint]:
-        (epoch, offset, *_), per_step, most = place, self.batch_size * world_size, 1
+    def groups(self, mixture: Mixture, world_size: int, start: Position) -> Iterator[RoundGroup]:
+        (epoch, offset, *_), per_round = start, self.batch_size * world_size
         rotates = self.rotates and mixture.favours_ranks(self.batch_size, world_size)
-        while steps := self._steps_for(left := mixture.per_epoch - offset, per_step):
-            # The last two steps may be short, so each is a stint of its own. Stints start small
-            # and grow, so that the first batch comes soon.
-            count = max(1, min(steps - 2, most))
-            most = min(8 * most, ceil_divide(_DRAWS_AT_ONCE, per_step))
-            size = count * per_step
-            if steps <= 2 and self.last != "drop":
-                # Leaving a row for each rank of the last step saves repeating any.
-                spared = (steps - 1) * world_size * (self.last == "repeat")
-                size = min(size, left, max(world_size, left - spared))
-            rows = mixture.rows(epoch, offset, size)
-            end = Place(epoch + 1) if count == steps else Place(epoch, offset + size)
-            make = self._whole if size == count * per_step else self._short
-            stint = make(rows, world_size, Place(epoch, offset), end)
+        for rows, edges, draws in self._spans(mixture, world_size, start):
+            is_last = not self._rounds_for(mixture.per_epoch - offset - draws, per_round)
+            end = Position(epoch + 1) if is_last else Position(epoch, offset + draws)
+            group = _group(rows, edges, world_size, Position(epoch, offset), end)
+            if self.last == "fill" and draws < per_round:
+                group = _with_filler(group, self.batch_size)
             if rotates:
-                keys = hashed(epoch, offset + per_step * np.arange(stint.steps))
-                stint = rotated(stint, keys, world_size)
-            yield stint
-            offset += size
+                offsets = offset + per_round * np.arange(group.rounds)
+                group = group.rotated(hashed(epoch, offsets), world_size)
+            yield group
+            offset += draws
 
-    def _whole(self, rows: Ints, world_size: int, start: Place, end: Place) -> Stint:
-        table, size = rows.reshape(-1, world_size, self.batch_size), self.batch_size
-        return Stint(
-            len(table),
-            lambda step, rank: table[step, rank],
-            lambda step, rank: (start.epoch, start.offset + (step * world_size + rank) * size),
-            lambda done: (
-                end
-                if done == len(table)
-                else Place(start.epoch, start.offset + done * world_size * size)
-            ),
-        )
+    def _spans(
+        self, mixture: Mixture, world_size: int, start: Position
+    ) -> Iterator[tuple[Ints, Sequence[int], int]]:
+        """For each group: its rows, the edges of its batches in them, and the draws that it uses."""
+        (epoch, offset, *_), size = start, self.batch_size
+        left, per_round = mixture.per_epoch - offset, size * world_size
+        short_rounds = self._short_rounds(left, world_size)
+        full = left - (left % per_round if self.last == "drop" else sum(short_rounds))
+        wanted, rows = full if full <= _DRAWS_AT_ONCE else _FIRST_DRAWS, None
+        while full:
+            draws = min(full, ceil_divide(wanted, per_round) * per_round)
+            # A lookup has a high fixed cost, so the last one also covers the short rounds.
+            rows = mixture.rows(epoch, offset, draws + sum(short_rounds) * (draws == full))
+            yield rows, range(0, draws + 1, size), draws
+            rows, offset, full = rows[draws:], offset + draws, full - draws
+            wanted = min(8 * wanted, _DRAWS_AT_ONCE)
+        for draws in short_rounds:
+            rows = mixture.rows(epoch, offset, left) if rows is None else rows
+            yield *self._short_round(mixture, epoch, rows[:draws], world_size), draws
+            rows = rows[draws:]
 
-    def _short(self, rows: Ints, world_size: int, start: Place, end: Place) -> Stint:
-        if self.last == "repeat":
-            rows = np.resize(rows, max(len(rows), world_size))
-        edges = [ceil_divide(rank * len(rows), world_size) for rank in range(world_size + 1)]
+    def _short_rounds(self, draws: int, world_size: int) -> list[int]:
+        """The draws of each round, after the full ones, when the epoch has `draws` more."""
+        per_round = self.batch_size * world_size
+        rest = draws % per_round
+        if self.last == "drop" or not rest:
+            return []
+        if self.last in ("repeat", "keep") and rest < world_size < per_round <= draws:
+            # Taking a few rows from the round before leaves one for each rank of the last.
+            return [per_round + rest - world_size, world_size]
+        return [rest]
 
-        def batch(step: int, rank: int) -> Ints:
-            own = rows[edges[rank] : edges[rank + 1]]
-            return filled(own, self.batch_size) if self.last == "fill" else own
+    def _short_round(
+        self, mixture: Mixture, epoch: int, rows: Ints, world_size: int
+    ) -> tuple[Ints, Sequence[int]]:
+        """Its rows, and the edges of its batches in them."""
+        if self.last == "overlap":
+            draws = min(self.batch_size * world_size, mixture.per_epoch)
+            latest = mixture.rows(epoch, mixture.per_epoch - draws, draws)
+            rows = np.concatenate(equal_batches(latest, world_size))
+        elif len(rows) < world_size and self.last == "repeat":
+            rows = np.resize(rows, world_size)
+        elif len(rows) < world_size and self.last == "keep":
+            return rows, range(world_size + 1)
+        return rows, [ceil_divide(rank * len(rows), world_size) for rank in range(world_size + 1)]
 
-        return Stint(
-            1, batch, lambda _, rank: (start.epoch, start.offset + edges[rank]), lambda _: end
-        )
+
+def _group(
+    rows: Ints, edges: Sequence[int], world_size: int, start: Position, end: Position
+) -> RoundGroup:
+    """The batches between these edges, which go to the ranks in turn."""
+    rounds = (len(edges) - 1) // world_size
+
+    def batch(number: int, rank: int) -> Ints:
+        index = number * world_size + rank
+        return rows[edges[index] : edges[index + 1]]
+
+    def key(number: int, rank: int) -> BatchKey:
+        return start.epoch, start.offset + edges[number * world_size + rank]
+
+    def after(done: int) -> Position:
+        return end if done == rounds else Position(*key(done, 0))
+
+    return RoundGroup(rounds, batch, key, after)
 
 
-def rotated(stint: Stint, keys: Array, world_size: int) -> Stint:
-    """With each step's batches moved on by some ranks, which that step's random key decides."""
-    shifts = (keys % np.uint64(world_size)).tolist()
-    return stint._replace(
-        batch=lambda step, rank: stint.batch(step, (rank + shifts[step]) % world_size),
-        spot=lambda step, rank: stint.spot(step, (rank + shifts[step]) % world_size),
-    )
+def _with_filler(group: RoundGroup, size: int) -> RoundGroup:
+    return group._replace(batch=lambda number, rank: filled(group.batch(number, rank), size))
 
 
 def filled(rows: Ints, size: int) -> Ints:
     return np.append(rows, np.full(size - len(rows), FILLER))
+
+
+def equal_batches(rows: Ints, count: int) -> list[Ints]:
+    """So many batches of one size that cover the rows. They overlap if they must."""
+    size = ceil_divide(len(rows), count)
+    return [rows[number * len(rows) // count :][:size] for number in range(count)]

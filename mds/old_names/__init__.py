@@ -1,4 +1,4 @@
-"""Modules that the pickles of earlier releases name, and where their classes are now.
+"""Modules that the pickles of earlier releases name, and where to find their classes now.
 
 Newer pickles name only `mds._restore`, so these tables never grow.
 """
@@ -9,16 +9,14 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+_FEED_MODULES = (
+    *(f"mds.dataset.feeding.{name}" for name in ("feed", "reading", "shapes")),
+    *(f"mds.sampling.feeding.{name}" for name in ("bookmark", "laps", "mixture", "plan", "pools")),
+    "mds.sampling.partial_orders",
+)
 _MOVED = {
     "mds.core.source": "mds.sources.memory",
-    "mds.dataset.feeding.feed": "mds.dataset.feed",
-    "mds.dataset.feeding.reading": "mds.loader.reading",
-    "mds.dataset.feeding.shapes": "mds.loader.shapes",
-    "mds.sampling.feeding.bookmark": "mds.loader.bookmark",
-    "mds.sampling.feeding.laps": "mds.sampling.plans.laps",
-    "mds.sampling.feeding.mixture": "mds.sampling.plans.mixture",
-    "mds.sampling.feeding.plan": "mds.sampling.plans.plan",
-    "mds.sampling.feeding.pools": "mds.sampling.plans.pools",
+    **dict.fromkeys(_FEED_MODULES, "mds.old_names.feeds"),
 }
 _PACKAGES = {"mds.dataset.feeding", "mds.sampling.feeding"}
 

@@ -1,0 +1,185 @@
+"""Where a run stands in its plan, and where its next iteration starts."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+from mds.base.errors import MisuseError, SchemaError, concerning
+from mds.base.pickling import picklable
+from mds.compat.schedule import Schedule, is_old_state
+from mds.loader import state
+from mds.loader.state import Description
+from mds.sampling.plans.mixture import Mixture
+from mds.sampling.plans.plan import Plan, Position, Ranking, RoundGroup, SequentialPlan
+from mds.sampling.plans.pools import PooledPlan
+
+LazyPosition: TypeAlias = Position | tuple[RoundGroup, int]
+"""A position; or a group and how many of its rounds are done, which is cheaper to note."""
+
+_START = Position(0)
+
+
+def resolved(position: LazyPosition) -> Position:
+    return position if isinstance(position, Position) else position[0].after(position[1])
+
+
+class _Peeks(NamedTuple):
+    """Consecutive iterations that took only one batch each, as `next(iter(feed))` does."""
+
+    ranking: Ranking
+    times: int
+    after: Position
+    """The position after the furthest batch that they took."""
+    call_sites: frozenset[int] = frozenset()
+
+
+@picklable
+class Tracker:
+    """Counts the rounds that were consumed, however far ahead anything has read.
+
+    Args:
+        next_start: Where the next iteration begins.
+        loaded: The position of a loaded state, until an iteration goes on from it.
+        is_delegated: Whether another library's loader has taken an unknown number of batches.
+        version_1_epoch: The epoch that a loaded state of version 1 is in the middle of.
+        schedule: Replaces the plan, if a loaded state is one that `batches` gave before 2.0.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        mixture: Mixture,
+        description: Description,
+        position: Position = _START,
+        next_start: Position = _START,
+        loaded: Position | None = None,
+        is_delegated: bool = False,
+        version_1_epoch: int | None = None,
+        schedule: Schedule | None = None,
+    ) -> None:
+        self.plan, self.mixture, self.description = plan, mixture, description
+        self.latest: LazyPosition = position
+        self.next_start, self.loaded, self.is_delegated = next_start, loaded, is_delegated
+        self._version_1_epoch, self._schedule = version_1_epoch, schedule
+        self.generation = 0
+        """Rises with each iteration and each loaded state, which outdate all earlier iterators."""
+        self._peeks: _Peeks | None = None
+
+    @property
+    def position(self) -> Position:
+        """The position after the last batch that was consumed."""
+        return resolved(self.latest)
+
+    # The plan.
+
+    def rounds(self, world_size: int) -> int:
+        return (self._schedule or self.plan).rounds(self.mixture, world_size)
+
+    def rounds_of_rank(self, ranking: Ranking) -> int:
+        return (self._schedule or self.plan).rounds_of_rank(self.mixture, ranking)
+
+    def rounds_left(self, world_size: int, start: Position) -> int:
+        return sum(group.rounds for group in self.groups(world_size, start))
+
+    def groups(self, world_size: int, start: Position) -> Iterator[RoundGroup]:
+        return self._plan_of(start.epoch).groups(self.mixture, world_size, start)
+
+    def groups_of_rank(self, ranking: Ranking, start: Position) -> Iterator[RoundGroup]:
+        return self._plan_of(start.epoch).groups_of_rank(self.mixture, ranking, start)
+
+    def _plan_of(self, epoch: int) -> Plan:
+        if self._schedule:
+            return self._schedule
+        return self.plan.in_version_1() if self._version_of(epoch) == 1 else self.plan
+
+    def _version_of(self, epoch: int) -> int:
+        return 1 if epoch == self._version_1_epoch else self.description.version
+
+    # Iterations. Each counts as a peek, which leaves `next_start` alone, until it proves to be more.
+
+    def begin(self, ranking: Ranking, call_site: int = 0) -> tuple[Position, Position]:
+        """Start an iteration. Returns where it starts, and where the batch that it gives first is.
+
+        The two differ only in a loop of peeks, which must get new rows. That is taken to be the
+        case after two peeks, if one of them came from the same call site.
+        """
+        peeks, start = self._peeks, self.next_start
+        if not peeks or peeks.ranking != ranking:
+            peeks = _Peeks(ranking, 0, start)
+        first = peeks.after if peeks.times > 1 and call_site in peeks.call_sites else start
+        if first.epoch != start.epoch:  # The peeks have used the epoch up.
+            start = first
+        self._peeks = peeks._replace(call_sites=peeks.call_sites | {call_site})
+        self.latest, self.next_start = first, start
+        self.is_delegated, self.generation = False, self.generation + 1
+        return start, first
+
+    def note_first_batch(self, first: Position) -> None:
+        if peeks := self._peeks:
+            after = self.position if first == peeks.after else peeks.after
+            self._peeks = peeks._replace(times=peeks.times + 1, after=after)
+
+    def note_more_than_a_peek(self) -> None:
+        """From now on the iteration counts, so the next one is the next epoch."""
+        if self._peeks:
+            self.next_start, self._peeks = Position(self.next_start.epoch + 1), None
+        self.loaded = None
+
+    def move_to(self, position: Position) -> None:
+        self.latest, self.next_start, self._peeks = position, position, None
+
+    def set_epoch(self, epoch: int) -> None:
+        """Whatever is already in this epoch, the position or the next start, stays where it is."""
+        start, latest = self.next_start, self.latest
+        self.move_to(start if start.epoch == epoch else Position(epoch))
+        if resolved(latest).epoch == epoch:
+            self.latest = latest
+
+    # States.
+
+    def state(self) -> dict[str, Any]:
+        if self.is_delegated:
+            raise MisuseError(
+                "another library rebuilt this loader, as Accelerate's prepare does, and only the "
+                "rebuilt loader knows how many batches were taken",
+                "to resume with state_dict, leave the loader out of prepare",
+            )
+        if self._schedule:
+            return self._schedule.state_at(self.position)
+        version = self._version_of(self.position.epoch)
+        return state.encode(self.description, self.mixture, self.position, version)
+
+    def restore(self, saved: Any, strict: bool) -> None:
+        """Go to a state's position. A refusal changes nothing."""
+        with concerning("cannot resume"):
+            position = self._adopt_old(saved) if is_old_state(saved) else self._adopt(saved, strict)
+        self.move_to(position)
+        self.loaded, self.generation, self.is_delegated = position, self.generation + 1, False
+
+    def _adopt(self, saved: Any, strict: bool) -> Position:
+        mixture, position, version = state.decode(saved, self.description, self.mixture, strict)
+        if position.is_mid_epoch and version > self.description.version:
+            raise SchemaError(
+                "this feed was pickled by an older release than the one that saved the state",
+                "make a new Feed, and load the state into that",
+            )
+        if self.plan.last == "fill" and not mixture.draws_each_row_once:
+            raise SchemaError(
+                "the state has other weights or sources, so an epoch would no longer be one whole "
+                'pass over each set, and last="fill" could not give each row exactly once',
+                "to evaluate, use a feed that has loaded no state",
+            )
+        self.mixture, self._schedule = mixture, None
+        self._version_1_epoch = position.epoch if position.is_mid_epoch and version == 1 else None
+        return position
+
+    def _adopt_old(self, saved: Any) -> Position:
+        """Such a state brings its own seed, windows and `last`."""
+        plan, description = self.plan, self.description
+        schedule = Schedule.of(saved, plan.lengths if isinstance(plan, PooledPlan) else None)
+        own = description.source_facts.get("", {}) | description.settings
+        if isinstance(plan, SequentialPlan):
+            own["batch_size"] = plan.batch_size
+        names = ["length", "schema", "shuffle", "batch_size", "bucket_by"]
+        state.require_equal({**saved, "schema": saved["schema"][: state.SCHEMA_DIGITS]}, own, names)
+        self._schedule = schedule
+        return schedule.start

@@ -4,12 +4,14 @@ import copy
 import io
 import json
 import pickle
+from itertools import islice
 
 import pytest
 
 import mds
 from fixtures.release_1_0 import make
-from tests.support import run_python
+from fixtures.release_1_1 import make as release_1_1
+from tests.support import ids, run_python
 
 FACTS = json.loads((make.FOLDER / "facts.json").read_text())
 DATA = make.make_set()
@@ -64,6 +66,35 @@ def test_new_pickles_name_one_entry_point():
     assert others[0] == lazy
     assert (others[1].values[:] == lazy.features["audio"]).all()
     assert others[2:] == [lazy.metadata, mds.Limits(rank=9)]
+
+
+def names_in(value):
+    """Those of the package that the value's pickle holds, and the value that it gives."""
+    again = (spy := Spy(value)).load()
+    return {name for name in spy.names if name.startswith("mds")}, again
+
+
+@pytest.mark.parametrize("name", release_1_1.FEEDS)
+def test_the_pickle_of_a_feed_names_one_entry_point(name):
+    feed = release_1_1.feed(release_1_1.make_set(), name, rank=1, world_size=2)
+    list(islice(feed, 2))
+    feed.load_state_dict(state := feed.state_dict())
+    names, again = names_in(feed)
+    assert (names, again.state_dict()) == ({"mds._restore"}, state)
+    assert [*again, *again] == [*feed, *feed]
+
+
+def test_the_pickle_of_batches_names_one_entry_point():
+    batches = DATA.batches(4, **make.LOADERS["buckets"])
+    batches.load_state_dict(FACTS["loaders"]["buckets"]["state"])
+    names, again = names_in(batches)
+    assert (names, ids(again)) == ({"mds._restore"}, FACTS["loaders"]["buckets"]["rest"])
+
+
+def test_a_feed_s_pickle_loads_where_nothing_was_imported(tmp_path):
+    (tmp_path / "feed").write_bytes(pickle.dumps(feed := mds.Feed(DATA, 43)))
+    code = "import pickle; print(next(iter(pickle.load(open(sys.argv[1], 'rb')))).fingerprint())"
+    assert run_python(code, tmp_path / "feed") == next(iter(feed)).fingerprint()
 
 
 def test_a_pickle_loads_where_nothing_was_imported(tmp_path):

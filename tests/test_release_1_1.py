@@ -54,10 +54,12 @@ def test_a_pickled_lazy_set_has_the_same_rows(files, name):
 @pytest.mark.parametrize("name", PICKLES["feeds"])
 def test_a_pickled_feed_goes_on(files, name):
     kept, feed = LAZY["feeds"][name], pickle.loads(PICKLES["feeds"][name])
-    state = feed.state_dict()
-    assert ids(feed) == kept["unpickled"]
-    feed.load_state_dict(state)
-    assert ids(feed) == kept["rest"]
+    assert b"feeding" not in (again := pickle.dumps(feed))
+    for each in (feed, pickle.loads(again)):
+        state = each.state_dict()
+        assert (type(each), ids(each)) == (mds.Feed, kept["unpickled"])
+        each.load_state_dict(state)
+        assert ids(each) == kept["rest"]
 
 
 @pytest.mark.parametrize("name", make_lazy.FEEDS)

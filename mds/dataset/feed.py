@@ -164,7 +164,9 @@ class Feed(Resumable, Generic[B]):
 
     def __iter__(self) -> Iterator[B]:
         engine = self._engine
-        return EpochIterator(engine.tracker, engine.checked_ranking, partial(engine.read, in_memory))
+        return EpochIterator(
+            engine.tracker, engine.checked_ranking, partial(engine.read, in_memory)
+        )
 
 
 def feed_of(engine: Engine) -> Feed:

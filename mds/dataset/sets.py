@@ -22,9 +22,9 @@ from mds.distributed.executors import ExecutorChoice
 from mds.loader.engine import Engine
 from mds.loader.iterators import Batches
 from mds.loader.planning import WINDOW_BYTES, EngineOptions, Shuffle
+from mds.ops import building, filtering, sequences
 from mds.sampling.orders import to_seed
 from mds.sampling.plans.plan import Last
-from mds.ops import building, filtering, sequences
 from mds.sources import compare
 from mds.sources.accessors import LazyArray
 from mds.sources.base import Source
@@ -352,7 +352,9 @@ def _for_users(source: Memory) -> Memory:
     return holding(schema, source.length, source.arrays) if schema.string_columns else source
 
 
-def _batches(engine: Engine, epochs: int | None, has_drawn_seed: bool) -> Batches[MultiDataSet[Any]]:
+def _batches(
+    engine: Engine, epochs: int | None, has_drawn_seed: bool
+) -> Batches[MultiDataSet[Any]]:
     return Batches(engine, epochs, has_drawn_seed, in_memory)
 
 

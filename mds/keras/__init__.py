@@ -124,8 +124,7 @@ class _KerasBatches(keras.utils.PyDataset):
             (first, _), (second, damage) = map(reader.read, (batches.task(0), task))
             return reader.transformed(self._unlike(first, second), task.key), damage
         first, second = (
-            as_memory(each, pad=True)
-            for each in (reader.result(batches.task(0))[0], read[0])
+            as_memory(each, pad=True) for each in (reader.result(batches.task(0))[0], read[0])
         )
         return self._unlike(first, second), read[1]
 

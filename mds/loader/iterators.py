@@ -42,7 +42,7 @@ def _rest_of_epoch(
 
 
 class EpochIterator(Iterator[T]):
-    """One rank's batches to the end of an epoch. The first `next` settles the rank and the epoch."""
+    """One rank's batches to the end of an epoch. The first `next` settles rank and epoch."""
 
     def __init__(
         self, tracker: Tracker, find_ranking: Callable[[], Ranking], read: _Read[T]

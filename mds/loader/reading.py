@@ -1,4 +1,4 @@
-"""From row numbers to a batch. Workers get only this part of the engine, and nothing of the plan."""
+"""From row numbers to a batch. Workers get only this part of the engine, and no plan."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace

@@ -43,7 +43,9 @@ class Shapes:
                 f"no array can be padded to {widest} steps", "give a smaller pad or pad_multiple"
             )
         # No row is longer than an int64 can say, so a greater crop keeps every step too.
-        shapes = cls({name: min(steps, sys.maxsize) for name, steps in crop.items()}, pads, multiple)
+        shapes = cls(
+            {name: min(steps, sys.maxsize) for name, steps in crop.items()}, pads, multiple
+        )
         for name in filter(shapes.is_fixed, pads):
             if (is_long := (lengths := shapes.lengths(source, name)) > pads[name]).any():
                 raise SchemaError(

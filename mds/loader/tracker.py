@@ -94,7 +94,7 @@ class Tracker:
     def _version_of(self, epoch: int) -> int:
         return 1 if epoch == self._version_1_epoch else self.description.version
 
-    # Iterations. Each counts as a peek, which leaves `next_start` alone, until it proves to be more.
+    # Iterations. Until it asks for a second batch, each is a peek and leaves `next_start` alone.
 
     def begin(self, ranking: Ranking, call_site: int = 0) -> tuple[Position, Position]:
         """Start an iteration. Returns where it starts, and where the batch that it gives first is.

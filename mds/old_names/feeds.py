@@ -4,7 +4,6 @@ Such a pickle names the classes below, and holds their attributes. They only col
 today's classes need not know the old names.
 """
 
-from types import SimpleNamespace
 from typing import Any
 
 from mds.dataset import feed
@@ -19,12 +18,12 @@ from mds.sampling.plans.pools import PooledPlan
 from mds.sampling.plans.source_orders import BalancedOrder, BlockOrder, SourceOrder
 
 
-class _Attributes(SimpleNamespace):
-    """An object of 1.1. Its attributes tell which kind it was."""
+class _OldObject:
+    """Only holds attributes, which tell what kind of object it was."""
 
 
-Bookmark = Reader = Shapes = DamageWatch = Mixture = _Attributes
-InOrder = Pooled = Laps = BlockLaps = BalancedLaps = _Attributes
+Bookmark = Reader = Shapes = DamageWatch = Mixture = _OldObject
+InOrder = Pooled = Laps = BlockLaps = BalancedLaps = _OldObject
 # These were tuples, and today's have the same entries in the same order.
 Place, Deal = Position, PoolAssignment
 Ingredient, WindowShuffle = mixture.WeightedSource, source_orders.WindowShuffle
@@ -42,7 +41,7 @@ class _OldFeed:
 Feed = _OldFeed
 
 
-def _reader(old: _Attributes) -> BatchReader:
+def _reader(old: Any) -> BatchReader:
     return BatchReader(
         old.source,
         shapes.Shapes(old.shapes.crop, old.shapes.pad, old.shapes.multiple),
@@ -54,7 +53,7 @@ def _reader(old: _Attributes) -> BatchReader:
     )
 
 
-def _tracker(old: _Attributes, reader: BatchReader) -> Tracker:
+def _tracker(old: Any, reader: BatchReader) -> Tracker:
     mixed = [each._replace(order=_order(each.order)) for each in old._mixture.ingredients]
     return Tracker(
         _plan(old._plan),
@@ -67,7 +66,7 @@ def _tracker(old: _Attributes, reader: BatchReader) -> Tracker:
     )
 
 
-def _plan(old: _Attributes) -> Plan:
+def _plan(old: Any) -> Plan:
     if hasattr(old, "batch_size"):
         return SequentialPlan(old.last, old.batch_size)
     return PooledPlan(
@@ -75,7 +74,7 @@ def _plan(old: _Attributes) -> Plan:
     )
 
 
-def _order(old: _Attributes) -> SourceOrder:
+def _order(old: Any) -> SourceOrder:
     if hasattr(old, "windows"):
         return BlockOrder(old.length, old.key, old.windows)
     if hasattr(old, "_members"):

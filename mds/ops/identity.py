@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from itertools import groupby
 from types import SimpleNamespace
 from typing import Annotated, Any, TypeAlias, TypeVar
@@ -65,11 +65,11 @@ def _summary(root: Source, summarize: Callable[[Source, Callable[[Source], T]], 
 
 def identity(source: Source, digest_of: Callable[[Memory], str]) -> str:
     """A digest of how the source is made, from which saves and arrays. It reads no stored rows."""
-    return _summary(source, partial(_identity, digest_of))
+    return _summary(source, lambda each, of: _identity(each, of, digest_of))
 
 
 def _identity(
-    digest_of: Callable[[Memory], str], source: Source, of: Callable[[Source], str]
+    source: Source, of: Callable[[Source], str], digest_of: Callable[[Memory], str]
 ) -> str:
     """The digest of the source's pickle, in which each child is replaced by its own identity."""
 
@@ -210,9 +210,7 @@ def _file_starts(source: Source, of: Callable[[Source], Ints]) -> Ints:
         return np.union1d([0], firsts)
     if len(segments := source.segments()) > 1:
         offsets = offsets_of([each.length for each in segments])
-        found = [
-            offset + of(each) for offset, each in zip(offsets, segments, strict=False)
-        ]
+        found = [offset + of(each) for offset, each in zip(offsets, segments, strict=False)]
     else:
         found = [of(each) for each in source.children() if each.length == source.length]
     return np.unique(np.concatenate([np.zeros(1, np.int64), *found]))

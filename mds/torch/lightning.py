@@ -1,4 +1,4 @@
-"""What a loader needs of Lightning. We never import it, but find its objects among the callers."""
+"""What a loader needs of Lightning. We never import it, but find its objects on the stack."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,6 +1,6 @@
 """A `Feed` as a `DataLoader` that trainers can take apart and rebuild.
 
-To a trainer it is a stock loader whose sampler yields tasks, each of which stands for a whole batch.
+To a trainer it is a stock loader whose sampler yields tasks, each standing for a whole batch.
 
 - Lightning builds the loader again around a wrapper of that sampler. We take only the rank and the
   world size from the wrapper.
@@ -196,8 +196,8 @@ class _AllRanksSampler(Sampler[BatchTask]):
         tracker, (_, world_size) = self.engine.tracker, (ranking := self.checked_ranking())
         if tracker.loaded not in (None, tracker.next_start):
             raise MisuseError(
-                "another library rebuilt this loader, as Accelerate's prepare does, and chose epoch "
-                f"{tracker.next_start.epoch}, so it would not go on from the loaded state",
+                "another library rebuilt this loader, as Accelerate's prepare does, and chose "
+                f"epoch {tracker.next_start.epoch}, so it would not go on from the loaded state",
                 "to resume with load_state_dict, leave the loader out of prepare",
             )
         start, _ = tracker.begin(ranking)

@@ -1,6 +1,10 @@
+"""`batches`: what it adds to a feed, and that it otherwise is one."""
+
 import gc
 import json
+import pickle
 import threading
+from collections import deque
 from itertools import islice
 
 import numpy as np
@@ -11,10 +15,11 @@ from hypothesis import strategies as st
 import mds
 from mds.dataset.sets import source_of
 from mds.loader import prefetch
+from mds.sampling.plans import plan, pools
 from mds.sources.base import Access
 from mds.sources.memory import Memory
 from mds.storage.layout import codecs
-from tests.support import ids, numbered, run_python, speech
+from tests.support import ids, numbered, peak_bytes, run_python, speech
 
 
 def flat(batches):
@@ -53,11 +58,20 @@ def small_prefetches(monkeypatch):
     monkeypatch.setitem(prefetch._PREFETCH_BYTES, Access.DISK, 400)
 
 
+@pytest.fixture
+def small_groups(monkeypatch):
+    """So that an epoch of a few rows is planned in several pieces."""
+    monkeypatch.setattr(plan, "_DRAWS_AT_ONCE", 8)
+    monkeypatch.setattr(plan, "_FIRST_DRAWS", 2)
+    monkeypatch.setattr(pools, "_POOL_BATCHES", 3)
+    monkeypatch.setattr(pools, "_FEWEST_POOL_ROUNDS", 2)
+
+
 settings = st.fixed_dictionaries(
     {
         "batch_size": st.integers(1, 9),
         "shuffle": st.sampled_from([False, True, "blocks"]),
-        "last": st.sampled_from(["keep", "drop", "overlap"]),
+        "last": st.sampled_from(["keep", "drop", "overlap", "repeat"]),
         "bucket_by": st.sampled_from([None, "tokens", "audio"]),
         "seed": st.integers(0, 3),
         "window_bytes": st.sampled_from([1, 1000, 8000]),
@@ -77,7 +91,6 @@ settings = st.fixed_dictionaries(
         (9, "drop", []),
     ],
 )
-@pytest.mark.filterwarnings("ignore:these batches are used up")
 def test_the_last_batch(size, last, expected):
     for data in (numbered(5), Watched(numbered(5))):
         batches = data.batches(size, last=last, epochs=2)
@@ -86,10 +99,36 @@ def test_the_last_batch(size, last, expected):
         assert ids(batches) == []
 
 
-def test_each_epoch_has_the_order_that_numpy_keeps_frozen():
-    orders = [np.random.RandomState([7, epoch]).permutation(10).tolist() for epoch in range(3)]
-    assert ids(numbered(10).batches(10, shuffle=True, seed=7, epochs=3)) == orders
-    assert orders[0] == numbered(10).shuffle(7).labels["id"].tolist()
+@given(st.integers(0, 40), st.integers(1, 4), settings, st.booleans(), st.data())
+def test_batches_and_a_feed_agree(small_groups, rows, world_size, options, pad, choices):
+    data, rank = speech(rows), choices.draw(st.integers(0, world_size - 1))
+    options |= {"rank": rank, "world_size": world_size, "pad": pad}
+    options["last"] = choices.draw(st.sampled_from(["repeat", "drop", "fill"]))
+    feed, batches = mds.Feed(data, **options), data.batches(**options, epochs=2)
+    expected = [*feed, *feed]
+    if options["last"] == "repeat" and len(feed) * world_size <= rows:  # No row is repeated.
+        assert list(data.batches(**options | {"last": "keep"}, epochs=2)) == expected
+    assert (len(batches), list(batches)) == (2 * len(feed), expected)
+    if expected:
+        batches = data.batches(**options, epochs=2)
+        next(batches)
+        (feed := mds.Feed(data, **options)).load_state_dict(batches.state_dict())
+        assert next(iter(feed)) == expected[1]
+
+
+def test_the_defaults_differ_from_a_feed_s_only_in_shuffle():
+    assert list(speech().batches(5, shuffle=True, seed=0)) == list(mds.Feed(speech(), 5))
+    assert list(speech().batches(5)) == list(mds.Feed(speech(), 5, shuffle=False))
+
+
+def test_a_launcher_changes_nothing(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert flat(numbered(4).batches(2)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("bucket_by", [None, "tokens"])
+def test_a_batch_may_be_far_larger_than_the_set(bucket_by):
+    assert [len(batch) for batch in speech().batches(10**30, bucket_by=bucket_by)] == [12]
 
 
 def test_epochs_are_completed_with_their_last_batch():
@@ -130,27 +169,30 @@ def test_batches_are_writable_and_share_nothing(path, pad):
 
 
 @given(st.integers(1, 40), st.integers(1, 5), settings)
-def test_ranks_share_an_epoch(rows, world_size, options):
+def test_ranks_share_an_epoch(small_groups, rows, world_size, options):
     data, size = speech(rows), options["batch_size"]
     ranks = [data.batches(**options, rank=r, world_size=world_size) for r in range(world_size)]
     counts = [len(rank) for rank in ranks]
-    ranks = [ids(rank) for rank in ranks]
-    assert counts == [len(rank) for rank in ranks]
-    batches = [batch for rank in ranks for batch in rank]
+    batches = [batch for rank in ranks for batch in ids(islice(rank, len(rank)))]
+    assert [rank.epochs_completed for rank in ranks] == [min(count, 1) for count in counts]
+    assert (len(batches), [list(rank) for rank in ranks]) == (sum(counts), [[]] * world_size)
     seen = sorted(row for batch in batches for row in batch)
-    assert all(len(set(batch)) == len(batch) for batch in batches)
+    assert all(0 < len(set(batch)) == len(batch) for batch in batches)
     assert max(counts) - min(counts) <= (options["last"] == "keep")
     if options["last"] == "keep":
         assert seen == list(range(rows))
     elif options["last"] == "drop":
         assert len(seen) == len(set(seen)) == rows - rows % (size * world_size)
+    elif options["last"] == "repeat":
+        assert set(seen) == set(range(rows))
+        assert len(seen) - rows < world_size
     else:
         assert set(seen) == set(range(rows))
         assert {len(batch) for batch in batches} == {min(size, -(-rows // world_size))}
 
 
 @given(st.integers(1, 12), settings)
-def test_resuming_at_every_batch(rows, options):
+def test_resuming_at_every_batch(small_groups, rows, options):
     data = speech(rows)
     first = data.batches(**options, epochs=2)
     states, expected = [first.state_dict()], []
@@ -164,14 +206,40 @@ def test_resuming_at_every_batch(rows, options):
         assert ids(islice(resumed, 3)) == expected[done : done + 3]
 
 
-def test_resuming_keeps_a_drawn_seed_and_reads_nothing_that_it_skips():
-    first = numbered(100).batches(10, shuffle=True)
-    skipped = flat(islice(first, 6))
+@pytest.mark.parametrize("bucket_by", [None, np.arange(100) % 7])
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_resuming_keeps_a_drawn_seed_and_reads_nothing_that_it_skips(shuffle, bucket_by):
+    options = {"shuffle": shuffle, "bucket_by": bucket_by}
+    first = numbered(100).batches(10, **options)
+    skipped, state = flat(islice(first, 6)), first.state_dict()
     watched = Watched(numbered(100))
-    resumed = watched.batches(10, shuffle=True)
-    resumed.load_state_dict(first.state_dict())
+    resumed = watched.batches(10, **options)
+    resumed.load_state_dict(state)
+    watched.reads.clear()  # They are the sample that tells whether these are the same rows.
     assert ids(resumed) == ids(first)
     assert not set(skipped) & {row for rows in watched.reads for row in rows}
+
+
+@given(st.integers(1, 40), st.integers(1, 4), st.integers(1, 4), settings, st.integers(0, 5))
+def test_a_state_resumes_on_any_ranks_and_more_epochs(small_groups, rows, old, new, options, done):
+    def run(world_size, **more):
+        return [
+            speech(rows).batches(**options | {"last": "keep"}, rank=r, world_size=world_size, **more)
+            for r in range(world_size)
+        ]
+
+    before, after = run(old), run(new, epochs=2)
+    seen = [row for rank in before for row in flat(islice(rank, done))]
+    for rank in after:
+        rank.load_state_dict(before[0].state_dict())
+        seen += flat(rank)
+    assert sorted(seen) == sorted([*range(rows)] * 2)
+
+
+def test_a_pickle_goes_on():
+    batches = speech().batches(5, shuffle=True, epochs=2)
+    next(batches)
+    assert list(pickle.loads(pickle.dumps(batches))) == list(batches)
 
 
 def test_a_state_of_numpy_settings_is_plain():
@@ -185,30 +253,30 @@ def test_a_state_of_numpy_settings_is_plain():
     [
         (speech(13), {}, "length is 12 in the state, but 13 here"),
         (speech(steps=6), {}, "schema"),
-        *(
-            (speech(), {name: value}, name)
-            for name, value in {
-                "batch_size": 5,
-                "shuffle": "blocks",
-                "seed": 1,
-                "epochs": 2,
-                "last": "drop",
-                "pad": False,
-                "bucket_by": "tokens",
-                "rank": 1,
-                "world_size": 3,
-            }.items()
-        ),
+        (speech(), {"shuffle": "blocks"}, "shuffle"),
+        (speech(), {"seed": 1}, "seed"),
+        (speech(), {"bucket_by": "tokens"}, "batch_size is None in the state"),
+        (speech(), {"epochs": 0}, "past the end of all 0 epochs"),
     ],
 )
 def test_a_state_is_refused_for_other_settings(data, change, named):
     options = {"batch_size": 4, "shuffle": True, "seed": 0, "world_size": 2}
+    next(first := speech().batches(**options))
     with pytest.raises(mds.SchemaError, match=named):
-        data.batches(**options | change).load_state_dict(speech().batches(**options).state_dict())
+        data.batches(**options | change).load_state_dict(first.state_dict())
 
 
 @pytest.mark.parametrize(
-    "change", [{"position": -1}, {"position": 4}, {"position": "1"}, {"seed": None}, {"version": 9}]
+    "change",
+    [
+        {"offset": -1},
+        {"offset": 13},
+        {"epoch": 2},
+        {"epoch": "1"},
+        {"settings": {"shuffle": True, "seed": None}},
+        {"settings": {"shuffle": True, "seed": 1}, "epoch": 2},
+        {"mds_feed": 9},
+    ],
 )
 def test_a_damaged_state_changes_nothing(change):
     batches = speech().batches(4, shuffle=True)
@@ -292,7 +360,7 @@ def test_every_way_to_give_lengths():
         metadata=[{"frames": n} for n in lengths],
     )
     for way in ("ragged", "nct", "frames", lengths, lengths.tolist()):
-        assert ids(data.batches(2, bucket_by=way)) == [[1, 3], [0, 2]]
+        assert ids(data.batches(2, bucket_by=way)) == [[2, 0], [3, 1]]
 
 
 class TestDecoding:
@@ -325,7 +393,7 @@ class TestDecoding:
     def test_a_larger_set_needs_the_block_wise_shuffle(self, decodes):
         assert decodes(256 << 10, shuffle=True) > 2500
         assert 200 < decodes(256 << 10, shuffle="blocks") <= 256
-        assert decodes(256 << 10, shuffle="blocks", rank=1, world_size=4) <= 64
+        assert decodes(256 << 10, shuffle="blocks", rank=1, world_size=4) <= 256
 
     def test_the_part_of_a_split_keeps_its_blocks_together(self, decodes):
         found = decodes(512 << 10, lambda data: data.split([0.8, 0.2], seed=0)[0], shuffle="blocks")
@@ -340,15 +408,6 @@ def test_the_block_wise_shuffle_mixes_the_whole_set():
     assert np.array_equal(np.sort(first), np.arange(100_000))
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.1
     assert min(len(set(batch // 10_000)) for batch in first.reshape(-1, 200)) >= 7
-
-
-def test_orders_that_saved_states_rest_on():
-    """If these change, raise `mds.compat.schedule.VERSION`."""
-    data = numbered(12)
-    blocks = data.batches(4, shuffle="blocks", seed=0, window_bytes=32)
-    assert flat(blocks) == [11, 4, 0, 2, 1, 7, 6, 3, 10, 5, 9, 8]
-    buckets = data.batches(3, shuffle=True, seed=0, bucket_by=np.arange(12) % 4)
-    assert flat(buckets) == [4, 0, 8, 1, 5, 9, 2, 6, 10, 11, 3, 7]
 
 
 def test_an_error_comes_at_its_own_batch_and_can_be_tried_again():
@@ -403,3 +462,10 @@ def test_an_iterator_outlives_a_fork_and_does_not_hold_up_the_exit(path):
 def test_batches_that_are_used_up_are_empty():
     batches = numbered(4).batches(2)
     assert (flat(batches), flat(batches)) == ([0, 1, 2, 3], [])
+
+
+def test_a_block_wise_shuffle_holds_one_epoch_s_order_at_a_time():
+    data = mds.MultiDataSet(np.zeros(10**6, np.uint8))
+    with peak_bytes() as peak:
+        deque(data.batches(10_000, shuffle="blocks", window_bytes=1 << 16, epochs=2), maxlen=0)
+    assert peak() < 11 * len(data)

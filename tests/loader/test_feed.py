@@ -123,6 +123,12 @@ def test_crops_share_their_start_and_cover_every_one():
     )
 
 
+def test_a_crop_longer_than_any_row_keeps_every_step():
+    crop = {"tokens": 10**30, "audio": 10**30}
+    for options in ({"batch_size": 4}, {"max_tokens": {"tokens": 9}}):
+        assert list(Feed(speech(), crop=crop, **options)) == list(Feed(speech(), **options))
+
+
 @pytest.mark.parametrize("options", [{}, {"bucket_by": "x"}])
 def test_randomness_depends_on_the_place_alone(options):
     def noted(batch, rng):
@@ -214,6 +220,8 @@ def test_to_dict():
         ({"max_tokens": {"tokens": 3}, "pad_multiple": 2}, "row 3 takes 4 steps"),
         ({"max_tokens": {"audio": 99}}, "the same shape in every batch"),
         ({"pad": {"tokens": 2}}, "pad: row 3 has 3 steps"),
+        ({"pad": {"tokens": 10**30}}, "no array can be padded to"),
+        ({"pad_multiple": 10**30}, "no array can be padded to"),
         ({"crop": {"id": 2}}, "has no steps"),
         ({"crop": {"no": 2}}, "crop: there is no field 'no'"),
         ({"balance": "speaker", "last": "fill"}, "exactly once"),

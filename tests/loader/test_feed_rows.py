@@ -8,6 +8,7 @@ import pytest
 
 import mds
 from mds import Feed, Field, MultiDataSet, SchemaError
+from mds.loader import state as feed_state
 from mds.storage.read.stored import Stored
 from tests.support import flip, ids, numbered, speech
 
@@ -120,3 +121,25 @@ def test_a_mix_keeps_its_class_codes():
             Feed({name: sets[name] for name in order}, 2).load_state_dict(state)
     (feed := Feed(sets, 2)).load_state_dict(state)
     assert next(iter(feed)).fields["y"].classes == ("c", "d", "a")
+
+
+def test_each_source_is_visited_a_few_times_however_many_paths_lead_to_it(tmp_path, monkeypatch):
+    numbered(10).save(tmp_path / "set.mds")
+    data = mds.open(tmp_path / "set.mds")
+    for seed in range(12):
+        data = mds.open(list(data.split([0.5, 0.5], seed=seed)))
+    visits, children = [], Stored.children
+    monkeypatch.setattr(Stored, "children", lambda self: visits.append(self) or children(self))
+    digests, digest = [], Stored.digest
+    monkeypatch.setattr(Stored, "digest", property(lambda s: digests.append(s) or digest.__get__(s)))
+    state = Feed(data, 2).state_dict()
+    Feed(data, 2).load_state_dict(state)
+    assert len(visits) < 20
+    assert len(digests) == 2
+
+
+def test_classes_are_digested_once(monkeypatch):
+    calls, digest = [], feed_state._digest
+    monkeypatch.setattr(feed_state, "_digest", lambda each: calls.append(each) or digest(each))
+    feed = Feed(MultiDataSet(labels={"y": Field([0] * 4, classes=["a"])}), 2)
+    assert (feed.state_dict(), len(calls)) == (feed.state_dict(), 1)

@@ -14,14 +14,26 @@ _FEWEST_BITS = 4
 _SMALL_CIPHER = 1024
 
 
+def _constants(dtype: type, *values: int) -> list[Array]:
+    """NumPy converts a Python integer anew at each use, which on few rows is half of the cost."""
+    return [np.array(value, dtype) for value in values]
+
+
+_GOLDEN, _MIX_A, _MIX_B = _constants(
+    np.uint64, 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+)
+_27, _30, _31 = _constants(np.uint64, 27, 30, 31)
+_NOISE_A, _NOISE_B, _15, _16 = _constants(np.uint32, 0x85EBCA6B, 0xC2B2AE35, 15, 16)
+
+
 def hashed(*parts: Any) -> Array:
     """64 random bits for each entry of these integers or arrays of them, by SplitMix64."""
     state = np.zeros(1, np.uint64)
     for part in parts:
-        state = state + np.asarray(part).astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-        state = (state ^ state >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-        state = (state ^ state >> 27) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> 31
+        state = state + np.asarray(part).astype(np.uint64) + _GOLDEN
+        state = (state ^ state >> _30) * _MIX_A
+        state = (state ^ state >> _27) * _MIX_B
+        state = state ^ state >> _31
     return state
 
 
@@ -73,16 +85,25 @@ def _enciphered(numbers: Ints, low_bits: Array, highs: Array, round_keys: Array)
     high = (numbers >> low_bits).astype(np.uint32)
     low, unused_bits = numbers.astype(np.uint32) - (high << low_bits), 32 - low_bits
     for first_key, second_key in zip(round_keys[::2], round_keys[1::2], strict=True):
-        low ^= _noise(high, first_key) >> unused_bits
-        high += (_noise(low, second_key) >> 16) * highs >> 16
-        np.minimum(high, high - highs, out=high)  # Modulo, as what is below `highs` wraps around.
-    result: Ints = high.astype(np.int64) << low_bits | low
+        noise = _noise(high, first_key)
+        noise >>= unused_bits
+        low ^= noise
+        noise = _noise(low, second_key)
+        noise >>= _16
+        noise *= highs
+        noise >>= _16
+        high += noise
+        # Modulo `highs`: the difference wraps around, and so is the greater, if `high` is below it.
+        np.minimum(high, np.subtract(high, highs, out=noise), out=high)
+    result: Ints = high.astype(np.int64)
+    result <<= low_bits
+    result |= low
     return result
 
 
 def _noise(half: Array, key: Array) -> Array:
     noise: Array = half + key
-    noise *= np.uint32(0x85EBCA6B)
-    noise ^= noise >> 15
-    noise *= np.uint32(0xC2B2AE35)
+    noise *= _NOISE_A
+    noise ^= noise >> _15
+    noise *= _NOISE_B
     return noise

@@ -19,13 +19,13 @@ Last: TypeAlias = Literal["repeat", "drop", "fill", "keep", "overlap"]
 Ranking: TypeAlias = tuple[int, int]
 """A rank and the world size."""
 BatchKey: TypeAlias = tuple[int, ...]
-"""Identifies a batch in a run, and so seeds its randomness. Add `i` to the last entry for row `i`."""
+"""Identifies a batch in a run, and so seeds its randomness. Row `i` adds `i` to the last entry."""
 
 FILLER = -1
 """In place of a row number: a row whose masks are all zero."""
 # Rows are looked up about this many at a time, which stay in the processor's cache. A long epoch
 # starts with fewer, so that its first batch comes soon.
-_DRAWS_AT_ONCE, _FIRST_DRAWS = 1 << 15, 1 << 10
+_DRAWS_AT_ONCE, _FIRST_DRAWS = 1 << 14, 1 << 10
 
 
 @picklable
@@ -166,7 +166,7 @@ class SequentialPlan(Plan):
     def _spans(
         self, mixture: Mixture, world_size: int, start: Position
     ) -> Iterator[tuple[Ints, Sequence[int], int]]:
-        """For each group: its rows, the edges of its batches in them, and the draws that it uses."""
+        """For each group: its rows, the edges of its batches in them, and its count of draws."""
         (epoch, offset, *_), size = start, self.batch_size
         left, per_round = mixture.per_epoch - offset, size * world_size
         short_rounds = self._short_rounds(left, world_size)
@@ -224,7 +224,7 @@ def _group(
         return start.epoch, start.offset + edges[number * world_size + rank]
 
     def after(done: int) -> Position:
-        return end if done == rounds else Position(*key(done, 0))
+        return end if done == rounds else Position(start.epoch, key(done, 0)[1])
 
     return RoundGroup(rounds, batch, key, after)
 

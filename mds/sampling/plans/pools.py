@@ -49,7 +49,7 @@ class PooledPlan(Plan):
     keeps_order: bool
     """Whether a pool is cut into batches as it was drawn, and not sorted first."""
     rotates: bool = True
-    """Whether ranks trade places in each round of an unshuffled mix, so that each sees all of it."""
+    """Whether ranks trade places in each round of an unshuffled mix, so each sees all of it."""
     _spreads: dict[tuple[int, ...], tuple[Ints, Array]] = field(default_factory=dict, init=False)
     _totals: dict[tuple[Mixture, int], int] = field(default_factory=dict, init=False)
 
@@ -197,7 +197,7 @@ class PooledPlan(Plan):
     # The sizes of pools, and their quotas of rounds.
 
     def _unit(self, world_size: int) -> int:
-        """A pool of a multiple of so many rows makes whole rounds, with no row repeated or dropped."""
+        """Any multiple of so many rows makes whole rounds, with none repeated or dropped."""
         return world_size * (self.capacities if isinstance(self.capacities, int) else 1)
 
     def _capacities_of(self, rows: Ints) -> Ints:

@@ -1,10 +1,10 @@
-"""`Feed`, beside `batches` and Lhotse's sampler."""
+"""`Feed`: its padding beside that of Lhotse's sampler, and how soon it starts."""
 
 import numpy as np
 
 import mds
-from benchmarks import operations, workloads
-from benchmarks.measure import compare, seconds
+from benchmarks import operations
+from benchmarks.measure import seconds
 
 
 def _with_lengths(lengths):
@@ -48,23 +48,6 @@ def budgets(folder, size):
             budget,
         )
     yield from ()
-
-
-def plain(folder, size):
-    def drain(batches):
-        for _ in batches:
-            pass
-
-    for name in ("narrow", "wide", "tokens"):
-        getattr(workloads, name)(size).save(path := folder / f"{name}.mds", sync=False)
-        lazy = mds.open(path)
-        yield compare(
-            f"an epoch of a plain Feed, {name}",
-            "batches()",
-            lambda lazy=lazy: drain(mds.Feed(lazy, 256)),
-            lambda lazy=lazy: drain(lazy.batches(256, shuffle=True, seed=0)),
-            rounds=15,
-        )
 
 
 def starting(folder, size):

@@ -314,7 +314,6 @@ JOBS = {
     "packing": operations.packing,
     "cropping": operations.cropping,
     "budgets": feeding.budgets,
-    "feed": feeding.plain,
     "starting": feeding.starting,
     "opening": opening,
     "imports": imports,

@@ -54,7 +54,8 @@ def test_a_pickled_lazy_set_has_the_same_rows(files, name):
 @pytest.mark.parametrize("name", PICKLES["feeds"])
 def test_a_pickled_feed_goes_on(files, name):
     kept, feed = LAZY["feeds"][name], pickle.loads(PICKLES["feeds"][name])
-    assert b"feeding" not in (again := pickle.dumps(feed))
+    again = pickle.dumps(feed)
+    assert b"feeding" not in again
     for each in (feed, pickle.loads(again)):
         state = each.state_dict()
         assert (type(each), ids(each)) == (mds.Feed, kept["unpickled"])

@@ -5,9 +5,10 @@ again.
 """
 
 import copy
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import chain, repeat, tee
+from itertools import chain, repeat
 from typing import Any, TypeAlias, TypeVar
 
 from mds.base.arguments import check
@@ -25,7 +26,7 @@ T = TypeVar("T")
 
 _Read: TypeAlias = Callable[[Iterator[RoundGroup], int], Iterator[T]]
 """Gives one rank's batches of some groups. If they end early, it is called again for the rest."""
-_Stream: TypeAlias = Iterator[tuple[LazyPosition, T]]
+_Stream: TypeAlias = Iterator[tuple[T, LazyPosition]]
 """Batches, each with the position after it."""
 
 
@@ -36,9 +37,18 @@ def _rest_of_epoch(
     groups = tracker.groups_of_rank(ranking, start)
     if (first := next(groups, None)) is None:
         return None
-    to_count, to_read = tee(chain([first], groups))
-    positions = (zip(repeat(group), range(1, group.rounds + 1)) for group in to_count)
-    return zip(chain.from_iterable(positions), read(to_read, ranking[0]), strict=False)
+    # Not `itertools.tee`, which keeps dozens of finished groups and their rows alive.
+    being_read = deque[RoundGroup]()
+
+    def noted(group: RoundGroup) -> RoundGroup:
+        being_read.append(group)
+        return group
+
+    batches = read(map(noted, chain([first], groups)), ranking[0])
+    positions = (
+        zip(repeat(group), range(1, group.rounds + 1)) for group in iter(being_read.popleft, None)
+    )
+    return zip(batches, chain.from_iterable(positions), strict=False)
 
 
 class EpochIterator(Iterator[T]):
@@ -67,10 +77,11 @@ class EpochIterator(Iterator[T]):
         try:
             while (item := next(self._stream, None)) is None:
                 self._start_reading()
-            tracker.latest = self._latest = item[0]
+            batch, self._latest = item
+            tracker.latest = self._latest
             if self._is_peek or self._first is not self._start:
                 self._note_batch()
-            return item[1]
+            return batch
         except StopIteration:
             tracker.note_more_than_a_peek()
             raise
@@ -149,8 +160,8 @@ class Batches(Iterator[T]):
         try:
             while (item := next(self._stream, None)) is None:
                 self._start_reading(tracker)
-            tracker.latest = item[0]
-            return item[1]
+            batch, tracker.latest = item
+            return batch
         except BaseException:
             tracker.latest, self._stream = before, iter(())
             raise

@@ -1,4 +1,4 @@
-"""What a loader needs of Lightning. We never import it, but find its objects on the stack."""
+"""What a loader needs of Lightning. We find its objects in callers, and never import it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ _COUNTS = ("ready", "started", "processed", "completed")
 
 
 def unwrapped(sampler: Any) -> tuple[Any, Ranking | None]:
-    """The sampler inside Lightning's wrapper, if any, and the ranking that the wrapper was given."""
+    """The sampler inside Lightning's wrapper, if any, and that wrapper's ranking."""
     inner = getattr(getattr(sampler, "dataset", None), "_sampler", None)
     return (sampler, None) if inner is None else (inner, (sampler.rank, sampler.num_replicas))
 

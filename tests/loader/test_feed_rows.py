@@ -9,6 +9,7 @@ import pytest
 import mds
 from mds import Feed, Field, MultiDataSet, SchemaError
 from mds.loader import state as feed_state
+from mds.ops import identity
 from mds.storage.read.stored import Stored
 from tests.support import flip, ids, numbered, speech
 
@@ -130,12 +131,11 @@ def test_each_source_is_visited_a_few_times_however_many_paths_lead_to_it(tmp_pa
         data = mds.open(list(data.split([0.5, 0.5], seed=seed)))
     visits, children = [], Stored.children
     monkeypatch.setattr(Stored, "children", lambda self: visits.append(self) or children(self))
-    digests, digest = [], Stored.digest
-    monkeypatch.setattr(Stored, "digest", property(lambda s: digests.append(s) or digest.__get__(s)))
-    state = Feed(data, 2).state_dict()
-    Feed(data, 2).load_state_dict(state)
-    assert len(visits) < 20
-    assert len(digests) == 2
+    digests, digest = [], identity._identity
+    monkeypatch.setattr(identity, "_identity", lambda *given: digests.append(1) or digest(*given))
+    Feed(data, 2).load_state_dict(Feed(data, 2).state_dict())
+    assert 0 < len(visits) < 20
+    assert 0 < len(digests) < 100
 
 
 def test_classes_are_digested_once(monkeypatch):

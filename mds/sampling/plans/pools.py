@@ -138,11 +138,11 @@ class PooledPlan(Plan):
             return Position(at.epoch + 1) if is_last else Position(at.epoch, at.offset)
 
         group = RoundGroup(rounds - first, batch, key, after)
-        if self._rotates(mixture, world_size):
+        if self._needs_rotation(mixture, world_size):
             return group.rotated(hashed(*pool_key, np.arange(first, rounds)), world_size)
         return group
 
-    def _rotates(self, mixture: Mixture, world_size: int) -> bool:
+    def _needs_rotation(self, mixture: Mixture, world_size: int) -> bool:
         if not (self.rotates and self.seed is None and mixture.is_mix):
             return False
         return self.keeps_order or mixture.favours_ranks(int(np.max(self.capacities)), world_size)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, TypeAlias, Unpack, overload
 
-from mds.base.arguments import Names, checked
+from mds.base.arguments import Names, checked, listed
 from mds.base.errors import ArgumentError, SchemaError
 from mds.base.progress import Meter, Progress
 from mds.core.field import TimeAxis
@@ -14,6 +14,7 @@ from mds.dataset.options import MergeOptions
 from mds.dataset.sets import DataSet, LazyDataSet, MultiDataSet, source_of
 from mds.sources import compare
 from mds.sources.base import Source
+from mds.sources.flattening import flatten_if_deep
 from mds.sources.merging import NO_SOURCES, merged
 from mds.storage.io.locations import Location
 from mds.storage.io.targets import StorageOptions, Target, to_location
@@ -32,6 +33,21 @@ def to_sources(sources: Sources, finder: Finder, storage_options: StorageOptions
         source_of(item) if isinstance(item, DataSet) else to_location(item, storage_options)
         for item in items
     )
+
+
+def _merged(
+    sources: Sources,
+    context: ReadContext,
+    fields: Names | None,
+    time_axis: TimeAxis,
+    promote: bool,
+    drop_attrs: DropAttrs,
+    storage_options: StorageOptions,
+) -> Source:
+    """What `open`, `load` and `merge` all begin with."""
+    opened = to_sources(sources, Finder(context), storage_options)
+    names = None if fields is None else listed(fields)
+    return merged(opened, fields=names, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
 
 
 @checked
@@ -57,12 +73,8 @@ def open(
         limits: Other bounds than the default ones.
     """
     context = ReadContext(limits)
-    names = [fields] if isinstance(fields, str) else fields
-    opened = to_sources(sources, Finder(context), storage_options)
-    source = merged(
-        opened, fields=names, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs
-    )
-    return LazyDataSet(source, context.limits)
+    source = _merged(sources, context, fields, time_axis, promote, drop_attrs, storage_options)
+    return LazyDataSet(flatten_if_deep(source), context.limits)
 
 
 @checked
@@ -78,15 +90,9 @@ def load(
     progress: Progress | None = None,
 ) -> MultiDataSet:
     """Read and verify whatever `open` takes, into memory of its own."""
-    return open(
-        sources,
-        fields=fields,
-        time_axis=time_axis,
-        promote=promote,
-        drop_attrs=drop_attrs,
-        storage_options=storage_options,
-        limits=limits,
-    ).load(progress=progress)
+    context = ReadContext(limits)
+    source = _merged(sources, context, fields, time_axis, promote, drop_attrs, storage_options)
+    return LazyDataSet(source, context.limits).load(progress=progress)
 
 
 @overload
@@ -100,6 +106,7 @@ def merge(
     sources: Sources,
     *,
     out: Target | None = None,
+    fields: Names | None = None,
     time_axis: TimeAxis = None,
     promote: bool = False,
     drop_attrs: DropAttrs = False,
@@ -110,17 +117,15 @@ def merge(
     """Join sets end to end, padding along each time axis and keeping masks right.
 
     It takes what `open` takes. With `out` and the options of `save`, it streams to that target
-    and returns it opened; otherwise it returns a set in memory.
+    and returns it opened; otherwise it is `load`.
     """
     context, storage_options = ReadContext(limits), saving.get("storage_options")
     if out is None:
         refuse_file_options(saving)
-        opened = to_sources(sources, Finder(context), storage_options)
-        source = merged(opened, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
+    destination = None if out is None else Destination(out, saving, progress)
+    source = _merged(sources, context, fields, time_axis, promote, drop_attrs, storage_options)
+    if destination is None:
         return LazyDataSet(source, context.limits).load(progress=progress)
-    destination = Destination(out, saving, progress)
-    opened = to_sources(sources, Finder(context), storage_options)
-    source = merged(opened, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
     destination.save(source, keeps_parts=True)
     if not destination.location.is_stream():  # A stream cannot be read back.
         (source,) = Finder(context).open(destination.location)

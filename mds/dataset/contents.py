@@ -1,4 +1,4 @@
-"""What a set holds, as users ask for it."""
+"""The attributes by which users get at a set's fields, metadata and size."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,13 @@ from typing import Any, Generic, Literal, overload
 
 from mds.base.arguments import checked
 from mds.base.cached import computed
-from mds.base.errors import SchemaError
 from mds.core.field import Field, assemble
 from mds.core.generics import V
-from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema
+from mds.core.schema import FieldSchema, Key, Role, Schema
+from mds.ops.reading import flattened as flattened
 from mds.sources.accessors import ByField, Metadata
 from mds.sources.base import Source
-from mds.sources.streaming import column_bytes
+from mds.sources.streaming import field_bytes
 
 
 class Contents(ABC, Generic[V]):
@@ -93,25 +93,9 @@ class Contents(ABC, Generic[V]):
     def memory_footprint(self, by_field: Literal[True]) -> dict[str, int]: ...
     @checked
     def memory_footprint(self, by_field: bool = False) -> int | dict[str, int]:
-        """As `nbytes`; with `by_field`, a dict by name."""
-        sizes = dict.fromkeys(self.schema, 0)
-        for key in self.schema.columns.keys() - {METADATA}:
-            sizes[key.field] += column_bytes(self._source, key)
+        """`nbytes` under its name in ND4J. With `by_field`, a dict by name."""
+        sizes = field_bytes(self._source)
         return sizes if by_field else sum(sizes.values())
 
     def __len__(self) -> int:
         return self._source.length
-
-
-def flattened(values: Mapping[Any, Any], masks: Mapping[Any, Any]) -> dict[str, Any]:
-    flat = {}
-    for name, array in values.items():
-        flat[name] = array
-        if masks.get(name) is not None:
-            if f"{name}_mask" in values:
-                raise SchemaError(
-                    f"{name + '_mask'!r} names both a field and the mask of {name!r}",
-                    "rename the field",
-                )
-            flat[f"{name}_mask"] = masks[name]
-    return flat

@@ -5,18 +5,16 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Unpack
 
 from mds.base.arguments import checked
-from mds.base.progress import Meter, Progress
+from mds.base.progress import Progress
+from mds.ops import reading
 from mds.sources.base import Source
-from mds.sources.streaming import total_bytes
 from mds.storage.io.targets import Target
-from mds.storage.layout.limits import Limits, check_limit
+from mds.storage.layout.limits import Limits
 from mds.storage.save import Destination, SaveOptions
 
 if TYPE_CHECKING:
     import pandas
     import pyarrow
-
-    from mds.arrow.export import Export
 
 
 class Exporting:
@@ -24,8 +22,7 @@ class Exporting:
     _limits = Limits()
 
     def _require_room(self, size: int) -> None:
-        what = f"the size of {self._source.name or 'the set'} in memory"
-        check_limit(self._limits, "load_bytes", size, what)
+        reading.require_room(self._source, self._limits, size)
 
     @checked
     def save(
@@ -49,22 +46,14 @@ class Exporting:
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """The rows for pyarrow, polars or DuckDB, read afresh at each call and only as needed."""
-        return _export(self._source).stream(requested_schema)
+        return reading.arrow_stream(self._source, requested_schema)
 
     @checked
     def to_arrow(self, *, progress: Progress | None = None) -> pyarrow.Table:
         """All rows as a pyarrow `Table`, from which `from_table` makes the set again."""
-        self._require_room(total_bytes(self._source))
-        return _export(self._source).table(Meter(progress, self._source.length))
+        return reading.to_arrow(self._source, self._limits, progress)
 
     @checked
     def to_pandas(self, *, progress: Progress | None = None) -> pandas.DataFrame:
         """All rows as a `DataFrame` with nullable dtypes."""
-        self._require_room(total_bytes(self._source))
-        return _export(self._source).frame(Meter(progress, self._source.length))
-
-
-def _export(source: Source) -> Export:
-    from mds.arrow.export import Export
-
-    return Export(source)
+        return reading.to_pandas(self._source, self._limits, progress)

@@ -9,28 +9,19 @@ from typing import Annotated, Any, Self, cast, overload
 import numpy as np
 
 from mds.base.arguments import OWN_CHECK, Bounds, Count, Names, Positive, Seed, checked, listed
-from mds.base.errors import concerning
-from mds.base.progress import Meter, Progress
+from mds.base.progress import Progress
 from mds.core.dtypes import Array, Ints
 from mds.core.generics import V
 from mds.core.merge.attrs import DropAttrs
 from mds.core.rows import Rows, to_rows
 from mds.dataset.contents import Contents
-from mds.ops import (
-    building,
-    columns,
-    conforming,
-    distinct,
-    finding,
-    joining,
-    ordering,
-    sequences,
-    splitting,
-    statistics,
-)
+from mds.ops import building, finding, reading, selecting, splitting, statistics
 from mds.ops.building import KEEP
-from mds.sampling import orders, splits
+from mds.ops.views import conforming, joining, packed
+from mds.ops.views.packed import Overlong
+from mds.sampling import orders
 from mds.sources.base import Source
+from mds.sources.flattening import flatten_if_deep
 
 
 class Operations(Contents[V]):
@@ -47,6 +38,10 @@ class Operations(Contents[V]):
     @abstractmethod
     def _derived(self, source: Source) -> Self:
         """A set of this kind with the source's rows."""
+
+    def _view(self, source: Source) -> Self:
+        """As `_derived`, for a view on top of this set's source."""
+        return self._derived(flatten_if_deep(source))
 
     def select(self, rows: Any) -> Self:
         """As `self[rows]`, but a lazy set stays lazy."""
@@ -84,9 +79,7 @@ class Operations(Contents[V]):
                 the same proportions.
             group: Likewise; rows with one value stay together, which makes sizes approximate.
         """
-        counts, seed = splits.to_counts(sizes, len(self)), orders.to_seed(seed) if shuffle else None
-        with self._meter(progress, *(key for key in (stratify, group) if key is not None)) as meter:
-            parts = splitting.split_rows(self._source, counts, seed, stratify, group, meter)
+        parts = splitting.split_rows(self._source, sizes, shuffle, seed, stratify, group, progress)
         return tuple(map(self._selected, parts))
 
     @checked
@@ -95,9 +88,7 @@ class Operations(Contents[V]):
 
         A ragged field gives a `Ragged`, which type checkers are not told.
         """
-        with concerning("name"), self._meter(progress, name) as meter:
-            values = columns.row_values(self._source, name, meter).preloaded(meter)
-            return cast(Array, columns.as_array(values))
+        return cast(Array, reading.column(self._source, name, progress))
 
     @overload
     def find(
@@ -116,26 +107,17 @@ class Operations(Contents[V]):
     @checked
     def find(self, column: Any, keys: Any, *, progress: Progress | None = None) -> Any:
         """The row of each key, or of one. No key may be missing or repeated in the column."""
-        with self._meter(progress, column) as meter:
-            return finding.find(self._source, column, keys, meter)
+        return finding.find(self._source, column, keys, progress)
 
     @checked
     def sort(self, by: Any, *, descending: bool = False, progress: Progress | None = None) -> Self:
         """In a stable order of a column, with missing values last. A sequence sorts by length."""
-        with concerning("by"), self._meter(progress, by) as meter:
-            rows = ordering.order(columns.row_values(self._source, by, meter), descending, meter)
-        return self._selected(rows)
+        return self._selected(selecting.sorted_rows(self._source, by, descending, progress))
 
     @checked
     def unique(self, by: Any = None, *, progress: Progress | None = None) -> Self:
         """The first row of each value of a column, or of each example without its metadata."""
-        with self._meter(progress, by) as meter:
-            if by is None:
-                firsts = distinct.first_examples(self._source, meter)
-            else:
-                with concerning("by"):
-                    firsts = distinct.first_rows(columns.row_values(self._source, by, meter), meter)
-        return self._selected(np.flatnonzero(firsts == np.arange(len(firsts))))
+        return self._selected(selecting.unique_rows(self._source, by, progress))
 
     def replace(
         self,
@@ -156,12 +138,12 @@ class Operations(Contents[V]):
             building.by_role(features, labels),
             building.by_role(features_masks, labels_masks),
         )
-        return self._derived(building.rebuild(self._source, arrays, masks, metadata, attrs))
+        return self._view(building.rebuild(self._source, arrays, masks, metadata, attrs))
 
     @checked
     def rename(self, names: Mapping[str, str]) -> Self:
         """With new names for fields, given as `{old: new}`."""
-        return self._derived(joining.renamed(self._source, names))
+        return self._view(joining.renamed(self._source, names))
 
     @checked
     def join(
@@ -181,14 +163,14 @@ class Operations(Contents[V]):
             missing: A row whose key `other` lacks is an `"error"`; or `"mask"` or `"drop"` it.
             drop_attrs: As in `open`.
         """
-        return self._derived(
+        return self._view(
             joining.joined(self._source, other._source, on, missing, drop_attrs, progress)
         )
 
     @checked
     def conform(self, like: Operations[Any], *, progress: Progress | None = None) -> Self:
         """The same examples under another set's class codes and dtypes."""
-        return self._derived(conforming.conformed(self._source, like._source.schema, progress))
+        return self._view(conforming.conformed(self._source, like._source.schema, progress))
 
     @checked
     def folds(
@@ -201,10 +183,7 @@ class Operations(Contents[V]):
         progress: Progress | None = None,
     ) -> Sequence[tuple[Self, Self]]:
         """`k` pairs of a training and a test set. Each row is tested once. See `split`."""
-        with self._meter(progress, *(key for key in (stratify, group) if key is not None)) as meter:
-            tests = splitting.test_rows(
-                self._source, k, orders.to_seed(seed), stratify, group, meter
-            )
+        tests = splitting.fold_rows(self._source, k, seed, stratify, group, progress)
         return splitting.Folds(tests, self._selected)
 
     @checked
@@ -213,7 +192,7 @@ class Operations(Contents[V]):
         fields: Names,
         length: Positive,
         *,
-        overlong: sequences.Overlong = "error",
+        overlong: Overlong = "error",
         progress: Progress | None = None,
     ) -> Self:
         """These ragged fields packed into masked rows, with `position_ids` and `segment_ids`.
@@ -221,9 +200,7 @@ class Operations(Contents[V]):
         Args:
             overlong: A sequence past `length` is an `"error"`; or `"split"` or `"truncate"` it.
         """
-        return self._derived(
-            sequences.packed(self._source, listed(fields), length, overlong, progress)
-        )
+        return self._view(packed.packed(self._source, listed(fields), length, overlong, progress))
 
     @checked
     def stats(
@@ -234,12 +211,4 @@ class Operations(Contents[V]):
         Args:
             axis: Pool these axes instead.
         """
-        with self._meter(progress, name) as meter:
-            with concerning("name"):
-                source, field, _ = column = columns.row_values(self._source, name, meter)
-                statistics.require_numbers(column, name)
-            return statistics.stats(source, field, statistics.pooled_axes(field, axis), meter)
-
-    def _meter(self, progress: Progress | None, *names: Any) -> Meter:
-        """Counts the rows of a job on these columns."""
-        return Meter(progress, len(self) * sum(columns.passes(self._source, n) for n in names))
+        return statistics.column_stats(self._source, name, axis, progress)

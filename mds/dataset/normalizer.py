@@ -26,7 +26,7 @@ D = TypeVar("D", bound=DataSet)
 
 class _Scaling(msgspec.Struct, forbid_unknown_fields=True):
     shape: list[int | None]
-    """The field's, with None for each axis that was pooled."""
+    """The field's shape, with None for each axis that was pooled."""
     time_axis: int | None
     offset: list[float]
     scale: list[float]
@@ -86,7 +86,7 @@ class Normalizer:
         return normalizer
 
     def state_dict(self) -> dict[str, Any]:
-        """All that it has learnt, as plain JSON. It fits in a set's attrs."""
+        """All that the normalizer has learnt, as plain JSON. It fits in a set's attrs."""
         state: dict[str, Any] = msgspec.to_builtins(self._state)
         return state
 
@@ -97,7 +97,7 @@ class Normalizer:
 
     @checked
     def revert(self, ds: D) -> D:
-        """The set with the fields in their first units again, as floats."""
+        """The set with the fields in their original units, as floats."""
         return self._applied(ds, is_inverse=True)
 
     def _applied(self, ds: D, is_inverse: bool) -> D:
@@ -115,7 +115,7 @@ class Normalizer:
             # The items of a ragged field have one axis for examples and steps together.
             offset, scale = (each.reshape(each.shape[old.depth :]) for each in _arrays(scaling))
             changes[old.values_key] = Scale(offset, scale, dtype, is_inverse, fields[-1].fill())
-        return ds._derived(Rewritten(source_of(ds), ds.schema.with_fields(fields), changes))
+        return ds._view(Rewritten(source_of(ds), ds.schema.with_fields(fields), changes))
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return _restore, ("Normalizer", {"state": self.state_dict()})

@@ -1,4 +1,4 @@
-"""Time-major batches for recurrent layers. Packing for language models is `PackedRows`."""
+"""`mds.pack`: time-major batches for recurrent layers. For language models, see `ds.packed`."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -37,7 +37,7 @@ class _Dense(NamedTuple):
     field: FieldSchema
     values: Array
     valid: Array
-    """Booleans of the values' rank, which only on axis 0 and the time axis must be full."""
+    """Booleans that broadcast to the values, and have the full size on axis 0 and the time axis."""
 
     @property
     def steps(self) -> Array:
@@ -168,7 +168,7 @@ def _aligned(other: _Dense, data: _Dense, mask: Array) -> _Dense:
         raise SchemaError(
             f"row {row} has {ours[row]} steps in field {data.field.name!r}, but {theirs[row]} in "
             f"field {other.field.name!r}",
-            "they must go step by step together",
+            "give both fields the same steps",
         )
     values, valid = (_resized(array, mask.shape[1]) for array in (other.values, other.valid))
     return _Dense(other.field, values, valid & mask.reshape(mask.shape + (1,) * (valid.ndim - 2)))

@@ -1,4 +1,4 @@
-"""Any sources as one shard set, in order or shuffled."""
+"""`mds.reshard`: writing any sources as one shard set, in order or shuffled."""
 
 from functools import partial
 from itertools import pairwise
@@ -12,8 +12,8 @@ from mds.core.merge.attrs import DropAttrs
 from mds.dataset import api
 from mds.dataset.api import Sources, to_sources
 from mds.dataset.sets import LazyDataSet
-from mds.distributed.executors import ExecutorChoice, Runner, to_runner
 from mds.distributed.shuffling import write_shuffled
+from mds.distributed.workers import ExecutorChoice, Runner, to_runner
 from mds.sampling.orders import to_seed
 from mds.sources.base import Source
 from mds.sources.merging import merged
@@ -80,15 +80,13 @@ def reshard(
 def _write_in_order(
     source: Source, edges: list[int], job: Job, runner: Runner, meter: Meter
 ) -> list[Shard]:
-    shards: list[Shard] = []
-
-    def add(shard: Shard) -> None:
-        shards.append(shard)
-        meter.advance(shard.rows)
-
     tasks = (
         partial(job.write_shard, number, source.schema, [excerpt(source, range(start, stop))])
         for number, (start, stop) in enumerate(pairwise(edges))
     )
-    runner(tasks, add)
+    shards = []
+    with runner(tasks) as written:
+        for shard in written:
+            shards.append(shard)
+            meter.advance(shard.rows)
     return shards

@@ -1,1 +1,1 @@
-"""Jobs that many workers share: running tasks, cutting sources up, and the two-pass shuffle."""
+"""Jobs for many workers: running tasks, cutting a source into tasks, and the two-pass shuffle."""

@@ -1,9 +1,11 @@
 """A uniform shuffle of a set that fits in no memory, in two passes.
 
-Row `i` gets number `i` of the seed's random stream as its key, and the result is the rows in order
-of key. So nothing about the plan below can change it. The first pass reads loads of rows, and
-spills each one grouped into buckets by the keys' leading bits. The second reads a few buckets from
-every spill, sorts them, and writes shards.
+Row `i` gets number `i` of the seed's random stream as its sort key, and the result is the rows in
+order of key. So the result depends on neither the memory nor the workers.
+
+The first pass, `_scatter`, reads the set a partition at a time, and writes each partition to a
+spill file, grouped into buckets by the keys' leading bits. The second, `_gather`, reads a few
+buckets from every spill, sorts them, and writes shards.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,9 +27,9 @@ from mds.core.display import format_bytes
 from mds.core.dtypes import Array, Bytes, Ints
 from mds.core.rows import in_budgets, offsets_of
 from mds.core.schema import Schema
-from mds.distributed.executors import Runner
 from mds.distributed.sizing import SizedRange, combined, measure
-from mds.distributed.spills import Keyed, join_records, read_records, write_spill
+from mds.distributed.spills import KeyedRows, join_records, read_records, write_spill
+from mds.distributed.workers import Runner
 from mds.sources.base import Access, Source
 from mds.sources.memory import read
 from mds.sources.selection import Selection, excerpt
@@ -35,21 +37,21 @@ from mds.sources.streaming import total_bytes
 from mds.storage.shards.job import Job
 from mds.storage.shards.manifest import Shard
 
-# A load is what a worker holds at once. The rest of its memory is for copies and buffers.
-_LOADS_PER_MEMORY = 3
-# Besides its bytes, a row in a load costs its key, its bucket and its place in the order.
+# A partition is what a worker holds at once. The rest of its memory is for copies and buffers.
+_PARTITIONS_PER_MEMORY = 3
+# Besides its bytes, a row in a partition costs its key, its bucket and its place in the order.
 _ROW_OVERHEAD = 32
-# A bucket on the edge between two tasks is read by both, so it should be a small part of a load.
-_BUCKETS_PER_LOAD = 8
+# A bucket on the edge between two tasks is read by both, so buckets must be small.
+_BUCKETS_PER_PARTITION = 8
 # Large buffers are slow, since the allocator takes each one fresh from the system. So buckets and
 # reads are only as large as it takes to hide the fixed cost of a record or a request.
 _SMALL_BUCKET, _AMPLE_RECORD = 8 << 20, 512 << 10
 _AMPLE_READ = {Access.DISK: 1 << 20, Access.NETWORK: 64 << 20}
-# To keep workers busy a set is cut into `_WANTED_LOADS`, unless each would be below `_SMALL_LOAD`.
-_WANTED_LOADS, _SMALL_LOAD = 8, 32 << 20
-# The second pass reads a part of every spill for each load, so more loads mean smaller reads. With
-# more than `_FEW_LOADS`, the memory must allow reads of `_LEAST_READ`.
-_FEW_LOADS, _LEAST_READ = 256, 16 << 10
+# To keep workers busy a set is cut into this many partitions, unless they would be small.
+_WANTED_PARTITIONS, _SMALL_PARTITION = 8, 32 << 20
+# The second pass reads a little of every spill at a time, so more partitions mean smaller reads.
+# With more than a few partitions, the memory must allow reads of `_LEAST_READ`.
+_FEW_PARTITIONS, _LEAST_READ = 256, 16 << 10
 
 
 def sort_keys(seed: int, rows: range) -> Array:
@@ -58,7 +60,7 @@ def sort_keys(seed: int, rows: range) -> Array:
 
 
 def sort_order(keys: Array, seed: int) -> Ints:
-    """The rows by key. Ties are shuffled too, or the input's order would be favoured."""
+    """The rows in order of key. Ties are shuffled too, or they would keep the input's order."""
     order = np.argsort(keys)
     ordered = keys[order]
     for key in np.unique(ordered[1:][ordered[1:] == ordered[:-1]]):
@@ -72,65 +74,61 @@ def write_shuffled(
     source: Source, edges: list[int], seed: int, memory: int, job: Job, runner: Runner, meter: Meter
 ) -> list[Shard]:
     """Write shard `i` with the shuffled rows from `edges[i]` to `edges[i + 1]`."""
-    loads = _plan_loads(source, memory, runner)
-    buckets = _count_buckets(loads)
-    offsets_at = np.zeros(len(loads), np.int64)
-    rows, sizes = np.zeros((2, buckets), np.int64)
-
-    def add_spill(spilled: _Spilled) -> None:
-        offsets_at[spilled.number] = spilled.offsets[-1]
-        rows[:] += spilled.rows
-        sizes[:] += np.diff(spilled.offsets)
-        meter.advance(len(loads[spilled.number].rows))
-
+    partitions = _plan_partitions(source, memory, runner)
+    buckets = _count_buckets(partitions)
     scatters = (
-        partial(_scatter, job, number, excerpt(source, load.rows), load.rows, seed, buckets)
-        for number, load in enumerate(loads)
+        partial(_scatter, job, number, excerpt(source, each.rows), each.rows, seed, buckets)
+        for number, each in enumerate(partitions)
     )
-    runner(scatters, add_spill)
+    spill_sizes = np.zeros(len(partitions), np.int64)
+    rows, sizes = np.zeros((2, buckets), np.int64)
+    with runner(scatters) as results:
+        for number, spilled in enumerate(results):
+            spill_sizes[number] = spilled.sizes.sum()
+            rows += spilled.rows
+            sizes += spilled.sizes
+            meter.advance(len(partitions[number].rows))
 
-    shards: list[Shard] = []
-
-    def add_shards(written: list[Shard]) -> None:
-        shards.extend(written)
-        meter.advance(sum(shard.rows for shard in written))
-
-    spills, starts = _Spills(job, source.schema, seed, offsets_at), offsets_of(rows)
-    # Up to half of the memory, so that a load and the buckets on its edges take one round of reads.
-    load_bytes = min(memory // 2, len(loads) * _AMPLE_READ[job.folder.access])
-    shards_per_task = max(1, (len(edges) - 1) // len(loads))
+    spills, starts = _Spills(job, source.schema, seed, spill_sizes), offsets_of(rows)
+    # Up to half of the memory, so that a partition and the buckets on its edges are read at once.
+    read_bytes = min(memory // 2, len(partitions) * _AMPLE_READ[job.folder.access])
+    shards_per_task = max(1, (len(edges) - 1) // len(partitions))
     gathers = (
         _plan_gather(
-            spills, first, edges[first : first + shards_per_task + 1], starts, sizes, load_bytes
+            spills, first, edges[first : first + shards_per_task + 1], starts, sizes, read_bytes
         )
         for first in range(0, len(edges) - 1, shards_per_task)
     )
-    runner(gathers, add_shards)
+    shards: list[Shard] = []
+    with runner(gathers) as written:
+        for shard in chain.from_iterable(written):
+            shards.append(shard)
+            meter.advance(shard.rows)
     return shards
 
 
-def _plan_loads(source: Source, memory: int, runner: Runner) -> list[SizedRange]:
-    most = max(1, memory // _LOADS_PER_MEMORY)
-    # Measured in pieces, so that loads come out nearly full however the inputs are cut.
-    piece = max(1, most // _BUCKETS_PER_LOAD)
+def _plan_partitions(source: Source, memory: int, runner: Runner) -> list[SizedRange]:
+    most = max(1, memory // _PARTITIONS_PER_MEMORY)
     # Measuring ragged rows is slow, so first refuse a budget too small for the dense fields alone.
     dense = sum(column.item_bytes for column in source.schema.columns.values() if not column.depth)
     _check_memory(source.length * max(dense, _ROW_OVERHEAD), memory)
-    pieces = measure(source, piece, runner, max(1, piece // _ROW_OVERHEAD))
-    total = max(sum(each.size for each in pieces), source.length * _ROW_OVERHEAD)
+    # Measure small ranges, so that partitions come out nearly full however the inputs are cut.
+    small = max(1, most // _BUCKETS_PER_PARTITION)
+    ranges = measure(source, small, runner, max(1, small // _ROW_OVERHEAD))
+    total = max(sum(each.size for each in ranges), source.length * _ROW_OVERHEAD)
     _check_memory(total, memory)
-    size = min(most, max(total // _WANTED_LOADS, _SMALL_LOAD))
-    return combined(pieces, size, size // _ROW_OVERHEAD)
+    size = min(most, max(total // _WANTED_PARTITIONS, _SMALL_PARTITION))
+    return combined(ranges, size, size // _ROW_OVERHEAD)
 
 
-def _count_buckets(loads: list[SizedRange]) -> int:
-    total = sum(load.size for load in loads)
-    small = min(total // _SMALL_BUCKET, total // len(loads) // _AMPLE_RECORD)
-    return max(small, len(loads) * _BUCKETS_PER_LOAD)
+def _count_buckets(partitions: list[SizedRange]) -> int:
+    total = sum(each.size for each in partitions)
+    small = min(total // _SMALL_BUCKET, total // len(partitions) // _AMPLE_RECORD)
+    return max(small, len(partitions) * _BUCKETS_PER_PARTITION)
 
 
 def _check_memory(total: int, memory: int) -> None:
-    needed = _LOADS_PER_MEMORY * min(total // _FEW_LOADS, math.isqrt(total * _LEAST_READ))
+    needed = _PARTITIONS_PER_MEMORY * min(total // _FEW_PARTITIONS, math.isqrt(total * _LEAST_READ))
     if memory < needed:
         raise LimitError(
             f"{memory:,} bytes are too little to shuffle {format_bytes(total)} in two passes",
@@ -139,25 +137,29 @@ def _check_memory(total: int, memory: int) -> None:
 
 
 class _Spilled(NamedTuple):
-    number: int
-    rows: Ints
-    """How many rows each bucket got."""
-    offsets: Ints
-    """Those of the spill's records."""
+    """The rows and bytes of each bucket in one spill."""
+
+    rows: Array
+    sizes: Array
 
 
 def _scatter(
     job: Job, number: int, source: Source, rows: range, seed: int, buckets: int
 ) -> _Spilled:
-    load, keys = read(source, range(source.length)), sort_keys(seed, rows)
-    # NumPy sorts the narrowest integers by radix.
+    partition, keys = read(source, range(source.length)), sort_keys(seed, rows)
+    # The narrowest dtype, since NumPy has a fast radix sort for it.
     bucket_of = ((keys >> 32) * buckets >> 32).astype(np.min_scalar_type(buckets))
     counts = np.bincount(bucket_of, minlength=buckets)
     order = np.argsort(bucket_of, kind="stable")
     groups = (order[a:b] for a, b in pairwise(offsets_of(counts).tolist()))
-    records = (Keyed(keys[group], read(load, group)) for group in groups)
-    offsets = write_spill(job.spill(number), records, total_bytes(load))
-    return _Spilled(number, counts, offsets)
+    records = (KeyedRows(keys[group], read(partition, group)) for group in groups)
+    offsets = write_spill(job.spill(number), records, total_bytes(partition))
+    return _Spilled(_in_smallest_dtype(counts), _in_smallest_dtype(np.diff(offsets)))
+
+
+def _in_smallest_dtype(counts: Ints) -> Array:
+    """Thousands of results may wait behind a slow task, so each should take little memory."""
+    return counts.astype(np.min_scalar_type(-int(counts.max()) - 1))
 
 
 @dataclass(frozen=True)
@@ -166,7 +168,7 @@ class _Spills:
     schema: Schema
     seed: int
     offsets_at: Ints
-    """For each spill, where it lists its records."""
+    """For each spill, where its records end and their offsets start."""
 
     def sorted_buckets(self, buckets: range) -> Iterator[Source]:
         def fetch(number: int) -> list[Bytes]:
@@ -179,29 +181,30 @@ class _Spills:
 
 
 def _plan_gather(
-    spills: _Spills, first_shard: int, edges: list[int], starts: Ints, sizes: Ints, load_bytes: int
+    spills: _Spills, first_shard: int, edges: list[int], starts: Ints, sizes: Ints, read_bytes: int
 ) -> partial[list[Shard]]:
     """The task that writes these shards. `starts` has the first row of each bucket."""
     low = int(starts.searchsorted(edges[0], "right")) - 1
     high = int(starts.searchsorted(edges[-1], "left"))
-    loads = [range(low + r.start, low + r.stop) for r in in_budgets(sizes[low:high], load_bytes)]
+    reads = [range(low + r.start, low + r.stop) for r in in_budgets(sizes[low:high], read_bytes)]
     skipped = edges[0] - int(starts[low])
-    return partial(_gather, spills, loads, skipped, first_shard, np.diff(edges).tolist())
+    return partial(_gather, spills, reads, skipped, first_shard, np.diff(edges).tolist())
 
 
 def _gather(
-    spills: _Spills, loads: list[range], skipped: int, first_shard: int, lengths: list[int]
+    spills: _Spills, reads: list[range], skipped: int, first_shard: int, lengths: list[int]
 ) -> list[Shard]:
-    queue = _Queue(bucket for load in loads for bucket in spills.sorted_buckets(load))
-    deque(queue.take(skipped), maxlen=0)  # They belong to the shard before.
+    """`reads` has the buckets that are read together, and `lengths` the rows of each shard."""
+    queue = _RowQueue(bucket for buckets in reads for bucket in spills.sorted_buckets(buckets))
+    deque(queue.take(skipped), maxlen=0)  # These rows belong to the shard before.
     return [
         spills.job.write_shard(number, spills.schema, queue.take(length))
         for number, length in enumerate(lengths, first_shard)
     ]
 
 
-class _Queue:
-    """Sources end to end, handed out by count."""
+class _RowQueue:
+    """Hands out the rows of consecutive sources, any number at a time."""
 
     def __init__(self, sources: Iterator[Source]) -> None:
         self._sources = sources

@@ -24,57 +24,57 @@ from mds.storage.io.locations import Location
 from mds.storage.io.syscalls import Buffer
 
 _CHECKSUM_BYTES = 8
-# Smaller pieces are joined before they are written, to save system calls.
+# Smaller buffers are joined before they are written, to save system calls.
 _LARGE_BYTES = 64 << 10
 
 
-class Keyed(NamedTuple):
+class KeyedRows(NamedTuple):
     keys: Array
     rows: Memory
 
 
-def write_spill(location: Location, buckets: Iterable[Keyed], least_bytes: int) -> Ints:
-    """Returns the offsets of the records. The last is where the file lists them."""
+def write_spill(location: Location, buckets: Iterable[KeyedRows], least_bytes: int) -> Ints:
+    """Write a record for each bucket. Return where each record starts, and where the last ends."""
     sizes = []
     with location.replacing(sync=False) as sink:
         sink.reserve(least_bytes)
         small = bytearray()
         for number, bucket in enumerate(buckets):
-            pieces = _encode(bucket, number)
-            sizes.append(sum(map(len, pieces)))
-            for piece in pieces:
-                if max(len(piece), len(small)) >= _LARGE_BYTES:
+            buffers = _encode(bucket, number)
+            sizes.append(sum(map(len, buffers)))
+            for buffer in buffers:
+                if max(len(buffer), len(small)) >= _LARGE_BYTES:
                     sink.write(small)
                     small = bytearray()
-                if len(piece) >= _LARGE_BYTES:
-                    sink.write(piece)
+                if len(buffer) >= _LARGE_BYTES:
+                    sink.write(buffer)
                 else:
-                    small.extend(piece)
+                    small.extend(buffer)
         offsets = offsets_of(sizes)
         sink.write(small + offsets.tobytes())
     return offsets
 
 
-def _encode(bucket: Keyed, number: int) -> list[Buffer]:
+def _encode(bucket: KeyedRows, number: int) -> list[Buffer]:
     arrays = [bucket.keys]
     for key in bucket.rows.schema.columns:
         levels, items = ragged.unnest(bucket.rows.table[key])
         arrays += [*map(np.diff, levels), items]
-    pieces: list[Buffer] = [struct.pack(f"<{len(arrays)}q", *(array.nbytes for array in arrays))]
-    pieces += [as_bytes(array).data for array in arrays]
-    return [*pieces, _checksum(pieces, number)]
+    buffers: list[Buffer] = [struct.pack(f"<{len(arrays)}q", *(array.nbytes for array in arrays))]
+    buffers += [as_bytes(array).data for array in arrays]
+    return [*buffers, _checksum(buffers, number)]
 
 
-def _checksum(pieces: Iterable[Buffer], bucket: int) -> bytes:
+def _checksum(buffers: Iterable[Buffer], bucket: int) -> bytes:
     """Seeded by the bucket, so that damaged offsets cannot pass one record off as another."""
     state = xxh3_64(seed=bucket)
-    for piece in pieces:
-        state.update(piece)
+    for buffer in buffers:
+        state.update(buffer)
     return state.digest()
 
 
 def read_records(location: Location, offsets_at: int, buckets: range) -> list[Bytes]:
-    """The checked record of each of these buckets."""
+    """The record of each of these buckets, once its checksum is found to be right."""
     with closing(location.file()) as file:
         span = offsets_at + buckets.start * INT64.itemsize, (len(buckets) + 1) * INT64.itemsize
         offsets = file.read_many([span])[0].view(INT64).tolist()
@@ -92,7 +92,7 @@ def _damaged(location: Location) -> CorruptFileError:
     return CorruptFileError(f"{location.name}: this temporary file is damaged", "run the job again")
 
 
-def join_records(records: Sequence[Bytes], schema: Schema) -> Keyed:
+def join_records(records: Sequence[Bytes], schema: Schema) -> KeyedRows:
     """The rows of these records, end to end."""
     count = 1 + sum(1 + column.depth for column in schema.columns.values())
     header = count * INT64.itemsize
@@ -107,4 +107,4 @@ def join_records(records: Sequence[Bytes], schema: Schema) -> Keyed:
         levels = [offsets_of(next(arrays).view(INT64)) for _ in range(depth)]
         items = levels[-1][-1] if levels else len(keys)
         table[key] = ragged.nest(levels, from_bytes(next(arrays), dtype, (items, *shape)))
-    return Keyed(keys, Memory(schema, len(keys), table))
+    return KeyedRows(keys, Memory(schema, len(keys), table))

@@ -1,1 +1,1 @@
-"""Changing a set. `methods.py` has what users call, and each other file does one job on sources."""
+"""What the methods of a set do, as functions on sources. `views/` has those that reshape it."""

@@ -29,7 +29,7 @@ _DIGEST = np.dtype("V16")
 
 
 def first_rows(column: RowValues, meter: Meter | None = None) -> Ints:
-    """For each row, the first with its value. A row with no value equals no other."""
+    """For each row, the first row with its value. A row with no value equals no other."""
     field, rows, meter = column.field, range(column.source.length), meter or Meter()
     if column.is_single and not is_string(field.dtype):
         values = without_bfloat16(column.all_stored(meter).reshape(-1))
@@ -42,13 +42,13 @@ def first_rows(column: RowValues, meter: Meter | None = None) -> Ints:
 
 
 def first_examples(source: Source, meter: Meter) -> Ints:
-    """For each row, the first that equals it in all but its metadata."""
+    """For each row, the first row that equals it in all but its metadata."""
     keys = [key for key in source.schema.columns if key != METADATA]
     return _firsts(_digests(source, keys, meter, by_value=False))
 
 
 def _firsts(values: Array) -> Ints:
-    if values.dtype == _DIGEST:  # Numbers sort much faster, and half a digest nearly always tells.
+    if values.dtype == _DIGEST:  # Try the first 64 bits: numbers sort much faster than bytes.
         firsts = _firsts(values.view(np.uint64)[::2])
         if (values[firsts] == values).all():
             return firsts
@@ -61,7 +61,7 @@ def _digests(source: Source, keys: Collection[Key], meter: Meter, by_value: bool
     digests = np.empty(source.length, _DIGEST)
     for rows in meter.counting(portions(source, keys)):
         parts, table = [np.empty((len(rows), 0), np.uint8)], source.take(rows, keys)
-        for key in keys:  # A table's own order may differ from portion to portion.
+        for key in keys:  # Not `table`, whose order may differ from batch to batch.
             levels, items = ragged.unnest(_visible(source.schema, key, table))
             if by_value and kind(items.dtype) in "fc":
                 with np.errstate(invalid="ignore"):
@@ -89,7 +89,7 @@ def _visible(schema: Schema, key: Key, table: Table) -> Any:
     if mask is None or ragged.unnest(mask)[1].all():
         return table[key]
     values = ragged.from_stored(table[key], *field.column)
-    if field.depth and not isinstance(mask, ragged.Ragged):  # It hides a row's length too.
+    if field.depth and not isinstance(mask, ragged.Ragged):  # This hides the length too.
         rows, lengths = np.arange(len(mask)), values.lengths * (mask.reshape(-1) != 0)
         return ragged.to_stored(ragged.take_steps(values, Steps(rows, rows * 0, lengths)))
     levels, items = ragged.unnest(values)

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from mds.base.errors import MissingKeyError, SchemaError, concerning
-from mds.base.progress import Meter
+from mds.base.progress import Meter, Progress
 from mds.core import ragged
 from mds.core.dtypes import Array, Ints, without_bfloat16
 from mds.ops.columns import RowValues, hashable, of_array, row_values
+from mds.ops.reading import column_meter
 from mds.sources.base import Source
 
 _ATTOSECONDS = {unit: 1000**n for n, unit in enumerate(["as", "fs", "ps", "ns", "us", "ms", "s"])}
@@ -24,9 +25,9 @@ _ATTOSECONDS |= {
 
 
 def keys_of(column: RowValues, meter: Meter | None = None) -> Iterator[Hashable]:
-    """Each row's value as Python's, which compares numbers and text exactly. None for no value."""
-    portions = (meter or Meter()).counting(column.portions())
-    return chain.from_iterable(_keys(column, rows) for rows in portions)
+    """Each row's value as a Python object, since those compare exactly. None for no value."""
+    batches = (meter or Meter()).counting(column.portions())
+    return chain.from_iterable(_keys(column, rows) for rows in batches)
 
 
 def _keys(column: RowValues, rows: Any) -> list[Hashable]:
@@ -49,7 +50,7 @@ def _as_key(row: Any) -> Hashable:
 
 
 def _as_python(items: Array) -> Array:
-    """NaN and NaT match nothing. A time is its kind and a count in the finest unit of all."""
+    """NaN and NaT become None, and times a count in one unit, so that equal ones match."""
     if items.dtype.kind not in "Mm":
         items = without_bfloat16(items)
         objects = items.astype(object)
@@ -75,7 +76,7 @@ class _Time:
     count: int
 
 
-def find(source: Source, column: Any, keys: Any, meter: Meter) -> Any:
+def find(source: Source, column: Any, keys: Any, progress: Progress | None) -> Any:
     is_one = (
         isinstance(keys, str | bytes)
         or getattr(keys, "ndim", None) == 0
@@ -85,20 +86,21 @@ def find(source: Source, column: Any, keys: Any, meter: Meter) -> Any:
         given = [keys] if is_one else keys if hasattr(keys, "shape") else list(keys)
         wanted = of_array(given)
         wanted_keys = list(keys_of(wanted))
-    with concerning("column"):
-        values = row_values(source, column, meter)
-    with concerning(f"column {column!r}" if isinstance(column, str) else "column"):
-        rows = rows_by_key(values, meter, set(wanted_keys))
-        found = np.array([rows.get(key, -1) for key in wanted_keys], np.int64)
-        if (found < 0).any():
-            raise missing_keys(wanted, found, "check it against ds.column()")
+    with column_meter(source, progress, column) as meter:
+        with concerning("column"):
+            values = row_values(source, column, meter)
+        with concerning(f"column {column!r}" if isinstance(column, str) else "column"):
+            rows = rows_by_key(values, meter, set(wanted_keys))
+            found = np.array([rows.get(key, -1) for key in wanted_keys], np.int64)
+            if (found < 0).any():
+                raise missing_keys(wanted, found, "check it against ds.column()")
     return int(found[0]) if is_one else found
 
 
 def rows_by_key(
     column: RowValues, meter: Meter, wanted: set[Hashable] | None = None
 ) -> dict[Hashable, int]:
-    """For all keys or the wanted ones, none of which may be repeated."""
+    """The row of every key, or of the wanted ones. A key that comes twice is an error."""
     rows: dict[Hashable, int] = {}
     for row, key in enumerate(keys_of(column, meter)):
         if (
@@ -128,8 +130,8 @@ def shown_key(column: RowValues, row: int) -> str:
     return f"{value!r:.80}"
 
 
-def families(keys: Any) -> set[str]:
-    """Keys of different families never match."""
+def key_kinds(keys: Any) -> set[str]:
+    """The kinds of these keys, such as numbers or text. Keys of two kinds never match."""
     types = set(map(type, keys)) - {type(None)}
     words = {str: "text", _Time: "times", tuple: "lists", frozenset: "dicts"}
     return {"numbers" if issubclass(each, Number) else words.get(each, "bytes") for each in types}

@@ -1,11 +1,12 @@
 """The length of each row: what `bucket_by` names, and the steps of a field."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from mds.base.errors import SchemaError, concerning
-from mds.base.progress import Meter
+from mds.base.errors import LimitError, SchemaError, concerning
+from mds.base.progress import Meter, Progress
 from mds.core.dtypes import INT64, Array, Ints, cast_exactly, is_string
 from mds.core.ragged import Ragged
 from mds.core.rows import as_index, in_steps
@@ -13,6 +14,9 @@ from mds.core.schema import FieldSchema
 from mds.ops.columns import row_values
 from mds.sources.base import ROWS_AT_ONCE, Source
 from mds.sources.streaming import stream
+
+# Longer than any row, and small enough that arithmetic on steps stays within 64 bits.
+_MOST_STEPS = 1 << 40
 
 
 def lengths(source: Source, criterion: Any, meter: Meter | None = None) -> Ints:
@@ -39,10 +43,35 @@ def lengths(source: Source, criterion: Any, meter: Meter | None = None) -> Ints:
 
 
 def steps(source: Source, field: FieldSchema, meter: Meter | None = None) -> Ints:
-    """Those of each row of a field with a time axis: all, or up to its mask's last valid one."""
+    """Each row's steps in a field with a time axis: all, or up to its mask's last valid one."""
     if field.masks_steps:
         return lengths(source, field.name, meter)
     return np.full(source.length, field.steps)
+
+
+def common_lengths(
+    source: Source, fields: Sequence[FieldSchema], progress: Progress | None
+) -> Ints:
+    """The steps of each row, on which these ragged fields must agree."""
+    meter = Meter(progress, source.length * len(fields))
+    first = lengths(source, fields[0].name, meter)
+    for field in fields[1:]:
+        if (differ := (own := lengths(source, field.name, meter)) != first).any():
+            row = differ.argmax()
+            raise SchemaError(
+                f"fields: row {row} has {first[row]} steps in {fields[0].name!r}, but "
+                f"{own[row]} in {field.name!r}",
+                "name only fields with the same steps",
+            )
+    return first
+
+
+def check_step_counts(**arguments: int) -> None:
+    for name, count in arguments.items():
+        if count > _MOST_STEPS:
+            raise LimitError(
+                f"{name}={count:,} is past the limit of {_MOST_STEPS:,} steps", "give fewer"
+            )
 
 
 def ends(valid: Array) -> Ints:
@@ -54,7 +83,7 @@ def ends(valid: Array) -> Ints:
 def _field_lengths(source: Source, field: FieldSchema, meter: Meter) -> Ints:
     if field.depth or (is_string(field.dtype) and not field.shape):
         found = np.empty(source.length, np.int64)
-        # In one call if nobody watches, since a shuffled view would read each block many times.
+        # Without progress, read all at once: in batches, a shuffled view rereads each block.
         step = ROWS_AT_ONCE if meter.progress else source.length
         for rows in meter.counting(in_steps(range(source.length), step)):
             found[as_index(rows)] = source.lengths(rows, field.values_key)[0]

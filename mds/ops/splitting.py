@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from mds.base.errors import SchemaError, concerning
-from mds.base.progress import Meter
+from mds.base.progress import Meter, Progress
 from mds.core.dtypes import Ints
 from mds.core.rows import Rows, as_index
 from mds.ops.columns import row_values
 from mds.ops.distinct import first_rows
+from mds.ops.reading import column_meter
 from mds.sampling import splits
+from mds.sampling.orders import to_seed
 from mds.sources.base import Source
 
 T = TypeVar("T")
@@ -43,30 +45,45 @@ class Folds(Sequence[tuple[T, T]]):
 
 
 def split_rows(
-    source: Source, counts: list[int], seed: int | None, stratify: Any, group: Any, meter: Meter
+    source: Source,
+    sizes: Any,
+    shuffle: bool,
+    seed: int | None,
+    stratify: Any,
+    group: Any,
+    progress: Progress | None,
 ) -> list[Rows]:
-    strata = _strata(source, stratify, meter)
+    counts = splits.to_counts(sizes, source.length)
+    strata, groups = _strata_and_groups(source, stratify, group, progress)
     if strata is not None and (is_null := strata < 0).any():
-        # Seeded splits are frozen, and they order this stratum by its first row, as any other.
+        # Unlike folds, splits have always numbered this stratum by its first row, as any other.
+        # A seed must keep giving the same parts.
         strata[is_null] = is_null.argmax()
-    return splits.split(counts, seed, _codes(strata), _codes(_groups(source, group, meter)))
+    return splits.split(counts, to_seed(seed) if shuffle else None, _codes(strata), _codes(groups))
 
 
-def test_rows(
-    source: Source, count: int, seed: int, stratify: Any, group: Any, meter: Meter
+def fold_rows(
+    source: Source, k: int, seed: int | None, stratify: Any, group: Any, progress: Progress | None
 ) -> list[Rows]:
-    if count > source.length:
-        raise SchemaError(
-            f"k={count} folds need more than {source.length} examples", "ask for fewer"
-        )
-    strata, groups = _strata(source, stratify, meter), _groups(source, group, meter)
-    each, more = divmod(source.length, count)
-    counts = [each + (fold < more) for fold in range(count)]
-    return splits.split(counts, seed, _codes(strata), _codes(groups))
+    """The test rows of each fold."""
+    if k > source.length:
+        raise SchemaError(f"k={k} folds need more than {source.length} examples", "ask for fewer")
+    strata, groups = _strata_and_groups(source, stratify, group, progress)
+    each, more = divmod(source.length, k)
+    counts = [each + (fold < more) for fold in range(k)]
+    return splits.split(counts, to_seed(seed), _codes(strata), _codes(groups))
+
+
+def _strata_and_groups(
+    source: Source, stratify: Any, group: Any, progress: Progress | None
+) -> tuple[Ints | None, Ints | None]:
+    given = (column for column in (stratify, group) if column is not None)
+    with column_meter(source, progress, *given) as meter:
+        return _strata(source, stratify, meter), _groups(source, group, meter)
 
 
 def _strata(source: Source, stratify: Any, meter: Meter) -> Ints | None:
-    """For each row, the first of its stratum. Rows with no value are one stratum, and have -1."""
+    """For each row, the first row of its stratum. Rows with no value are one stratum, -1."""
     if stratify is None:
         return None
     with concerning("stratify"):
@@ -75,7 +92,7 @@ def _strata(source: Source, stratify: Any, meter: Meter) -> Ints | None:
 
 
 def _groups(source: Source, group: Any, meter: Meter) -> Ints | None:
-    """For each row, the first of its group. A row with no value is a group of its own."""
+    """For each row, the first row of its group. A row with no value is a group of its own."""
     if group is None:
         return None
     with concerning("group"):

@@ -8,26 +8,27 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from mds.base.errors import SchemaError
-from mds.base.progress import Meter
+from mds.base.errors import SchemaError, concerning
+from mds.base.progress import Meter, Progress
 from mds.core import ragged
 from mds.core.dtypes import Array, Ints, kind
 from mds.core.masks import names_a_class, valid_items
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema
-from mds.ops.columns import RowValues
+from mds.ops.columns import RowValues, row_values
+from mds.ops.reading import column_meter
 from mds.sources.base import Source
 from mds.sources.streaming import portions
 
 Axes: TypeAlias = int | Sequence[int] | None
 
-# As float64, this much of the narrowest dtype is still one portion.
+# Values are converted to float64, which makes this much of a one-byte dtype 4 MiB.
 _BYTES_AT_ONCE = 512 << 10
 
 
 @dataclass(frozen=True, eq=False)
 class Stats:
-    """Each has the axes that were not pooled, or is a NumPy scalar if none is left.
+    """Each attribute has the axes that were not pooled, or is a NumPy scalar if none is left.
 
     Where `count` is 0, the others are NaN.
     """
@@ -43,13 +44,21 @@ class _Moments(NamedTuple):
     size: Array
     mean: Array
     squares: Array
-    """About the mean, so that a large one costs no precision."""
+    """The sum of squared distances from the mean. A plain sum of squares would lose precision."""
     low: Array
     high: Array
 
 
-def require_numbers(column: RowValues, name: Any) -> None:
-    # Codes that are not a field's own only number the distinct values.
+def column_stats(source: Source, name: Any, axis: Axes, progress: Progress | None) -> Stats:
+    with column_meter(source, progress, name) as meter:
+        with concerning("name"):
+            column = row_values(source, name, meter)
+            _require_numbers(column, name)
+        return stats(column.source, column.field, pooled_axes(column.field, axis), meter)
+
+
+def _require_numbers(column: RowValues, name: Any) -> None:
+    # Lists and mixed values come as codes that only tell them apart, and have no mean.
     is_numbered = column.names is not None and column.field.classes is None
     if is_numbered or kind(column.field.dtype) not in "biuf":
         found = "lists or mixed values" if is_numbered else column.field.column
@@ -58,7 +67,7 @@ def require_numbers(column: RowValues, name: Any) -> None:
 
 
 def pooled_axes(field: FieldSchema, axis: Axes) -> tuple[int, ...]:
-    """Axes are numbered as in the padded field."""
+    """The axes that the `axis` argument names, numbered as in the padded field."""
     rank, steps = 1 + field.depth + len(field.shape), set(range(1, field.depth + 1))
     if axis is None:
         return tuple(sorted({0, field.time_axis or 0, *steps}))
@@ -79,7 +88,7 @@ def pooled_axes(field: FieldSchema, axis: Axes) -> tuple[int, ...]:
 
 def stats(source: Source, field: FieldSchema, axes: tuple[int, ...], meter: Meter) -> Stats:
     with np.errstate(all="ignore"):
-        parts = _parts(source, field, axes, meter)
+        parts = _batch_moments(source, field, axes, meter)
         if 0 in axes:
             moments = reduce(_combined, parts)
         else:
@@ -91,16 +100,16 @@ def stats(source: Source, field: FieldSchema, axes: tuple[int, ...], meter: Mete
     )
 
 
-def _parts(
+def _batch_moments(
     source: Source, field: FieldSchema, axes: tuple[int, ...], meter: Meter
 ) -> Iterator[_Moments]:
-    """The first is of no rows, so that there is always one."""
+    """The moments of each batch. The first batch is empty, so that there is always one."""
     own_axes = tuple({max(0, axis - field.depth) for axis in axes})
     all_rows = [range(0), *portions(source, [field.values_key], budget=_BYTES_AT_ONCE)]
     for rows in meter.counting(all_rows):
         levels, items, valid = _read(source, field, rows)
         if 0 in axes or not field.depth:
-            # One ragged row may be far larger than a portion.
+            # One ragged row may be far larger than a batch.
             step = max(1, _BYTES_AT_ONCE // max(1, items[:1].nbytes))
             for some in (slice(n, n + step) for n in range(0, max(1, len(items)), step)):
                 yield _moments(items[some], valid[some], own_axes)
@@ -131,7 +140,7 @@ def _moments(items: Array, valid: Array, axes: tuple[int, ...]) -> _Moments:
     high = values.max(axes, initial=-np.inf, where=where)
     mean = values.sum(axes, where=where) / np.maximum(size, 1)
     values -= np.expand_dims(mean, axes)
-    # What is left of the mean is the error of the first sum.
+    # The centred values should add up to 0. What they do add up to corrects the mean's rounding.
     error = np.nan_to_num(values.sum(axes, where=where) / np.maximum(size, 1), posinf=0, neginf=0)
     squares = np.square(values, values).sum(axes, where=where) - size * error**2
     return _Moments(size, *map(np.asarray, (mean + error, squares, low, high)))
@@ -139,7 +148,7 @@ def _moments(items: Array, valid: Array, axes: tuple[int, ...]) -> _Moments:
 
 def _combined(a: _Moments, b: _Moments) -> _Moments:
     size = np.asarray(a.size + b.size)
-    share, shift = b.size / np.maximum(size, 1), b.mean - a.mean
-    mean = np.where(np.isfinite(shift), a.mean + shift * share, a.mean + b.mean)
-    squares = a.squares + b.squares + a.size * share * shift * shift
+    weight, shift = b.size / np.maximum(size, 1), b.mean - a.mean
+    mean = np.where(np.isfinite(shift), a.mean + shift * weight, a.mean + b.mean)
+    squares = a.squares + b.squares + a.size * weight * shift * shift
     return _Moments(size, mean, squares, np.minimum(a.low, b.low), np.maximum(a.high, b.high))

@@ -1,1 +1,1 @@
-"""Row orders, splits and cursors. This layer sees row numbers, never data."""
+"""Orders, splits and packing plans. This layer sees row numbers, never data."""

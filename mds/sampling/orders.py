@@ -30,7 +30,7 @@ def sample(length: int, count: int, seed: int, replace: bool) -> Ints:
         return generator(seed).randint(length, size=count, dtype=np.int64)
     if count > length // 16:
         return permutation(length, seed)[:count].copy()
-    # A few of many: draw, and draw again for repeats, without ordering them all.
+    # For a few rows of many, redraw the repeats. That needs no permutation of all rows.
     random, chosen = generator(seed), dict[int, None]()
     while (missing := count - len(chosen)) > 0:
         chosen.update(dict.fromkeys(random.randint(length, size=missing, dtype=np.int64).tolist()))

@@ -42,9 +42,9 @@ def ranks(values: Array) -> Ints:
 
 
 class _Ties(NamedTuple):
-    """Places in the order so far, in groups of strings whose first `depth` bytes are the same."""
+    """Positions in the order so far, in groups of strings with the same first `depth` bytes."""
 
-    places: Ints
+    positions: Ints
     depth: int
 
 
@@ -60,6 +60,8 @@ def string_ranks(offsets: Ints, data: Bytes) -> Ints:
 
 
 class _StringSorter:
+    """A radix sort. NumPy's sort of text is slower, and stops comparing at a NUL."""
+
     def __init__(self, offsets: Ints, data: Bytes) -> None:
         self._data = np.concatenate([data, np.zeros(8, np.uint8)])
         self.order = np.arange(len(offsets) - 1)
@@ -68,23 +70,23 @@ class _StringSorter:
         self._starts, self._sizes = offsets[:-1].copy(), np.diff(offsets)
 
     def advance(self, ties: _Ties) -> list[_Ties]:
-        """Sort ties that fit the cache to the end. Else make one pass, and return what is left."""
-        if len(ties.places) <= _CACHED_TIES or ties.depth > _DEEPEST:
+        """Sort the ties fully if they fit the cache. Else make one pass, and return those left."""
+        if len(ties.positions) <= _CACHED_TIES or ties.depth > _DEEPEST:
             self._finish(ties)
             return []
         ties = self._refined(ties)
-        firsts = np.append(np.flatnonzero(self.starts_group[ties.places]), len(ties.places))
+        firsts = np.append(np.flatnonzero(self.starts_group[ties.positions]), len(ties.positions))
         spans = in_budgets(np.diff(firsts), _CACHED_TIES)
-        return [_Ties(ties.places[firsts[s.start] : firsts[s.stop]], ties.depth) for s in spans]
+        return [_Ties(ties.positions[firsts[s.start] : firsts[s.stop]], ties.depth) for s in spans]
 
     def _refined(self, ties: _Ties) -> _Ties:
         """Sort each group by its next few bytes, and return the strings that are still tied."""
-        places, keys = ties.places, self.starts_group[ties.places].cumsum(dtype=np.uint64)
+        positions, keys = ties.positions, self.starts_group[ties.positions].cumsum(dtype=np.uint64)
         # A key is the group, then the next bytes, then in 3 bits how many of those there are.
         width = (61 - int(keys[-1]).bit_length()) // 8
-        taken = np.minimum(self._sizes[places] - ties.depth, width)
+        taken = np.minimum(self._sizes[positions] - ties.depth, width)
         words = (
-            gather(self._data, self._starts[places] + ties.depth, 8).view(">u8")
+            gather(self._data, self._starts[positions] + ties.depth, 8).view(">u8")
             & _FIRST_BYTES[taken]
         )
         words >>= 61 - 8 * width
@@ -94,10 +96,10 @@ class _StringSorter:
         if falls := np.count_nonzero(keys[1:] < keys[:-1]):
             order = keys.argsort(kind="stable" if 16 * falls < len(keys) else None)
             keys = keys[order]
-            self._move(places, places[order])
-        self.starts_group[places] = is_first = np.append(True, keys[1:] != keys[:-1])
+            self._move(positions, positions[order])
+        self.starts_group[positions] = is_first = np.append(True, keys[1:] != keys[:-1])
         goes_on = ~(is_first & np.append(is_first[1:], True)) & (keys & 7 == width)
-        return _Ties(places[goes_on], ties.depth + width)
+        return _Ties(positions[goes_on], ties.depth + width)
 
     def _move(self, targets: Ints, sources: Ints) -> None:
         moved = np.flatnonzero(targets != sources)
@@ -106,12 +108,14 @@ class _StringSorter:
             each[targets] = each[sources]
 
     def _finish(self, ties: _Ties) -> None:
-        while len(ties.places) > _FEW_TIES and ties.depth <= _DEEPEST:
+        while len(ties.positions) > _FEW_TIES and ties.depth <= _DEEPEST:
             ties = self._refined(ties)
-        places, data = ties.places, self._data.data
-        starts, groups = self._starts[places], self.starts_group[places].cumsum().tolist()
-        rests = map(slice, (starts + ties.depth).tolist(), (starts + self._sizes[places]).tolist())
+        positions, data = ties.positions, self._data.data
+        starts, groups = self._starts[positions], self.starts_group[positions].cumsum().tolist()
+        rests = map(
+            slice, (starts + ties.depth).tolist(), (starts + self._sizes[positions]).tolist()
+        )
         keys = list(zip(groups, (bytes(data[rest]) for rest in rests), strict=True))
         order = sorted(range(len(keys)), key=keys.__getitem__)
-        self._move(places, places[order])
-        self.starts_group[places[1:]] = [keys[a] != keys[b] for a, b in pairwise(order)]
+        self._move(positions, positions[order])
+        self.starts_group[positions[1:]] = [keys[a] != keys[b] for a, b in pairwise(order)]

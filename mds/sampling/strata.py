@@ -8,14 +8,16 @@ import numpy as np
 from mds.base.errors import LimitError
 from mds.core.dtypes import Array, Ints
 
-# Each pair of a stratum and a part takes 10 bytes. Seeded splits rest on a random number for each.
+# Each pair of a stratum and a part takes 10 bytes. None can be skipped, since each draws a random
+# number, and a seed must keep giving the same split.
 _MOST_PAIRS, _PAIRS_AT_ONCE = 1 << 28, 1 << 18
 
 
 def apportioned(strata: Ints, counts: Ints, random: "np.random.RandomState") -> Iterator[Ints]:
-    """`[stratum, part]` sizes with these sums, each its exact share rounded up or down.
+    """A `[stratum, part]` table of row counts, a few strata at a time.
 
-    They come a few strata at a time.
+    Its rows add up to `strata` and its columns to `counts`. Each entry is the exact proportional
+    count, rounded up or down.
     """
     shape, step = (len(strata), len(counts)), max(1, _PAIRS_AT_ONCE // len(counts))
     if len(strata) * len(counts) > _MOST_PAIRS:
@@ -24,13 +26,13 @@ def apportioned(strata: Ints, counts: Ints, random: "np.random.RandomState") -> 
             f"{_MOST_PAIRS:,}",
             "stratify by a column with fewer values, or split into a few parts and split those",
         )
-    claims, up, down = np.empty(shape), np.empty(shape, np.bool_), np.empty(shape, np.bool_)
+    priority, up, down = np.empty(shape), np.empty(shape, np.bool_), np.empty(shape, np.bool_)
     slices, excess = [slice(at, at + step) for at in range(0, len(strata), step)], -counts
     for some in slices:
         table, remainders = np.divmod(np.outer(strata[some], counts), counts.sum())
         # Round up each stratum's largest remainders, with ties broken at random.
-        claims[some] = remainders + random.random_sample(table.shape)
-        ranks = (-claims[some]).argsort(axis=1, kind="stable").argsort(axis=1)
+        priority[some] = remainders + random.random_sample(table.shape)
+        ranks = (-priority[some]).argsort(axis=1, kind="stable").argsort(axis=1)
         up[some] = ranks < (strata[some] - table.sum(axis=1))[:, None]
         down[some] = ~up[some] & (remainders > 0)
         excess += (table + up[some]).sum(axis=0)
@@ -42,7 +44,7 @@ def apportioned(strata: Ints, counts: Ints, random: "np.random.RandomState") -> 
         most = min(excess[path[0]], -excess[path[-1]], *(len(able) for _, _, able in links))
         for giver, taker, able in links:
             moved = able[
-                np.argsort(claims[able, giver] - claims[able, taker], kind="stable")[:most]
+                np.argsort(priority[able, giver] - priority[able, taker], kind="stable")[:most]
             ]
             up[moved, giver] = down[moved, taker] = False
             up[moved, taker] = down[moved, giver] = True

@@ -18,9 +18,12 @@ from mds.core.rows import Rows, Steps, as_array, as_index, in_steps
 from mds.core.schema import Key, Schema
 
 Table: TypeAlias = dict[Key, Any]
-"""Columns of equal length: each an array or a `Ragged`. Sources give them in their stored form."""
+"""Columns of equal length, each an array or a `Ragged`.
 
-# Bounds the memory that the lengths of ragged rows take.
+Sources give them in their stored form, in which each text or bytes value is a ragged row of bytes.
+"""
+
+# The lengths of ragged rows are read for this many rows at a time, to bound their memory.
 ROWS_AT_ONCE = 1 << 17
 
 
@@ -34,8 +37,8 @@ class Access(IntEnum):
     NETWORK = 3
 
 
-class Share(NamedTuple):
-    """The rows that one source gives to a read, and their positions in the result."""
+class SubRead(NamedTuple):
+    """One source's part of a read: which of its rows, and their positions in the result."""
 
     source: Source
     rows: Rows
@@ -45,8 +48,9 @@ class Share(NamedTuple):
 class Source(ABC):
     """Rows under a schema. A source never changes, and serves several threads at once.
 
-    A new kind of source sets `schema`, `length` and `access`, keeps its constructor's arguments as
-    attributes, and defines the three abstract methods. All else has a default that is right.
+    A leaf is a file, a store or arrays in memory. A view computes its rows from other sources, its
+    children. A new kind of source sets `schema`, `length` and `access`, keeps its constructor's
+    arguments as attributes, and defines the three abstract methods. All else has a right default.
     """
 
     schema: Schema
@@ -55,7 +59,9 @@ class Source(ABC):
     name: str | None = None
     """The path or URL, if the source is one file or store."""
     table: Table | None = None
-    """If the source lies in memory, those of its columns that do so in their stored form."""
+    """For a source in memory: the columns that it holds in their stored form."""
+    reorders_rows = False
+    """Whether this view itself gives its children's rows out of order."""
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("mds."):
@@ -75,30 +81,47 @@ class Source(ABC):
 
     # What follows from the children.
 
+    def walk(self) -> Iterator[Source]:
+        """This source and all below it, depth first. One that several views read comes once."""
+        seen, stack = set[Source](), [self]
+        while stack:
+            if (source := stack.pop()) not in seen:
+                seen.add(source)
+                yield source
+                stack += reversed(source.children())
+
     def leaves(self) -> Iterator[Source]:
         """The files, stores and arrays in memory that this source reads from."""
-        if not (children := self.children()):
-            yield self
-        for child in children:
-            yield from child.leaves()
+        return (source for source in self.walk() if not source.children())
 
     def file_names(self) -> list[str]:
         return [leaf.name for leaf in self.leaves() if leaf.name]
 
+    def is_scattered(self) -> bool:
+        """Whether rows that are adjacent here may lie far apart where they are stored."""
+        return any(source.reorders_rows for source in self.walk())
+
     def verify(self, meter: Meter) -> None:
-        """Check every stored byte, advancing the meter by rows."""
-        for child in self.children():
-            child.verify(meter)
+        """Check every stored byte, advancing the meter by rows. Only leaves override this."""
+        for leaf in self.leaves():
+            if leaf is not self:
+                leaf.verify(meter)
 
     def close(self) -> None:
-        """Let go of open files and cached blocks."""
-        for child in self.children():
-            child.close()
+        """Let go of open files and cached blocks. Only leaves override this."""
+        for source in self.walk():
+            if source.children():
+                source.drop_caches()
+            elif source is not self:
+                source.close()
 
     # Overriding any of these only saves time or memory.
 
+    def drop_caches(self) -> None:  # noqa: B027 (most views have none)
+        """Let go of what this view itself has cached, as it is closed."""
+
     def take_decoded(self, rows: Rows, key: Key) -> Any:
-        """A column as users see it."""
+        """A column as users see it, with text and bytes decoded."""
         return ragged.from_stored(self.take(rows, [key])[key], *self.schema.column(key))
 
     def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
@@ -106,7 +129,7 @@ class Source(ABC):
         return ragged.pad(self.take(rows, [key])[key], range(len(rows)), fill)
 
     def take_steps(self, steps: Steps, key: Key) -> Ragged:
-        """A part of each of some rows of a ragged column. There is at least one."""
+        """Some steps of each of some rows of a ragged column. `steps` names at least one row."""
         rows, positions = np.unique(steps.rows, return_inverse=True)
         return ragged.take_steps(self.take(rows, [key])[key], steps._replace(rows=positions))
 
@@ -122,24 +145,24 @@ class Source(ABC):
             totals += self.lengths(some, key).sum(axis=1)
         return [len(rows), *totals.tolist()]
 
-    def shares(self, rows: Rows) -> list[Share]:
+    def sub_reads(self, rows: Rows) -> list[SubRead]:
         """Which sources to ask for these rows. Each has this source's columns."""
-        return [Share(self, rows, range(len(rows)))] if len(rows) else []
+        return [SubRead(self, rows, range(len(rows)))] if len(rows) else []
 
     def segments(self) -> Sequence[Source]:
         """The inputs, if this is a merge: end to end and under its schema, they give its rows."""
         return [self]
 
     def as_selection(self) -> tuple[Source, Rows]:
-        """A source that holds no row numbers, and the rows of it that give this one."""
+        """The source that a selection chooses from, and the chosen rows. Else all of this one."""
         return self, range(self.length)
 
     def origin(self, key: Key) -> tuple[Source, Key]:
-        """The source that has this very column, and its key there."""
+        """The source that this column is taken from unchanged, and its key there."""
         return self, key
 
     def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
-        """A source that holds little else than these rows, and their numbers in it."""
+        """For a worker: a source with little else than these rows, and their numbers in it."""
         return self, rows
 
     def opened(self) -> Source:
@@ -147,12 +170,8 @@ class Source(ABC):
         return self
 
     def combined(self, sources: Sequence[Source], schema: Schema) -> Source | None:
-        """If they are all of this one's kind: the sources end to end, for scattered rows."""
+        """One reader of these files end to end, for scattered rows, if this format has one."""
         return None
-
-    def is_scattered(self) -> bool:
-        """Whether rows that are adjacent here may lie far apart where they are stored."""
-        return any(child.is_scattered() for child in self.children())
 
 
 def take_arrays(source: Source, rows: Rows, keys: Collection[Key]) -> Table:
@@ -164,7 +183,7 @@ def take_arrays(source: Source, rows: Rows, keys: Collection[Key]) -> Table:
 
 
 def crop(source: Source, steps: Steps, key: Key) -> Any:
-    """As `source.take_steps`, but as users see the column. A mask of whole rows stays one."""
+    """As `source.take_steps`, but decoded. A column without steps, such as a mask, is not cut."""
     column = source.schema.column(key)
     if not (column.depth and len(steps.rows)):
         return source.take_decoded(steps.rows, key)
@@ -172,5 +191,5 @@ def crop(source: Source, steps: Steps, key: Key) -> Any:
 
 
 def to_copy(source: Source, rows: Rows) -> Rows:
-    """The rows in a form for which the source gives new arrays."""
+    """The same rows, named so that `source.take` copies them. A range would give views."""
     return as_array(rows) if source.access == Access.MEMORY else rows

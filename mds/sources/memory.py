@@ -19,6 +19,8 @@ from mds.sources.base import Access, Source, Table, take_arrays
 
 
 class Memory(Source):
+    """Columns in their stored form."""
+
     access = Access.MEMORY
     table: Table
 
@@ -54,14 +56,14 @@ class Memory(Source):
         return read(self, rows), range(len(rows))
 
     def verify(self, meter: Meter) -> None:
-        """The user shares these arrays, and may have changed them since they were checked."""
+        """Check the arrays again: the user holds them too, and may have changed them in place."""
         for key in self.schema.columns:
             with concerning(f"{key} was changed after the set was made"):
                 self._check_column(key, *self._held(key))
         meter.advance(self.length)
 
     def _held(self, key: Key) -> tuple[Any, Column]:
-        """A column in the form in which it lies here, and the type that it must have."""
+        """A column as this source holds it, and the type that it must have."""
         return self.table[key], self.schema.columns[key]
 
     def _check_column(self, key: Key, values: Any, column: Column) -> None:
@@ -81,7 +83,7 @@ class Memory(Source):
 
 
 class Decoded(Memory):
-    """Columns that a user holds. Strings may change in place, so each read encodes them anew."""
+    """Columns with decoded strings. The user may change those, so each read encodes them anew."""
 
     def __init__(self, schema: Schema, length: int, arrays: Table) -> None:
         table = {key: arrays[key] for key in arrays if key not in schema.string_columns}
@@ -109,7 +111,7 @@ class Decoded(Memory):
 
 
 def holding(schema: Schema, length: int, arrays: Table) -> Memory:
-    """The source of columns that are as users see them."""
+    """A source of these arrays, in which text and bytes are decoded, as users see them."""
     return (Decoded if schema.string_columns else Memory)(schema, length, arrays)
 
 
@@ -129,7 +131,7 @@ def no_rows(schema: Schema) -> Memory:
 
 
 def blank_rows(field: FieldSchema, length: int) -> Any:
-    """Rows that are empty or all padding, as users see them. They take no memory for each."""
+    """Decoded rows that are empty or all padding. The items are one value, broadcast."""
     can_pad = field.pad_bytes is not None or field.dtype.kind != "u"
     fill = field.fill() if can_pad else np.zeros((), field.dtype)
     items = np.broadcast_to(fill, (0 if field.depth else length, *field.shape))
@@ -143,7 +145,7 @@ def read(source: Source, rows: Rows) -> Memory:
 
 
 def read_batch(source: Source, rows: Rows, pad: bool) -> Memory:
-    """As `read`, for users. `pad` pads each ragged field to its longest row, and masks it."""
+    """As `read`, but decoded. `pad` pads each ragged field to its longest row, and masks it."""
     schema = source.schema
     if not (pad and schema.ragged_fields):
         return holding(schema, len(rows), take_arrays(source, rows, schema.columns))
@@ -157,7 +159,7 @@ def read_batch(source: Source, rows: Rows, pad: bool) -> Memory:
 
 
 def read_padded(source: Source, rows: Rows, field: FieldSchema) -> tuple[Array, Array]:
-    """A ragged field as one array, and a mask that is its own wherever there is no padding."""
+    """A ragged field as one array, and its mask, which is zero in the padding."""
     key, every_row = field.values_key, range(len(rows))
     if is_string(field.dtype):
         values, valid = ragged.pad(source.take_decoded(rows, key), every_row, field.fill())

@@ -1,19 +1,36 @@
-"""The merge of several sources, as a source."""
+"""A merge as a source: its inputs end to end, each converted to one schema as it is read."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import wraps
+from itertools import pairwise
+from typing import Any, TypeVar, cast
 
-from mds.base.errors import concerning
+import numpy as np
+
+from mds.base.cached import cached
+from mds.base.errors import CorruptFileError, MdsError, concerning
+from mds.base.progress import Meter
+from mds.core import messagepack, ragged
+from mds.core.dtypes import BOOL, Array, Ints
 from mds.core.field import TimeAxis
 from mds.core.merge.attrs import DropAttrs, UnitedAttrs
+from mds.core.merge.convert import Conversions
 from mds.core.merge.itemless import resolve_leniently
-from mds.core.schema import Schema
-from mds.sources.base import Source
-from mds.sources.concat import Concat
-from mds.sources.memory import no_rows
+from mds.core.ragged import Ragged
+from mds.core.rows import Rows, Steps, as_array, as_index, offsets_of
+from mds.core.schema import METADATA, Column, Key, Schema
+from mds.sources.base import Access, Source, SubRead, Table, crop
+from mds.sources.copying import copy_dense, copy_rows, join_ragged, order_of
+from mds.sources.memory import blank_rows, holding, no_rows
+from mds.sources.selection import excerpt
+from mds.sources.streaming import lengths_by_reading
+
+Read = TypeVar("Read", bound=Callable[..., Any])
 
 NO_SOURCES = Schema()
-"""The schema of a merge of nothing. It is told by identity from that of a set made empty."""
+"""The schema of a merge of no inputs. Test for it with `is`: an empty schema equals it."""
 
 
 def merged(
@@ -25,12 +42,12 @@ def merged(
     drop_attrs: DropAttrs = False,
     names: Sequence[str] | None = None,
 ) -> Source:
-    """Resolve the schema of a merge. No data moves. `names` are the inputs', for messages."""
+    """The merge of the sources, of which no row is read. `names` are theirs in error messages."""
     fields = None if fields is None else list(fields)
     filled = [(number, source) for number, source in enumerate(sources) if source.length]
     filled = filled or [(0, sources[0] if sources else no_rows(NO_SOURCES))]
     inputs: dict[Schema, str] = {}
-    # By identity first: slices of one set share a schema, which is slow to hash with many classes.
+    # Keyed by `id`: slices of one set have one schema, which many classes make slow to hash.
     chosen: dict[int, Schema] = {}
     for number, source in filled:
         if id(source.schema) not in chosen:
@@ -56,3 +73,234 @@ def item_count(source: Source, name: str) -> int:
     """How many items a ragged field has in all."""
     field = source.schema[name]
     return source.sizes(range(source.length), field.values_key)[field.depth]
+
+
+def with_blank_row(source: Source) -> Source:
+    """The source with a mask on every field, followed by one row that is wholly masked."""
+    fields = tuple(replace(f, mask=f.mask or Column(BOOL, ())) for f in source.schema.fields)
+    arrays = Table()
+    for field in fields:
+        assert field.mask is not None
+        dtype, shape, depth = field.mask
+        arrays[field.values_key] = blank_rows(field, 1)
+        no_steps = ragged.wrap(np.zeros(0, dtype), np.zeros(2, np.int64))
+        arrays[field.mask_key] = no_steps if depth else np.zeros((1, *shape), dtype)
+    schema, blank = replace(source.schema, fields=fields), holding(Schema(fields), 1, arrays)
+    return Concat([source if source.length else no_rows(schema), blank], schema)
+
+
+def _from_multi_file_if_scattered(read: Read) -> Read:
+    """Let one reader of all the files serve scattered rows, in place of a read of each file."""
+
+    @wraps(read)
+    def either_way(self: "Concat", rows: Rows | Steps, *arguments: Any) -> Any:
+        # Building that reader costs about as much as one read of each file.
+        is_worth_it = not isinstance(rows, range) and self._scattered_reads >= len(self._sources)
+        if is_worth_it and (multi_file := self._multi_file):
+            with suppress(CorruptFileError):  # The read below raises it with the file's name.
+                return getattr(multi_file, read.__name__)(rows, *arguments)
+        return read(self, rows, *arguments)
+
+    return cast(Read, either_way)
+
+
+class Concat(Source):
+    """Sources end to end, which must all fit `schema`. A merge among them adds its own inputs."""
+
+    _scattered_reads = 0
+    """How many sub-reads have come from reads that were scattered over several sources."""
+
+    def __init__(self, sources: Sequence[Source], schema: Schema) -> None:
+        self._sources = [each for source in sources for each in source.segments()]
+        self._starts = offsets_of([source.length for source in self._sources])
+        self.schema, self.length = schema, int(self._starts[-1])
+        self.access = max(source.access for source in sources)
+
+    @cached
+    def _converted(self) -> list[Source]:
+        return _each_converted(self._sources, self.schema)
+
+    @cached
+    def _multi_file(self) -> Source | None:
+        if self.access != Access.NETWORK:
+            with suppress(MdsError, OSError):  # The reads that need a bad file raise its error.
+                return self._sources[0].combined(self._sources, self.schema)
+        return None
+
+    def drop_caches(self) -> None:
+        self._scattered_reads = 0
+        vars(self).pop("_multi_file", None)
+
+    def children(self) -> Sequence[Source]:
+        return self._sources
+
+    def segments(self) -> Sequence[Source]:
+        return self._sources
+
+    @_from_multi_file_if_scattered
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        reads = self.sub_reads(rows)
+        if len(reads) == 1 and (only := reads[0]).source.access != Access.MEMORY:
+            return only.source.take(only.rows, keys)
+        return copy_rows(self, reads, rows, keys, None)
+
+    @_from_multi_file_if_scattered
+    def take_decoded(self, rows: Rows, key: Key) -> Any:
+        return super().take_decoded(rows, key)
+
+    @_from_multi_file_if_scattered
+    def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
+        return super().take_padded(rows, key, fill)
+
+    @_from_multi_file_if_scattered
+    def take_steps(self, steps: Steps, key: Key) -> Ragged:
+        reads = self.sub_reads(steps.rows)
+        results = [
+            ragged.unnest(source.take_steps(steps.at(positions)._replace(rows=as_array(own)), key))
+            for source, own, positions in reads
+        ]
+        return join_ragged(results, reads, self.schema.columns[key], Meter())
+
+    @_from_multi_file_if_scattered
+    def lengths(self, rows: Rows, key: Key) -> Ints:
+        counts = np.empty((self.schema.columns[key].depth, len(rows)), np.int64)
+        for source, own, positions in self.sub_reads(rows):
+            counts[:, as_index(positions)] = source.lengths(own, key)
+        return counts
+
+    def sizes(self, rows: Rows, key: Key) -> list[int]:
+        if not (len(rows) and self.schema.columns[key].depth):
+            return super().sizes(rows, key)
+        each = (source.sizes(own, key) for source, own, _ in self.sub_reads(rows))
+        return [sum(level) for level in zip(*each, strict=True)]
+
+    def sub_reads(self, rows: Rows) -> list[SubRead]:
+        if not len(rows):
+            return []
+        sources = self._converted
+        if isinstance(rows, range):
+            first, last = self._starts.searchsorted([rows.start, rows.stop - 1], "right") - 1
+            reads = []
+            bounds = pairwise(self._starts[first : last + 2].tolist())
+            for source, (start, stop) in zip(sources[first : last + 1], bounds, strict=True):
+                low, high = max(start, rows.start), min(stop, rows.stop)
+                positions = range(low - rows.start, high - rows.start)
+                reads.append(SubRead(source, range(low - start, high - start), positions))
+            return reads
+        owners = self._starts.searchsorted(rows, "right") - 1
+        order = np.argsort(owners, kind="stable")
+        owners = owners[order]
+        own = rows[order] - self._starts[owners]
+        cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(rows)]
+        self._scattered_reads += len(cuts) - 1 if len(cuts) > 2 else 0
+        return [SubRead(sources[owners[a]], own[a:b], order[a:b]) for a, b in pairwise(cuts)]
+
+    def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
+        reads = self.sub_reads(rows)
+        joined = Concat([excerpt(read.source, read.rows) for read in reads], self.schema)
+        return joined, range(len(rows)) if isinstance(rows, range) else order_of(reads)
+
+
+class Converted(Source):
+    """An input of a merge: some of its fields, cast, recoded, padded and masked for `schema`."""
+
+    def __init__(self, source: Source, schema: Schema) -> None:
+        self._source, self.schema = source, schema
+        self.length, self.access = source.length, source.access
+
+    @cached
+    def conversions(self) -> Conversions:
+        return Conversions(self._source.schema, self.schema)
+
+    def children(self) -> Sequence[Source]:
+        return [self._source]
+
+    def alters(self, key: Key) -> bool:
+        """Whether this column differs from the source's."""
+        return key not in self.conversions.unchanged
+
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        unchanged = self.conversions.unchanged
+        table = self._source.take(rows, [key for key in keys if key in unchanged])
+        if changed := [key for key in keys if key not in unchanged]:
+            dense = [key for key in changed if not self.schema.columns[key].depth]
+            table |= copy_dense(self, self.sub_reads(rows), dense, Meter())
+            table |= {key: self._take_ragged(rows, key) for key in changed if key not in dense}
+        return table
+
+    def _take_ragged(self, rows: Rows, key: Key) -> ragged.Values:
+        if key == METADATA:
+            return messagepack.no_items(len(rows))
+        own = self._source.take_decoded(rows, key) if key in self._source.schema.columns else None
+        return self._converted(own, key, lambda: self.lengths(rows, key)[0])
+
+    def take_steps(self, steps: Steps, key: Key) -> Ragged:
+        if key in self.conversions.unchanged:
+            return self._source.take_steps(steps, key)
+        own = crop(self._source, steps, key) if key in self._source.schema.columns else None
+        return self._converted(own, key, lambda: steps.counts)
+
+    def _converted(self, own: Any, key: Key, lengths: Callable[[], Ints]) -> Ragged:
+        conversion = self.conversions[key.field]
+        if key.kind == "mask":
+            return conversion.step_mask(own, lengths())
+        values: Ragged = ragged.to_stored(conversion.converted(own))
+        return values
+
+    def take_into(self, rows: Rows, out: Table, positions: Rows) -> None:
+        taken = self._source.take(rows, [key for key in out if key in self._source.schema.columns])
+        for key, column in out.items():
+            conversion = self.conversions[key.field]
+            if key.kind == "mask":
+                conversion.put_mask(taken.get(key), column, as_index(positions))
+            else:
+                conversion.put_values(taken[key], column, as_index(positions))
+
+    def take_decoded(self, rows: Rows, key: Key) -> Any:
+        if key in self.conversions.unchanged:
+            return self._source.take_decoded(rows, key)
+        return super().take_decoded(rows, key)
+
+    def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
+        if key in self.conversions.unchanged:
+            return self._source.take_padded(rows, key, fill)
+        return super().take_padded(rows, key, fill)
+
+    def lengths(self, rows: Rows, key: Key) -> Ints:
+        if self._keeps_lengths(key):
+            return self._source.lengths(rows, key)
+        if key == METADATA:
+            return np.ones((1, len(rows)), np.int64)  # Absent metadata is one byte a row.
+        if key.kind == "mask":
+            return self._source.lengths(rows, self.schema[key.field].values_key)[:1]
+        return lengths_by_reading(self, rows, key)
+
+    def sizes(self, rows: Rows, key: Key) -> list[int]:
+        if self._keeps_lengths(key):
+            return self._source.sizes(rows, key)
+        return super().sizes(rows, key)
+
+    def _keeps_lengths(self, key: Key) -> bool:
+        is_numbers = key.kind == "values" and key not in self.schema.string_columns
+        return is_numbers or key in self.conversions.unchanged
+
+    def segments(self) -> Sequence[Source]:
+        return self._source.segments()
+
+    def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
+        return Converted(excerpt(self._source, rows), self.schema), range(len(rows))
+
+
+def _each_converted(sources: Sequence[Source], schema: Schema) -> list[Source]:
+    """Each source with exactly the columns of `schema`, wrapped only if it needs to be."""
+    # Keyed by `id`: many inputs have one schema, which many classes make slow to hash.
+    known: dict[int, Conversions] = {}
+    results = []
+    for source in sources:
+        if (conversions := known.get(id(source.schema))) is None:
+            conversions = known[id(source.schema)] = Conversions(source.schema, schema)
+        if not conversions.changes_nothing:
+            source = Converted(source, schema)
+            source.conversions = conversions
+        results.append(source)
+    return results

@@ -28,6 +28,14 @@ class Rewritten(Source):
     def children(self) -> Sequence[Source]:
         return [self._source]
 
+    @property
+    def changes(self) -> Mapping[Key, Change]:
+        return self._changes
+
+    def alters(self, key: Key) -> bool:
+        """Whether this column differs from the source's."""
+        return key in self._changes
+
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
         table = self._source.take(rows, [key for key in keys if key not in self._changes])
         read = partial(self._source.take_decoded, rows)

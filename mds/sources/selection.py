@@ -18,6 +18,7 @@ class Selection(Source):
         self._source, outer = source.as_selection()
         self._rows = pick(outer, rows)
         self.schema, self.length, self.access = source.schema, len(rows), source.access
+        self.reorders_rows = not isinstance(self._rows, range)
 
     def children(self) -> Sequence[Source]:
         return [self._source]
@@ -43,9 +44,6 @@ class Selection(Source):
 
     def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
         return self._source.narrowed(pick(self._rows, rows))
-
-    def is_scattered(self) -> bool:
-        return not isinstance(self._rows, range) or super().is_scattered()
 
 
 def excerpt(source: Source, rows: Rows) -> Source:

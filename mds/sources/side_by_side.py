@@ -15,7 +15,7 @@ Origins: TypeAlias = Mapping[Key, tuple[Source, Key]]
 
 
 class SideBySide(Source):
-    """For each column of `schema`, `origins` has a source with a column of that very type."""
+    """For each column of `schema`, `origins` names a source and its column of the same type."""
 
     def __init__(self, schema: Schema, length: int, origins: Origins) -> None:
         self.schema, self.length = schema, length
@@ -25,11 +25,15 @@ class SideBySide(Source):
     def children(self) -> Sequence[Source]:
         return list(dict.fromkeys(source for source, _ in self._origins.values()))
 
+    @property
+    def origins(self) -> Origins:
+        return self._origins
+
     def origin(self, key: Key) -> tuple[Source, Key]:
         return self._origins[key]
 
     def _rows_for(self, source: Source, rows: Rows) -> Rows:
-        """Only a source that is all in memory may give views."""
+        """Make a child in memory copy its rows, unless this whole source is in memory."""
         return rows if self.access == Access.MEMORY else to_copy(source, rows)
 
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:

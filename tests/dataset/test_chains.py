@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mds
+from mds.sources import flattening
 from tests.support import flip, model, operations, speech, strategies
 
 pytestmark = [
@@ -49,7 +50,9 @@ def ended(draw, data, folder):
 @given(sets=strategies.shards(most=2, promote=True), choices=st.data())
 def test_chains(first, sets, choices):
     draw = choices.draw
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
+        # Flatten after every step, after some, or never.
+        patch.setattr(flattening, "_DEEP", draw(st.sampled_from([0, 2, flattening._DEEP])))
         data = held(draw, sets, Path(name))
         for step in [first, *draw(st.lists(st.sampled_from(operations.STEPS), max_size=2))]:
             if len(data) < 30 and (outcome := step(draw, data, data.copy())):

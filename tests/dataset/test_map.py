@@ -274,7 +274,7 @@ def test_a_killed_worker(tmp_path):
     def die(batch):
         return os._exit(9) if 15 in batch.features["n"] else {"twice": 2 * batch.features["n"]}
 
-    with pytest.raises(mds.MdsError, match=r"map, on row 1[2-5]: a worker ended"):
+    with pytest.raises(mds.MdsError, match=r"map, on row 1[2-5]: a worker died"):
         NUMBERS.map(die, batch_size=1, out=tmp_path / "out.mds", workers=2)
     log = []
     assert (

@@ -559,3 +559,24 @@ def test_the_limit_counts_the_padding(long):
     assert lazy.copy() == data
     with pytest.raises(mds.LimitError, match="90,000"):
         lazy.padded()
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("size", lambda data: data.windows("tokens", 10**30)),
+        ("stride", lambda data: data.windows("tokens", 1, stride=10**30)),
+        ("length", lambda data: data.packed("tokens", 10**30)),
+    ],
+)
+def test_an_absurd_number_of_steps_is_refused_by_name(name, call):
+    with pytest.raises(mds.LimitError, match=f"{name}=1,000,.* is past the limit"):
+        call(speech())
+
+
+def test_merge_chooses_fields_as_load_does(tmp_path):
+    speech().save(path := tmp_path / "a.mds")
+    expected = mds.load([path, speech()], fields="tokens")
+    assert list(expected.schema) == ["tokens"]
+    assert mds.merge([path, speech()], fields="tokens") == expected
+    assert mds.merge([path, speech()], fields="tokens", out=tmp_path / "b.mds") == expected

@@ -1,9 +1,10 @@
 import multiprocessing
 import pickle
 import tempfile
+import threading
 import tracemalloc
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds.distributed import shuffling
+from mds.distributed.workers import results_in_order, to_runner
 from tests.support import peak_bytes, speech, strategies
 from tests.support.shards import Inline, files, numbers, reshard, shard_paths, shuffled
 
@@ -146,3 +148,39 @@ def test_progress_rises_to_its_total(tmp_path):
     assert len(calls) > 3
     assert calls == sorted(calls)
     assert calls[-1][0] == calls[-1][1]
+
+
+def test_a_slow_first_task_does_not_idle_the_other_workers():
+    last_ran = threading.Event()
+    tasks = [lambda: last_ran.wait(60), *[int] * 500, last_ran.set]
+    with ThreadPoolExecutor(2) as pool, to_runner(pool, memory=0)(tasks) as results:
+        assert list(results) == [True, *[0] * 500, None]
+
+
+def test_no_more_tasks_than_the_window_run_ahead_of_the_results():
+    executor = Inline()
+    results = results_in_order([int] * 20, executor=executor, window=3)
+    assert [len(executor.sent) for _ in results] == [min(20, 3 + taken) for taken in range(20)]
+
+
+def test_ctrl_c_stops_the_task_whose_result_was_awaited():
+    class Interrupted(Future):
+        def result(self):
+            raise KeyboardInterrupt
+
+    futures = [Interrupted(), Future()]
+    executor, unsubmitted = Inline(), iter(futures)
+    executor.submit = lambda task: next(unsubmitted)
+    with pytest.raises(KeyboardInterrupt):
+        next(results_in_order([int, int], executor=executor))
+    assert all(future.cancelled() for future in futures)
+
+
+def test_a_dead_worker_is_named_and_leaves_nothing(tmp_path):
+    def die(number):
+        if number == 1:
+            raise BrokenExecutor
+
+    with pytest.raises(mds.WorkerDiedError, match="a worker died"):
+        reshard(numbers(9), tmp_path, executor=Inline(die))
+    assert files(tmp_path) == []

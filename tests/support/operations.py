@@ -302,6 +302,17 @@ def normalize(draw, data, plain):
     return normalizer(data), rows
 
 
+def split_and_merge(draw, data, plain):
+    """One part loses its metadata, so that the merge has to convert it."""
+    rows, order = model.examples(plain), draw(st.permutations(range(len(data))))
+    cut = draw(st.integers(0, len(data)))
+    parts = [data.select(order[:cut]), data.select(order[cut:]).replace(metadata=None)]
+    merge = mds.open if isinstance(data, mds.LazyDataSet) else mds.merge
+    return merge(parts), [rows[n] for n in order[:cut]] + [
+        rows[n] | {None: None} for n in order[cut:]
+    ]
+
+
 STEPS = [
     select,
     filter_,
@@ -316,4 +327,5 @@ STEPS = [
     windows,
     packed,
     normalize,
+    split_and_merge,
 ]

@@ -1,7 +1,8 @@
 """The results of a `map` so far, in a hidden folder that outlives a kill.
 
-It holds an `.mds` file for each form of result, and a log. The log's first line says what is being
-mapped. Each further line says where a result's rows are, and is written once they are committed.
+It holds a log, and an `.mds` file for each combination of column types that the results have had.
+The log's first line says what is being mapped. Each further line says where a result's rows are,
+and is written once they are committed.
 """
 
 import json
@@ -29,8 +30,8 @@ from mds.storage.read.context import ReadContext
 from mds.storage.save import Destination
 
 
-class _Place(NamedTuple):
-    """Where the result of some batches is."""
+class _Entry(NamedTuple):
+    """A line of the log: which rows of which file hold the result of how many input batches."""
 
     file: str
     start: int
@@ -51,12 +52,12 @@ class Checkpoint:
         }
         self._resume, self._log = resume, self._folder / "log.jsonl"
         self._lock = checkpoints.lock_for(self._folder)
-        self._forms, self._places = Forms(), list[_Place]()
+        self._forms, self._entries = Forms(), list[_Entry]()
         self._open: tuple[str, GrowingFile] | None = None
 
     @property
     def batches(self) -> int:
-        return sum(place.batches for place in self._places)
+        return sum(entry.batches for entry in self._entries)
 
     def __enter__(self) -> Self:
         try:
@@ -67,12 +68,14 @@ class Checkpoint:
                 )
             if self._resume:
                 self._read_log()
-            if not self._places:
+            if not self._entries:
                 atomic.remove(str(self._folder))
                 self._folder.mkdir()
             with LocalLocation(str(self._log)).replacing(sync=False) as sink:
                 sink.write(
-                    "".join(f"{json.dumps(each)}\n" for each in [self._job, *self._places]).encode()
+                    "".join(
+                        f"{json.dumps(each)}\n" for each in [self._job, *self._entries]
+                    ).encode()
                 )
         except BaseException:
             self._lock.release()
@@ -82,7 +85,7 @@ class Checkpoint:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             self._close_file()
-            if error is None or not self._places:
+            if error is None or not self._entries:
                 atomic.remove(str(self._folder))
             else:
                 error.add_note(
@@ -93,27 +96,29 @@ class Checkpoint:
             self._lock.release()
 
     def _read_log(self) -> None:
-        """A line that was cut short ends it, as does one whose rows a power cut took."""
-        entries = []
-        with suppress(FileNotFoundError, ValueError), self._log.open("rb") as lines:
-            for line in lines:
-                entries.append(json.loads(line))
-        for what, value in self._job.items() if entries[1:] else ():
-            if (earlier := entries[0].get(what)) != value:
+        """Stop at a line that was cut short, or whose rows were lost in a power cut."""
+        lines = []
+        with suppress(FileNotFoundError, ValueError), self._log.open("rb") as log:
+            for line in log:
+                lines.append(json.loads(line))
+        for what, value in self._job.items() if lines[1:] else ():
+            if (earlier := lines[0].get(what)) != value:
                 change = "" if what == "the source" else f" ({earlier!r:.200}, not {value!r:.200})"
                 raise SchemaError(
                     f"resume: {what} is not as it was when {self._name} was begun{change}",
                     "pass what was passed then, or run without resume to start again",
                 )
         lengths = {path.name: self._intact_rows(path.name) for path in self._folder.glob("*.mds")}
-        places = (_Place(*entry) for entry in entries[1:])
-        self._places = list(takewhile(lambda each: each.stop <= lengths.get(each.file, -1), places))
-        for name, start, stop, _ in {each.file: each for each in self._places}.values():
+        entries = (_Entry(*line) for line in lines[1:])
+        self._entries = list(
+            takewhile(lambda each: each.stop <= lengths.get(each.file, -1), entries)
+        )
+        for name, start, stop, _ in {each.file: each for each in self._entries}.values():
             with closing(self._opened(name)) as file:
                 self._forms.admit(materialize(Selection(file, range(start, stop))))
 
     def _intact_rows(self, name: str) -> int:
-        """A file that is damaged is removed, and counts as -1."""
+        """The rows of a file. If it is damaged, remove it and return -1."""
         with suppress(MdsError), closing(self._opened(name)) as file:
             file.verify(Meter())
             return file.length
@@ -124,14 +129,14 @@ class Checkpoint:
         return Finder(ReadContext(None)).open(LocalLocation(str(self._folder / name)))[0]
 
     def check_results(self, rerun: Callable[[range], list[Source]]) -> None:
-        """Refuse to go on unless `rerun` gives what is kept, for the first and last batches."""
-        if not self._places:
+        """Refuse to resume unless `rerun` repeats the first and the last result that is kept."""
+        if not self._entries:
             return
-        first, last = self._places[0], self._places[-1]
-        for start, place in {0: first, self.batches - last.batches: last}.items():
-            results = rerun(range(start, start + place.batches))
-            with closing(self._opened(place.file)) as file:
-                found = _difference(Selection(file, range(place.start, place.stop)), results)
+        first, last = self._entries[0], self._entries[-1]
+        for start, entry in {0: first, self.batches - last.batches: last}.items():
+            results = rerun(range(start, start + entry.batches))
+            with closing(self._opened(entry.file)) as file:
+                found = _difference(Selection(file, range(entry.start, entry.stop)), results)
             if found:
                 raise SchemaError(
                     f"resume: from batch {start} on, fn gives other results than those kept for "
@@ -152,10 +157,10 @@ class Checkpoint:
             file = self._open[1]
             file.append(part)
             file.commit()
-            place = _Place(name, file.rows - part.length, file.rows, batches)
+            entry = _Entry(name, file.rows - part.length, file.rows, batches)
             with self._log.open("a") as log:
-                log.write(f"{json.dumps(place)}\n")
-        self._places.append(place)
+                log.write(f"{json.dumps(entry)}\n")
+        self._entries.append(entry)
 
     def _close_file(self) -> None:
         if self._open:
@@ -165,7 +170,7 @@ class Checkpoint:
     def finish(self, destination: Destination) -> None:
         self._close_file()
         runs: list[tuple[str, int, int]] = []
-        for name, start, stop, _ in self._places:
+        for name, start, stop, _ in self._entries:
             if runs and (runs[-1][0], runs[-1][2]) == (name, start):
                 start = runs.pop()[1]
             runs.append((name, start, stop))
@@ -179,7 +184,7 @@ class Checkpoint:
 
 
 def _difference(kept: Source, results: list[Source]) -> str | None:
-    """Compared as parts of one merge, since the kept rows were merged with others."""
+    """Merge both sides first, since merging with other results may have widened the kept rows."""
     try:
         both = united([kept, *results], ["those kept", *["the new ones"] * len(results)])
     except SchemaError as error:

@@ -11,13 +11,12 @@ from mds.base.progress import Meter, Progress
 from mds.core.dtypes import DType, refuse_integers_beside_floats
 from mds.core.rows import pick
 from mds.core.schema import Schema
-from mds.dataset.options import Resume
-from mds.distributed.executors import ExecutorChoice
-from mds.distributed.workers import Shipped, results_in_order
-from mds.ops.filtering import naming_rows
+from mds.distributed.workers import ExecutorChoice, Shipped, results_in_order
+from mds.ops.mapping import Resume
 from mds.ops.mapping.checkpoint import Checkpoint
 from mds.ops.mapping.results import Forms, united
 from mds.ops.mapping.task import Outcome, run_batches
+from mds.ops.selecting import naming_rows
 from mds.sources.base import Access, Source
 from mds.sources.copying import materialize
 from mds.sources.memory import Memory, no_rows, read
@@ -29,13 +28,14 @@ from mds.storage.open import Finder
 from mds.storage.read.context import ReadContext
 from mds.storage.save import Destination, check_replaceable
 
-# Quick batches go to a worker several at a time, since each trip costs a millisecond or two. A kill
-# loses the tasks under way, so a task is also a small share of what is done.
-_TASK_SECONDS, _TASKS_DONE = 0.2, 8
+# A task holds about this long a run of batches, since each trip to a worker costs a millisecond.
+_TASK_SECONDS = 0.2
+# A kill loses the running tasks, so a task is never more than this fraction of the finished work.
+_TASK_FRACTION = 1 / 8
 
 
 @dataclass(frozen=True)
-class Job:
+class MapJob:
     source: Source
     fn: Callable[[Any], Any]
     to_set: Callable[[Memory], Any]
@@ -44,7 +44,7 @@ class Job:
     executor: ExecutorChoice
     progress: Progress | None
     _numpy_rows: dict[str, set[DType]] = field(default_factory=dict, init=False)
-    """The dtypes that each field's rows have had so far."""
+    """For each field, the dtypes of the NumPy rows that `fn` has returned so far."""
 
     def __post_init__(self) -> None:
         if self.workers and self.executor is not None:
@@ -56,7 +56,7 @@ class Job:
 
     def in_memory(self, limits: Limits, resume: Resume) -> Memory:
         if resume:
-            raise ArgumentError("resume=True goes on with a file", "pass out= too")
+            raise ArgumentError("resume=True continues writing a file", "pass out= too")
         forms, parts, size = Forms(), [], 0
 
         def keep(part: Source, batches: int) -> None:
@@ -93,29 +93,29 @@ class Job:
     def _run(self, rows: range, keep: Callable[[Source, int], None], meter: Meter) -> None:
         """Hand each result to `keep`, in order, with how many input batches it covers."""
         size = self.batch_size
-        pace = _Pace(rows, size, is_fixed=self._is_local)
-        with closing(self._outcomes(pace)) as outcomes:
+        sizer = _TaskSizer(rows, size, is_fixed=self._is_local)
+        with closing(self._outcomes(sizer)) as outcomes:
             while rows:
                 with naming_rows("map", rows[:size]):
                     results, seconds, failure = next(outcomes)
                 for part, batches, numpy_rows in results:
                     with naming_rows("map", rows[:size]):
-                        self._admit(numpy_rows)
+                        self._check_dtypes(numpy_rows)
                         keep(part, batches)
                     meter.advance(len(rows[: batches * size]))
                     rows = rows[batches * size :]
                 if failure:
                     with naming_rows("map", rows[:size]):
                         failure.raise_here()
-                pace.note(sum(each.batches for each in results), seconds)
+                sizer.record(sum(each.batches for each in results), seconds)
 
-    def _admit(self, numpy_rows: Iterable[tuple[str, DType]]) -> None:
+    def _check_dtypes(self, numpy_rows: Iterable[tuple[str, DType]]) -> None:
         for name, dtype in numpy_rows:
             (seen := self._numpy_rows.setdefault(name, set())).add(dtype)
             with concerning(f"what fn returned as {name!r}"):
                 refuse_integers_beside_floats(seen)
 
-    def _outcomes(self, spans: Iterable[range]) -> Generator[Outcome, None, None]:
+    def _outcomes(self, task_rows: Iterable[range]) -> Generator[Outcome, None, None]:
         base, base_rows = self.source.as_selection()
         fn, whole = Shipped((self.fn, self.to_set), "fn"), Shipped(base, "the set")
         # A worker that is sent all of a lazy set opens its files once, not for each task.
@@ -125,12 +125,15 @@ class Job:
         def task(rows: range) -> Callable[[], Outcome]:
             if sends_all:
                 return partial(run_batches, fn, whole, pick(base_rows, rows), self.batch_size)
-            # An excerpt of windows or packed rows would hold the whole of each series that it cuts.
+            # In memory, send the rows: an excerpt of windows would hold each series whole.
             own = (read if self.source.access == Access.MEMORY else excerpt)(self.source, rows)
             return partial(run_batches, fn, own, range(len(rows)), self.batch_size)
 
         shipped = [fn, whole] if sends_all else [fn]
-        return results_in_order(map(task, spans), self.workers, self.executor, shipped)
+        return results_in_order(map(task, task_rows), self.workers, self.executor, shipped)
+
+
+Job = MapJob  # The old name. Delete this line once nothing imports it.
 
 
 class _TrialOverError(Exception):
@@ -138,23 +141,25 @@ class _TrialOverError(Exception):
 
 
 def _try_out(destination: Destination) -> None:
-    """Begin a save and drop it, so that an `out` that is in the way is refused before the work."""
+    """Begin a save and abandon it, so that a bad `out` is refused before the work is done."""
     if destination.location.local_path:  # An object store would keep a trace of it.
         with suppress(_TrialOverError), destination.staged(no_rows(Schema())):
             raise _TrialOverError
 
 
-class _Pace:
-    """The rows of each task."""
+class _TaskSizer:
+    """Gives the rows of each task: more batches at a time, once they have proved to be quick."""
 
     def __init__(self, rows: range, batch_size: int, is_fixed: bool) -> None:
         self._rows, self._batch_size, self._is_fixed = rows, batch_size, is_fixed
         self._done, self._batches = 0, 1
 
-    def note(self, batches: int, seconds: float) -> None:
+    def record(self, batches: int, seconds: float) -> None:
         self._done += batches
         fitting = int(_TASK_SECONDS * batches / max(seconds, 1e-6))
-        self._batches = 1 if self._is_fixed else max(1, min(fitting, self._done // _TASKS_DONE))
+        self._batches = (
+            1 if self._is_fixed else max(1, min(fitting, int(self._done * _TASK_FRACTION)))
+        )
 
     def __iter__(self) -> Iterator[range]:
         rest = self._rows

@@ -10,23 +10,25 @@ from mds.core.rows import Rows, in_steps
 from mds.distributed.workers import Failure, Shipped
 from mds.ops.mapping.results import numpy_rows, to_source
 from mds.sources.base import Source, to_copy
-from mds.sources.concat import Concat
 from mds.sources.copying import materialize
 from mds.sources.memory import read_batch
+from mds.sources.merging import Concat
 
 
 class Result(NamedTuple):
+    """What `fn` returned for consecutive input batches, and how many batches that covers."""
+
     part: Source
     batches: int
-    """How many it is the result of."""
     numpy_rows: set[tuple[str, DType]]
 
 
 class Outcome(NamedTuple):
+    """What a task returns. If a batch failed, the results are those of the batches before it."""
+
     results: list[Result]
     seconds: float
     failure: Failure | None
-    """That of the batch after the results."""
 
 
 def run_batches(fn: Shipped, source: Source | Shipped, rows: Rows, batch_size: int) -> Outcome:
@@ -41,7 +43,7 @@ def run_batches(fn: Shipped, source: Source | Shipped, rows: Rows, batch_size: i
             singles.append(Result(part, 1, set(numpy_rows(result, part))))
     except Exception as error:
         failure = Failure(error)
-    results = []
+    results = []  # Neighbours of one type are joined, since each result costs the caller a commit.
     for (schema, dtypes), group in groupby(singles, lambda one: (one.part.schema, one.numpy_rows)):
         alike = [each.part for each in group]
         joined = materialize(Concat(alike, schema)) if alike[1:] else alike[0]

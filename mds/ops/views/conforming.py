@@ -1,4 +1,4 @@
-"""A set under another's class codes and dtypes."""
+"""`ds.conform`: a set under another's class codes and dtypes."""
 
 from dataclasses import replace
 
@@ -15,12 +15,12 @@ from mds.sources.streaming import portions
 
 
 def conformed(source: Source, like: Schema, progress: Progress | None) -> Source:
-    """Fields in which a row may not fit are read once, so that none fails later, in training."""
+    """Read once each field whose values may not fit, so that they fail now and not in training."""
     if source.schema.fields and not any(name in like for name in source.schema):
         raise SchemaError(
             f"like has none of the fields {list(source.schema)!r:.400}", "rename them first"
         )
-    fields, changes, doubtful = [], dict[Key, Change](), []
+    fields, changes, to_check = [], dict[Key, Change](), []
     for old in source.schema.fields:
         with concerning(f"field {old.name!r}"):
             fields.append(new := _conformed(old, like[old.name]) if old.name in like else old)
@@ -29,13 +29,13 @@ def conformed(source: Source, like: Schema, progress: Progress | None) -> Source
         elif old.dtype != new.dtype:
             changes[old.values_key] = Cast(new.dtype)
         if old.values_key in changes and not _always_fits(old, new):
-            doubtful.append(old.values_key)
+            to_check.append(old.values_key)
         if new.mask and new.mask != old.mask:
             changes[old.mask_key] = Cast(new.mask.dtype)
-            doubtful.append(old.mask_key)
+            to_check.append(old.mask_key)
     result = Rewritten(source, replace(source.schema, fields=tuple(fields)), changes)
-    meter = Meter(progress, source.length * len(doubtful))
-    for key in doubtful:
+    meter = Meter(progress, source.length * len(to_check))
+    for key in to_check:
         with concerning("to conform", _way_out(source.schema[key.field], like[key.field])):
             for rows in meter.counting(portions(source, [key])):
                 result.take(rows, [key])
@@ -50,7 +50,7 @@ def _conformed(field: FieldSchema, like: FieldSchema) -> FieldSchema:
         )
     pad = field.pad_value
     if field.classes is not None and (pad is None or pad >= 0 or like.dtype.kind == "u"):
-        pad = like.pad_value  # Our own might name one of its classes, or not fit.
+        pad = like.pad_value  # Our pad value might be one of its class codes, or not fit its dtype.
     pad = None if pad is None else pad_bytes(to_pad(pad, like.dtype), like.dtype)
     mask = field.mask
     if mask and like.mask and like.mask.dtype != BOOL:  # Bools would lose weights.
@@ -61,8 +61,8 @@ def _conformed(field: FieldSchema, like: FieldSchema) -> FieldSchema:
 def _always_fits(old: FieldSchema, new: FieldSchema) -> bool:
     common = widest([old.dtype, new.dtype])
     widens = common is not None and common == new.dtype and not becomes_text(old, new)
-    may_lack_no_class = new.classes is not None and new.dtype.kind == "u"
-    return widens and old.codes.keys() <= new.codes.keys() and not may_lack_no_class
+    loses_negatives = new.classes is not None and new.dtype.kind == "u"
+    return widens and old.codes.keys() <= new.codes.keys() and not loses_negatives
 
 
 def _way_out(field: FieldSchema, like: FieldSchema) -> str:

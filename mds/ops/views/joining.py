@@ -1,4 +1,4 @@
-"""Two sets side by side, and a set under other names."""
+"""`ds.join` and `ds.rename`: two sets side by side, and a set under other names."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,7 +16,7 @@ from mds.ops import finding
 from mds.ops.columns import column_names, passes, row_values
 from mds.sources import compare
 from mds.sources.base import Source
-from mds.sources.blanks import with_blank_row
+from mds.sources.merging import with_blank_row
 from mds.sources.selection import Selection
 from mds.sources.side_by_side import SideBySide, origins_in, under
 
@@ -60,8 +60,8 @@ def joined(
     if on is None:
         left_out = _require_aligned(ours, other, progress)
     else:
-        # As a field, the other's key would hide one in our metadata, and have gaps where that
-        # has none.
+        # Leave out the other's key. As a field it would hide a key of that name in our metadata,
+        # and lack values in the rows that have no match.
         left_out = {other_key} if isinstance(other_key, str) else set()
     added = tuple(field for field in other.schema.fields if field.name not in left_out)
     for field in added:
@@ -125,7 +125,7 @@ def _difference(ours: Source, other: Source, name: str) -> str | None:
         if not (found and own.is_single and theirs.is_single):  # Equal keys may differ in type.
             return found
     for row, (a, b) in enumerate(zip(finding.keys_of(own), finding.keys_of(theirs), strict=True)):
-        # Of two fields only ours is kept, so there even a gap counts.
+        # Of two fields only ours is kept, so a value that only one has is a difference too.
         if a != b and (are_fields or None not in (a, b)):
             return f"row {row}: {finding.shown_key(own, row)} != {finding.shown_key(theirs, row)}"
     return None
@@ -143,7 +143,7 @@ def _matching_rows(
         by_key = finding.rows_by_key(row_values(other, other_key, meter), meter)
         rows = np.fromiter((by_key.get(key, -1) for key in finding.keys_of(keys, meter)), np.int64)
         if (rows < 0).all():
-            own, theirs = finding.families(finding.keys_of(keys)), finding.families(by_key)
+            own, theirs = finding.key_kinds(finding.keys_of(keys)), finding.key_kinds(by_key)
             if own and theirs and not own & theirs:
                 raise SchemaError(
                     f"the keys are {min(theirs)}, but in this set {min(own)}", "convert one of them"

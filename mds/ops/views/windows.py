@@ -1,0 +1,136 @@
+"""`ds.windows`: an example for each window that slides along the steps of a row."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mds.base.errors import SchemaError
+from mds.base.progress import Meter, Progress
+from mds.core import ragged
+from mds.core.dtypes import Array, Ints
+from mds.core.rows import Rows, Steps, as_array, offsets_of
+from mds.core.schema import Column, FieldSchema, Key
+from mds.ops import row_lengths
+from mds.ops.columns import chosen_fields
+from mds.sources.base import Source, Table, crop
+from mds.sources.flattening import flatten_if_deep
+from mds.sources.selection import excerpt
+from mds.sources.streaming import lengths_by_reading, portions
+
+
+def windows(
+    source: Source, names: list[str], size: int, stride: int, progress: Progress | None
+) -> Source:
+    row_lengths.check_step_counts(size=size, stride=stride)
+    fields = chosen_fields(source.schema, names)
+    for field in fields:
+        if field.depth > 1 or not (field.depth or field.time_axis):
+            raise SchemaError(
+                f"fields: {field.name!r}, {field.column}, is not one series for each example",
+                "name fields with one ragged level, or give this one a time_axis with mds.Field",
+            )
+    dense = [field for field in fields if not field.depth]
+    if len(dense) < len(fields):
+        lengths = row_lengths.common_lengths(
+            source, [field for field in fields if field.depth], progress
+        )
+    else:  # A row ends at the last step that is valid in any of the fields.
+        with Meter(progress, source.length * len(dense)) as meter:
+            lengths = np.max([row_lengths.steps(source, field, meter) for field in dense], axis=0)
+    for field in dense:
+        if field.steps < lengths.max(initial=0) or field.steps != dense[0].steps:
+            raise SchemaError(
+                f"fields: {field.name!r} has {field.steps} steps, which the others do not match",
+                "name only fields with the same steps",
+            )
+    counts = np.maximum((lengths - size) // stride + 1, 0)
+    return flatten_if_deep(Windows(source, names, size, stride, counts))
+
+
+class Windows(Source):
+    """Row `i` of the source has `counts[i]` windows. Its other fields are repeated for each."""
+
+    def __init__(
+        self, source: Source, names: Sequence[str], size: int, stride: int, counts: Ints
+    ) -> None:
+        self._source, self._names, self._size, self._stride = source, names, size, stride
+        self._first_windows = offsets_of(counts)
+        self.schema = source.schema.with_fields(_windowed(source.schema[n], size) for n in names)
+        self.length, self.access = int(self._first_windows[-1]), source.access
+        self._cut = {key for name in names for key in source.schema[name].step_keys}
+
+    @property
+    def _counts(self) -> Ints:
+        """Pickling reads each argument of the constructor from an attribute."""
+        return np.diff(self._first_windows)
+
+    def children(self) -> Sequence[Source]:
+        return [self._source]
+
+    def _steps(self, windows: Rows) -> Steps:
+        """Which steps of which of the source's rows these windows are."""
+        windows = as_array(windows)
+        rows = self._first_windows.searchsorted(windows, "right") - 1
+        starts = (windows - self._first_windows[rows]) * self._stride
+        return Steps(rows, starts, np.full(len(rows), self._size))
+
+    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
+        steps = self._steps(rows)
+        table = self._source.take(steps.rows, [key for key in keys if key not in self._cut])
+        for key in self._cut.intersection(keys):
+            is_ragged = self._source.schema.column(key).depth
+            table[key] = ragged.to_stored(
+                (self._of_ragged if is_ragged else self._of_dense)(steps, key)
+            )
+        return table
+
+    def _of_ragged(self, steps: Steps, key: Key) -> Array:
+        items: Array = crop(self._source, steps, key).values
+        return items.reshape(len(steps.rows), *self.schema.column(key).shape)
+
+    def _of_dense(self, steps: Steps, key: Key) -> Array:
+        field, (dtype, shape, _) = self.schema[key.field], self.schema.column(key)
+        axis = (field.time_axis or 1) if len(shape) == len(field.shape) else 1
+        out = np.empty((len(steps.rows), *shape), dtype)
+        order = np.argsort(steps.rows)
+        rising = steps.rows[order]
+        for some in portions(self._source, [key], np.unique(rising)):
+            # Ask for a single row as a range: it may be long, and in memory that copies nothing.
+            whole = self._source.take_decoded(
+                range(some[0], some[0] + 1) if len(some) == 1 else some, key
+            )
+            own = order[slice(*rising.searchsorted([some[0], some[-1] + 1]))]
+            rows = np.searchsorted(some, steps.rows[own])[:, None]
+            times = steps.starts[own, None] + np.arange(self._size)
+            by_step = np.moveaxis(whole, axis, 1)
+            np.moveaxis(out, axis, 1)[own] = by_step[rows, times]
+        return out
+
+    def lengths(self, rows: Rows, key: Key) -> Ints:
+        if key in self._cut:
+            return lengths_by_reading(self, rows, key)
+        return self._source.lengths(self._steps(rows).rows, key)
+
+    def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
+        steps = self._steps(rows)
+        used, positions = np.unique(steps.rows, return_inverse=True)
+        counts = self._first_windows[used + 1] - self._first_windows[used]
+        own = Windows(excerpt(self._source, used), self._names, self._size, self._stride, counts)
+        return own, own._first_windows[positions] + steps.starts // self._stride
+
+
+def _windowed(field: FieldSchema, size: int) -> FieldSchema:
+    """The field as a dense one of `size` steps."""
+    mask: Any = field.mask
+    if field.depth:
+        mask = Column(mask.dtype, (size,)) if field.masks_steps else mask
+        return replace(field, shape=(size, *field.shape), depth=0, mask=mask, time_axis=1)
+
+    def cut(shape: tuple[int, ...]) -> tuple[int, ...]:
+        axis = field.time_axis if len(shape) == len(field.shape) else 1
+        return tuple(size if each == axis else own for each, own in enumerate(shape, 1))
+
+    mask = mask._replace(shape=cut(mask.shape)) if field.masks_steps else mask
+    return replace(field, shape=cut(field.shape), mask=mask)

@@ -102,7 +102,7 @@ def _in_order(
     window: int,
     submit: Callable[[Callable[[], R]], Any],
     stop: Callable[[list[Any]], object],
-    result: Callable[[Any], R] = Future.result,
+    result: Callable[[Any], R] = lambda future: future.result(),
 ) -> Generator[R, None, None]:
     """Keep `window` tasks submitted. However this ends, `stop` gets the futures that are left."""
     tasks, futures = iter(tasks), deque[Any]()

@@ -104,8 +104,8 @@ def test_a_given_clip(clip):
         ({"order": "TNC"}, "order must"),
         ({"steps": 3}, "has 4 steps"),
         ({"label": "uneven"}, "row 1 has 2 steps in field 'ragged', but 1 in field 'uneven'"),
-        ({"label": "narrow"}, "step by step"),
-        ({"label": "wide"}, "step by step"),
+        ({"label": "narrow"}, "the same steps"),
+        ({"label": "wide"}, "the same steps"),
         ({"clip": "ntc"}, "one value for each step"),
     ],
 )

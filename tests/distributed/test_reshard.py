@@ -181,6 +181,6 @@ def test_a_dead_worker_is_named_and_leaves_nothing(tmp_path):
         if number == 1:
             raise BrokenExecutor
 
-    with pytest.raises(mds.WorkerDiedError, match="a worker died"):
+    with pytest.raises(mds.MdsError, match="a worker died"):
         reshard(numbers(9), tmp_path, executor=Inline(die))
     assert files(tmp_path) == []

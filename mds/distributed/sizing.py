@@ -39,8 +39,8 @@ def _measure(source: Source, first: int, budget: int, most_rows: int) -> list[Si
             range(first + rows[0], first + rows[-1] + 1),
             sum(bytes_of(columns[key], source.sizes(rows, key)) for key in columns),
         )
-        for batch in portions(source, columns, budget=budget)
-        for rows in in_steps(batch, most_rows)
+        for portion in portions(source, columns, budget=budget)
+        for rows in in_steps(portion, most_rows)
     ]
     return combined(ranges, budget, most_rows)
 

@@ -61,7 +61,7 @@ def _digests(source: Source, keys: Collection[Key], meter: Meter, by_value: bool
     digests = np.empty(source.length, _DIGEST)
     for rows in meter.counting(portions(source, keys)):
         parts, table = [np.empty((len(rows), 0), np.uint8)], source.take(rows, keys)
-        for key in keys:  # Not `table`, whose order may differ from batch to batch.
+        for key in keys:  # Not `table`, whose order may differ from portion to portion.
             levels, items = ragged.unnest(_visible(source.schema, key, table))
             if by_value and kind(items.dtype) in "fc":
                 with np.errstate(invalid="ignore"):

@@ -26,8 +26,8 @@ _ATTOSECONDS |= {
 
 def keys_of(column: RowValues, meter: Meter | None = None) -> Iterator[Hashable]:
     """Each row's value as a Python object, since those compare exactly. None for no value."""
-    batches = (meter or Meter()).counting(column.portions())
-    return chain.from_iterable(_keys(column, rows) for rows in batches)
+    portions = (meter or Meter()).counting(column.portions())
+    return chain.from_iterable(_keys(column, rows) for rows in portions)
 
 
 def _keys(column: RowValues, rows: Any) -> list[Hashable]:

@@ -83,7 +83,7 @@ def ends(valid: Array) -> Ints:
 def _field_lengths(source: Source, field: FieldSchema, meter: Meter) -> Ints:
     if field.depth or (is_string(field.dtype) and not field.shape):
         found = np.empty(source.length, np.int64)
-        # Without progress, read all at once: in batches, a shuffled view rereads each block.
+        # Without progress, read all at once: in portions, a shuffled view rereads each block.
         step = ROWS_AT_ONCE if meter.progress else source.length
         for rows in meter.counting(in_steps(range(source.length), step)):
             found[as_index(rows)] = source.lengths(rows, field.values_key)[0]

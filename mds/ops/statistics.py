@@ -88,7 +88,7 @@ def pooled_axes(field: FieldSchema, axis: Axes) -> tuple[int, ...]:
 
 def stats(source: Source, field: FieldSchema, axes: tuple[int, ...], meter: Meter) -> Stats:
     with np.errstate(all="ignore"):
-        parts = _batch_moments(source, field, axes, meter)
+        parts = _portion_moments(source, field, axes, meter)
         if 0 in axes:
             moments = reduce(_combined, parts)
         else:
@@ -100,16 +100,16 @@ def stats(source: Source, field: FieldSchema, axes: tuple[int, ...], meter: Mete
     )
 
 
-def _batch_moments(
+def _portion_moments(
     source: Source, field: FieldSchema, axes: tuple[int, ...], meter: Meter
 ) -> Iterator[_Moments]:
-    """The moments of each batch. The first batch is empty, so that there is always one."""
+    """The moments of each portion. The first portion is empty, so that there is always one."""
     own_axes = tuple({max(0, axis - field.depth) for axis in axes})
     all_rows = [range(0), *portions(source, [field.values_key], budget=_BYTES_AT_ONCE)]
     for rows in meter.counting(all_rows):
         levels, items, valid = _read(source, field, rows)
         if 0 in axes or not field.depth:
-            # One ragged row may be far larger than a batch.
+            # One ragged row may be far larger than a portion.
             step = max(1, _BYTES_AT_ONCE // max(1, items[:1].nbytes))
             for some in (slice(n, n + step) for n in range(0, max(1, len(items)), step)):
                 yield _moments(items[some], valid[some], own_axes)

@@ -26,7 +26,7 @@ _WORTH_A_THREAD = 256 << 10
 def materialize(source: Source, meter: Meter | None = None) -> Memory:
     """The whole source in memory of its own. The meter advances by bytes."""
     rows, keys = range(source.length), source.schema.columns
-    # Read scattered rows in one call: a batch at a time, each block would be decoded many times.
+    # Read scattered rows in one call: in portions, each block would be decoded many times.
     if source.access != Access.MEMORY and (meter is None or source.is_scattered()):
         table = source.take(rows, keys)
     else:
@@ -65,9 +65,9 @@ def copy_dense(source: Source, reads: list[SubRead], keys: list[Key], meter: Met
 
     step = max(1, PORTION_BYTES // row_bytes)
     small_reads = (
-        SubRead(owner, *batch)
+        SubRead(owner, *portion)
         for owner, rows, positions in reads
-        for batch in zip(in_steps(rows, step), in_steps(positions, step), strict=True)
+        for portion in zip(in_steps(rows, step), in_steps(positions, step), strict=True)
     )
     for size in ordered_map(fill, small_reads, _threads(source, count * row_bytes, len(reads))):
         meter.advance(size)
@@ -90,7 +90,7 @@ def _copy_ragged(
         return ragged.unnest(owner.take(own, [key])[key])
 
     if isinstance(rows, range) and source.access != Access.MEMORY:
-        # Allocate the result first and fill it in batches, so that no set is in memory twice.
+        # Allocate the result first and fill it in portions, so that no set is in memory twice.
         small = ((owner, some) for owner, own, _ in reads for some in portions(owner, [key], own))
         sizes = source.sizes(rows, key)
         return _concatenate(ordered_map(take, small, threads), sizes, column, meter)

@@ -1,4 +1,4 @@
-"""How much memory a source takes, and reading it in batches of a few megabytes."""
+"""How much memory a source takes, and reading it in portions of a few megabytes."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -45,8 +45,8 @@ def padded_bytes(source: Source) -> int:
         if field.depth == 1:
             longest[0] = max(source.lengths(s, key)[0].max() for s in in_steps(rows, ROWS_AT_ONCE))
         else:
-            for batch in stream(source, key):
-                levels = unnest(batch)[0][: field.depth]
+            for portion in stream(source, key):
+                levels = unnest(portion)[0][: field.depth]
                 longest = np.maximum(longest, [np.diff(each).max(initial=0) for each in levels])
         padded = len(rows) * math.prod(longest.tolist()) * (field.column.item_bytes + 1)
         total += max(0, padded - column_bytes(source, key))
@@ -71,7 +71,7 @@ def _dense_bytes(source: Source, keys: Collection[Key]) -> int:
 def portions(
     source: Source, keys: Collection[Key], rows: Rows | None = None, budget: int = PORTION_BYTES
 ) -> Iterator[Rows]:
-    """Cut rows (by default all) into batches that hold about `budget` bytes of these columns."""
+    """Cut rows (by default all) into portions that hold about `budget` bytes of these columns."""
     rows = range(source.length) if rows is None else rows
     if not any(source.schema.columns[key].depth for key in keys):
         yield from in_steps(rows, max(1, budget // _dense_bytes(source, keys)))
@@ -81,7 +81,7 @@ def portions(
 
 
 def stream(source: Source, key: Key) -> Iterator[Any]:
-    """One whole column, a batch at a time."""
+    """One whole column, a portion at a time."""
     return (source.take(rows, [key])[key] for rows in portions(source, [key]))
 
 
@@ -91,6 +91,6 @@ def lengths_by_reading(source: Source, rows: Rows, key: Key) -> Ints:
     while len(some := rows[start : start + step]):
         stored = source.take(some, [key])[key]
         counts.append(level_lengths(unnest(stored)[0], range(len(some))))
-        # Grow the batch towards the usual size, judging by the rows that were just read.
+        # Grow the portion towards the usual size, judging by the rows that were just read.
         start, step = start + step, max(1, min(8 * step, PORTION_BYTES * step // stored.nbytes))
     return np.concatenate(counts, axis=1)

@@ -66,7 +66,8 @@ class _KerasBatches(keras.utils.PyDataset):
     def __init__(self, engine: Engine, roles: Roles, workers: int, are_processes: bool) -> None:
         super().__init__()
         self._reader, self._roles, self._fit = engine.reader, roles, FitTracker(engine)
-        self._workers, self._are_processes, self._watch = workers, are_processes, DamageWatch()
+        # Not `_workers`, which would start those of Keras.
+        self._own_workers, self._are_processes, self._watch = workers, are_processes, DamageWatch()
         self._ahead: dict[tuple[BatchIndex, int], Iterator[Any]] = {}
         """What the workers are reading, under the index of its next batch."""
         self._last_index = -1
@@ -100,7 +101,7 @@ class _KerasBatches(keras.utils.PyDataset):
         if index == 1 and not indices and keras.backend.backend() == "tensorflow":
             return self._second_unlike_the_first(batches)
         may_start = index in (indices if batches.is_endless else indices[1:2])
-        if self._workers and follows and may_start and (batches, index) not in self._ahead:
+        if self._own_workers and follows and may_start and (batches, index) not in self._ahead:
             tasks = map(batches.task, indices[indices.index(index) :])
             self._ahead = {(batches, index): self._read_ahead(tasks)}
         if (ahead := self._ahead.pop((batches, index), None)) is None or index not in indices:
@@ -111,10 +112,10 @@ class _KerasBatches(keras.utils.PyDataset):
 
     def _read_ahead(self, tasks: Iterator[BatchTask]) -> Iterator[Any]:
         if not self._are_processes:
-            return ordered_map(self._reader.result, tasks, self._workers, patience=0)
+            return ordered_map(self._reader.result, tasks, self._own_workers, patience=0)
         reader = Shipped(self._reader, "transform")
         calls = (partial(read_shipped, reader, task) for task in tasks)
-        return results_in_order(calls, self._workers, None, [reader])
+        return results_in_order(calls, self._own_workers, None, [reader])
 
     def _second_unlike_the_first(self, batches: BatchIndex) -> Any:
         """Batch 1, widened so that TensorFlow, which compares it with batch 0, fixes no width."""

@@ -80,7 +80,7 @@ def _input(schema: Schema, name: str) -> Key:
 
 
 def _check_weights(field: FieldSchema) -> None:
-    """Keras averages a loss over the last axis before it weighs it, unless the labels are codes."""
+    """Refuse a mask along the last axis, which Keras averages first unless the labels are codes."""
     axes = [size for axis, size in enumerate(field.mask_axes(), 1) if axis != field.time_axis]
     is_codes = kind(field.dtype) in "iu" and (field.classes is not None or len(field.shape) > 1)
     if axes and axes[-1] > 1 and not is_codes:
@@ -100,7 +100,7 @@ def _time_second(batch: Memory, key: Key) -> Array:
 
 
 def _as_input(array: Array) -> Any:
-    """Keras knows neither of NumPy's types for strings, and only TensorFlow has tensors of them."""
+    """Strings become TensorFlow's tensors, since Keras takes neither of NumPy's string types."""
     if not is_string(array.dtype):
         return array
     return keras.ops.convert_to_tensor(array.astype(object), "string")

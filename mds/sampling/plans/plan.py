@@ -171,7 +171,8 @@ class SequentialPlan(Plan):
         left, per_round = mixture.per_epoch - offset, size * world_size
         short_rounds = self._short_rounds(left, world_size)
         full = left - (left % per_round if self.last == "drop" else sum(short_rounds))
-        wanted, rows = full if full <= _DRAWS_AT_ONCE else _FIRST_DRAWS, None
+        wanted = full if full <= _DRAWS_AT_ONCE else _FIRST_DRAWS
+        rows = None
         while full:
             draws = min(full, ceil_divide(wanted, per_round) * per_round)
             # A lookup has a high fixed cost, so the last one also covers the short rounds.

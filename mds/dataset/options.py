@@ -1,7 +1,7 @@
 """The keyword arguments of calls with overloads, so that no overload has to list them again."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypedDict
 
 from mds.base.arguments import Names
 from mds.base.progress import Progress
@@ -9,11 +9,10 @@ from mds.core.field import TimeAxis
 from mds.core.merge.attrs import DropAttrs
 from mds.distributed.executors import ExecutorChoice
 from mds.loader.planning import Shuffle
+from mds.ops.mapping import Resume
 from mds.sampling.plans.plan import Last
 from mds.storage.layout.limits import Limits
 from mds.storage.save import SaveOptions
-
-Resume: TypeAlias = bool | Literal["force"]
 
 
 class _Reporting(SaveOptions, total=False):
@@ -21,6 +20,7 @@ class _Reporting(SaveOptions, total=False):
 
 
 class MergeOptions(_Reporting, total=False):
+    fields: Names | None
     time_axis: TimeAxis
     promote: bool
     drop_attrs: DropAttrs
@@ -33,19 +33,6 @@ class MapOptions(_Reporting, total=False):
     workers: int
     executor: ExecutorChoice
     resume: Resume
-
-
-class TableOptions(_Reporting, total=False):
-    labels: Names
-    classes: Names
-    ragged: Names
-    metadata: Names
-    limits: Limits | None
-
-
-class ReadOptions(TableOptions, total=False):
-    fields: Names | None
-    drop_attrs: DropAttrs
 
 
 class BatchOptions(TypedDict, total=False):

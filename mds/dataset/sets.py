@@ -17,12 +17,13 @@ from mds.core.rows import Rows, to_rows
 from mds.core.schema import Key
 from mds.dataset.exporting import Exporting
 from mds.dataset.methods import Operations
-from mds.dataset.options import BatchOptions, MapOptions, Resume
+from mds.dataset.options import BatchOptions, MapOptions
 from mds.distributed.executors import ExecutorChoice
 from mds.loader.engine import Engine
 from mds.loader.iterators import Batches
 from mds.loader.planning import WINDOW_BYTES, EngineOptions, Shuffle
 from mds.ops import building, filtering, sequences
+from mds.ops.mapping import Resume
 from mds.sampling.orders import to_seed
 from mds.sampling.plans.plan import Last
 from mds.sources import compare

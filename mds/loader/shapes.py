@@ -14,9 +14,9 @@ from mds.core.dtypes import Array, Ints
 from mds.core.rows import Steps, ceil_divide
 from mds.core.schema import FieldSchema, Schema
 from mds.ops import row_lengths
+from mds.ops.views.windows import Windows
 from mds.sources.base import Source, Table
 from mds.sources.memory import Memory, holding, read, read_padded
-from mds.sources.windows import Windows
 
 
 @picklable

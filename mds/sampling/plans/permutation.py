@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from mds.core.dtypes import Array, Ints
+from mds.core.rows import as_array
 from mds.sampling import orders
 
 _DOUBLE_ROUNDS = 4
 # A cipher of fewer bits would make some orders much more likely than others.
 _FEWEST_BITS = 4
-# Enciphering so many numbers takes about as long as enciphering one.
-_SMALL_CIPHER = 1024
+# Enciphering so many more numbers costs less than another call of the cipher.
+_FEW_NUMBERS = 4096
 
 
 def _constants(dtype: type, *values: int) -> list[Array]:
@@ -54,10 +55,9 @@ def permuted(positions: Ints, lengths: Any, keys: Array) -> Ints:
     highs = np.maximum(((lengths - 1) >> low_bits) + 1, 1 << _FEWEST_BITS // 2).astype(np.uint32)
     round_keys = hashed(keys, np.arange(2 * _DOUBLE_ROUNDS)[:, None]).astype(np.uint32)
     if keys.size == lengths.size == 1:
-        numbers = int(highs[0]) << int(low_bits[0])
-        if numbers <= max(_SMALL_CIPHER, 2 * len(positions)):
-            table = _enciphered(np.arange(numbers, dtype=np.int64), low_bits, highs, round_keys)
-            return _looked_up(positions, int(lengths[0]), table)
+        past_end = range(int(lengths[0]), int(highs[0]) << int(low_bits[0]))
+        if len(past_end) <= _FEW_NUMBERS:
+            return _in_one_call(positions, past_end, low_bits, highs, round_keys)
     entries = _enciphered(positions, low_bits, highs, round_keys)
     outside = np.flatnonzero(entries >= lengths)
     while len(outside):
@@ -70,12 +70,14 @@ def permuted(positions: Ints, lengths: Any, keys: Array) -> Ints:
     return entries
 
 
-def _looked_up(positions: Ints, length: int, table: Ints) -> Ints:
-    """As `permuted`, given the cipher of every number. Each call of the cipher has a fixed cost."""
-    entries = table[positions]
+def _in_one_call(positions: Ints, past_end: range, *cipher: Array) -> Ints:
+    """As `permuted`, but it enciphers all numbers past the end beforehand, and looks them up."""
+    length = past_end.start
+    both = _enciphered(np.concatenate([positions, as_array(past_end)]), *cipher)
+    entries, table = both[: len(positions)], both[len(positions) :]
     outside = np.flatnonzero(entries >= length)
     while len(outside):
-        entries[outside] = again = table[entries[outside]]
+        entries[outside] = again = table[entries[outside] - length]
         outside = outside[again >= length]
     return entries
 

@@ -23,9 +23,9 @@ BatchKey: TypeAlias = tuple[int, ...]
 
 FILLER = -1
 """In place of a row number: a row whose masks are all zero."""
-# Rows are looked up about this many at a time, which stay in the processor's cache. A long epoch
-# starts with fewer, so that its first batch comes soon.
-_DRAWS_AT_ONCE, _FIRST_DRAWS = 1 << 14, 1 << 10
+# Rows are looked up about this many at a time, since larger arrays take longer for each row.
+# A long epoch starts with fewer, so that its first batch comes soon.
+_DRAWS_AT_ONCE, _FIRST_DRAWS = 14_000, 2000
 
 
 @picklable

@@ -170,7 +170,7 @@ class _Tracer:
     """Follows columns down through the views, as a read would, but reads nothing."""
 
     def __init__(self) -> None:
-        self._altered: dict[tuple[Source, str], Source] = {}
+        self._altered: dict[tuple[Source, tuple[Key, ...]], Source] = {}
 
     def all_runs(self, source: Source, schema: Schema) -> list[_Run]:
         """Those of all rows, in the columns that `schema` has."""
@@ -207,12 +207,12 @@ class _Tracer:
 
     def _provider(self, view: Converted | Rewritten, key: Key) -> Source:
         """A source that has this column of the view: its child, or the field in flat form."""
-        after = _field_of(view.schema, key)
-        if not any(map(view.alters, after.columns)):
+        columns = tuple(_field_of(view.schema, key).columns)
+        if not any(map(view.alters, columns)):
             return view.children()[0]
-        if (view, key.field) not in self._altered:
-            self._altered[view, key.field] = self._flat_field(view, key)
-        return self._altered[view, key.field]
+        if (view, columns) not in self._altered:
+            self._altered[view, columns] = self._flat_field(view, key)
+        return self._altered[view, columns]
 
     def _flat_field(self, view: Converted | Rewritten, key: Key) -> Source:
         """The view's rewrite of one field, moved down onto each leaf that the field comes from."""

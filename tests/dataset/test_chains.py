@@ -88,6 +88,22 @@ def test_a_crop_is_that_of_the_whole_row(sets, choices):
         lazy.close()
 
 
+@given(sets=strategies.shards(promote=True), cut=st.integers(0, 3))
+def test_a_flattened_merge_converts_its_inputs_as_any_merge_does(sets, cut):
+    def merged_twice(merge):
+        views = [merge(each).shuffle(0) for each in sets]
+        inner = [merge(some, promote=True) for some in (views[:cut], views[cut:]) if some]
+        return merge([each.shuffle(1) for each in inner], promote=True)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(flattening, "_DEEP", 0)
+        lazy = merged_twice(mds.open)
+    plain = merged_twice(mds.merge)
+    assert mds.diff(lazy, plain) == []
+    assert lazy.padded() == plain.padded()
+    assert lazy.nbytes == plain.nbytes
+
+
 VIEWS = {
     "filter": lambda lazy: lazy.filter(lambda batch: batch.labels["id"] >= 0, fields="id"),
     "sort": lambda lazy: lazy.sort("speaker"),

@@ -166,6 +166,13 @@ def test_halves_that_were_changed_alike_are_one_leaf_again(lazy):
     assert len(chains) == 1
 
 
+def test_a_field_with_an_empty_name_is_not_taken_for_the_metadata(monkeypatch):
+    monkeypatch.setattr(flattening, "_DEEP", 0)
+    sets = [mds.MultiDataSet({"": np.int8([1])}), mds.MultiDataSet({"": [2]}, metadata=["b"])]
+    lazy = mds.open([mds.open(each) for each in sets], promote=True)
+    assert lazy == mds.merge(sets, promote=True)
+
+
 def test_ranges_of_a_huge_set_stay_ranges():
     series = mds.Ragged(np.broadcast_to(np.uint8(7), 10**10), [0, 10**10])
     data = mds.MultiDataSet({"x": series}).windows("x", 1)

@@ -63,7 +63,7 @@ def test_a_merge_lists_the_united_classes_once(tmp_path, monkeypatch):
 @pytest.mark.parametrize("writers", [1, 60])
 def test_commits_that_each_add_classes_meet_a_limit(tmp_path, monkeypatch, writers):
     monkeypatch.setattr(appender, "_QUIET_SCHEMA_BYTES", 20_000)
-    monkeypatch.setattr(appender, "_MOST_SCHEMA_BYTES", 200_000)
+    monkeypatch.setattr(appender, "_MAX_SCHEMA_BYTES", 200_000)
     path = tmp_path / "set.mds"
 
     def grow():

@@ -88,3 +88,14 @@ def test_only_the_epoch_of_an_old_state_keeps_an_order_that_has_changed(files):
     feed.load_state_dict(LAZY["feeds"]["budget, in order"]["state"])
     rest, following = ([row for rows in ids(feed) for row in rows] for _ in range(2))
     assert (rest != sorted(rest), following) == (True, list(range(43)))
+
+
+def test_an_old_state_is_accepted_on_a_view_that_has_since_been_flattened(files):
+    state, data = LAZY["feeds"]["plain"]["state"], mds.open("shards")
+    source = state["sources"][""]
+    state = state | {"sources": {"": source | {"facts": source["facts"] | {"view": "0" * 16}}}}
+    for seed in range(20):
+        data = data.shuffle(seed).rename({})
+    feed = mds.Feed(data, 4)
+    feed.load_state_dict(state)
+    assert len(list(feed)) < len(data) // 4

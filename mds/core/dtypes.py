@@ -141,13 +141,6 @@ def refuse_integers_beside_floats(dtypes: Iterable[DType]) -> None:
         )
 
 
-def to_array(data: Any) -> Array:
-    """Moved to `mds.core.convert.arrays`. Delete this once nothing imports it from here."""
-    from mds.core.convert import arrays
-
-    return arrays.to_array(data)
-
-
 def to_storable(array: Array) -> Array:
     """The array in a supported dtype and native byte order. It is copied only if it must be."""
     if is_string(array.dtype):

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from mds.core.dtypes import Array
-from mds.core.dtypes import blanks as blanks
 from mds.core.ragged import Ragged, unnest, wrap
 from mds.core.schema import Classes, FieldSchema
 

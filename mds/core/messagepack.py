@@ -15,7 +15,7 @@ import numpy as np
 from mds.base.errors import CorruptFileError, SchemaError, concerning, problem_of, reword
 from mds.core.ragged import Ragged, wrap
 from mds.core.rows import offsets_of
-from mds.core.strings import checked_text as checked_text
+from mds.core.strings import checked_text
 
 MAX_DEPTH = 64
 NO_ATTRS = msgspec.msgpack.encode({})

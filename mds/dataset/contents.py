@@ -10,7 +10,7 @@ from mds.base.cached import computed
 from mds.core.field import Field, assemble
 from mds.core.generics import V
 from mds.core.schema import FieldSchema, Key, Role, Schema
-from mds.ops.reading import flattened as flattened
+from mds.ops.reading import flattened
 from mds.sources.accessors import ByField, Metadata
 from mds.sources.base import Source
 from mds.sources.streaming import field_bytes

@@ -15,7 +15,7 @@ from mds.base.errors import ArgumentError, SchemaError
 from mds.base.pickling import picklable
 from mds.core.dtypes import Array
 from mds.core.generics import B
-from mds.core.messagepack import checked_text
+from mds.core.strings import checked_text
 from mds.dataset.options import FeedOptions
 from mds.dataset.sets import DataSet, MultiDataSet, in_memory, source_of
 from mds.loader.engine import Engine

@@ -7,7 +7,7 @@ from mds.base.arguments import Names
 from mds.base.progress import Progress
 from mds.core.field import TimeAxis
 from mds.core.merge.attrs import DropAttrs
-from mds.distributed.executors import ExecutorChoice
+from mds.distributed.workers import ExecutorChoice
 from mds.loader.planning import Shuffle
 from mds.ops.mapping import Resume
 from mds.sampling.plans.plan import Last

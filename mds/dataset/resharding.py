@@ -23,7 +23,7 @@ from mds.storage.layout.limits import Limits
 from mds.storage.open import Finder
 from mds.storage.read.context import ReadContext
 from mds.storage.save import FileOptions, check_storable, file_settings
-from mds.storage.shards.job import Job, new_job
+from mds.storage.shards.job import ShardJob, new_job
 from mds.storage.shards.manifest import EXAMPLE_SHARD, MAX_SHARDS, Shard
 
 
@@ -78,7 +78,7 @@ def reshard(
 
 
 def _write_in_order(
-    source: Source, edges: list[int], job: Job, runner: Runner, meter: Meter
+    source: Source, edges: list[int], job: ShardJob, runner: Runner, meter: Meter
 ) -> list[Shard]:
     tasks = (
         partial(job.write_shard, number, source.schema, [excerpt(source, range(start, stop))])

@@ -18,12 +18,13 @@ from mds.core.schema import Key
 from mds.dataset.exporting import Exporting
 from mds.dataset.methods import Operations
 from mds.dataset.options import BatchOptions, MapOptions
-from mds.distributed.executors import ExecutorChoice
+from mds.distributed.workers import ExecutorChoice
 from mds.loader.engine import Engine
 from mds.loader.iterators import Batches
 from mds.loader.planning import WINDOW_BYTES, EngineOptions, Shuffle
-from mds.ops import building, filtering, sequences
+from mds.ops import building, selecting
 from mds.ops.mapping import Resume
+from mds.ops.views import windows
 from mds.sampling.orders import to_seed
 from mds.sampling.plans.plan import Last
 from mds.sources import compare
@@ -32,7 +33,7 @@ from mds.sources.base import Source
 from mds.sources.copying import materialize, materialize_rows
 from mds.sources.memory import Memory, holding, read_batch
 from mds.sources.selection import Selection
-from mds.sources.side_by_side import under
+from mds.sources.side_by_side import with_schema
 from mds.sources.streaming import padded_bytes, portions, total_bytes
 from mds.storage.io.targets import PathLike
 from mds.storage.layout.limits import Limits
@@ -114,7 +115,7 @@ class DataSet(Operations[AnyV], Exporting):
     ) -> Self:
         """The rows for which `fn(batch)`, a bool for each row, is true. It sees only `fields`."""
         seen, meter = _seen(self._source, fields), Meter(progress, self._source.length)
-        return self._selected(filtering.kept_rows(seen, lambda rows: fn(in_memory(rows)), meter))
+        return self._selected(selecting.kept_rows(seen, lambda rows: fn(in_memory(rows)), meter))
 
     @overload
     def map(
@@ -146,9 +147,9 @@ class DataSet(Operations[AnyV], Exporting):
             resume: Go on from the batches that an earlier call for this `out` finished, if `fn`
                 still gives the same for the first and the last of them; or with `"force"`, anyway.
         """
-        from mds.ops.mapping.job import Job
+        from mds.ops.mapping.job import MapJob
 
-        job = Job(
+        job = MapJob(
             _seen(self._source, fields), fn, in_memory, batch_size, workers, executor, progress
         )
         destination = optional_destination(out, saving)
@@ -169,7 +170,7 @@ class DataSet(Operations[AnyV], Exporting):
 
         The result is always lazy, as windows that overlap would take many times the memory.
         """
-        source = sequences.windows(self._source, listed(fields), size, stride or size, progress)
+        source = windows.windows(self._source, listed(fields), size, stride or size, progress)
         return LazyDataSet(source, self._limits)
 
     @checked
@@ -338,7 +339,7 @@ class LazyDataSet(DataSet[LazyArray]):
 def _seen(source: Source, fields: Names | None) -> Source:
     remedy = f"choose among {list(source.schema)}; fn sees the metadata in any case"
     with concerning("fields", remedy if source.schema.has_metadata else None):
-        return source if fields is None else under(source, source.schema.only(listed(fields)))
+        return source if fields is None else with_schema(source, source.schema.only(listed(fields)))
 
 
 def in_memory(source: Memory) -> MultiDataSet[Any]:

@@ -34,7 +34,7 @@ from mds.sources.base import Access, Source
 from mds.sources.memory import read
 from mds.sources.selection import Selection, excerpt
 from mds.sources.streaming import total_bytes
-from mds.storage.shards.job import Job
+from mds.storage.shards.job import ShardJob
 from mds.storage.shards.manifest import Shard
 
 # A partition is what a worker holds at once. The rest of its memory is for copies and buffers.
@@ -71,7 +71,13 @@ def sort_order(keys: Array, seed: int) -> Ints:
 
 
 def write_shuffled(
-    source: Source, edges: list[int], seed: int, memory: int, job: Job, runner: Runner, meter: Meter
+    source: Source,
+    edges: list[int],
+    seed: int,
+    memory: int,
+    job: ShardJob,
+    runner: Runner,
+    meter: Meter,
 ) -> list[Shard]:
     """Write shard `i` with the shuffled rows from `edges[i]` to `edges[i + 1]`."""
     partitions = _plan_partitions(source, memory, runner)
@@ -144,7 +150,7 @@ class _Spilled(NamedTuple):
 
 
 def _scatter(
-    job: Job, number: int, source: Source, rows: range, seed: int, buckets: int
+    job: ShardJob, number: int, source: Source, rows: range, seed: int, buckets: int
 ) -> _Spilled:
     partition, keys = read(source, range(source.length)), sort_keys(seed, rows)
     # The narrowest dtype, since NumPy has a fast radix sort for it.
@@ -164,7 +170,7 @@ def _in_smallest_dtype(counts: Ints) -> Array:
 
 @dataclass(frozen=True)
 class _Spills:
-    job: Job
+    job: ShardJob
     schema: Schema
     seed: int
     offsets_at: Ints

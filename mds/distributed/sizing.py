@@ -20,7 +20,7 @@ class SizedRange(NamedTuple):
 
 def measure(source: Source, budget: int, runner: Runner, most_rows: int) -> list[SizedRange]:
     """Cut all rows into ranges that fit the budget, or have one row. None spans two inputs."""
-    starts = offsets_of([each.length for each in source.segments()]).tolist()
+    starts = offsets_of([each.length for each in source.inputs()]).tolist()
     tasks = (
         partial(_measure, excerpt(source, rows), rows.start, budget, most_rows)
         for rows in starmap(range, pairwise(starts))

@@ -31,10 +31,9 @@ from mds.core.schema import Classes, Schema
 from mds.dataset.api import open_location
 from mds.dataset.sets import DataSet, LazyDataSet, MultiDataSet, in_memory, source_of
 from mds.sources.base import Source
-from mds.sources.converted import Converted
 from mds.sources.copying import materialize
 from mds.sources.memory import Memory, holding, read_batch
-from mds.sources.merging import merged
+from mds.sources.merging import Converted, merged
 from mds.sources.streaming import total_bytes
 from mds.storage.io.locations import Location
 from mds.storage.io.searches import Files, find_files

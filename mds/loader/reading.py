@@ -17,8 +17,8 @@ from mds.loader.shapes import Shapes
 from mds.sampling.plans.permutation import hashed
 from mds.sampling.plans.plan import FILLER, BatchKey, RoundGroup
 from mds.sources.base import Source
-from mds.sources.blanks import with_blank_row
 from mds.sources.memory import Memory, read_batch
+from mds.sources.merging import with_blank_row
 
 _MOST_LOST_BATCHES = 100
 

@@ -26,6 +26,7 @@ from mds.core.field import (
 from mds.core.merge.attrs import changed_attrs
 from mds.core.ragged import Ragged, to_values, unnest
 from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema, options_of
+from mds.core.strings import checked_text
 from mds.sources.accessors import LazyArray, in_memory_form, origin_of
 from mds.sources.base import Source, Table
 from mds.sources.memory import Memory, holding
@@ -197,7 +198,7 @@ def _named_arrays(given: Any, role: Role, existing: Sequence[str]) -> dict[str, 
                 raise SchemaError(
                     f"the {role} name {name!r:.40} is not text", "convert it with str()"
                 )
-        return {messagepack.checked_text(name): array for name, array in given.items()}
+        return {checked_text(name): array for name, array in given.items()}
     _require_arrays(given, f"{role}s")
     if not _is_several(given):
         if len(existing) > 1:

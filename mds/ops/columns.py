@@ -22,7 +22,7 @@ from mds.sources.accessors import Metadata, metadata_items
 from mds.sources.base import Source
 from mds.sources.copying import materialize_rows
 from mds.sources.memory import no_rows
-from mds.sources.side_by_side import under
+from mds.sources.side_by_side import with_schema
 from mds.sources.streaming import portions
 
 
@@ -50,7 +50,7 @@ class RowValues(NamedTuple):
         """These values, read into memory first if the meter is to report their rows."""
         if not meter.progress:
             return self
-        alone = under(self.source, Schema((self.field,)))
+        alone = with_schema(self.source, Schema((self.field,)))
         return self._replace(source=materialize_rows(alone, meter))
 
     def all_stored(self, meter: Meter) -> Any:

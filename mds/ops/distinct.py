@@ -13,12 +13,13 @@ from mds.core.dtypes import (
     Array,
     Ints,
     as_bytes,
+    blanks,
     canonical_bytes,
     is_string,
     kind,
     without_bfloat16,
 )
-from mds.core.masks import blanks, valid_items
+from mds.core.masks import valid_items
 from mds.core.rows import Steps
 from mds.core.schema import METADATA, Key, Schema
 from mds.ops.columns import RowValues

@@ -19,9 +19,10 @@ from mds.core.rows import as_array, in_steps, offsets_of
 from mds.core.schema import Schema
 from mds.sources.base import ROWS_AT_ONCE, Source
 from mds.sources.compare import fingerprint
+from mds.sources.flattening import Flattened
 from mds.sources.memory import Memory
 from mds.sources.selection import Selection
-from mds.sources.side_by_side import under
+from mds.sources.side_by_side import with_schema
 from mds.sources.streaming import total_bytes
 from mds.storage.read.deferred import Deferred
 from mds.storage.read.stored import Stored
@@ -147,13 +148,15 @@ class SourceRows:
 
     def view_digest(self) -> str | None:
         """The digest of a lazy view's row numbers that release 1.1 put in a feed's state."""
+        if any(isinstance(each, Flattened) for each in self._source.walk()):
+            return None  # The row numbers that it covered are gone, so it cannot be checked.
         digests = _summary(self._source, _row_digests)
         return xxhash.xxh3_64_hexdigest(digests.encode()) if digests else None
 
     @cached
     def _digests(self) -> tuple[str | None, str, bool]:
         """The `base`, `order` and `is_content` of a record."""
-        in_memory = [each for each in _children_first(self._base) if isinstance(each, Memory)]
+        in_memory = [each for each in self._base.leaves() if isinstance(each, Memory)]
         is_large = sum(map(total_bytes, in_memory)) > _MOST_HASHED_BYTES
         base = None if is_large else identity(self._base, _digest_of_fields)
         is_whole = isinstance(self._rows, range) and len(self._rows) == self._base.length
@@ -165,7 +168,7 @@ class SourceRows:
     def _sample(self, starts: Ints, run: int, length: int) -> str:
         rows = np.unique(starts.clip(max=max(0, length - run))[:, None] + np.arange(run))
         schema = Schema(self._source.schema.fields, self._source.schema.has_metadata)
-        return fingerprint(Selection(under(self._source, schema), rows[rows < length]))
+        return fingerprint(Selection(with_schema(self._source, schema), rows[rows < length]))
 
 
 def digest_of_integers(values: Ints) -> str:
@@ -181,7 +184,7 @@ def _row_digests(source: Source, of: Callable[[Source], str]) -> str:
 
 def _digest_of_fields(source: Memory) -> str:
     """It leaves out the metadata, which is slow to bring into a canonical form."""
-    return fingerprint(under(source, Schema(source.schema.fields)))
+    return fingerprint(with_schema(source, Schema(source.schema.fields)))
 
 
 def _sampled_places(source: Source) -> Ints:
@@ -208,7 +211,7 @@ def _file_starts(source: Source, of: Callable[[Source], Ints]) -> Ints:
         firsts = np.zeros(len(starts), np.int64)
         firsts[starts.searchsorted(rows[::-1], "right") - 1] = np.arange(len(rows))[::-1]
         return np.union1d([0], firsts)
-    if len(segments := source.segments()) > 1:
+    if len(segments := source.inputs()) > 1:
         offsets = offsets_of([each.length for each in segments])
         found = [offset + of(each) for offset, each in zip(offsets, segments, strict=False)]
     else:

@@ -9,8 +9,9 @@ import numpy as np
 from mds.base.errors import MdsError, SchemaError, concerning
 from mds.base.progress import Meter, Progress
 from mds.core import strings
+from mds.core.convert.arrays import to_array
 from mds.core.display import format_rows
-from mds.core.dtypes import TEXT, Array, Ints, dtype_name, is_string, to_array, without_bfloat16
+from mds.core.dtypes import TEXT, Array, Ints, dtype_name, is_string, without_bfloat16
 from mds.core.rows import Rows
 from mds.ops import distinct, row_lengths
 from mds.ops.columns import RowValues, row_values

@@ -12,8 +12,8 @@ from mds.core.schema import Schema
 from mds.dataset import api
 from mds.dataset.api import Sources
 from mds.dataset.sets import DataSet, LazyDataSet, source_of
-from mds.distributed.executors import connected_ray, to_runner
 from mds.distributed.sizing import measure
+from mds.distributed.workers import connected_ray, to_runner
 from mds.storage.io.targets import PathLike, StorageOptions, to_location
 from mds.storage.layout.limits import Limits
 from mds.storage.read.context import ReadContext

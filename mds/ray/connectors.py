@@ -17,7 +17,7 @@ from mds.sources.memory import read
 from mds.sources.merging import item_count, merged
 from mds.sources.selection import excerpt
 from mds.sources.streaming import portions
-from mds.storage.shards.job import Job
+from mds.storage.shards.job import ShardJob
 from mds.storage.shards.manifest import Shard
 
 _BLOCK_BYTES = 64 << 20
@@ -59,7 +59,7 @@ class _Written(NamedTuple):
 class MdsDatasink(Datasink):  # type: ignore[misc]
     """Each write task makes one shard, named by the task, so that a retry replaces it."""
 
-    def __init__(self, job: Job, template: Template, shard_rows: int | None) -> None:
+    def __init__(self, job: ShardJob, template: Template, shard_rows: int | None) -> None:
         self._job, self._template, self._shard_rows = job, template, shard_rows
 
     @property

@@ -149,7 +149,7 @@ class Source(ABC):
         """Which sources to ask for these rows. Each has this source's columns."""
         return [SubRead(self, rows, range(len(rows)))] if len(rows) else []
 
-    def segments(self) -> Sequence[Source]:
+    def inputs(self) -> Sequence[Source]:
         """The inputs, if this is a merge: end to end and under its schema, they give its rows."""
         return [self]
 

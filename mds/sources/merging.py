@@ -16,8 +16,8 @@ from mds.core import messagepack, ragged
 from mds.core.dtypes import BOOL, Array, Ints
 from mds.core.field import TimeAxis
 from mds.core.merge.attrs import DropAttrs, UnitedAttrs
-from mds.core.merge.convert import Conversions
 from mds.core.merge.itemless import resolve_leniently
+from mds.core.merge.rows import Conversions
 from mds.core.ragged import Ragged
 from mds.core.rows import Rows, Steps, as_array, as_index, offsets_of
 from mds.core.schema import METADATA, Column, Key, Schema
@@ -111,7 +111,7 @@ class Concat(Source):
     """How many sub-reads have come from reads that were scattered over several sources."""
 
     def __init__(self, sources: Sequence[Source], schema: Schema) -> None:
-        self._sources = [each for source in sources for each in source.segments()]
+        self._sources = [each for source in sources for each in source.inputs()]
         self._starts = offsets_of([source.length for source in self._sources])
         self.schema, self.length = schema, int(self._starts[-1])
         self.access = max(source.access for source in sources)
@@ -134,7 +134,7 @@ class Concat(Source):
     def children(self) -> Sequence[Source]:
         return self._sources
 
-    def segments(self) -> Sequence[Source]:
+    def inputs(self) -> Sequence[Source]:
         return self._sources
 
     @_from_multi_file_if_scattered
@@ -284,8 +284,8 @@ class Converted(Source):
         is_numbers = key.kind == "values" and key not in self.schema.string_columns
         return is_numbers or key in self.conversions.unchanged
 
-    def segments(self) -> Sequence[Source]:
-        return self._source.segments()
+    def inputs(self) -> Sequence[Source]:
+        return self._source.inputs()
 
     def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
         return Converted(excerpt(self._source, rows), self.schema), range(len(rows))

@@ -76,7 +76,7 @@ def origins_in(source: Source) -> dict[Key, tuple[Source, Key]]:
     return {key: (source, key) for key in source.schema.columns}
 
 
-def under(source: Source, schema: Schema) -> Source:
+def with_schema(source: Source, schema: Schema) -> Source:
     """The source with fewer of its columns, or with other attrs."""
     if isinstance(source, Memory):  # So that no other array is kept alive or pickled.
         arrays = source.arrays

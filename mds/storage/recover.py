@@ -9,8 +9,8 @@ from mds.base.errors import MdsError, reword
 from mds.base.progress import Meter
 from mds.core.display import counted, format_rows
 from mds.sources.base import Source
-from mds.sources.concat import Concat
 from mds.sources.memory import no_rows
+from mds.sources.merging import Concat
 from mds.sources.selection import Selection
 from mds.storage.formats import FORMATS
 from mds.storage.io.locations import Location

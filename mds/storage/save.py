@@ -11,9 +11,8 @@ from mds.base.errors import SchemaError
 from mds.base.progress import Meter, Progress
 from mds.core.schema import Schema
 from mds.sources.base import Source
-from mds.sources.concat import Concat
 from mds.sources.memory import check_unaltered
-from mds.sources.merging import NO_SOURCES
+from mds.sources.merging import NO_SOURCES, Concat
 from mds.sources.streaming import total_bytes
 from mds.storage.formats import DEFAULT, FORMATS, SAVED, SUFFIXES, FormatName, format_by_suffix
 from mds.storage.io import checkpoints

@@ -27,10 +27,10 @@ from mds.core.rows import ceil_divide, in_steps
 from mds.core.schema import Schema
 from mds.storage.layout.limits import Limits
 from mds.storage.layout.schema_json import decode_schema
-from mds.tables.batches import BATCH_BYTES, Batch
+from mds.tables.batches import BATCH_BYTES, TableBatch
 
 
-class Reader:
+class ArrowTableReader:
     """Reads the batches of one table."""
 
     def __init__(
@@ -60,7 +60,7 @@ class Reader:
         is_mask = field in self.known and name not in self.known
         return self._choices.reads((field if is_mask else name,)) or name == mapping.METADATA_COLUMN
 
-    def batches(self, record_batches: Iterable[Any], start: int = 0) -> Iterator[Batch]:
+    def batches(self, record_batches: Iterable[Any], start: int = 0) -> Iterator[TableBatch]:
         """There is always at least one batch, so that a table with no rows still has fields."""
         first = start
         for whole in record_batches:
@@ -71,13 +71,13 @@ class Reader:
         if first == start:
             yield self.no_rows()
 
-    def no_rows(self) -> Batch:
+    def no_rows(self) -> TableBatch:
         arrays = [pa.nulls(0, field.type) for field in self._schema]
         return self._batch(pa.record_batch(arrays, schema=self._schema), 0)
 
-    def _batch(self, batch: Any, first: int) -> Batch:
+    def _batch(self, batch: Any, first: int) -> TableBatch:
         read = partial(self._read, batch, first)
-        return Batch(len(batch), read, partial(row_name, first), self._file, self.known)
+        return TableBatch(len(batch), read, partial(row_name, first), self._file, self.known)
 
     def _read(self, batch: Any, first: int, rows: range) -> Columns:
         columns, some = Columns([], {}), batch.slice(rows.start, len(rows))

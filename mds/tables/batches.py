@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from mds.base.errors import concerning
 from mds.core import ragged
 from mds.core.convert.columns import naming_bad_row
-from mds.core.convert.flat import Columns as Columns
-from mds.core.convert.flat import FlatColumn
+from mds.core.convert.flat import Columns, FlatColumn
 from mds.core.dtypes import is_string
 from mds.core.schema import Column, Schema
 
@@ -19,7 +18,7 @@ T = TypeVar("T")
 BATCH_BYTES, BATCH_ROWS = 4 << 20, 1 << 16
 
 
-class Batch(NamedTuple):
+class TableBatch(NamedTuple):
     """Consecutive rows of a table."""
 
     length: int
@@ -30,11 +29,11 @@ class Batch(NamedTuple):
     file: str = "the table"
     known: Schema = Schema()
     """If the table was exported from a set, the schema of that set."""
-    siblings: Sequence[Batch] = ()
+    siblings: Sequence[TableBatch] = ()
     """If the table has several files, a batch of no rows for each."""
 
 
-Batches: TypeAlias = Generator[Batch, None, None]
+TableBatches: TypeAlias = Generator[TableBatch, None, None]
 """All of a table. Closing it releases the files and threads that it reads with."""
 
 

@@ -8,11 +8,10 @@ from mds.base.errors import SchemaError, concerning
 from mds.core import ragged
 from mds.core.convert.choices import Choices, require_distinct
 from mds.core.convert.columns import AddRows, row_adder, row_name
-from mds.core.convert.columns import is_unlike_arrow as is_unlike_arrow
 from mds.core.convert.flat import Columns, flattened
 from mds.core.convert.values import ValueType
 from mds.sources.accessors import in_memory_form
-from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch
+from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, TableBatch
 
 _FIRST_ROWS = 64
 
@@ -34,7 +33,7 @@ def frame_columns(frame: Any) -> dict[str, Any]:
     return indexes | columns
 
 
-def batches(table: Mapping[Any, Any], choices: Choices) -> Iterator[Batch]:
+def batches(table: Mapping[Any, Any], choices: Choices) -> Iterator[TableBatch]:
     root, lengths, adders = ValueType((), choices), {}, []
     for name, column in table.items():
         if root.reads(name):
@@ -60,7 +59,7 @@ def batches(table: Mapping[Any, Any], choices: Choices) -> Iterator[Batch]:
     first = 0
     while True:
         count = min(step, length - first)
-        yield Batch(count, partial(read, first), partial(row_name, first))
+        yield TableBatch(count, partial(read, first), partial(row_name, first))
         if (first := first + count) == length:
             return
 

@@ -20,7 +20,7 @@ from mds.core.schema import METADATA, FieldSchema, Schema
 from mds.sources.base import Table
 from mds.sources.memory import Memory
 from mds.tables import known_fields, uniting
-from mds.tables.batches import Batch, blaming, stored_items, type_of
+from mds.tables.batches import TableBatch, blaming, stored_items, type_of
 from mds.tables.known_fields import TableColumn
 
 
@@ -81,7 +81,7 @@ class Converter:
         self._classes = defaultdict[str, ClassCodes](ClassCodes)
         self._templates: dict[str, TableColumn] | None = None
 
-    def convert(self, batch: Batch) -> Memory:
+    def convert(self, batch: TableBatch) -> Memory:
         if batch.siblings and self._templates is None:
             self._templates = uniting.templates(map(self._no_rows, batch.siblings))
         part = blaming(lambda rows: self._part(batch, rows), batch.length, batch.place, batch.file)
@@ -103,7 +103,7 @@ class Converter:
         fields = (change(codes[f.name], f) if f.name in codes else f for f in schema.fields)
         return replace(schema, fields=tuple(fields))
 
-    def _part(self, batch: Batch, rows: range) -> Memory:
+    def _part(self, batch: TableBatch, rows: range) -> Memory:
         found, metadata = batch.read(rows)
         self.choices.require_seen()
         columns, fields, table = known_fields.matched(found, batch.known), [], Table()
@@ -125,7 +125,7 @@ class Converter:
         schema = Schema(tuple(fields), METADATA in table)
         return Memory(schema, len(rows), table)
 
-    def _no_rows(self, batch: Batch) -> tuple[str, dict[str, TableColumn]]:
+    def _no_rows(self, batch: TableBatch) -> tuple[str, dict[str, TableColumn]]:
         with concerning(batch.file):
             columns = known_fields.matched(batch.read(range(0)).flat, batch.known)
             columns.pop(mapping.METADATA_COLUMN, None)

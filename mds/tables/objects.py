@@ -16,7 +16,7 @@ from mds.sources.copying import materialize
 from mds.sources.memory import Memory
 from mds.sources.merging import merged
 from mds.tables import by_column
-from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch, blaming
+from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, TableBatch, blaming
 from mds.tables.fields import Converter
 
 # The rows in a batch of a Hugging Face set whose size is not known.
@@ -31,7 +31,7 @@ def to_memory(table: Any) -> Memory:
     return Memory(converter.completed(whole.schema), whole.length, whole.table)
 
 
-def column_batches(table: Any, choices: Choices) -> Iterator[Batch] | None:
+def column_batches(table: Any, choices: Choices) -> Iterator[TableBatch] | None:
     """The batches of a table that is held by column. None for an iterable of dicts."""
     pandas, polars, hub = map(sys.modules.get, ("pandas", "polars", "datasets"))
     if pandas and isinstance(table, pandas.DataFrame):
@@ -51,7 +51,7 @@ def column_batches(table: Any, choices: Choices) -> Iterator[Batch] | None:
     raise _no_table(table, "for files use mds.read_table, and of a polars LazyFrame its collect()")
 
 
-def _batch_of_dicts(table: Iterable[Any], choices: Choices) -> Batch:
+def _batch_of_dicts(table: Iterable[Any], choices: Choices) -> TableBatch:
     dicts, place = [], partial(row_name, 0)
     for number, row in enumerate(table):
         if not isinstance(row, Mapping):
@@ -68,7 +68,7 @@ def _batch_of_dicts(table: Iterable[Any], choices: Choices) -> Batch:
         found.add(columns := Columns([], {}), dicts[rows.start : rows.stop])
         return columns
 
-    return Batch(len(dicts), read, place)
+    return TableBatch(len(dicts), read, place)
 
 
 def _no_table(table: object, remedy: str) -> ArgumentError:
@@ -79,28 +79,28 @@ def _no_table(table: object, remedy: str) -> ArgumentError:
     )
 
 
-def _arrow_batches(table: Any, choices: Choices) -> Iterator[Batch]:
+def _arrow_batches(table: Any, choices: Choices) -> Iterator[TableBatch]:
     from mds.arrow.export import Export, pa
-    from mds.tables.arrow import Reader
+    from mds.tables.arrow import ArrowTableReader
 
     if is_set(table):  # Through a stream, its errors would lose their class.
         export = Export(table._source)
-        return Reader(export.schema, choices).batches(export.batches())
+        return ArrowTableReader(export.schema, choices).batches(export.batches())
     try:
         stream = pa.RecordBatchReader.from_stream(table)
     except pa.ArrowInvalid as error:
         raise _no_table(table, f"give a column a name, as in {{'x': column}} ({error})") from None
     length = table.num_rows if isinstance(table, pa.Table | pa.RecordBatch) else None
-    return Reader(stream.schema, choices, length=length).batches(stream)
+    return ArrowTableReader(stream.schema, choices, length=length).batches(stream)
 
 
-def _hub_batches(dataset: Any, choices: Choices) -> Iterator[Batch]:
+def _hub_batches(dataset: Any, choices: Choices) -> Iterator[TableBatch]:
     """Iterate, since the set's Arrow table does not reflect a `select`, `filter` or `shuffle`."""
-    from mds.tables.arrow import Reader
+    from mds.tables.arrow import ArrowTableReader
 
     size = _STREAMED_ROWS
     if data := getattr(dataset, "data", None):
         size = max(1, min(BATCH_ROWS, BATCH_BYTES * len(data) // max(1, data.nbytes)))
     tables = dataset.with_format("arrow").iter(size)
     record_batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
-    return Reader(dataset.features.arrow_schema, choices).batches(record_batches)
+    return ArrowTableReader(dataset.features.arrow_schema, choices).batches(record_batches)

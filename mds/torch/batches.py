@@ -16,7 +16,7 @@ from mds.core import messagepack
 from mds.core.dtypes import dtype_name
 from mds.core.ragged import Ragged
 from mds.core.schema import METADATA
-from mds.dataset.contents import flattened
+from mds.ops.reading import flattened
 from mds.sources.memory import Memory
 
 T = TypeVar("T", default=torch.Tensor)

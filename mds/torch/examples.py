@@ -11,13 +11,14 @@ import torch
 from mds.base.arguments import checked
 from mds.base.errors import ArgumentError, SchemaError, concerning
 from mds.core import messagepack
-from mds.core.dtypes import DType, is_string, to_array
+from mds.core.convert.arrays import to_array
+from mds.core.dtypes import DType, is_string
 from mds.core.field import Field
 from mds.core.ragged import Ragged
 from mds.core.rows import as_array, to_rows
 from mds.core.schema import METADATA, FieldSchema
-from mds.dataset.contents import flattened
 from mds.dataset.sets import DataSet, MultiDataSet, source_of
+from mds.ops.reading import flattened
 from mds.sources.memory import read
 from mds.torch.batches import GROUPS, Batch, RaggedTensor, _Tensors, columns_of, to_torch
 

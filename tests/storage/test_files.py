@@ -15,7 +15,7 @@ from mds import Field, MultiDataSet, Ragged
 from mds.storage.read import blocks
 from tests.storage import slow
 from tests.support import WINDOWS, peak_bytes, posix_only, python_command, run_python, speech
-from tests.support.forge import Draft, saved
+from tests.support.forge import EditableFile, saved
 
 
 def test_another_process_tells_an_absent_mask_from_a_real_minus_one(path):
@@ -376,7 +376,7 @@ def test_a_system_that_takes_a_few_bytes_at_a_time(path, monkeypatch):
 
 def largest_block(target):
     files = [target] if target.is_file() else target.rglob("*.mds")
-    return max(Draft(file.read_bytes()).blocks["decoded"].max() for file in files)
+    return max(EditableFile(file.read_bytes()).blocks["decoded"].max() for file in files)
 
 
 def test_block_bytes_reaches_every_writer(tmp_path):

@@ -17,7 +17,7 @@ from fixtures import make_v1, make_v1_1
 from spec import reader
 from tests.support import ROOT, run_python
 from tests.support.contents import contents
-from tests.support.forge import Draft, saved
+from tests.support.forge import EditableFile, saved
 
 FOLDER = ROOT / "fixtures" / "v1"
 FILES = sorted(ROOT.glob("fixtures/v*/*.mds"))
@@ -92,7 +92,7 @@ def test_a_broken_fixture_is_refused(fixture, read):
 
 
 def test_a_pad_value_that_is_not_text_is_refused():
-    draft = Draft((FOLDER / "dtypes.mds").read_bytes())
+    draft = EditableFile((FOLDER / "dtypes.mds").read_bytes())
     draft.set_field(-2, pad_value="/" * 16)
     with pytest.raises(mds.CorruptFileError, match="utf-32"):
         mds.open(io.BytesIO(draft.build()))
@@ -127,7 +127,7 @@ def test_recover_takes_no_items_from_a_part_of_another_type():
 
 
 def test_damage_behind_offsets_that_fall_is_reported():
-    draft = Draft((make_v1_1.FOLDER / "strings.mds").read_bytes())
+    draft = EditableFile((make_v1_1.FOLDER / "strings.mds").read_bytes())
     draft.run_data(6, "<i8")[:] = [3, 2, 1, 0]  # The rows of `words`.
     damaged = bytearray(draft.build())
     damaged[draft.runs["offset"][7]] ^= 1

@@ -18,7 +18,7 @@ from mds.storage.io import maps
 from mds.storage.io.readers import close_files_in
 from mds.storage.read.context import BlockCache
 from tests.support import flip, run_python, speech
-from tests.support.forge import Draft
+from tests.support.forge import EditableFile
 from tests.support.strategies import compressions, shards
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fixed maps")
@@ -52,7 +52,7 @@ def test_it_reads_as_the_merge(tiny_blocks, sets, cache_bytes, data):
         options = {"promote": True, "fields": fields and sorted(fields - {""})}
         lazy = mds.open(paths[1:], limits=mds.Limits(cache_bytes=cache_bytes), **options)
         expected = mds.load([mds.merge(sets[:2], promote=True), *sets[2:]], **options)
-        if len(files := source_of(lazy).segments()) > 1:
+        if len(files := source_of(lazy).inputs()) > 1:
             multi_file = files[0].combined(files, lazy.schema)
             for _ in range(3):
                 rows = np.array(data.draw(st.lists(st.integers(0, len(lazy) - 1), min_size=1)))
@@ -164,7 +164,7 @@ def test_any_refusal_of_an_index_names_its_file(folder):
     speech(400).save(folder / "1.mds")
     with pytest.raises(mds.LimitError, match=r"1\.mds: the size of a block"):
         mds.open(folder, limits=mds.Limits(block_bytes=2000))
-    draft = Draft((folder / "2.mds").read_bytes())
+    draft = EditableFile((folder / "2.mds").read_bytes())
     draft.blocks["codec"] = 9
     (folder / "2.mds").write_bytes(draft.build())
     with pytest.raises(mds.UnsupportedVersionError, match=r"2\.mds: it uses codec 9"):

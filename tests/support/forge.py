@@ -57,7 +57,7 @@ def reseal(data):
     return bytes(file)
 
 
-class Draft:
+class EditableFile:
     """A file with its last commit taken apart. Change anything, then `build` it."""
 
     def __init__(self, data):

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from mds.base.errors import FormatError, LockedError, import_extra
-from mds.core.dtypes import TEXT, Array, DType, require_storable, to_array
+from mds.core.convert.arrays import to_array
+from mds.core.dtypes import TEXT, Array, DType, require_storable
 from mds.core.ragged import Values, nest
 from mds.core.rows import offsets_of
 from mds.importers.arrays import matlab

@@ -15,7 +15,8 @@ from javaobj.v2.api import ObjectTransformer
 from javaobj.v2.core import JavaStreamParser
 
 from mds.base.errors import CorruptFileError, LimitError, MdsError, SchemaError
-from mds.core.messagepack import MAX_DEPTH, checked_text
+from mds.core.messagepack import MAX_DEPTH
+from mds.core.strings import checked_text
 from mds.importers.nd4j.layout import STREAM_MAGIC, Scanner, damaged, decode_text
 
 MAX_SUPERCLASSES = 32

@@ -19,7 +19,7 @@ from mds.storage.io.locations import Location
 from mds.storage.io.targets import PathLike, Target
 from mds.storage.layout.limits import Limits
 from mds.storage.save import SaveOptions
-from mds.tables.batches import BATCH_BYTES, Batches
+from mds.tables.batches import BATCH_BYTES, TableBatches
 from mds.tables.fields import Converter
 
 Paths: TypeAlias = Target | Iterable[Target]
@@ -88,7 +88,7 @@ def read_table(
     return _run(job, batches, Converter(choices, drop_attrs))
 
 
-def _file_batches(job: Import, locations: list[Location], choices: Choices) -> Batches:
+def _file_batches(job: Import, locations: list[Location], choices: Choices) -> TableBatches:
     found, meter = files.open_files(locations), job.meter
     with ExitStack() as opened:
         for each in found:
@@ -116,7 +116,7 @@ def _choices(
     return choices
 
 
-def _run(job: Import, batches: Batches, converter: Converter) -> MultiDataSet | LazyDataSet:
+def _run(job: Import, batches: TableBatches, converter: Converter) -> MultiDataSet | LazyDataSet:
     return job.run(
         _parts(batches, converter),
         completed=converter.completed,
@@ -125,7 +125,7 @@ def _run(job: Import, batches: Batches, converter: Converter) -> MultiDataSet | 
     )
 
 
-def _parts(batches: Batches, converter: Converter) -> Parts:
+def _parts(batches: TableBatches, converter: Converter) -> Parts:
     """Small batches are merged into parts of a good size. The first is kept even with no rows."""
     waiting, size = list[Source](), 0
     with closing(batches):

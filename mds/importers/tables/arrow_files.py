@@ -16,8 +16,8 @@ from mds.core.convert.choices import Choices
 from mds.core.rows import in_budgets, offsets_of
 from mds.importers.streams import FETCH_AGAIN
 from mds.importers.tables.files import TableFile
-from mds.tables.arrow import Reader
-from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch, Batches
+from mds.tables.arrow import ArrowTableReader
+from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, TableBatch, TableBatches
 
 _BUFFER_BYTES = 1 << 20
 # Two ranges are decoded at once, and each this far ahead. Memory grows with both.
@@ -41,13 +41,13 @@ class _Contents(NamedTuple):
     ranges: list[_Range]
 
 
-def batches(files: Sequence[TableFile], choices: Choices, meter: Meter) -> Batches:
+def batches(files: Sequence[TableFile], choices: Choices, meter: Meter) -> TableBatches:
     found = [
         (file.name, (_parquet if file.kind is magic.PARQUET else _ipc)(file)) for file in files
     ]
     # The column types of a file with no rows are ignored.
     found = [(name, each) for name, each in found if each.length != 0] or found[:1]
-    readers = [Reader(each.schema, choices, name, each.length) for name, each in found]
+    readers = [ArrowTableReader(each.schema, choices, name, each.length) for name, each in found]
     siblings = [reader.no_rows() for reader in readers] if len(readers) > 1 else []
     streams = [
         _sized_batches(reader, list(filter(reader.reads, contents.schema.names)), rows)
@@ -66,8 +66,8 @@ def batches(files: Sequence[TableFile], choices: Choices, meter: Meter) -> Batch
 
 
 def _sized_batches(
-    reader: Reader, names: list[str], rows: _Range
-) -> Generator[tuple[Batch, int], None, None]:
+    reader: ArrowTableReader, names: list[str], rows: _Range
+) -> Generator[tuple[TableBatch, int], None, None]:
     """Each batch with its share of the file's bytes. A large record batch becomes several."""
     row_bytes = 0.0
 

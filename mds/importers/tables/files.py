@@ -55,7 +55,7 @@ def open_files(locations: Iterable[Location]) -> list[TableFile]:
 
 
 def _open(location: Location) -> TableFile:
-    file = location.pinned().file()
+    file = location.versioned().file()
     head = file.read(0, magic.HEAD_BYTES)
     if not head and location.name.lower().endswith(_BINARY_SUFFIXES):
         raise CorruptFileError(f"{location.name} is empty", "write it again, or leave it out")

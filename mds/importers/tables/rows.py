@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from mds.base.errors import SchemaError
 from mds.base.progress import Meter
 from mds.core.convert.choices import Choices
+from mds.core.convert.flat import Columns
 from mds.core.convert.values import ValueType
 from mds.importers.pipeline import Import, Spool
-from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, Batch, Batches, Columns, blaming
+from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, TableBatch, TableBatches, blaming
 
 
 class Rows(NamedTuple):
@@ -25,7 +26,7 @@ class Rows(NamedTuple):
         return f"{self.unit} {self.numbers[row]}"
 
 
-def batches(groups: Iterable[Rows], choices: Choices, name: str, job: Import) -> Batches:
+def batches(groups: Iterable[Rows], choices: Choices, name: str, job: Import) -> TableBatches:
     """Making `groups` is the first half of the meter's work, and converting them is the rest."""
     found, left, meter = ValueType((), choices), 0, job.meter
     with closing(Spool[Rows](job)) as spool:
@@ -40,7 +41,7 @@ def batches(groups: Iterable[Rows], choices: Choices, name: str, job: Import) ->
         meter.total = meter.total or left
         for rows in spool:
             length = len(rows.dicts)
-            yield Batch(length, partial(_read, found, rows), rows.place, rows.file)
+            yield TableBatch(length, partial(_read, found, rows), rows.place, rows.file)
             meter.advance((meter.total - meter.done) * length // left)
             left -= length
 

@@ -133,9 +133,6 @@ class MapJob:
         return results_in_order(map(task, task_rows), self.workers, self.executor, shipped)
 
 
-Job = MapJob  # The old name. Delete this line once nothing imports it.
-
-
 class _TrialOverError(Exception):
     pass
 

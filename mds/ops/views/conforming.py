@@ -7,7 +7,7 @@ from mds.base.progress import Meter, Progress
 from mds.core.changes import Cast, Recode
 from mds.core.dtypes import BOOL, widest
 from mds.core.field import pad_bytes, to_pad
-from mds.core.merge.convert import becomes_text
+from mds.core.merge.rows import becomes_text
 from mds.core.schema import FieldSchema, Key, Schema
 from mds.sources.base import Source
 from mds.sources.rewritten import Change, Rewritten

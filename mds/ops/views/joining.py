@@ -8,17 +8,17 @@ import numpy as np
 
 from mds.base.errors import SchemaError, concerning
 from mds.base.progress import Meter, Progress
-from mds.core import messagepack
 from mds.core.dtypes import Ints
 from mds.core.merge.attrs import DropAttrs, UnitedAttrs
 from mds.core.schema import METADATA, Key, Schema
+from mds.core.strings import checked_text
 from mds.ops import finding
 from mds.ops.columns import column_names, passes, row_values
 from mds.sources import compare
 from mds.sources.base import Source
 from mds.sources.merging import with_blank_row
 from mds.sources.selection import Selection
-from mds.sources.side_by_side import SideBySide, origins_in, under
+from mds.sources.side_by_side import SideBySide, origins_in, with_schema
 
 Missing: TypeAlias = Literal["error", "mask", "drop"]
 
@@ -28,7 +28,7 @@ _RENAME = "rename it in one, or remove it with replace"
 def renamed(source: Source, names: Mapping[str, str]) -> Source:
     with concerning("names"):
         source.schema.require(names)
-        new = {old: messagepack.checked_text(names.get(old, old)) for old in source.schema}
+        new = {old: checked_text(names.get(old, old)) for old in source.schema}
     owners: dict[str, str] = {}
     for old, name in new.items():
         if owners.setdefault(name, old) != old:
@@ -67,7 +67,7 @@ def joined(
     for field in added:
         if field.name in ours.schema:
             raise SchemaError(f"both sets have a field {field.name!r}", _RENAME)
-    theirs = under(other, Schema(added))
+    theirs = with_schema(other, Schema(added))
     if on is not None:
         total = ours.length * passes(ours, own_key) + other.length * passes(other, other_key)
         with Meter(progress, total) as meter:
@@ -120,7 +120,7 @@ def _difference(ours: Source, other: Source, name: str) -> str | None:
     own, theirs = row_values(ours, name), row_values(other, name)
     are_fields = name in ours.schema and name in other.schema
     if are_fields:
-        alone = (under(side, Schema((side.schema[name],))) for side in (ours, other))
+        alone = (with_schema(side, Schema((side.schema[name],))) for side in (ours, other))
         found = next(iter(compare.differences(*alone, metadata=False, most=1)), None)
         if not (found and own.is_single and theirs.is_single):  # Equal keys may differ in type.
             return found

@@ -21,7 +21,7 @@ from mds.ops.columns import chosen_fields
 from mds.sampling.best_fit import best_fit
 from mds.sources.base import Source, Table, crop
 from mds.sources.selection import excerpt
-from mds.sources.side_by_side import under
+from mds.sources.side_by_side import with_schema
 from mds.sources.streaming import lengths_by_reading
 
 Overlong: TypeAlias = Literal["error", "split", "truncate"]
@@ -46,7 +46,7 @@ def packed(
     pieces = _pieces(row_lengths.common_lengths(source, fields, progress), width, overlong)
     order, offsets = best_fit(pieces.counts, width)
     schema = Schema(fields, False, source.schema.encoded_attrs)
-    return PackedRows(under(source, schema), width, pieces.at(order), offsets)
+    return PackedRows(with_schema(source, schema), width, pieces.at(order), offsets)
 
 
 def _pieces(lengths: Ints, width: int, overlong: Overlong) -> Steps:

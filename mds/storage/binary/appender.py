@@ -29,7 +29,7 @@ from mds.storage.read.context import ReadContext
 
 # If copies of the schema take over a quarter of a file, warn once they pass the first size, and
 # raise once they pass the second.
-_QUIET_SCHEMA_BYTES, _MOST_SCHEMA_BYTES = 32 * 10**6, 10**9
+_QUIET_SCHEMA_BYTES, _MAX_SCHEMA_BYTES = 32 * 10**6, 10**9
 
 
 class Appender:
@@ -113,7 +113,7 @@ class Appender:
             "give the first batch all classes, commit less often, or compact the file between "
             "writers with mds.open(path).save(path)"
         )
-        if size > _MOST_SCHEMA_BYTES:
+        if size > _MAX_SCHEMA_BYTES:
             raise LimitError(f"{problem}, which is past the limit", remedy)
         if before < _QUIET_SCHEMA_BYTES <= size:
             warn(problem, remedy)

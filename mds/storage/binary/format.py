@@ -26,7 +26,7 @@ class BinaryFormat(SavedFormat):
 
     def open(self, location: Location, context: ReadContext) -> list[BinaryFile] | None:
         with suppress(FileNotFoundError, IsADirectoryError):
-            location = location.pinned()
+            location = location.versioned()
             return [BinaryFile(location.file(), location, context)]
         return None
 

@@ -11,8 +11,8 @@ from mds.base.progress import Meter
 from mds.core import messagepack
 from mds.core.dtypes import is_unicode
 from mds.core.merge.attrs import DropAttrs, UnitedAttrs, changed_attrs
-from mds.core.merge.convert import becomes_text
 from mds.core.merge.itemless import resolve_leniently
+from mds.core.merge.rows import becomes_text
 from mds.core.merge.schema import fits
 from mds.core.ragged import unnest
 from mds.core.schema import Schema

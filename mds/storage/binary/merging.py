@@ -11,13 +11,12 @@ import numpy as np
 from mds.base.progress import Meter
 from mds.base.threads import ordered_map
 from mds.core.dtypes import Ints
-from mds.core.merge.convert import becomes_text, needs_recoding
+from mds.core.merge.rows import becomes_text, needs_recoding
 from mds.core.merge.schema import fits
 from mds.core.rows import expand, offsets_of
 from mds.core.schema import METADATA, Column, FieldSchema, Key, Schema
 from mds.sources.base import Source
-from mds.sources.concat import Concat
-from mds.sources.converted import Converted
+from mds.sources.merging import Concat, Converted
 from mds.sources.selection import Selection
 from mds.storage.binary.blocks import FileBlockReader
 from mds.storage.binary.encoder import EncodedBlocks, Encoder
@@ -33,7 +32,7 @@ _FILES_AT_ONCE = 1024
 
 def add_merged(encoder: Encoder, sources: Sequence[Source], schema: Schema, meter: Meter) -> None:
     """Add sources whose merged schema is `schema`."""
-    segments = (each.opened() for source in sources for each in source.segments() if each.length)
+    segments = (each.opened() for source in sources for each in source.inputs() if each.length)
     for copies, group in groupby(segments, partial(_can_copy, schema, encoder.encoding, {})):
         if copies:
             while files := list(islice(group, _FILES_AT_ONCE)):

@@ -49,7 +49,7 @@ class Location(ABC):
         """Whether writing here would replace something."""
         return self.exists()
 
-    def pinned(self, version: str | None = None) -> Location:
+    def versioned(self, version: str | None = None) -> Location:
         """This location, with the version that a disk cache keeps its files under.
 
         The files must not change while `version` stays the same. Without `version`, the location

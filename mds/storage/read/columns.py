@@ -16,12 +16,12 @@ import numpy as np
 
 from mds.base.cached import cached
 from mds.core.dtypes import Array, Bytes, Ints, from_bytes
-from mds.core.merge.convert import needs_recoding
+from mds.core.merge.rows import needs_recoding
 from mds.core.rows import Rows
 from mds.core.schema import METADATA, Column, FieldSchema, Key, Schema
 from mds.core.spans import Spans, step_mask, windows
 from mds.sources.base import Access, Source, Table
-from mds.sources.concat import Concat
+from mds.sources.merging import Concat
 from mds.storage.io.maps import PerMap
 from mds.storage.read.part_range import PartRange
 from mds.storage.read.stored_array import StoredArrays

@@ -159,7 +159,7 @@ class ShardOpener(Opener):
 
     def open(self) -> BinaryFile:
         shard, folder = self.shard, self.subfolder.parent()
-        location = self.subfolder.child(shard_name(shard.number)).pinned(shard.digest)
+        location = self.subfolder.child(shard_name(shard.number)).versioned(shard.digest)
         try:
             file = BinaryFile(location.file(), location, self.context)
         except (FileNotFoundError, IsADirectoryError):

@@ -30,7 +30,7 @@ from mds.storage.zarr.manifest import ROOT as ZARR_ROOT
 
 
 @dataclass(frozen=True)
-class Job:
+class ShardJob:
     """One write of a shard set. Workers get a copy, and write their shards through it.
 
     Each file appears atomically, so a task may safely run twice.
@@ -104,7 +104,7 @@ def _committed(folder: Location, limits: Limits) -> str | None:
 @contextmanager
 def new_job(
     folder: Location, encoding: Encoding, sync: bool, limits: Limits, inputs: Iterable[str]
-) -> Iterator[Job]:
+) -> Iterator[ShardJob]:
     """Lock the folder, and start a job in a new subfolder. On an error, delete that subfolder.
 
     The subfolders of killed jobs are deleted first, except those that hold files of `inputs`.
@@ -120,7 +120,7 @@ def new_job(
         cleanup.remove_uncommitted(folder, revoked, limits)
         replaces = _committed(folder, limits)
         claims.begin(subfolder, sync)
-        yield Job(folder, subfolder, encoding, sync, limits, replaces)
+        yield ShardJob(folder, subfolder, encoding, sync, limits, replaces)
         lock.release()
     except BaseException:
         with suppress(OSError, MdsError):  # The next job tries again.

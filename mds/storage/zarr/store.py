@@ -80,7 +80,7 @@ class _Snapshot:
         self._folder, self._path, data = found
         self.root, self._name = Root.decode(data), name
         folder = self._folder.child(self.root.staged) if self.root.staged else self._folder
-        self.folder = folder.pinned(f"{self.root.checksum} {self.root.save}")
+        self.folder = folder.versioned(f"{self.root.checksum} {self.root.save}")
 
     def check_unchanged(self) -> None:
         (data,) = self._folder.read_children([self._path])

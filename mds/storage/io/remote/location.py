@@ -107,7 +107,7 @@ class RemoteLocation(Location):
         own = self.call(lambda driver, path: f"{min(protocols_of(driver))}://{path.strip('/')}")
         return self._url.after + own
 
-    def pinned(self, version: str | None = None) -> Self:
+    def versioned(self, version: str | None = None) -> Self:
         if self._cache is None or self._version is not None:
             return self
         return self._at(self._url, version or xxh3_64_hexdigest(self.file().tail(_VERSION_BYTES)))

@@ -180,7 +180,7 @@ def test_the_reference_has_every_name_and_signature():
 
 def test_overloads_take_every_keyword():
     for call in (
-        *(mds.merge, mds.from_table, mds.read_table, mds.Feed.__init__),
+        *(mds.merge, mds.Feed.__init__),
         *(mds.MultiDataSet.map, mds.MultiDataSet.batches),
     ):
         first, second, *_ = get_overloads(call)

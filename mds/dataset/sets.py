@@ -2,42 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, Literal, Self, TypeAlias, Unpack, overload
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    Self,
+    TypeAlias,
+    Unpack,
+    cast,
+    overload,
+)
 
-from mds.base.arguments import OWN_CHECK, Amount, Count, Names, Positive, Seed, checked, listed
+import numpy as np
+
+from mds.base.arguments import (
+    OWN_CHECK,
+    Amount,
+    Bounds,
+    Count,
+    Names,
+    Positive,
+    Seed,
+    checked,
+    listed,
+)
+from mds.base.cached import computed
 from mds.base.errors import SchemaError, concerning
 from mds.base.pickling import picklable
 from mds.base.progress import Meter, Progress
 from mds.core import display
-from mds.core.dtypes import Array
-from mds.core.field import TimeAxis
+from mds.core.dtypes import Array, Ints
+from mds.core.field import Field, TimeAxis, assemble
 from mds.core.generics import AnyV, V
+from mds.core.merge.attrs import DropAttrs
 from mds.core.rows import Rows, to_rows
-from mds.core.schema import Key
-from mds.dataset.exporting import Exporting
-from mds.dataset.methods import Operations
+from mds.core.schema import FieldSchema, Key, Role, Schema
 from mds.dataset.options import BatchOptions, MapOptions
 from mds.distributed.workers import ExecutorChoice
 from mds.loader.engine import Engine
 from mds.loader.iterators import Batches
 from mds.loader.planning import WINDOW_BYTES, EngineOptions, Shuffle
-from mds.ops import building, selecting
+from mds.ops import building, finding, reading, selecting, splitting, statistics
+from mds.ops.building import KEEP
 from mds.ops.mapping import Resume
-from mds.ops.views import windows
+from mds.ops.reading import flattened
+from mds.ops.views import conforming, joining, packed, windows
+from mds.ops.views.packed import Overlong
+from mds.sampling import orders
 from mds.sampling.orders import to_seed
 from mds.sampling.plans.plan import Last
 from mds.sources import compare
-from mds.sources.accessors import LazyArray
+from mds.sources.accessors import ByField, LazyArray, Metadata
 from mds.sources.base import Source
 from mds.sources.copying import materialize, materialize_rows
+from mds.sources.flattening import flatten_if_deep
 from mds.sources.memory import Memory, holding, read_batch
 from mds.sources.selection import Selection
 from mds.sources.side_by_side import with_schema
-from mds.sources.streaming import padded_bytes, portions, total_bytes
-from mds.storage.io.targets import PathLike
+from mds.sources.streaming import field_bytes, padded_bytes, portions, total_bytes
+from mds.storage.io.targets import PathLike, Target
 from mds.storage.layout.limits import Limits
-from mds.storage.save import SaveOptions, optional_destination
+from mds.storage.save import Destination, SaveOptions, optional_destination
+
+if TYPE_CHECKING:
+    import pandas
+    import pyarrow
 
 OfBatch: TypeAlias = Callable[["MultiDataSet[Any]"], object]
 
@@ -46,8 +80,123 @@ OfBatch: TypeAlias = Callable[["MultiDataSet[Any]"], object]
 _BATCH_ROWS = 4096
 
 
-class DataSet(Operations[AnyV], Exporting):
-    """What a set can do, wherever its rows are."""
+class DataSet(ABC, Generic[AnyV]):
+    """What a set can do, wherever its rows are. The work is done in `mds.ops`, on sources.
+
+    A `column` is a field, else a metadata key; an array may stand in its place. A row has no value
+    if its per-example mask is zero or its class code negative.
+    """
+
+    _described_as = "a MultiDataSet or a LazyDataSet"
+    _source: Source
+    _limits = Limits()
+
+    @abstractmethod
+    def _column(self, key: Key) -> Any:
+        """A column as users get it: an array, or one that is read when it is indexed."""
+
+    @abstractmethod
+    def _selected(self, rows: Rows) -> Self:
+        """A set of this kind with these rows."""
+
+    @abstractmethod
+    def _derived(self, source: Source) -> Self:
+        """A set of this kind with the source's rows."""
+
+    def _view(self, source: Source) -> Self:
+        """As `_derived`, for a view on top of this set's source."""
+        return self._derived(flatten_if_deep(source))
+
+    def _require_room(self, size: int) -> None:
+        reading.require_room(self._source, self._limits, size)
+
+    # Contents
+
+    @computed
+    def schema(self) -> Schema:
+        """Names, roles, dtypes, shapes and mask slots, without data."""
+        return self._source.schema
+
+    @computed
+    def features(self) -> ByField[AnyV]:
+        """The features' values, by name or by position."""
+        return ByField(self._fields_of("feature"), self._values)
+
+    @computed
+    def labels(self) -> ByField[AnyV]:
+        """The labels' values, by name or by position."""
+        return ByField(self._fields_of("label"), self._values)
+
+    @computed
+    def features_masks(self) -> ByField[AnyV | None]:
+        """For each feature, its mask or `None`."""
+        return ByField(self._fields_of("feature"), self._mask)
+
+    @computed
+    def labels_masks(self) -> ByField[AnyV | None]:
+        """For each label, its mask or `None`."""
+        return ByField(self._fields_of("label"), self._mask)
+
+    @computed
+    def fields(self) -> ByField[Field[AnyV]]:
+        """Every feature and label, with its mask and options."""
+        return ByField(self._fields_of(None), lambda f: assemble(f, self._values(f), self._mask(f)))
+
+    def _values(self, field: FieldSchema) -> Any:
+        return self._column(field.values_key)
+
+    def _mask(self, field: FieldSchema) -> Any:
+        return None if field.mask is None else self._column(field.mask_key)
+
+    def _fields_of(self, role: Role | None) -> dict[str, FieldSchema]:
+        return self._source.schema.by_role[role]
+
+    @property
+    def metadata(self) -> Sequence[Any] | None:
+        """One item for each example, or `None`. Items are copies: change them with `replace`."""
+        return Metadata(self._source) if self.schema.has_metadata else None
+
+    @property
+    def attrs(self) -> Mapping[str, Any]:
+        """Facts about the whole set."""
+        return MappingProxyType(self.schema.attrs)
+
+    def to_dict(self) -> dict[str, AnyV]:
+        """Each field's values by its name, and each mask as `<name>_mask`."""
+        fields = self.schema.fields
+        return flattened(
+            {f.name: self._values(f) for f in fields}, {f.name: self._mask(f) for f in fields}
+        )
+
+    @property
+    def has_masks(self) -> bool:
+        return any(field.mask is not None for field in self.schema.fields)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that values, offsets and masks take in memory."""
+        return self.memory_footprint()
+
+    @overload
+    def memory_footprint(self, by_field: Literal[False] = False) -> int: ...
+    @overload
+    def memory_footprint(self, by_field: Literal[True]) -> dict[str, int]: ...
+    @checked
+    def memory_footprint(self, by_field: bool = False) -> int | dict[str, int]:
+        """`nbytes` under its name in ND4J. With `by_field`, a dict by name."""
+        sizes = field_bytes(self._source)
+        return sizes if by_field else sum(sizes.values())
+
+    def __len__(self) -> int:
+        return self._source.length
+
+    def __repr__(self) -> str:
+        return display.summary(type(self).__name__, self.schema, len(self))
+
+    def _repr_html_(self) -> str:
+        return display.summary_html(type(self).__name__, self.schema, len(self))
+
+    # Reading
 
     def __getitem__(self, index: Any) -> MultiDataSet:
         """The rows at an integer, a slice, integers or booleans. Axis 0 is always kept."""
@@ -106,6 +255,117 @@ class DataSet(Operations[AnyV], Exporting):
         return _batches(engine, epochs, draws_seed)
 
     @checked
+    def column(self, name: Any, *, progress: Progress | None = None) -> Array:
+        """A column as an array, with class names for codes, and masked where it has no value.
+
+        A ragged field gives a `Ragged`, which type checkers are not told.
+        """
+        return cast(Array, reading.column(self._source, name, progress))
+
+    @overload
+    def find(
+        self,
+        column: Any,
+        keys: str | bytes | float | np.generic,
+        *,
+        progress: Progress | None = None,
+    ) -> int: ...
+    @overload
+    def find(
+        self, column: Any, keys: Iterable[Any], *, progress: Progress | None = None
+    ) -> Ints: ...
+    @overload
+    def find(self, column: Any, keys: object, *, progress: Progress | None = None) -> int: ...
+    @checked
+    def find(self, column: Any, keys: Any, *, progress: Progress | None = None) -> Any:
+        """The row of each key, or of one. No key may be missing or repeated in the column."""
+        return finding.find(self._source, column, keys, progress)
+
+    @checked
+    def stats(
+        self, name: Any, *, axis: statistics.Axes = None, progress: Progress | None = None
+    ) -> statistics.Stats:
+        """The count, mean, std, min and max of a column's valid values, over examples and steps.
+
+        Args:
+            axis: Pool these axes instead.
+        """
+        return statistics.column_stats(self._source, name, axis, progress)
+
+    @checked
+    def copy(self, *, progress: Progress | None = None) -> MultiDataSet:
+        """The set in memory of its own."""
+        self._require_room(total_bytes(self._source))
+        with Meter(progress, len(self)) as meter:
+            return in_memory(materialize_rows(self._source, meter))
+
+    @checked
+    def padded(self, *, progress: Progress | None = None) -> MultiDataSet[Array]:
+        """The set in memory, with each ragged field as a dense array and a mask."""
+        if len(self) > _BATCH_ROWS or self._limits.load_bytes is not None:
+            self._require_room(padded_bytes(self._source))
+        with Meter(progress, len(self)) as meter:
+            source = self._source
+            if progress and isinstance(self, LazyDataSet):  # One in memory shares its arrays.
+                source = materialize_rows(source, meter)
+            return in_memory(read_batch(source, range(len(self)), pad=True))
+
+    # Choosing rows
+
+    def select(self, rows: Any) -> Self:
+        """As `self[rows]`, but a lazy set stays lazy."""
+        chosen = to_rows(rows, len(self))
+        return self._selected(chosen if isinstance(chosen, range) else chosen.copy())
+
+    @checked
+    def shuffle(self, seed: Seed | None = None) -> Self:
+        """The examples in a random order. `None` draws a seed."""
+        return self._selected(orders.permutation(len(self), orders.to_seed(seed)))
+
+    @checked
+    def sample(self, n: Count, *, seed: Seed | None = None, replace: bool = False) -> Self:
+        """`n` random examples."""
+        return self._selected(orders.sample(len(self), n, orders.to_seed(seed), replace))
+
+    @checked
+    def split(
+        self,
+        sizes: Annotated[Sequence[float], OWN_CHECK],
+        *,
+        shuffle: bool = True,
+        seed: Seed | None = 0,
+        stratify: Any = None,
+        group: Any = None,
+        progress: Progress | None = None,
+    ) -> tuple[Self, ...]:
+        """Disjoint sets that cover this one. Each keeps its rows in their present order.
+
+        Args:
+            sizes: Counts, or fractions that add up to 1.
+            shuffle: Whether rows go to their parts at random.
+            seed: The same seed gives the same parts on any machine. `None` draws one.
+            stratify: A field's name, a metadata key or an array, whose values every part gets in
+                the same proportions.
+            group: Likewise; rows with one value stay together, which makes sizes approximate.
+        """
+        parts = splitting.split_rows(self._source, sizes, shuffle, seed, stratify, group, progress)
+        return tuple(map(self._selected, parts))
+
+    @checked
+    def folds(
+        self,
+        k: Annotated[int, Bounds(2)],
+        *,
+        seed: Seed | None = 0,
+        stratify: Any = None,
+        group: Any = None,
+        progress: Progress | None = None,
+    ) -> Sequence[tuple[Self, Self]]:
+        """`k` pairs of a training and a test set. Each row is tested once. See `split`."""
+        tests = splitting.fold_rows(self._source, k, seed, stratify, group, progress)
+        return splitting.Folds(tests, self._selected)
+
+    @checked
     def filter(
         self,
         fn: OfBatch,
@@ -116,6 +376,71 @@ class DataSet(Operations[AnyV], Exporting):
         """The rows for which `fn(batch)`, a bool for each row, is true. It sees only `fields`."""
         seen, meter = _seen(self._source, fields), Meter(progress, self._source.length)
         return self._selected(selecting.kept_rows(seen, lambda rows: fn(in_memory(rows)), meter))
+
+    @checked
+    def sort(self, by: Any, *, descending: bool = False, progress: Progress | None = None) -> Self:
+        """In a stable order of a column, with missing values last. A sequence sorts by length."""
+        return self._selected(selecting.sorted_rows(self._source, by, descending, progress))
+
+    @checked
+    def unique(self, by: Any = None, *, progress: Progress | None = None) -> Self:
+        """The first row of each value of a column, or of each example without its metadata."""
+        return self._selected(selecting.unique_rows(self._source, by, progress))
+
+    # Changing fields
+
+    def replace(
+        self,
+        *,
+        features: Any = KEEP,
+        labels: Any = KEEP,
+        features_masks: Any = KEEP,
+        labels_masks: Any = KEEP,
+        metadata: Any = KEEP,
+        attrs: Any = KEEP,
+    ) -> Self:
+        """A set with the named entries replaced or added. `None` removes; what is left out stays.
+
+        A bare array keeps the mask and options of the field it replaces; a `Field` brings its own.
+        The nulls of a list or of a table's column take the place of a per-example mask.
+        """
+        arrays, masks = (
+            building.by_role(features, labels),
+            building.by_role(features_masks, labels_masks),
+        )
+        return self._view(building.rebuild(self._source, arrays, masks, metadata, attrs))
+
+    @checked
+    def rename(self, names: Mapping[str, str]) -> Self:
+        """With new names for fields, given as `{old: new}`."""
+        return self._view(joining.renamed(self._source, names))
+
+    @checked
+    def join(
+        self,
+        other: DataSet,
+        *,
+        on: Any = None,
+        missing: joining.Missing = "error",
+        drop_attrs: DropAttrs = False,
+        progress: Progress | None = None,
+    ) -> Self:
+        """Both sets' fields side by side, with this set's order and metadata.
+
+        Args:
+            on: The column whose keys match the rows, or a tuple of one for each set. By default,
+                their positions do, and a column that both sets have must be equal.
+            missing: A row whose key `other` lacks is an `"error"`; or `"mask"` or `"drop"` it.
+            drop_attrs: As in `open`.
+        """
+        return self._view(
+            joining.joined(self._source, other._source, on, missing, drop_attrs, progress)
+        )
+
+    @checked
+    def conform(self, like: DataSet, *, progress: Progress | None = None) -> Self:
+        """The same examples under another set's class codes and dtypes."""
+        return self._view(conforming.conformed(self._source, like._source.schema, progress))
 
     @overload
     def map(
@@ -171,25 +496,25 @@ class DataSet(Operations[AnyV], Exporting):
         The result is always lazy, as windows that overlap would take many times the memory.
         """
         source = windows.windows(self._source, listed(fields), size, stride or size, progress)
-        return LazyDataSet(source, self._limits)
+        return LazyDataSet(flatten_if_deep(source), self._limits)
 
     @checked
-    def copy(self, *, progress: Progress | None = None) -> MultiDataSet:
-        """The set in memory of its own."""
-        self._require_room(total_bytes(self._source))
-        with Meter(progress, len(self)) as meter:
-            return in_memory(materialize_rows(self._source, meter))
+    def packed(
+        self,
+        fields: Names,
+        length: Positive,
+        *,
+        overlong: Overlong = "error",
+        progress: Progress | None = None,
+    ) -> Self:
+        """These ragged fields packed into masked rows, with `position_ids` and `segment_ids`.
 
-    @checked
-    def padded(self, *, progress: Progress | None = None) -> MultiDataSet[Array]:
-        """The set in memory, with each ragged field as a dense array and a mask."""
-        if len(self) > _BATCH_ROWS or self._limits.load_bytes is not None:
-            self._require_room(padded_bytes(self._source))
-        with Meter(progress, len(self)) as meter:
-            source = self._source
-            if progress and isinstance(self, LazyDataSet):  # One in memory shares its arrays.
-                source = materialize_rows(source, meter)
-            return in_memory(read_batch(source, range(len(self)), pad=True))
+        Args:
+            overlong: A sequence past `length` is an `"error"`; or `"split"` or `"truncate"` it.
+        """
+        return self._view(packed.packed(self._source, listed(fields), length, overlong, progress))
+
+    # Comparing
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, DataSet):
@@ -230,11 +555,41 @@ class DataSet(Operations[AnyV], Exporting):
         """A digest of the content, which is the same for equal sets in any format."""
         return compare.fingerprint(self._source, progress)
 
-    def __repr__(self) -> str:
-        return display.summary(type(self).__name__, self.schema, len(self))
+    # Writing
 
-    def _repr_html_(self) -> str:
-        return display.summary_html(type(self).__name__, self.schema, len(self))
+    @checked
+    def save(
+        self,
+        target: Target,
+        *,
+        progress: Progress | None = None,
+        **saving: Unpack[SaveOptions],
+    ) -> None:
+        """Write the set, all or nothing, to a path, a URL or a binary file object.
+
+        Args:
+            format: `"mds"` or `"zarr"`. By default Zarr for a name that ends in `.zarr`.
+            compression: `None`, `"zstd"` or `"lz4"`.
+            block_bytes: The size that the blocks of an `.mds` file aim for; by default 64 KiB.
+            sync: `False` skips `fsync`. The save stays atomic, but may not outlive a power cut.
+            storage_options: Passed to fsspec for a URL.
+            progress: Called as `progress(done, total)`.
+        """
+        Destination(target, saving, progress).save(self._source)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """The rows for pyarrow, polars or DuckDB, read afresh at each call and only as needed."""
+        return reading.arrow_stream(self._source, requested_schema)
+
+    @checked
+    def to_arrow(self, *, progress: Progress | None = None) -> pyarrow.Table:
+        """All rows as a pyarrow `Table`, from which `from_table` makes the set again."""
+        return reading.to_arrow(self._source, self._limits, progress)
+
+    @checked
+    def to_pandas(self, *, progress: Progress | None = None) -> pandas.DataFrame:
+        """All rows as a `DataFrame` with nullable dtypes."""
+        return reading.to_pandas(self._source, self._limits, progress)
 
 
 class MultiDataSet(DataSet[V]):

@@ -5,7 +5,6 @@ Newer pickles name only `mds._restore`, so these tables never grow.
 
 import importlib
 import sys
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -21,12 +20,16 @@ _MOVED = {
 _PACKAGES = {"mds.dataset.feeding", "mds.sampling.feeding"}
 
 
-class _OldModules(MetaPathFinder, Loader):
+class _OldModules:
+    """A finder and loader. It does without `importlib.abc`, which is slow to import."""
+
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        is_package = name in _PACKAGES
-        return (
-            ModuleSpec(name, self, is_package=is_package) if is_package or name in _MOVED else None
-        )
+        if name not in _MOVED and name not in _PACKAGES:
+            return None
+        return ModuleSpec(name, self, is_package=name in _PACKAGES)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """Python makes the module."""
 
     def exec_module(self, module: ModuleType) -> None:
         if home := _MOVED.get(module.__name__):

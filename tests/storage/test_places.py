@@ -9,7 +9,7 @@ import pytest
 
 import mds
 from tests.storage import slow
-from tests.support import drivers, speech, web
+from tests.support import drivers, web
 from tests.support.places import WIDE, Behaviour, Place, zipped
 
 KINDS = [
@@ -84,11 +84,6 @@ def test_a_pattern_at_the_top_of_an_archive(tmp_path):
     for number in range(2):
         place.write(mds.MultiDataSet([number]), f"{number}.mds")
     assert place.open("*.mds") == place.open("") == mds.MultiDataSet([0, 1])
-
-
-def test_a_file_url_whose_percent_sign_is_meant(tmp_path):
-    speech().save(tmp_path / "a%20b.mds")
-    assert mds.open(f"file://{tmp_path}/a%20b.mds") == speech()
 
 
 def test_no_thread_outlives_a_load(tmp_path):

@@ -15,7 +15,6 @@ from mds.core.schema import Column, FieldSchema, Key
 from mds.ops import row_lengths
 from mds.ops.columns import chosen_fields
 from mds.sources.base import Source, Table, crop
-from mds.sources.flattening import flatten_if_deep
 from mds.sources.selection import excerpt
 from mds.sources.streaming import lengths_by_reading, portions
 
@@ -46,7 +45,7 @@ def windows(
                 "name only fields with the same steps",
             )
     counts = np.maximum((lengths - size) // stride + 1, 0)
-    return flatten_if_deep(Windows(source, names, size, stride, counts))
+    return Windows(source, names, size, stride, counts)
 
 
 class Windows(Source):

@@ -105,7 +105,7 @@ def test_chunks_too_large_for_offsets_of_32_bits(monkeypatch, chunk):
     ("cell", "expected"),
     [
         (pd.Series([BIG, 1], dtype="Int64"), [BIG, 1]),
-        (pd.Series(["a", "b"]), ["a", "b"]),
+        (pd.Series(["a", "b"], dtype="string"), ["a", "b"]),
         (pa.array([[1, 2]], pa.list_(pa.int8(), 2)), np.int8([[1, 2]])),
         (pa.array([BIG, BIG]).dictionary_encode(), [BIG, BIG]),
         (pd.DataFrame({"a": [1, 2], "b": [0.5, 1.5]}), [[1, 0.5], [2, 1.5]]),

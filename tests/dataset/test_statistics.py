@@ -113,6 +113,7 @@ def test_stats_of_metadata_and_arrays_are_of_numbers_alone():
             data.stats(name)
 
 
+@pytest.mark.sweep
 def test_scaling_takes_little_more_memory_than_its_result():
     values = np.arange(4_000_000).astype(np.uint8).reshape(-1, 100)
     data = MultiDataSet({"x": Field(values, mask=np.arange(len(values)) % 3)})

@@ -100,6 +100,7 @@ def test_lazy_views_are_sources(shard_set, tmp_path):
 
 
 @pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.sweep
 def test_a_worker_stays_within_its_memory(tmp_path, ragged):
     values = np.zeros(60_000_000, np.uint8)
     values = (

@@ -384,6 +384,7 @@ def test_only_reading_a_java_stream_needs_the_extra():
 @pytest.mark.parametrize(
     "name", ["multi-masks", "old-0.9.1", "dataset-full", "metadata-datavec", "array-scalar"]
 )
+@pytest.mark.sweep
 def test_every_cut_is_refused(name):
     data = fixture(name).read_bytes()
     # The format cannot tell these from a whole file with no metadata, or an empty DataSet.

@@ -15,7 +15,7 @@ import zarr
 
 import mds
 from mds.storage.read.blocks import BlockReader
-from tests.support import ROOT, peak_bytes, speech
+from tests.support import ROOT, peak_bytes, sampled, speech
 
 CASES = {}
 """Each writes files of so many rows in the working folder, and returns the call that reads them."""
@@ -202,7 +202,7 @@ def test_what_nd4j_wrote_streams_a_row_at_a_time(name, small_parts):
     assert_streams_alike(partial(mds.read_nd4j, ROOT / f"fixtures/nd4j/{name}.bin"))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sampled(CASES, every=6))
 def test_memory_does_not_grow_with_the_file(name, small_parts, monkeypatch):
     small_parts(32 << 10)
     # The fixed buffers of reading, of writing and of the pass that sorts classes must be small too.

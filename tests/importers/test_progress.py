@@ -198,7 +198,7 @@ def open_files(folder):
     return [path for path in paths if path.startswith(str(folder))]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sampled(CASES, every=4))
 def test_progress_rises_in_steps_to_one_total(name):
     call = CASES[name]()
     result, calls = recorded(call)
@@ -210,7 +210,7 @@ def test_progress_rises_in_steps_to_one_total(name):
     assert len(calls) <= 101
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", sampled(CASES, every=4))
 def test_what_progress_raises_passes_through_and_leaves_nothing(name, tmp_path):
     call, inputs = CASES[name](), os.listdir()
     # Each is of a type that some reader takes for a sign of damage, or rewords.
@@ -362,7 +362,7 @@ def check_reports(call, data):
     return result
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", sampled(CALLS, every=4))
 def test_progress_rises_to_its_total(data, name, monkeypatch):
     monkeypatch.setattr("mds.ops.row_lengths.ROWS_AT_ONCE", 1000)
     assert check_reports(CALLS[name], data) == CALLS[name](data)

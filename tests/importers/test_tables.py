@@ -374,6 +374,7 @@ def test_a_table_too_large_for_memory_goes_to_a_file(tmp_path):
     assert len(mds.from_table(table, limits=limits, out=tmp_path / "set.mds")) == 100
 
 
+@pytest.mark.sweep
 def test_a_frame_may_have_more_columns_than_rows_of_dicts():
     assert len(mds.from_table(pd.DataFrame(np.zeros((1, 10_001)))).fields) == 10_001
 

@@ -169,7 +169,9 @@ def test_new_weights_and_sources_go_on_where_each_source_was(chosen, count, worl
 
 @pytest.mark.parametrize("world_size", [1, 3])
 @pytest.mark.parametrize("shuffle", [False, "blocks"])
-@pytest.mark.parametrize("mix", [{}, {"weights": {"a": 1, "b": 3}}, {"balance": "kind"}], ids=str)
+@pytest.mark.parametrize(
+    "mix", sampled([{}, {"weights": {"a": 1, "b": 3}}, {"balance": "kind"}], every=3), ids=str
+)
 def test_len_holds_for_sets_that_are_sorted_by_length(monkeypatch, world_size, shuffle, mix):
     """Lightning ends an epoch after `len` batches, and so would skip the rest."""
     monkeypatch.setattr(pools, "_POOL_BATCHES", 200)

@@ -121,6 +121,7 @@ def test_groups_and_strata_at_once():
 
 @pytest.mark.parametrize("strata", ["none", "of groups", "of few groups", "of rows"])
 @pytest.mark.parametrize("shares", [(0.9, 0.1), (0.613, 0.25, 0.137)])
+@pytest.mark.sweep
 def test_a_group_has_its_parts_chance_whatever_its_size(strata, shares):
     groups = np.repeat(np.arange(40), np.linspace(20, 219, 40).astype(int))
     codes = {

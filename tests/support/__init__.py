@@ -82,3 +82,11 @@ def peak_bytes():
     finally:
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
+
+
+def sampled(cases, every):
+    """Parameters of which plain `pytest` runs one in `every`, and `--thorough` all."""
+    return [
+        pytest.param(case, marks=[pytest.mark.sweep] * bool(number % every))
+        for number, case in enumerate(cases)
+    ]

@@ -13,6 +13,7 @@ import mds
 from mds import Feed, MultiDataSet, Ragged, SchemaError
 from mds.sampling.plans import pools
 from mds.sampling.plans.permutation import hashed, permuted
+from tests.support import sampled
 
 BUDGET = 24
 

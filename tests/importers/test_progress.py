@@ -17,6 +17,7 @@ import pytest
 import zarr
 
 import mds
+from tests.support import sampled
 
 ROWS = 4000
 VALUES = np.random.default_rng(0).random((ROWS, 16), np.float32)

@@ -62,10 +62,12 @@ class Field(Generic[V]):
         pad_value: Any = None,
         classes: Iterable[str | int] | None = None,
     ) -> None:
-        present = None
+        present, classes = None, None if classes is None else _to_classes(classes)
         if is_foreign(type(values)):
-            values, present, own_classes = of_foreign(values, keeps_classes=classes is None)
-            classes = own_classes if classes is None else classes
+            values, present, own = of_foreign(
+                values, keeps_classes=classes is None, classes=classes
+            )
+            classes = _to_classes(own) if classes is None and own is not None else classes
         values = to_values(values)
         if mask is not None:
             mask = to_values(mask, "mask")
@@ -79,7 +81,7 @@ class Field(Generic[V]):
             mask=mask,
             time_axis=None if time_axis is None else _to_axis(time_axis),
             pad_value=None if pad_value is None else to_pad(pad_value, values.dtype),
-            classes=None if classes is None else _to_classes(classes),
+            classes=classes,
         )
         check_field(describe(self, "", "feature"), time_axis_may_follow=True)
         if isinstance(mask, Ragged):

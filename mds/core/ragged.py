@@ -57,6 +57,9 @@ class Ragged:
         Each level of nested lists is a ragged level, whatever its lengths. An array is ragged on
         its first axis only. Empty rows do not affect the dtype.
         """
+        # A Series gives its rows when iterated, but a table gives its columns, and Arrow scalars.
+        if is_foreign(type(rows)) and not hasattr(type(rows), "to_list"):
+            rows = to_values(rows, "rows")
         rows = check("rows", rows, Iterable[Any])
         try:
             dtype = None if dtype is None else np.dtype(dtype)
@@ -169,12 +172,12 @@ def to_values(data: Any, argument: str = "values") -> Values:
 
 
 def of_foreign(
-    data: Any, *, keeps_classes: bool
+    data: Any, *, keeps_classes: bool, classes: tuple[str | int, ...] | None = None
 ) -> tuple[Values, Values | None, tuple[str | int, ...] | None]:
     """The values, the mask of nulls and the classes of data from pandas, polars or Arrow."""
     from mds.core.convert.foreign import unpack  # Here, to keep `import mds` quick.
 
-    levels, items, mask, classes = unpack(data, keeps_classes=keeps_classes)
+    levels, items, mask, classes = unpack(data, keeps_classes=keeps_classes, classes=classes)
     return nest(levels, items), None if mask is None else nest(*mask), classes
 
 

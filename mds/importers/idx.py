@@ -70,7 +70,8 @@ def read_mnist(
 def _find(folder: Location, name: str) -> Location:
     # Unpackers that use the name in the gzip header put a dot before "idx".
     pattern = re.compile(name.replace("-", "[-._]") + r"(\.gz|\.xz)?", re.IGNORECASE)
-    entries = sorted(folder.entries())
+    if not (entries := sorted(folder.entries())) and not folder.exists():
+        raise FileNotFoundError(errno.ENOENT, "No such folder", folder.name)
     for file in map(folder.child, filter(pattern.fullmatch, entries)):
         if not is_folder(file):
             return file

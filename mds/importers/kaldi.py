@@ -87,7 +87,7 @@ def _parts(job: Import, files: list[Location], labels: Labels, strict: bool) -> 
     with closing(Spool[MultiDataSet](job)) as waiting:
         for table in files:
             with _open_archive(table, job.meter) as archive:
-                for key, row in _entries(archive, table):
+                for key, row in _entries(archive, table, job):
                     rows.add(row)
                     if examples.add(key, table, row.nbytes):
                         waiting.add(examples.take_part("feats", rows.take()))
@@ -98,14 +98,14 @@ def _parts(job: Import, files: list[Location], labels: Labels, strict: bool) -> 
     yield examples.take_part("feats", rows.take())
 
 
-def _entries(archive: "_Archive", table: Location) -> Iterator[tuple[str, Array]]:
+def _entries(archive: "_Archive", table: Location, job: Import) -> Iterator[tuple[str, Array]]:
     is_list = None
     while (key := archive.next_key()) is not None:
         value = archive.next_value()
         if is_list is None:
             is_list = isinstance(value, str) and _is_scp(table, value)
         if isinstance(value, str):
-            value = _fetch(value, table, archive.where()) if is_list else archive.parse(value)
+            value = _fetch(value, table, archive.where(), job) if is_list else archive.parse(value)
         yield key, value
 
 
@@ -306,7 +306,7 @@ def _is_scp(table: Location, line: str) -> bool:
     return bool(line) and not line.startswith("[") and not is_number(line.split(maxsplit=1)[0])
 
 
-def _fetch(address: str, table: Location, entry: str) -> Array:
+def _fetch(address: str, table: Location, entry: str, job: Import) -> Array:
     """The values that an entry of the scp file `table` points to."""
     if not (parts := _ADDRESS.fullmatch(address)):
         raise FormatError("the key has no path after it", "add one, or remove the line")
@@ -316,7 +316,7 @@ def _fetch(address: str, table: Location, entry: str) -> Array:
             f"{address!r:.80} is a command or a pipe, and reading never runs one",
             "write its output to an ark file (with copy-feats, say) and read that",
         )
-    target = LocalLocation(str(_find(name, local_path(table), entry)))
+    target = job.input(LocalLocation(str(_find(name, local_path(table), entry))))
     with _open_archive(target) as archive:
         archive.seek(int(offset or 0))
         is_at_value = archive.is_at_value()

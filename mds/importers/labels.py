@@ -15,7 +15,7 @@ from mds.base.progress import Meter
 from mds.core.display import natural_order, printable
 from mds.core.ragged import Values
 from mds.dataset.sets import MultiDataSet
-from mds.importers.layouts import header_error, is_column_name
+from mds.importers.headers import header_error, is_column_name
 from mds.importers.lines import open_lines, split_at_ascii_spaces
 from mds.importers.pipeline import Import, Name
 from mds.storage.io.locations import Location
@@ -48,7 +48,7 @@ class KeyedExamples:
         classes = sorted(set((self._by_file or self._by_key).values()), key=natural_order)
         self._codes = {name: code for code, name in enumerate(classes)}
         if self._is_labelled:
-            job.name_codes("label", classes)
+            job.set_classes("label", classes)
         self._start_part()
 
     def _refuse_header(self) -> None:

@@ -1,7 +1,8 @@
 """What every reader shares: its files, progress, classes, and where the result goes.
 
 An importer is a generator of parts: small sets that, end to end, are the result. It yields at least
-one, each of about `job.part_bytes`, and its public function is:
+one, each of about `job.part_bytes`. (In `out`, each becomes a part in the spec's sense.) Its public
+function is:
 
     @reader
     def read_kind(path, *, out=None, progress=None, **saving):
@@ -21,7 +22,7 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, cast, 
 import numpy as np
 
 from mds.base.arguments import checked
-from mds.base.errors import SchemaError
+from mds.base.errors import SchemaError, concerning
 from mds.base.progress import Meter, Progress
 from mds.core import messagepack
 from mds.core.display import natural_order
@@ -32,7 +33,7 @@ from mds.dataset.api import open_location
 from mds.dataset.sets import DataSet, LazyDataSet, MultiDataSet, in_memory, source_of
 from mds.sources.base import Source
 from mds.sources.copying import materialize
-from mds.sources.memory import Memory, holding, read_batch
+from mds.sources.memory import Memory, holding, no_rows, read_batch
 from mds.sources.merging import Converted, merged
 from mds.sources.streaming import total_bytes
 from mds.storage.io.locations import Location
@@ -54,7 +55,8 @@ PART_BYTES = 4 << 20
 class ReaderFunction(Protocol[P, InMemory]):
     """How type checkers see a reader: `out` decides whether its result is lazy.
 
-    No keyword can be added to a `ParamSpec`, so beside `out` only `checked` checks the arguments.
+    Python's types cannot add a keyword to a signature. So in a call with `out`, the other arguments
+    are checked only at run time.
     """
 
     @overload
@@ -79,10 +81,10 @@ class Import:
 
     Attributes:
         part_bytes: The size at which to yield a part. Without `out` it is infinite: a single part
-            becomes the result as it is, so no row is ever in memory twice.
+            becomes the result as it is, so no row is ever in memory twice. See `row_ranges`.
         meter: Its total is the size of the files that `file` and `find` gave, unless the importer
             sets another before it reads.
-        attrs: Those of the result. Parts have none.
+        attrs: Those of the result, besides any that all parts have.
     """
 
     def __init__(
@@ -105,9 +107,21 @@ class Import:
     def locate(self, path: Target) -> Location:
         return to_location(path, self._storage_options)
 
-    def file(self, path: Target | Location) -> Location:
-        """A file that is named outright, and that the importer will read from start to end."""
+    def input(self, path: Target | Location) -> Location:
+        """A file or a store to read. `out` must not touch it, since an import may not keep all."""
         location = path if isinstance(path, Location) else self.locate(path)
+        if self._destination and not location.is_stream():
+            output = self._destination.location
+            if location.is_within(output) or output.is_within(location):
+                raise SchemaError(
+                    f"the output {output.name} would overwrite the input {location.name}",
+                    "write it elsewhere",
+                )
+        return location
+
+    def file(self, path: Target | Location) -> Location:
+        """An input that the importer will read from start to end, and so counts as progress."""
+        location = self.input(path)
         if self.meter.progress:
             with suppress(OSError):  # Opening the file raises the error, in its turn.
                 self.meter.total += _size(location)
@@ -115,7 +129,9 @@ class Import:
 
     def find(self, paths: Target | Iterable[Target], wanted: Files) -> list[Location]:
         """As `file`, for a file, a pattern, a folder or a list of them. `out` must match none."""
-        names: list[Any] = paths if isinstance(paths, list) else [paths]  # As `checked` leaves it.
+        names: list[Any] = (
+            paths if isinstance(paths, list) else [paths]
+        )  # `checked` lists iterables.
         if not names:
             raise SchemaError("the list of paths is empty", "name at least one file")
         output = self._destination.location if self._destination else None
@@ -129,11 +145,11 @@ class Import:
 
     # Classes. Parts hold plain codes, so that a part costs no more for the classes before it.
 
-    def name_codes(self, field: str, names: Collection[Name]) -> None:
+    def set_classes(self, field: str, names: Collection[Name]) -> None:
         """Give a field these classes, in this order. `names` may grow until the last part."""
         self._classes[field] = names
 
-    def encode(self, field: str, names: Collection[Name]) -> Ints:
+    def codes_of(self, field: str, names: Collection[Name]) -> Ints:
         """The codes of these names in the field. In the result, its classes are sorted."""
         codes = self._classes[field] = self._codes.setdefault(field, {})
         for name in sorted({name for name in names if name not in codes}, key=natural_order):
@@ -142,7 +158,7 @@ class Import:
 
     def _completed(self, schema: Schema) -> Schema:
         fields = (replace(schema[f], classes=_to_classes(c)) for f, c in self._classes.items())
-        attrs = messagepack.encode_attrs(self.attrs)
+        attrs = messagepack.encode_attrs(schema.attrs | self.attrs)
         return replace(schema.with_fields(fields), encoded_attrs=attrs)
 
     def _with_sorted_classes(self, schema: Schema) -> Schema:
@@ -165,24 +181,28 @@ class Import:
         """The merge of the parts: streamed to `out` and opened, or else in memory.
 
         Args:
-            completed, recoded: As in `Destination.save_parts`, for an importer that keeps its own
-                record of classes and attrs.
+            completed: For an importer that keeps its own record of classes and attrs: adds those
+                to the schema, once the last part has been read.
+            recoded: Then puts the classes in their final order, which changes the codes.
             copies: Whether the parts share memory with something that the result must not.
         """
         completed = completed or self._completed
         with self.meter, closing(parts):
             sources = self._sources(parts)
-            sources = chain([next(sources)], sources)  # The first part tells if there are classes.
+            # Reading the first part tells whether there are classes to sort.
+            sources = chain([next(sources, no_rows(Schema()))], sources)
             recoded = recoded or (self._with_sorted_classes if self._codes else None)
             if self._destination is None:
                 return _with_schema(self._gathered(sources, copies), completed, recoded)
             self._destination.save_parts(sources, completed, recoded)
-        return open_location(self._destination.location, self._limits)
+        with concerning(f"{self._destination.location.name} is written, but does not open"):
+            return open_location(self._destination.location, self._limits)
 
     def _sources(self, parts: Parts) -> Iterator[Source]:
         for part in parts:
             yield source_of(part) if isinstance(part, DataSet) else part
-        self.meter.finish()  # While cancelling still leaves the old target.
+        # Report the end before the commit, so that `progress` can still cancel.
+        self.meter.finish()
 
     def _gathered(self, sources: Iterable[Source], copies: bool) -> Memory:
         kept, size = [], 0

@@ -15,7 +15,7 @@ from mds.core.display import counted, printable
 from mds.core.dtypes import Ints
 from mds.core.ragged import nest
 from mds.dataset.sets import LazyDataSet, MultiDataSet
-from mds.importers.layouts import SWAP_COLUMNS, LabelledLines
+from mds.importers.headers import SWAP_COLUMNS, LabelledLines
 from mds.importers.lines import ASCII_SPACES, is_number, open_lines, split_at_ascii_spaces
 from mds.importers.pipeline import Import, Name, Parts, reader
 from mds.storage.io.locations import Location
@@ -66,7 +66,7 @@ def _parts(
     job: Import, file: Location, words: Words, nested: bool, unknown: Name, strict: bool
 ) -> Parts:
     vocabulary, labels, layout = _Vocabulary(job, words, unknown), _Labels(job), LabelledLines()
-    job.name_codes("tokens", vocabulary.codes)
+    job.set_classes("tokens", vocabulary.codes)
     held, after_blank = _Lines(nested), True
     with open_lines(file, job.meter) as lines:
         for line in lines:
@@ -171,7 +171,7 @@ class _Labels:
     def take(self) -> Ints:
         """The value or the code of each label since the last call."""
         if any(isinstance(label, str) for label in self._distinct):
-            values = self._job.encode("label", self._distinct)
+            values = self._job.codes_of("label", self._distinct)
         else:
             values = np.array(self._distinct, np.int64)
         labels = values[np.frombuffer(self._positions, np.int32)]

@@ -4,6 +4,7 @@ import gzip
 import io
 import lzma
 import math
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -20,6 +21,8 @@ from mds.base.errors import (
     SchemaError,
     concerning,
     problem_of,
+    remedy_of,
+    reword,
 )
 from mds.base.progress import LONGEST_STEP, STEPS, Meter
 from mds.core.display import format_bytes, printable
@@ -34,6 +37,7 @@ FETCH_AGAIN = "copy or download it again"
 BUFFER_BYTES = 8 << 10
 _FILE_BUFFER_BYTES = 4 << 20  # Each read of a `ByteFile` may be a request over the network.
 _READ_BYTES = 1 << 20
+_PLAIN_TEXT = re.compile(rb"[^\0-\x08\x0e-\x1f]*")
 _SMALLEST_STEP_BYTES = 64 << 10
 
 
@@ -94,9 +98,13 @@ def unpacked(file: io.BufferedReader, name: str) -> Iterator[io.BufferedReader]:
         try:
             yield plain
         except FormatError as error:
-            if not magic.identify(head):
+            if not (kind := magic.identify(head)):
                 raise
-            raise magic.wrong_kind(problem_of(error), head) from None
+            refusal = magic.wrong_kind(problem_of(error), head)
+            if _PLAIN_TEXT.fullmatch(head) and (own := remedy_of(error)):
+                # Text may start like another kind by chance, as with a first word "<head>".
+                reword(refusal, remedy=f"if it is, {kind.advice}; if not, {own}")
+            raise refusal from None
 
 
 @contextmanager
@@ -138,7 +146,7 @@ def claimed_bytes(dtype: DType, shape: Sequence[int]) -> int:
         raise LimitError(
             f"it claims {_described(dtype, shape)}, more than this machine's "
             f"{format_bytes(memory)} of memory",
-            f"if it is damaged, {FETCH_AGAIN}, or else pass out= to stream it to a file",
+            f"if it is damaged, {FETCH_AGAIN}; with out= only one example must fit the memory",
         )
     return dtype.itemsize * math.prod(shape)
 

@@ -14,8 +14,8 @@ from mds.base.progress import Meter, Progress
 from mds.core.display import counted, printable
 from mds.core.dtypes import Array
 from mds.dataset.sets import LazyDataSet, MultiDataSet
+from mds.importers.headers import doubtful, header_error, is_column_name
 from mds.importers.labels import KeyedExamples, Labels
-from mds.importers.layouts import doubtful, header_error, is_column_name
 from mds.importers.lines import (
     BOM,
     FLOAT32,

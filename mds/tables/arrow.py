@@ -63,7 +63,7 @@ class ArrowTableReader:
     def batches(self, record_batches: Iterable[Any], start: int = 0) -> Iterator[TableBatch]:
         """There is always at least one batch, so that a table with no rows still has fields."""
         first = start
-        for whole in record_batches:
+        for whole in filter(len, record_batches):  # pyarrow crashes on sizing an empty union.
             pieces = max(1, whole.nbytes // BATCH_BYTES)
             for rows in in_steps(range(len(whole)), max(1, ceil_divide(len(whole), pieces))):
                 yield self._batch(whole.slice(rows[0], len(rows)), first)

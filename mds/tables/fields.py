@@ -80,14 +80,28 @@ class Converter:
         self.choices, self._attrs = choices, UnitedAttrs(drop_attrs)
         self._classes = defaultdict[str, ClassCodes](ClassCodes)
         self._templates: dict[str, TableColumn] | None = None
+        self._first_dense: dict[str, tuple[FieldSchema, str]] = {}
 
     def convert(self, batch: TableBatch) -> Memory:
         if batch.siblings and self._templates is None:
             self._templates = uniting.templates(map(self._no_rows, batch.siblings))
         part = blaming(lambda rows: self._part(batch, rows), batch.length, batch.place, batch.file)
         part.name = batch.file
+        if part.length:
+            self._require_same_shapes(part.schema, batch.file)
         self._attrs = self._attrs.united_with({batch.known.encoded_attrs: batch.file})
         return part
+
+    def _require_same_shapes(self, schema: Schema, file: str) -> None:
+        """The merge would refuse these too, but advise a `time_axis`, which tables do not take."""
+        for field in (f for f in schema.fields if not f.depth and f.time_axis is None):
+            first, first_file = self._first_dense.setdefault(field.name, (field, file))
+            if field.shape != first.shape:
+                raise SchemaError(
+                    f"column {field.name!r} is {first.column} in {first_file}, but {field.column} "
+                    f"in {file}",
+                    "if only its first axis differs, name it in ragged=",
+                )
 
     def completed(self, schema: Schema) -> Schema:
         """The schema of all parts, with their attrs and the names of their codes."""
@@ -139,7 +153,7 @@ class Converter:
                 if is_among(flat.path, self.choices.ragged) and not flat.levels:
                     if own_mask:
                         raise SchemaError(
-                            "ragged names it, but it is dense with a mask",
+                            "it is dense with a mask, so it cannot be made ragged",
                             "leave it out of ragged=",
                         )
                     flat = flat.with_ragged_rows(rows)

@@ -52,7 +52,7 @@ def test_a_null_is_a_mask_and_rounds_no_neighbour(column):
         pa.table({"a": [np.inf, 2.0], "b": [1, 2]}),
         pa.record_batch({"a": pa.array([1], pa.uint8()), "b": pa.array([-1], pa.int8())}),
         pd.Series([1.5, np.nan], dtype=np.float32),
-        pd.Series(pd.to_datetime(["2020-01-01", None])),
+        pd.Series(pd.to_datetime(["2020-01-01", "2021-01-01"])),
         pd.Series([3, 4], dtype=np.int16).astype("category"),
         pd.Series(pd.arrays.SparseArray([0, 3])),
         pd.DataFrame({"a": [1, 2], "b": [0.5, np.nan]}),
@@ -280,3 +280,40 @@ def test_the_way_out_works(wrong, advice, mended):
     with pytest.raises(SchemaError, match=advice):
         wrong()
     assert mended()
+
+
+@pytest.mark.parametrize("names", [[1, 2, 3, 4, 5], list("abcde")])
+@pytest.mark.parametrize("export", [MultiDataSet.to_pandas, MultiDataSet.to_arrow])
+def test_categories_meet_classes_by_name(names, export):
+    data = mds.from_table({"x": [*names, None]}, classes="x")[[2, 0, 5]]
+    assert data.replace(features={"x": export(data)["x"]}).column("x").tolist() == [
+        *(names[2], names[0], None)
+    ]
+    backwards = pd.Series(pd.Categorical(names[:2], categories=names[::-1]))
+    assert Field(backwards, classes=names).values.tolist() == [0, 1]
+    with pytest.raises(SchemaError, match=f"category {names[0]!r} is not among"):
+        Field(backwards, classes=names[1:])
+
+
+def test_integer_categories_under_classes_of_text_are_codes():
+    assert Field(pd.Series([1, 0], dtype="category"), classes=["a", "b"]).values.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pd.Series([7, np.nan]).astype(pd.SparseDtype("int64", np.nan)),
+        pd.Series(["2020-01-01", None], dtype="datetime64[s]"),
+        pd.Series([1, None], dtype="timedelta64[s]"),
+    ],
+)
+def test_nulls_that_numpy_would_hide_become_a_mask(column):
+    assert Field(column).mask.tolist() == [True, False]
+    assert Field(column).values[0] == column[0]
+
+
+def test_from_rows_reads_tables_by_rows():
+    columns = {"a": [1, 2, 3], "b": [4, 5, 6]}
+    for table in (pa.table(columns), pd.DataFrame(columns)):
+        assert Ragged.from_rows(table) == Ragged.from_rows([[1, 4], [2, 5], [3, 6]])
+    assert Ragged.from_rows(pa.array([[1], [2, 3]])) == Ragged.from_rows([[1], [2, 3]])

@@ -246,7 +246,6 @@ def test_an_out_that_the_inputs_would_match_is_refused(read):
             read(paths, out=out, format="mds")
     assert os.listdir() == ["a.ark"]
     assert read("*.ark", out="new.mds") == expected
-    assert read("a.ark", out="a.ark", format="mds") == expected  # It is named outright.
 
 
 @pytest.mark.parametrize(
@@ -285,3 +284,40 @@ def test_every_other_reader_names_the_right_one(own, write):
     for name in READERS.keys() - {own}:
         with pytest.raises(mds.FormatError, match=rf"file.*; read it with .*mds\.{own}$"):
             READERS[name]("file")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_input_is_overwritten(name):
+    read = CASES[name](12)
+    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    for path in before:
+        with pytest.raises(mds.SchemaError, match=r"would overwrite the input|one of the sources"):
+            read(out=path, format="mds")
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_matched_folder_is_not_left_out():
+    for name in ("jan.parquet/part-0.parquet", "feb.parquet"):
+        mds.write_parquet(mds.MultiDataSet({"x": [1]}), name, sync=False)
+    with pytest.raises(mds.SchemaError, match=r"jan\.parquet matches, but is a folder; list it"):
+        mds.read_table("*.parquet")
+    assert len(mds.read_table(["jan.parquet", "feb.parquet"])) == 2
+
+
+def test_text_that_starts_like_another_kind_keeps_its_own_remedy():
+    Path("vectors").write_text("<head> 1 2\nb 1,5 2\n")
+    with pytest.raises(mds.FormatError, match=r"line 2.*if not, .*decimals with a point"):
+        mds.read_vectors("vectors")
+
+
+def test_files_of_unlike_shapes_are_told_to_be_ragged():
+    for width in (2, 3):
+        mds.write_parquet(mds.MultiDataSet({"x": np.ones((1, width))}), f"{width}.parquet")
+    with pytest.raises(mds.SchemaError, match=r"2\.parquet, .*3\.parquet.*name it in ragged="):
+        mds.read_table(["2.parquet", "3.parquet"])
+    assert mds.read_table("*.parquet", ragged="x").features["x"].lengths.tolist() == [2, 3]
+
+
+def test_an_empty_batch_of_unions_does_not_crash(samples):
+    with pytest.raises(mds.SchemaError, match="union"):
+        mds.read_table(samples / "arrow/generated_union.stream")

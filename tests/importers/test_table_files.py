@@ -285,7 +285,7 @@ def test_an_option_does_not_take_an_exports_mask(tmp_path):
     assert in_files(tmp_path, x([7, 5], mask=[0.5, 0]), classes="x") == x(
         [1, 0], mask=[0.5, 0], classes=[5, 7]
     )
-    with pytest.raises(mds.SchemaError, match="column 'audio': ragged names it"):
+    with pytest.raises(mds.SchemaError, match="column 'audio': it is dense with a mask"):
         mds.from_table(speech(), ragged="audio")
 
 

@@ -1,7 +1,7 @@
 """One or several flat columns as the arrays of a single field."""
 
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from mds.core.dtypes import (
     widest,
 )
 
+Classes: TypeAlias = tuple[str | int, ...]
+
 ONE_FIELD_EACH = "make a field of each column, with mds.from_table"
 
 
@@ -32,7 +34,7 @@ class FieldArrays(NamedTuple):
     items: Array
     mask: tuple[list[Ints], Array] | None = None
     """The levels and items of a mask that is false at the nulls, if there are any."""
-    classes: tuple[str | int, ...] | None = None
+    classes: Classes | None = None
 
     def plain_array(self, origin: object) -> Array:
         """The items, for a use that allows neither a mask nor ragged rows."""
@@ -43,11 +45,34 @@ class FieldArrays(NamedTuple):
         return self.items
 
 
-def field_arrays(columns: list[FlatColumn], rows: int, *, keeps_classes: bool) -> FieldArrays:
-    """With `keeps_classes`, categories of text become codes. Any others give their values."""
-    if len(columns) == 1 and not columns[0].path:
-        return _single(columns[0], rows, keeps_classes)
-    return _side_by_side(columns, rows)
+def field_arrays(
+    columns: list[FlatColumn], rows: int, keeps_classes: bool, classes: Classes | None = None
+) -> FieldArrays:
+    """Categories become codes of the given `classes`, by name. Without those, categories of text
+    keep their own codes if `keeps_classes`, and any others give their values.
+    """
+    if len(columns) > 1 or not columns or columns[0].path:
+        return _side_by_side(columns, rows)
+    (flat,) = columns
+    # Integer categories under classes of text can only be meant as codes.
+    if classes and flat.classes and type(flat.classes[0]) in set(map(type, classes)):
+        codes = _codes(flat, classes).reshape(flat.items_shape(rows))
+        return FieldArrays(flat.levels, codes, flat.mask(rows), classes)
+    return _single(flat, rows, keeps_classes)
+
+
+def _codes(flat: FlatColumn, classes: Classes) -> Ints:
+    """For each element of a categorical column, the position of its name among `classes`."""
+    positions, names = {name: code for code, name in enumerate(classes)}, flat.classes or ()
+    for name in (names[code] for code in np.unique(flat.elements) if code >= 0):
+        if name not in positions:
+            raise SchemaError(
+                f"the category {name!r:.60} is not among the classes {classes!r:.200}",
+                "add it to them, or pass mds.Field(column) to use the column's own",
+            )
+    # The code of a null is -1, which takes the -1 at the end.
+    codes: Ints = np.array([*(positions.get(name, -1) for name in names), -1])[flat.elements]
+    return codes
 
 
 def _single(flat: FlatColumn, rows: int, keeps_classes: bool) -> FieldArrays:

@@ -130,7 +130,7 @@ class FlatColumn:
         """The column with its first fixed axis as a ragged one."""
         if not self.axes:
             raise SchemaError(
-                "ragged names it, but it holds single values", "leave it out of ragged="
+                "it holds single values, so it cannot be made ragged", "leave it out of ragged="
             )
         (size, *inner), outer = self.axes, self.present[0]
         kept = np.ones(rows, np.bool_) if outer is None else outer

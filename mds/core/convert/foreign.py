@@ -9,19 +9,19 @@ import numpy as np
 from mds.base.errors import SchemaError
 from mds.core.convert.choices import Choices, Path, naming
 from mds.core.convert.columns import naming_bad_row, row_adder, row_name
-from mds.core.convert.field_arrays import ONE_FIELD_EACH, FieldArrays, field_arrays
+from mds.core.convert.field_arrays import ONE_FIELD_EACH, Classes, FieldArrays, field_arrays
 from mds.core.convert.flat import Columns, FlatColumn
 from mds.core.convert.libraries import columns_by_path, is_set, shared_array
 
 
-def unpack(data: Any, *, keeps_classes: bool) -> FieldArrays:
+def unpack(data: Any, *, keeps_classes: bool, classes: Classes | None = None) -> FieldArrays:
     """`data` by the rules of `from_table`, unless NumPy can take it as it is."""
     if is_set(data):
         raise SchemaError("a set is not an array", "take one of its fields, as in ds.fields[name]")
     if (array := shared_array(data)) is not None:
         return FieldArrays([], array)
     columns = [flat for each in columns_by_path(data).items() for flat in _flatten(*each)]
-    return field_arrays(columns, len(data), keeps_classes=keeps_classes)
+    return field_arrays(columns, len(data), keeps_classes, classes)
 
 
 def _flatten(path: Path, column: Any) -> list[FlatColumn]:
@@ -44,6 +44,8 @@ def _readable(column: Any) -> Any:
     if (pandas := sys.modules.get("pandas")) and hasattr(column, "isna"):
         column = pandas.Series(column)
         if isinstance(column.dtype, pandas.SparseDtype):
+            if column.hasnans and column.dtype.subtype.kind in "biu":  # Its nulls would be numbers.
+                return pandas.Series(list(column), dtype=object)
             return column.sparse.to_dense()
         if isinstance(column.dtype, np.dtype) or _has_pyarrow():
             return column

@@ -73,7 +73,8 @@ def shared_array(data: Any) -> Array | None:
 def _numpy_type(column: Any) -> str | None:
     """The name of the column's type, if NumPy has that type and the column has no nulls."""
     if isinstance(dtype := getattr(column, "dtype", None), np.dtype):
-        return None if dtype.kind == "O" else dtype.name
+        has_null_times = dtype.kind in "Mm" and getattr(column, "hasnans", False)
+        return None if dtype.kind == "O" or has_null_times else dtype.name
     name = str(getattr(column, "type", None) if dtype is None else dtype).lower()
     if not (_NUMPY_TYPES.fullmatch(name) or _is_polars_array(column)):
         return None

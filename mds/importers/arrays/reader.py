@@ -60,7 +60,7 @@ def read_arrays(
     """
     job = Import(out, saving, progress)
     assignment = _Assignment(_by_field(features), _by_field(labels), masks or {}, time_axis)
-    parts = _parts(job, local_path(job.locate(path)), assignment, raw)
+    parts = _parts(job, local_path(job.input(path)), assignment, raw)
     return job.run(parts, completed=assignment.completed)
 
 

@@ -82,7 +82,7 @@ def read_nd4j(
         progress: Called with the bytes read, and those of all the chosen parts.
     """
     job = Import(out, saving, progress)
-    return job.run(_parts(job, job.locate(source), time_axis, only))
+    return job.run(_parts(job, job.input(source), time_axis, only))
 
 
 def _parts(job: Import, location: Location, time_axis: TimeAxis, only: Names | None) -> Parts:

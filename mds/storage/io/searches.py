@@ -107,7 +107,8 @@ def find_files(location: Location, wanted: Files, output: Location | None) -> li
 
     if is_pattern(location) and (location.is_listable or not location.exists()):
         matches = [each for each in location.matches() if is_data(each.base_name)]
-        search, missing = Search(location, _files(matches)), globs.no_match(location.name)
+        search = Search(location, _files(matches, wanted.suffixes))
+        missing = globs.no_match(location.name)
     elif is_folder(location):
         entries = list(filter(is_data, location.entries()))
         search = search_folder(location, entries, wanted.suffixes or ("",))
@@ -127,5 +128,14 @@ def find_files(location: Location, wanted: Files, output: Location | None) -> li
     return found
 
 
-def _files(locations: Iterable[Location]) -> list[Location]:
-    return [each for each in locations if not is_folder(each)]
+def _files(locations: Iterable[Location], suffixes: tuple[str, ...] = ()) -> list[Location]:
+    """Without the folders. One that is named like a file of data, as by Spark, would lose rows."""
+    files = []
+    for each in locations:
+        if not is_folder(each):
+            files.append(each)
+        elif _is_chosen(each.base_name, suffixes):
+            raise SchemaError(
+                f"{each.name} matches, but is a folder", "list it by name, beside the files"
+            )
+    return files

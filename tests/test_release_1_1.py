@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 
 import mds
-from fixtures.release_1_1 import make, make_lazy
+from fixtures.release_1_1 import make, make_lazy, make_loaders
 from tests.support import ids
 
 FACTS = json.loads((make.FOLDER / "facts.json").read_text())
@@ -99,3 +99,20 @@ def test_an_old_state_is_accepted_on_a_view_that_has_since_been_flattened(files)
     feed = mds.Feed(data, 4)
     feed.load_state_dict(state)
     assert len(list(feed)) < len(data) // 4
+
+
+LOADERS = pickle.loads(make_loaders.FILE.read_bytes())["plain"]
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_pickled_iterator_or_subclass_goes_on(name):
+    pickled, rows = LOADERS[name]
+    assert make_loaders.rows_of(pickle.loads(pickled)) == rows
+    assert make_loaders.rows_of(pickle.loads(pickle.dumps(pickle.loads(pickled)))) == rows
+
+
+@pytest.mark.parametrize("option", [{"balance": "id"}, {"max_tokens": {"tokens": 99}}], ids=str)
+def test_an_old_state_does_not_switch_an_option_off(option):
+    feed = mds.Feed(mds.open(make_lazy.FILES / "set.mds"), 4, seed=3, **option)
+    with pytest.raises(mds.SchemaError, match=f"{next(iter(option))} is None in the state"):
+        feed.load_state_dict(LAZY["set loaders"]["shuffled"]["state"])

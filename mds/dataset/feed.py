@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, TypeAlias, Unpack, overload
 import numpy as np
 
 from mds.base.arguments import Amount, Count, Positive, Seed, check, checked
+from mds.base.cached import cached
 from mds.base.errors import ArgumentError, SchemaError
 from mds.base.pickling import picklable
 from mds.core.dtypes import Array
@@ -157,6 +158,13 @@ class Feed(Resumable, Generic[B]):
         )
         ranking = None if rank is None or world_size is None else (rank, world_size)
         self._engine = Engine.of(_by_name(data), options, ranking)
+
+    @cached
+    def _engine(self) -> Engine:
+        """Only a feed that release 1.1 pickled lacks one. `mds.old_names` made its attributes."""
+        old = vars(self)
+        engine: Engine = old.pop("_bookmark").engine(old.pop("_reader"), old.pop("_ranking"))
+        return engine
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""

@@ -75,6 +75,13 @@ class _KerasBatches(keras.utils.PyDataset):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_ahead": {}}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if old := state.get("_epochs"):  # Release 1.1 pickled it, and `mds.old_names` made this.
+            workers = state["_helpers"], state["_are_processes"]
+            _KerasBatches.__init__(self, old.engine(state["_reader"]), state["_roles"], *workers)
+        else:
+            self.__dict__.update(state)
+
     @property
     def num_batches(self) -> int | None:
         batches = self._fit.batch_index(self)

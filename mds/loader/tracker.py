@@ -179,7 +179,8 @@ class Tracker:
         own = description.source_facts.get("", {}) | description.settings
         if isinstance(plan, SequentialPlan):
             own["batch_size"] = plan.batch_size
-        names = ["length", "schema", "shuffle", "batch_size", "bucket_by"]
+        names = ["length", "schema", "shuffle", "batch_size", "bucket_by", "balance", "max_tokens"]
+        own["max_tokens"] = own.get("max_tokens") or None  # The old order knows neither of these.
         state.require_equal({**saved, "schema": saved["schema"][: state.SCHEMA_DIGITS]}, own, names)
         self._schedule = schedule
         return schedule.start

@@ -11,11 +11,14 @@ from types import ModuleType
 _FEED_MODULES = (
     *(f"mds.dataset.feeding.{name}" for name in ("feed", "reading", "shapes")),
     *(f"mds.sampling.feeding.{name}" for name in ("bookmark", "laps", "mixture", "plan", "pools")),
-    "mds.sampling.partial_orders",
+    *(f"mds.sampling.{name}" for name in ("cursor", "partial_orders", "schedule")),
+    "mds.dataset.batching",
+    "mds.keras.epochs",
 )
 _MOVED = {
     "mds.core.source": "mds.sources.memory",
     **dict.fromkeys(_FEED_MODULES, "mds.old_names.feeds"),
+    **dict.fromkeys(("mds.torch.feeding", "mds.torch.loaders"), "mds.old_names.torch_loaders"),
 }
 _PACKAGES = {"mds.dataset.feeding", "mds.sampling.feeding"}
 

@@ -1,44 +1,103 @@
-"""Rebuilding a `Feed` that release 1.1 pickled.
+"""Rebuilding the feeds, `batches` and Keras datasets that release 1.1 pickled.
 
-Such a pickle names the classes below, and holds their attributes. They only collect those, so that
-today's classes need not know the old names.
+Such a pickle names the classes below, and holds their attributes. They collect those and make an
+`Engine` of them, so that today's classes need not know the old names.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
+from mds.core.dtypes import Ints
 from mds.dataset import feed
-from mds.loader import shapes
+from mds.dataset.sets import in_memory
+from mds.loader import iterators, shapes
 from mds.loader.engine import Engine
+from mds.loader.planning import WINDOW_BYTES, EngineOptions, Shuffle
 from mds.loader.reading import BatchReader
 from mds.loader.state import Description
 from mds.loader.tracker import Tracker
+from mds.ops.identity import digest_of_integers
 from mds.sampling.plans import mixture, source_orders
-from mds.sampling.plans.plan import Plan, PoolAssignment, Position, SequentialPlan
+from mds.sampling.plans.plan import Plan, PoolAssignment, Position, Ranking, SequentialPlan
 from mds.sampling.plans.pools import PooledPlan
 from mds.sampling.plans.source_orders import BalancedOrder, BlockOrder, SourceOrder
+from mds.sources.base import Source
+from mds.sources.compare import schema_digest
 
 
-class _OldObject:
+class OldObject:
     """Only holds attributes, which tell what kind of object it was."""
 
 
-Bookmark = Reader = Shapes = DamageWatch = Mixture = _OldObject
-InOrder = Pooled = Laps = BlockLaps = BalancedLaps = _OldObject
+Feed = feed.Feed
+Reader = Shapes = DamageWatch = Mixture = Cursor = Epoch = OldObject
+InOrder = Pooled = Laps = BlockLaps = BalancedLaps = batches = OldObject
 # These were tuples, and today's have the same entries in the same order.
 Place, Deal = Position, PoolAssignment
 Ingredient, WindowShuffle = mixture.WeightedSource, source_orders.WindowShuffle
 
 
-class _OldFeed:
+class Buckets(NamedTuple):
+    lengths: Ints
+    pool_batches: int
+
+
+class Bookmark:
+    def engine(self, old_reader: Any, ranking: Ranking | None) -> Engine:
+        """A feed and its loaders share one."""
+        if "_engine" not in vars(self):
+            reader = _reader(old_reader)
+            self._engine = Engine(_tracker(self, reader), reader, ranking)
+        return self._engine
+
+
+class Schedule:
+    def engine(self: Any, source: Source, pad: bool, position: int) -> Engine:
+        """One that has loaded the state which this schedule had at that position."""
+        lengths, pool = self.buckets or (None, None)
+        shuffle: Shuffle = "blocks" if self.windows else self.seed is not None
+        options = EngineOptions(
+            self.batch_size, shuffle, self.seed or 0, self.last, pad, lengths, WINDOW_BYTES
+        )
+        engine = Engine.of({"": source}, options, (self.rank, self.world_size))
+        kept = ("length", "batch_size", "last", "seed", "rank", "world_size")
+        state = {name: getattr(self, name) for name in kept} | {
+            "version": 1,
+            "shuffle": shuffle,
+            "window": self.windows and list(self.windows),
+            "bucket_by": None if lengths is None else digest_of_integers(lengths),
+            "pool": pool,
+            "schema": schema_digest(source.schema),
+            "position": position,
+        }
+        engine.tracker.restore(state, strict=True)
+        return engine
+
+
+class Batches(iterators.Batches[Any]):
     def __setstate__(self, old: dict[str, Any]) -> None:
-        reader = _reader(old["_reader"])
-        engine = Engine(_tracker(old["_bookmark"], reader), reader, old["_ranking"])
-        # The unpickler has already handed this very object out, so it must become the feed.
-        self.__class__ = feed.Feed  # type: ignore[assignment]
-        vars(self).update(vars(feed.feed_of(engine)))
+        source, pad, _, cursor = old["_read"].args
+        engine = cursor.schedule.engine(source, pad, cursor.position)
+        become(self, iterators.Batches(engine, cursor._settings["epochs"], False, in_memory))
 
 
-Feed = _OldFeed
+class Fed:
+    """The epochs of a Keras dataset of a feed."""
+
+    def engine(self: Any, reader: Any) -> Any:
+        return self._bookmark.engine(reader, (self._rank, self._world_size))
+
+
+class Scheduled:
+    """The epochs of a Keras dataset of a set."""
+
+    def engine(self: Any, reader: Any) -> Any:
+        position = self._number * (len(self._epoch.edges) - 1)
+        return self._schedule.engine(reader.source, True, position)
+
+
+def become(old: object, new: object) -> None:
+    """The unpickler has already handed `old` out, so that very object must turn into `new`."""
+    old.__class__, old.__dict__ = type(new), vars(new)
 
 
 def _reader(old: Any) -> BatchReader:

@@ -25,14 +25,15 @@ from mds.base.cached import cached
 from mds.base.errors import LimitError
 from mds.base.pickling import picklable
 from mds.core.dtypes import Ints
-from mds.core.rows import Rows, as_array, as_index, offsets_of, pick
+from mds.core.ragged import Ragged, to_stored
+from mds.core.rows import Rows, Steps, as_array, as_index, offsets_of, pick
 from mds.core.schema import METADATA, FieldSchema, Key, Schema
-from mds.sources.base import Source, Table
+from mds.sources.base import Access, Source, Table, crop
 from mds.sources.memory import Memory, no_rows, read
 from mds.sources.merging import Concat, Converted
 from mds.sources.rewritten import Change, Rewritten
 from mds.sources.selection import Selection, excerpt
-from mds.sources.side_by_side import Origins, SideBySide
+from mds.sources.side_by_side import Origins, SideBySide, origins_in
 from mds.sources.streaming import lengths_by_reading
 
 # A source is flattened once its views are this deep, or one level of them has this many repeats.
@@ -47,13 +48,25 @@ def flatten_if_deep(source: Source) -> Source:
     if not _is_deep(source):
         return source
     flat = _assembled(source.schema, source.length, _Tracer().all_runs(source, source.schema))
-    if _depth(flat) > _DEEPEST:
+    # Rewrites that cannot move down to the leaves take more levels than they had.
+    result = _with_all_files(flat, source) if _depth(flat) <= max(_depth(source), _DEEP) else source
+    if _depth(result) > _DEEPEST:
         raise LimitError(
-            f"this lazy set is computed through more than {_DEEPEST} views, such as windows of "
-            "windows",
+            f"this lazy set is computed through more than {_DEEPEST} views that cannot be "
+            "combined, such as windows of windows, or scalings under changing masks",
             "save it at an earlier step, and go on from the opened file",
         )
-    return flat
+    return result
+
+
+def _with_all_files(flat: Source, original: Source) -> Source:
+    """`flat`, with those files of the original that it takes nothing from."""
+    read_from = set(flat.leaves())
+    files = (leaf for leaf in original.leaves() if leaf.access != Access.MEMORY)
+    if not (unread := tuple(file for file in files if file not in read_from)):
+        return flat
+    origins = flat.origins if isinstance(flat, Flattened) else origins_in(flat)
+    return Flattened(flat.schema, flat.length, origins, unread)
 
 
 def _is_deep(source: Source) -> bool:
@@ -76,7 +89,20 @@ def _depth(source: Source) -> int:
 
 
 class Flattened(SideBySide):
-    """The result of flattening. Views on top of it keep it whole, so that it marks the place."""
+    """The result of flattening. Views on top of it keep it whole, so that it marks the place.
+
+    `unread` are the files that no row comes from any more. They stay children, so that the set
+    still closes them, refuses to overwrite them, and gives copies as a set of files does.
+    """
+
+    def __init__(
+        self, schema: Schema, length: int, origins: Origins, unread: tuple[Source, ...] = ()
+    ) -> None:
+        self._unread = unread
+        super().__init__(schema, length, origins)
+
+    def children(self) -> Sequence[Source]:
+        return [*super().children(), *self._unread]
 
     def origin(self, key: Key) -> tuple[Source, Key]:
         return self, key
@@ -130,7 +156,7 @@ class RewriteChain(Source):
         return isinstance(other, RewriteChain) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
-        return hash(self._digest)
+        return hash(self._identity())
 
     def _identity(self) -> tuple[object, ...]:
         return self._digest, self._keys, self._source
@@ -139,12 +165,20 @@ class RewriteChain(Source):
         return [self._source]
 
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
-        table = self._source.take(rows, dict.fromkeys(self._keys))
-        columns = [table[key] for key in self._keys]
-        for rewrite in self._rewrites:
-            table = rewrite.applied(len(rows), columns)
-            columns = [table[key] for key in rewrite.after.columns]
+        own = self._source.take(rows, dict.fromkeys(self._keys))
+        table = self._rewritten(len(rows), [own[key] for key in self._keys])
         return {key: table[key] for key in keys}
+
+    def take_steps(self, steps: Steps, key: Key) -> Ragged:
+        columns = [to_stored(crop(self._source, steps, own)) for own in self._keys]
+        cropped: Ragged = self._rewritten(len(steps.rows), columns)[key]
+        return cropped
+
+    def _rewritten(self, length: int, columns: Sequence[object]) -> Table:
+        for rewrite in self._rewrites:
+            table = rewrite.applied(length, columns)
+            columns = [table[key] for key in rewrite.after.columns]
+        return table
 
     def lengths(self, rows: Rows, key: Key) -> Ints:
         if key.kind == "values" and key not in self.schema.string_columns:

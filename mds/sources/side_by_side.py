@@ -67,7 +67,7 @@ class SideBySide(Source):
         return source.sizes(rows, own)
 
     def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
-        excerpts = {child: excerpt(child, rows) for child in self.children()}
+        excerpts = {child: excerpt(child, rows) for child in SideBySide.children(self)}
         origins = {key: (excerpts[source], own) for key, (source, own) in self._origins.items()}
         return SideBySide(self.schema, len(rows), origins), range(len(rows))
 

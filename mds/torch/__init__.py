@@ -6,7 +6,7 @@ _import_extra("torch", "torch")  # First, so that a missing torch says how to in
 
 from mds.torch.batches import Batch, RaggedTensor
 from mds.torch.batches import _Tensors as _Tensors  # Release 1.0's pickles of batches name it.
+from mds.torch.data_loader import Loader, loader
 from mds.torch.examples import Dataset
-from mds.torch.loaders import Loader, loader
 
 __all__ = ["Batch", "Dataset", "Loader", "RaggedTensor", "loader"]

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -11,7 +12,7 @@ import mds
 from mds.dataset.sets import source_of
 from mds.sources import flattening
 from mds.sources.base import Source
-from tests.support import model
+from tests.support import model, peak_bytes
 
 NAMES = ["ann", "bo", "cy"]
 NORMALIZER = mds.Normalizer.fit(mds.MultiDataSet({"x": np.array([1.0, 5.0])}), "x")
@@ -213,3 +214,52 @@ def test_views_that_cannot_be_flattened_end_in_a_clear_error():
 
     with pytest.raises(mds.LimitError, match="save it at an earlier step"):
         stack(mds.MultiDataSet({"x": mds.Ragged([1, 2], [0, 2])}))
+
+
+def scaled_often(data, times=20, normalizer=NORMALIZER):
+    for n in range(times):
+        data = (normalizer.revert if n % 2 else normalizer)(data)
+    return data
+
+
+@pytest.mark.parametrize("rows", [slice(0), slice(4, 8)], ids=["none", "those in memory"])
+def test_files_that_give_no_row_are_still_the_sets_files(tmp_path, rows):
+    arrays = {"x": np.arange(4.0), "y": np.arange(4.0)}
+    mds.MultiDataSet(arrays).save(tmp_path / "a.mds", sync=False)
+    in_memory = NORMALIZER(mds.open(mds.MultiDataSet(arrays)))
+    lazy = scaled_often(mds.open([tmp_path / "*.mds", in_memory]).select(rows), 40)
+    with pytest.raises(mds.SchemaError, match="one of the sources"):
+        lazy.save(tmp_path / "a.mds")
+    lazy[:2].features["y"][:] = -1
+    assert arrays["y"].tolist() == [0, 1, 2, 3]
+    assert pickle.loads(pickle.dumps(lazy)) == mds.reshard(lazy, tmp_path / "b/c", shards=1) == lazy
+
+
+def test_chains_of_different_files_hash_apart(tmp_path):
+    """Or every walk over the sources of many files would take quadratic time."""
+    files = [mds.merge(start(), out=tmp_path / f"{n}.mds", sync=False) for n in range(5)]
+    source = source_of(scaled_often(mds.open(list(map(NORMALIZER, files)))))
+    chains = [each for each in source.walk() if isinstance(each, flattening.RewriteChain)]
+    assert len(set(map(hash, chains))) == len(chains) >= 5
+
+
+def test_a_crop_rewrites_only_its_steps(tmp_path):
+    rows = mds.Ragged(np.arange(400_000.0), [0, 200_000, 400_000])
+    plain = mds.MultiDataSet(
+        {"x": mds.Field(rows, mask=mds.Ragged(rows.values % 3 > 0, rows.offsets))}
+    )
+    scaled = partial(scaled_often, normalizer=mds.Normalizer.fit(plain, "x"))
+    lazy = scaled(mds.merge(plain, out=tmp_path / "a.mds", sync=False))
+    expected = list(mds.Feed(scaled(plain), 2, crop={"x": 9}))
+    assert list(mds.Feed(lazy, 2, crop={"x": 9})) == expected
+    with peak_bytes() as peak:
+        lazy.windows("x", 9)[::20_000]
+    assert peak() < rows.nbytes / 4
+
+
+def test_views_that_flattening_would_deepen_are_left_alone(lazy):
+    plain = start()
+    for n in range(60):
+        mask = {"x": np.arange(12) != n % 12}
+        lazy, plain = (scaled_often(d.replace(features_masks=mask), 1) for d in (lazy, plain))
+    assert lazy == plain == pickle.loads(pickle.dumps(lazy))

@@ -1,12 +1,13 @@
-"""The states that the torch loaders of release 1.1 gave in mid-epoch."""
+"""The states and pickles of release 1.1's torch loaders and Keras datasets."""
 
 import json
+import pickle
 from itertools import islice
 
 import pytest
 
 import mds
-from fixtures.release_1_1 import make_lazy
+from fixtures.release_1_1 import make_lazy, make_loaders
 from tests.support import ids
 
 LAZY = json.loads((make_lazy.FOLDER / "lazy.json").read_text())
@@ -35,3 +36,13 @@ def test_the_loader_of_a_set_resumes(name):
     while second.epochs_completed < 3:
         rest += ids(second)
     assert rest == kept["rest"]
+
+
+LOADERS = pickle.loads(make_loaders.FILE.read_bytes())["torch"]
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_pickled_loader_goes_on(name):
+    pickled, rows = LOADERS[name]
+    assert make_loaders.rows_of(pickle.loads(pickled)) == rows
+    assert make_loaders.rows_of(pickle.loads(pickle.dumps(pickle.loads(pickled)))) == rows

@@ -43,7 +43,7 @@ Unpadded: TypeAlias = Batch[Tensor | RaggedTensor]
 # With these, a count of batches would no longer say which rows were seen.
 _ORDER_OPTIONS = {"sampler", "batch_sampler", "drop_last", "in_order"}
 _LOADER_FLAGS = {"pin_memory", "persistent_workers"}
-_WORKER_OPTIONS = (
+WORKER_OPTIONS = (
     *("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("prefetch_factor", "persistent_workers", "pin_memory_device"),
 )
@@ -165,7 +165,7 @@ class Loader(Resumable, DataLoader[B]):
             sampler=_InnerSampler(),
             collate_fn=collate.keeping_damage,
             generator=self.generator,
-            **{name: getattr(self, name) for name in _WORKER_OPTIONS},
+            **{name: getattr(self, name) for name in WORKER_OPTIONS},
         )
 
 

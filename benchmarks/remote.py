@@ -11,7 +11,7 @@ import mds
 from benchmarks import workloads
 from benchmarks.measure import compare
 from benchmarks.workloads import MB
-from tests.support import proxy, s3
+from tests.support.servers import proxy, s3
 
 LATENCY_SECONDS, SHARD_BYTES = 0.03, 64 * MB
 

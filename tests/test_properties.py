@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mds
-from tests.support import forge, model
+from tests.support import model
+from tests.support.damage import forge
 from tests.support.strategies import chosen, compressions, datasets, indices, shards
 
 pytestmark = [

@@ -12,7 +12,7 @@ from mds.dataset.sets import source_of
 from mds.sources.base import Source
 from mds.storage.layout import codecs
 from tests.support import flip, speech, strategies
-from tests.support.interrupts import open_descriptors
+from tests.support.damage.interrupts import open_descriptors
 
 
 class Reversed(Source):

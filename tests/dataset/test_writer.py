@@ -14,7 +14,7 @@ from mds import MultiDataSet
 from mds.storage.io import syscalls
 from tests.storage import slow
 from tests.support import ROOT, WINDOWS, posix_only, python_command, run_python, speech
-from tests.support.faults import intercepted
+from tests.support.damage.faults import intercepted
 
 
 @pytest.fixture

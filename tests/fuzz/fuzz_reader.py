@@ -22,7 +22,7 @@ with atheris.instrument_imports(include=["mds"]):
     import mds.dataset.api  # The package would import it only at first use.
 
 from tests.support import ROOT
-from tests.support.forge import EditableFile, reseal
+from tests.support.damage.forge import EditableFile, reseal
 
 LIMITS = mds.Limits(load_bytes=1 << 22, block_bytes=1 << 22, examples=10**5)
 NUMBERS = [0, 1, 2, 3, 4, 8, 63, 64, 255, 2**16, 2**31, 2**32 - 1, 2**47, 2**62, 2**63, 2**64 - 1]

@@ -17,7 +17,8 @@ import pytest
 import mds
 from mds import Field, MultiDataSet, Ragged
 from mds.cli import main
-from tests.support import speech, text, web
+from tests.support import speech, text
+from tests.support.servers import web
 
 ROWS = [{"text": "é\u2028猫", "score": 1, "tokens": [1, 2]}, {"text": "", "score": 0.5}]
 EXPECTED = MultiDataSet(

@@ -3,7 +3,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.support import s3
+from tests.support.servers import s3
 
 
 class Bucket(NamedTuple):

@@ -3,8 +3,8 @@
 import pytest
 
 import mds
-from tests.support import pages
-from tests.support.flips import check_every_flip_and_cut
+from tests.support.damage import pages
+from tests.support.damage.flips import check_every_flip_and_cut
 
 
 @pytest.mark.parametrize("name", ["zstd", "lz4", "ragged", "metadata", "parts", "appended"])

@@ -6,7 +6,7 @@ import sys
 
 from mds.storage.io import syscalls
 from tests.support import ROOT
-from tests.support.rivals import check_every_race, check_every_zarr_race
+from tests.support.damage.rivals import check_every_race, check_every_zarr_race
 
 
 def test_an_interrupt_at_every_line():

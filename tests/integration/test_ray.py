@@ -15,8 +15,9 @@ from hypothesis import given
 import mds
 from mds.dataset.sets import in_memory, source_of
 from mds.storage.shards.job import ShardJob
-from tests.support import ROOT, ray_cluster, speech, strategies
+from tests.support import ROOT, speech, strategies
 from tests.support.arguments import check_refused, parameters_of
+from tests.support.servers import ray_cluster
 from tests.support.shards import files, shuffled
 
 

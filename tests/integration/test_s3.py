@@ -11,8 +11,9 @@ import s3fs
 import zarr
 
 import mds
-from tests.support import proxy, run_python, s3, speech, web
+from tests.support import run_python, speech
 from tests.support.places import Behaviour, Place
+from tests.support.servers import proxy, s3, web
 
 WIDE = mds.MultiDataSet(np.random.RandomState(0).rand(200, 8192))  # A row is a block.
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import mds
-from tests.support import flip, web
+from tests.support import flip
+from tests.support.servers import web
 
 # Three strips, of 32 blocks each.
 ROWS = np.arange(192, dtype=np.int32).repeat(8192).reshape(192, -1)

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 
 import mds
 from tests.storage import quick_and_full, slow
-from tests.support import flip, pages, speech
-from tests.support.flips import check_every_flip_and_cut, every_flip, outcomes
-from tests.support.forge import saved
-from tests.support.pages import each_page, recovered
+from tests.support import flip, speech
+from tests.support.damage import pages
+from tests.support.damage.flips import check_every_flip_and_cut, every_flip, outcomes
+from tests.support.damage.forge import saved
+from tests.support.damage.pages import each_page, recovered
 
 
 @quick_and_full(37)

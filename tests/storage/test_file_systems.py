@@ -11,7 +11,7 @@ import pytest
 
 import mds
 from tests.support import python_command, speech
-from tests.support.interrupts import open_descriptors
+from tests.support.damage.interrupts import open_descriptors
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it patches Linux's calls")
 

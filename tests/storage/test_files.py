@@ -15,7 +15,7 @@ from mds import Field, MultiDataSet, Ragged
 from mds.storage.read import blocks
 from tests.storage import slow
 from tests.support import WINDOWS, peak_bytes, posix_only, python_command, run_python, speech
-from tests.support.forge import EditableFile, saved
+from tests.support.damage.forge import EditableFile, saved
 
 
 def test_another_process_tells_an_absent_mask_from_a_real_minus_one(path):

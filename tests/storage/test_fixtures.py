@@ -17,7 +17,7 @@ from fixtures import make_v1, make_v1_1
 from spec import reader
 from tests.support import ROOT, run_python
 from tests.support.contents import contents
-from tests.support.forge import EditableFile, saved
+from tests.support.damage.forge import EditableFile, saved
 
 FOLDER = ROOT / "fixtures" / "v1"
 FILES = sorted(ROOT.glob("fixtures/v*/*.mds"))

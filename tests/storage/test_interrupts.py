@@ -12,7 +12,7 @@ import pytest
 
 import mds
 from tests.storage import quick_and_full
-from tests.support.interrupts import Breaker, in_own_thread, moments, open_descriptors
+from tests.support.damage.interrupts import Breaker, in_own_thread, moments, open_descriptors
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in /proc"),

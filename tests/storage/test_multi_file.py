@@ -18,7 +18,7 @@ from mds.storage.io import maps
 from mds.storage.io.readers import close_files_in
 from mds.storage.read.context import BlockCache
 from tests.support import flip, run_python, speech
-from tests.support.forge import EditableFile
+from tests.support.damage.forge import EditableFile
 from tests.support.strategies import compressions, shards
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's fixed maps")

@@ -9,8 +9,8 @@ import pytest
 
 import mds
 from tests.storage import slow
-from tests.support import drivers, web
 from tests.support.places import WIDE, Behaviour, Place, zipped
+from tests.support.servers import drivers, web
 
 KINDS = [
     *("path", "memory"),

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_hexdigest
 import mds
 from tests.storage import quick_and_full
 from tests.support import ROOT, WINDOWS, flip, python_command, speech
-from tests.support.rivals import check_every_race
+from tests.support.damage.rivals import check_every_race
 from tests.support.shards import Inline, files, numbers, reshard, shard_paths, shuffled
 
 MANIFEST = "mds-shards.json"

@@ -9,7 +9,7 @@ import pytest
 
 import mds
 from tests.support import WINDOWS, posix_only, python_command, run_python, speech
-from tests.support.faults import intercepted
+from tests.support.damage.faults import intercepted
 
 
 def append(data, path, mode="w"):

@@ -15,8 +15,9 @@ from mds.cli import main
 from mds.storage.io.remote import secrets
 from mds.storage.io.remote.urls import shown
 from tests.storage import slow
-from tests.support import posix_only, run_python, speech, web
+from tests.support import posix_only, run_python, speech
 from tests.support.places import FORMS, WIDE, Place
+from tests.support.servers import web
 
 SIGNATURE = "Credential=a%2Fb%2Fc&Signature=SECRET%3D%7E"
 

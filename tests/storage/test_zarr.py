@@ -15,7 +15,8 @@ import mds
 from fixtures import make_v1
 from mds.core.ragged import unnest
 from tests.storage import quick_and_full
-from tests.support import rivals, speech
+from tests.support import speech
+from tests.support.damage import rivals
 
 PORTABLE = {"M": np.int64, "m": np.int64, "V": np.uint16}
 

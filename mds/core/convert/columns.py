@@ -63,7 +63,8 @@ def _arrow_adder(path: Path, column: Any, choices: Choices) -> AddRows:
     from mds.core.convert.arrow import Flattener, combined, converting, pa
 
     is_stream = hasattr(column, "__arrow_c_stream__")
-    chunks = pa.chunked_array(column if is_stream else [pa.array(column)])
+    with converting(path):
+        chunks = pa.chunked_array(column if is_stream else [pa.array(column)])
     flattener = Flattener(choices, {})
 
     def add(columns: Columns, rows: slice) -> None:

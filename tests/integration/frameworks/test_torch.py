@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import mds
 from tests.support import flip, speech, text
-from tests.support.interrupts import Breaker, in_own_thread, moments
+from tests.support.damage.interrupts import Breaker, in_own_thread, moments
 
 GROUPS = ("features", "labels", "features_masks", "labels_masks")
 

@@ -28,7 +28,7 @@ def run(tmp_path):
         command = [
             sys.executable,
             "-m",
-            f"tests.integration.trainers.{script}",
+            f"tests.integration.frameworks.trainers.{script}",
             tmp_path,
             name,
             rank,

@@ -239,7 +239,7 @@ def test_jax_compiles_once_for_each_of_a_few_shapes(options, most):
 def test_two_processes_of_jax_see_each_row_once():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    command = [sys.executable, "-m", "tests.integration.trainers.keras_jax", address]
+    command = [sys.executable, "-m", "tests.integration.frameworks.trainers.keras_jax", address]
     ranks = [subprocess.Popen([*command, rank], cwd=ROOT) for rank in "01"]
     try:
         assert [each.wait(600) for each in ranks] == [0, 0]

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import mds
-from tests.integration.trainers import common
+from tests.integration.frameworks.trainers import common
 from tests.support import ROOT
 
 common.join_group()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mds
-from tests.integration.trainers import common
+from tests.integration.frameworks.trainers import common
 
 DATA = mds.MultiDataSet({"x": np.arange(common.ROWS, dtype="f4")}, {"y": np.zeros(common.ROWS)})
 

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import mds
-from tests.integration.trainers import common
+from tests.integration.frameworks.trainers import common
 
 
 class Module(lightning.LightningModule):

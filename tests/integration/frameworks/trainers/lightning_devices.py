@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 import mds
-from tests.integration.trainers import common
+from tests.integration.frameworks.trainers import common
 
 PLANS = {"plain": {"batch_size": 2}, "budget": {"batch_size": None, "max_tokens": {"x": 22}}}
 

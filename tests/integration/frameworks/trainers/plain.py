@@ -8,7 +8,7 @@ import sys
 import torch
 
 import mds
-from tests.integration.trainers import common
+from tests.integration.frameworks.trainers import common
 
 run, rank = sys.argv[2], common.ranking()["rank"]
 feed = common.feed(None, max_tokens={"x": 24}, crop={"x": 6}, transform=common.noisy)

@@ -1,0 +1,1 @@
+"""Ways to break files and jobs: flipped bits, forgeries, faults, interrupts and rivals."""

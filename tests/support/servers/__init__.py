@@ -1,0 +1,1 @@
+"""Servers on loopback, and stand-ins for remote stores."""

@@ -137,15 +137,17 @@ def test_merge_of_merged_files(sets, data):
 def test_a_writer_gives_the_merge_of_its_batches(sets, data):
     with folder() as name:
         path = Path(name, "set.mds")
+        # All is drawn first, since a draw may end the example and so leave the writer open.
+        choices = st.tuples(st.sampled_from(["commit", "reopen", "go on"]), compressions)
+        steps = [data.draw(choices) for _ in sets]
         writer = mds.Writer(path, data.draw(st.sampled_from("wa")), sync=False)
-        for dataset in sets:
+        for dataset, (step, compression) in zip(sets, steps, strict=True):
             writer.append(dataset)
-            step = data.draw(st.sampled_from(["commit", "reopen", "go on"]))
             if step == "commit":
                 writer.commit()
             elif step == "reopen":
                 writer.close()
-                writer = mds.Writer(path, "a", compression=data.draw(compressions), sync=False)
+                writer = mds.Writer(path, "a", compression=compression, sync=False)
         writer.close()
         mds.verify(path)
         model.assert_holds(mds.load(path), model.merged(sets))

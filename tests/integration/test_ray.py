@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 
 import mds
 from mds.dataset.sets import in_memory, source_of
@@ -173,6 +173,7 @@ def test_a_refused_write_leaves_the_earlier_set(ray, tmp_path):
 
 
 @given(strategies.datasets().filter(len))
+@example(mds.MultiDataSet(mds.Ragged(np.array([], "U2"), [0, 0])))
 def test_every_kind_of_field_survives_ray_s_conversions(data):
     from ray.data.block import BlockAccessor
 

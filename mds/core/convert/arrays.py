@@ -75,7 +75,7 @@ def _of_foreign(column: Any) -> Array:
 def _without_foreign_rows(rows: Any) -> Any:
     """Nested lists, with arrays in place of the foreign columns in them."""
     level, depth = rows, 0
-    while level and depth < _DEEPEST_LIST:
+    while len(level) and depth < _DEEPEST_LIST:
         for each in (types := set(map(type, level))):
             refuse_masked(each)
         if np.ndarray in types:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -19,6 +20,7 @@ from mds.sources.streaming import row_bytes
 _PREFETCH_BYTES = {Access.MAP: 2 << 20, Access.DISK: 2 << 20, Access.NETWORK: 8 << 20}
 # The sizes of about these many rows are looked up at once.
 _MEASURED_ROWS = 1 << 16
+_LARGE_BYTES = 30 << 20  # glibc adapts to arrays of up to 32 MiB.
 
 
 def prefetched(source: Source, rows: Iterator[Ints], pad: bool) -> Iterator[Memory]:
@@ -31,6 +33,7 @@ def prefetched(source: Source, rows: Iterator[Ints], pad: bool) -> Iterator[Memo
             return batches, read(source, np.concatenate(batches))
         return batches, None
 
+    _keep_freed_buffers()
     # Two threads that decode would often decode the same block, and padding holds Python's lock.
     only_copies = source.access == Access.MAP and not (pad and source.schema.ragged_fields)
     threads, process = 2 if only_copies else 1, os.getpid()
@@ -45,6 +48,16 @@ def prefetched(source: Source, rows: Iterator[Ints], pad: bool) -> Iterator[Memo
             yield from (read_batch(fetched, range(*ends), pad) for ends in pairwise(edges))
         if os.getpid() != process:
             return
+
+
+@cache
+def _keep_freed_buffers() -> None:
+    """Free one large array, after which glibc reuses smaller ones rather than return them.
+
+    Otherwise each prefetch faults its pages in anew, which nearly doubles the time of an epoch. The
+    array is never touched, so it takes no memory. Other allocators are not affected.
+    """
+    np.empty(_LARGE_BYTES, np.uint8)
 
 
 def _prefetches(source: Source, rows: Iterator[Ints]) -> Iterator[list[Ints]]:

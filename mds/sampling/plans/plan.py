@@ -25,7 +25,7 @@ FILLER = -1
 """In place of a row number: a row whose masks are all zero."""
 # Rows are looked up about this many at a time, since larger arrays take longer for each row.
 # A long epoch starts with fewer, so that its first batch comes soon.
-_DRAWS_AT_ONCE, _FIRST_DRAWS = 14_000, 2000
+_DRAWS_AT_ONCE, _FIRST_DRAWS = 32_000, 2000
 
 
 @picklable

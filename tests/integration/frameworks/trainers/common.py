@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -18,10 +19,11 @@ def join_group():
     )
 
 
-def leave_group():
-    """Gloo's threads may abort a process that ends while they work."""
-    distributed.barrier()
-    distributed.destroy_process_group()
+def finish():
+    """End this rank without shutting the interpreter down, which Gloo's threads can abort."""
+    if distributed.is_initialized():
+        distributed.barrier()
+    os._exit(0)
 
 
 def ranking():

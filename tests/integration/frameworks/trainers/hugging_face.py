@@ -4,7 +4,6 @@ import re
 
 import accelerate
 import pytest
-import torch
 import transformers
 
 import mds
@@ -82,4 +81,4 @@ for make in (with_examples, with_feed):
         make("resumed").train(str(common.FOLDER / make.__name__ / f"checkpoint-{step}"))
         assert [rows for rows, _ in seen] == [rows for rows, _ in whole[step:]], (make, step)
         assert seen == whole[step:] or make is with_examples, (make, step)
-torch.distributed.destroy_process_group()
+common.finish()

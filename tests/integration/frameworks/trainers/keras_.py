@@ -1,7 +1,5 @@
 """Keras on torch: each row once an epoch, whoever shards it."""
 
-import os
-
 import keras
 import numpy as np
 import pytest
@@ -47,6 +45,4 @@ for is_automatic in (True, False):
     if is_automatic:
         with pytest.raises(RuntimeError, match="auto_shard_dataset=False"):
             check(mds.Feed(DATA, 4, rank=0, world_size=1))
-common.leave_group()
-# Keras's device mesh keeps Gloo's threads alive, and they can abort an interpreter that shuts down.
-os._exit(0)
+common.finish()

@@ -89,3 +89,4 @@ for loader in (evaluation(), None):
     common.require_each_row_once(
         [row for rows in trainer().predict(Module(), loader) for row in rows]
     )
+common.finish()

@@ -106,4 +106,4 @@ if PHASE == "last":
 if DEVICES > 1:
     share_batches_under_tensor_parallelism()
     resume_through_fabric()
-    common.leave_group()
+    common.finish()

@@ -47,4 +47,4 @@ for epoch in range(loader.epochs_completed, 3):
 assert rows[0] != rows[1] != rows[2]
 assert len(losses) == 3 * len(loader)
 (common.FOLDER / f"{run}-{rank}.json").write_text(json.dumps(losses))
-torch.distributed.destroy_process_group()
+common.finish()

@@ -22,11 +22,8 @@ from tests.support.shards import files, shuffled
 
 
 @pytest.fixture(scope="module", autouse=True)
-def ray():
-    with ray_cluster.cluster(nodes=2):
-        import ray
-
-        yield ray
+def ray(request):
+    return ray_cluster.start(request.session, nodes=2)
 
 
 def mortal_job(log, nodes=1):

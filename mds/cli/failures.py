@@ -34,7 +34,7 @@ _IN_SHELL: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"only=\[\.\.\.\]": "--only",
     r"(memory|ragged|unknown)=": r"--\1",
     r"out=": "-o",
-    r"write_parquet and ": "",
+    r"mds\.write_parquet": "`mds convert`",
     r"block_bytes=": "--block-bytes",
     r"storage_options": "--storage-option",
     r"mds\.open\((ds, )?fields=\.\.\.\)": "`mds convert --field`",

@@ -7,10 +7,20 @@ import numpy as np
 from mds.base.cached import cached
 from mds.base.errors import SchemaError, concerning
 from mds.base.pickling import picklable
-from mds.core.dtypes import Array, DType, Ints, blanks, cast_exactly, is_string, kind, of_any_width
+from mds.core.dtypes import (
+    Array,
+    Classes,
+    DType,
+    Ints,
+    blanks,
+    cast_exactly,
+    is_string,
+    kind,
+    of_any_width,
+)
 from mds.core.masks import names_a_class
 from mds.core.rows import as_index, in_steps
-from mds.core.schema import Classes, FieldSchema
+from mds.core.schema import FieldSchema
 
 # Scaling goes in pieces, as float64 values take several times the memory of the result.
 _SCALED_AT_ONCE = 1 << 16

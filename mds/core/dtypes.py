@@ -15,6 +15,7 @@ Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = NDArray[np.uint8]
 Ints: TypeAlias = NDArray[np.int64]
 DType: TypeAlias = np.dtype[Any]
+Classes: TypeAlias = tuple[str | int, ...]
 
 BOOL = np.dtype(np.bool_)
 BYTE = np.dtype(np.uint8)

@@ -17,6 +17,7 @@ from mds.core.convert.libraries import is_foreign
 from mds.core.dtypes import (
     TEXT,
     Array,
+    Classes,
     DType,
     canonical_bytes,
     cast_exactly,
@@ -29,7 +30,7 @@ from mds.core.generics import V
 from mds.core.masks import restricted
 from mds.core.messagepack import to_plain
 from mds.core.ragged import Ragged, Values, of_foreign, to_values, unnest
-from mds.core.schema import ADDED_OPTIONS, Classes, Column, FieldSchema, Role, Schema, options_of
+from mds.core.schema import ADDED_OPTIONS, Column, FieldSchema, Role, Schema, options_of
 
 TimeAxis: TypeAlias = int | Mapping[str, int | None] | None
 

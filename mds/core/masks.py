@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from mds.core.dtypes import Array
+from mds.core.dtypes import Array, Classes
 from mds.core.ragged import Ragged, unnest, wrap
-from mds.core.schema import Classes, FieldSchema
+from mds.core.schema import FieldSchema
 
 
 def restricted(mask: Any, valid: Any) -> Any:

@@ -20,6 +20,7 @@ from mds.core.convert.libraries import holds_nulls, is_arrow, is_foreign
 from mds.core.dtypes import (
     INT64,
     Array,
+    Classes,
     DType,
     Ints,
     as_bytes,
@@ -172,8 +173,8 @@ def to_values(data: Any, argument: str = "values") -> Values:
 
 
 def of_foreign(
-    data: Any, *, keeps_classes: bool, classes: tuple[str | int, ...] | None = None
-) -> tuple[Values, Values | None, tuple[str | int, ...] | None]:
+    data: Any, *, keeps_classes: bool, classes: Classes | None = None
+) -> tuple[Values, Values | None, Classes | None]:
     """The values, the mask of nulls and the classes of data from pandas, polars or Arrow."""
     from mds.core.convert.foreign import unpack  # Here, to keep `import mds` quick.
 

@@ -13,11 +13,10 @@ from mds.base.cached import cached
 from mds.base.errors import SchemaError
 from mds.base.pickling import picklable
 from mds.core import messagepack
-from mds.core.dtypes import BOOL, BYTE, Array, DType, dtype_name, is_string
+from mds.core.dtypes import BOOL, BYTE, Array, Classes, DType, dtype_name, is_string
 
 Role: TypeAlias = Literal["feature", "label"]
 Shape: TypeAlias = tuple[int, ...]
-Classes: TypeAlias = tuple[str | int, ...]
 
 # Messages show no more axes than NumPy allows, since a damaged file may claim any depth.
 _MOST_AXES = 64

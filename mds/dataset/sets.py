@@ -50,7 +50,7 @@ from mds.loader.planning import WINDOW_BYTES, EngineOptions, Shuffle
 from mds.ops import building, finding, reading, selecting, splitting, statistics
 from mds.ops.building import KEEP
 from mds.ops.mapping import Resume
-from mds.ops.reading import flattened
+from mds.ops.reading import with_masks_by_name
 from mds.ops.views import conforming, joining, packed, windows
 from mds.ops.views.packed import Overlong
 from mds.sampling import orders
@@ -164,7 +164,7 @@ class DataSet(ABC, Generic[AnyV]):
     def to_dict(self) -> dict[str, AnyV]:
         """Each field's values by its name, and each mask as `<name>_mask`."""
         fields = self.schema.fields
-        return flattened(
+        return with_masks_by_name(
             {f.name: self._values(f) for f in fields}, {f.name: self._mask(f) for f in fields}
         )
 

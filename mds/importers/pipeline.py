@@ -26,9 +26,9 @@ from mds.base.errors import SchemaError, concerning
 from mds.base.progress import Meter, Progress
 from mds.core import messagepack
 from mds.core.display import natural_order
-from mds.core.dtypes import Ints
+from mds.core.dtypes import Classes, Ints
 from mds.core.field import Field
-from mds.core.schema import Classes, Schema
+from mds.core.schema import Schema
 from mds.dataset.api import open_location
 from mds.dataset.sets import DataSet, LazyDataSet, MultiDataSet, in_memory, source_of
 from mds.sources.base import Source

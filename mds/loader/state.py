@@ -12,8 +12,9 @@ from mds.base.errors import SchemaError
 from mds.base.pickling import picklable
 from mds.compat.schedule import is_old_state
 from mds.core import messagepack
+from mds.core.dtypes import Classes
 from mds.core.rows import ceil_divide
-from mds.core.schema import Classes, Schema
+from mds.core.schema import Schema
 from mds.ops.identity import RowRecord, SourceRows, StoredCount
 from mds.sampling.plans.mixture import Counts, Mixture
 from mds.sampling.plans.plan import PoolAssignment, Position

@@ -54,7 +54,7 @@ def _export(source: Source) -> Export:
     return Export(source)
 
 
-def flattened(values: Mapping[Any, Any], masks: Mapping[Any, Any]) -> dict[str, Any]:
+def with_masks_by_name(values: Mapping[Any, Any], masks: Mapping[Any, Any]) -> dict[str, Any]:
     """One dict with the values by name, and each mask as `<name>_mask`."""
     flat = {}
     for name, array in values.items():

@@ -185,7 +185,7 @@ def _require_own_suffix(location: Location) -> None:
     if location.base_name.lower().endswith(_OTHER_FORMATS):
         raise SchemaError(
             f"{location.name} is named as another format, but would be an .mds file",
-            "end the name in .mds or .zarr; for others, see write_parquet and `mds convert`",
+            "end the name in .mds or .zarr; for other formats, see mds.write_parquet",
         )
 
 

@@ -8,7 +8,7 @@ from mds.base.errors import SchemaError, concerning
 from mds.core import ragged
 from mds.core.convert.choices import Choices, require_distinct
 from mds.core.convert.columns import AddRows, row_adder, row_name
-from mds.core.convert.flat import Columns, flattened
+from mds.core.convert.flat import Columns, flat_column
 from mds.core.convert.values import ValueType
 from mds.sources.accessors import in_memory_form
 from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, TableBatch
@@ -89,7 +89,7 @@ def _adder(name: str, column: Any, choices: Choices) -> AddRows:
 def _add_ragged(name: str, column: ragged.Ragged, columns: Columns, rows: slice) -> None:
     levels, items = ragged.unnest(column[rows])
     with concerning(f"column {name!r}"):
-        flat = flattened((name,), items)
+        flat = flat_column((name,), items)
     for offsets in reversed(levels):
         flat = flat.under(offsets, None)
     columns.flat.append(flat)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from mds.base.errors import SchemaError, concerning
-from mds.core.convert.flat import FlatColumn, encoded, flattened
+from mds.core.convert.flat import FlatColumn, encoded, flat_column
 from mds.core.dtypes import blanks, cast_exactly
 from mds.core.merge.batch_types import BatchType, unite
 from mds.tables.batches import type_of
@@ -56,7 +56,7 @@ def conformed(
     """The columns of one file in the types of all. Those that it lacks are null."""
     result = {}
     for name, template in like.items():
-        absent = flattened(template.flat.path, np.zeros(rows), np.zeros(rows, np.bool_))
+        absent = flat_column(template.flat.path, np.zeros(rows), np.zeros(rows, np.bool_))
         flat, known, mask = columns.get(name) or TableColumn(replace(absent, is_untyped=True))
         if _batch_type(flat).adopts(_batch_type(template.flat)):
             flat = _nulls_as(flat, template)
@@ -87,7 +87,7 @@ def _nulls_as(nulls: FlatColumn, template: TableColumn) -> FlatColumn:
         )
     deeper = depth - len(nulls.levels)
     items = np.full((0 if deeper else count, *shape), pad, pad.dtype)
-    flat = flattened(like.path, items, None if deeper else absent)
+    flat = flat_column(like.path, items, None if deeper else absent)
     if dtype.kind in "US":
         flat = replace(flat, elements=items.reshape(-1))
     for level in reversed(range(deeper)):

@@ -16,7 +16,7 @@ from mds.core import messagepack
 from mds.core.dtypes import dtype_name
 from mds.core.ragged import Ragged
 from mds.core.schema import METADATA
-from mds.ops.reading import flattened
+from mds.ops.reading import with_masks_by_name
 from mds.sources.memory import Memory
 
 T = TypeVar("T", default=torch.Tensor)
@@ -75,7 +75,9 @@ class Batch(Generic[T]):
 
     def to_dict(self) -> dict[str, T]:
         """Each field's values by its name, and each mask as `<name>_mask`."""
-        return flattened(self.features | self.labels, self.features_masks | self.labels_masks)
+        return with_masks_by_name(
+            self.features | self.labels, self.features_masks | self.labels_masks
+        )
 
     def pin_memory(self) -> Self:
         return self._map(lambda tensor: tensor.pin_memory())

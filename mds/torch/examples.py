@@ -18,7 +18,7 @@ from mds.core.ragged import Ragged
 from mds.core.rows import as_array, to_rows
 from mds.core.schema import METADATA, FieldSchema
 from mds.dataset.sets import DataSet, MultiDataSet, source_of
-from mds.ops.reading import flattened
+from mds.ops.reading import with_masks_by_name
 from mds.sources.memory import read
 from mds.torch.batches import GROUPS, Batch, RaggedTensor, _Tensors, columns_of, to_torch
 
@@ -63,7 +63,9 @@ class Dataset(torch.utils.data.Dataset[Example]):
                         example[group][name] = value
         if self._flat:
             examples = [
-                flattened(e["features"] | e["labels"], e["features_masks"] | e["labels_masks"])
+                with_masks_by_name(
+                    e["features"] | e["labels"], e["features_masks"] | e["labels_masks"]
+                )
                 for e in examples
             ]
         if self._metadata:

@@ -311,6 +311,7 @@ def test_urls_and_storage_options(run, monkeypatch, folder):
         ("split a.mds --sizes 4,9 -o x.mds -o y.mds", 1, "add up to 13"),
         ("import kaldi notes.txt -o new.mds", 1, "notes.txt"),
         ("import mnist missing -o new.mds", 1, "missing"),
+        ("merge a.mds -o new.csv", 1, "for other formats, see `mds convert`"),
         ("frobnicate", 2, "mds --help"),
         ("merge a.mds", 2, "--output"),
         ("merge a.mds -o b.mds", 2, "--force"),

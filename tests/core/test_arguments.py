@@ -134,3 +134,11 @@ def test_a_wrong_container_is_not_shown():
     with pytest.raises(TypeError, match="storage_options must be a dict") as caught:
         DATA.save(io.BytesIO(), storage_options=[("secret", "hunter2")])
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_keyword_that_no_option_has_is_refused(tmp_path):
+    with pytest.raises(
+        TypeError, match=r"save\(\) got an unexpected keyword argument 'compresion'"
+    ):
+        mds.MultiDataSet([1]).save(tmp_path / "a.mds", compresion="zstd")
+    assert not list(tmp_path.iterdir())

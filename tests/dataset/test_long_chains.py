@@ -235,6 +235,14 @@ def test_files_that_give_no_row_are_still_the_sets_files(tmp_path, rows):
     assert pickle.loads(pickle.dumps(lazy)) == mds.reshard(lazy, tmp_path / "b/c", shards=1) == lazy
 
 
+def test_files_that_give_no_row_are_closed(tmp_path, monkeypatch):
+    mds.MultiDataSet({"x": np.arange(4.0)}).save(tmp_path / "a.mds", sync=False)
+    (file,), closed = source_of(lazy := mds.open(tmp_path / "a.mds")).leaves(), []
+    monkeypatch.setattr(type(file), "close", lambda self: closed.append(self))
+    scaled_often(lazy.select(slice(0)), 40).close()
+    assert closed == [file]
+
+
 def test_chains_of_different_files_hash_apart(tmp_path):
     """Or every walk over the sources of many files would take quadratic time."""
     files = [mds.merge(start(), out=tmp_path / f"{n}.mds", sync=False) for n in range(5)]

@@ -56,6 +56,8 @@ def test_mnist_says_what_it_looked_for(tmp_path):
         mds.read_mnist(tmp_path, "test")
     with pytest.raises(mds.SchemaError, match="'valid'"):
         mds.read_mnist(tmp_path, "valid")
+    with pytest.raises(FileNotFoundError, match="No such folder"):
+        mds.read_mnist(tmp_path / "missing")
 
 
 @pytest.mark.parametrize("pack", PACKERS)

@@ -14,6 +14,7 @@ import pytest
 import zarr
 
 import mds
+from mds.importers.pipeline import Import
 from mds.storage.read.blocks import BlockReader
 from tests.support import ROOT, peak_bytes, sampled, speech
 
@@ -321,3 +322,21 @@ def test_files_of_unlike_shapes_are_told_to_be_ragged():
 def test_an_empty_batch_of_unions_does_not_crash(samples):
     with pytest.raises(mds.SchemaError, match="union"):
         mds.read_table(samples / "arrow/generated_union.stream")
+
+
+def test_an_out_that_the_limits_do_not_open_is_said_to_be_written():
+    with pytest.raises(mds.LimitError, match=r"out\.mds is written, but does not open"):
+        mds.from_table({"a": [1], "b": [2]}, out="out.mds", limits=mds.Limits(fields=1))
+    assert list(mds.open("out.mds").fields) == ["a", "b"]
+
+
+@pytest.mark.parametrize("out", [None, "out.mds"])
+def test_an_importer_may_give_no_part_or_parts_with_attrs(out):
+    def run(*parts):
+        job = Import(out, {}, None)
+        job.attrs["own"] = 1
+        return job.run(part for part in parts)
+
+    assert (len(empty := run()), empty.attrs) == (0, {"own": 1})
+    part = mds.MultiDataSet([1], attrs={"rate": 8000})
+    assert run(part, part).attrs == {"rate": 8000, "own": 1}

@@ -170,3 +170,8 @@ def test_polars_in_the_constructor(monkeypatch, has_pyarrow):
     for lossy in ({"id": [big], "score": [0.5]}, {"id": [1], "day": [datetime.date(2020, 1, 1)]}):
         with pytest.raises(mds.SchemaError, match="from_table"):
             mds.MultiDataSet(pl.DataFrame(lossy))
+
+
+def test_a_list_of_polars_widest_integers_is_refused_by_name():
+    with pytest.raises(mds.SchemaError, match="column 'ids'"):
+        mds.from_table({"ids": pl.Series([[1]], dtype=pl.List(pl.Int128))})

@@ -342,7 +342,13 @@ def test_buckets_pad_real_recordings_little(samples):
         {"frames": mds.Ragged.from_rows([np.ones(len(row)) for field in fields for row in field])}
     )
     assert padding(data.batches(4, shuffle=True, seed=0), "frames") > 0.4
-    assert padding(data.batches(4, shuffle=True, seed=0, bucket_by="frames"), "frames") < 0.3
+    # No other full batches pad less than those of the sorted lengths.
+    lengths = np.sort(data.features["frames"].lengths)[::-1]
+    least = 1 - lengths.sum() / lengths[::4].repeat(4)[: len(lengths)].sum()
+    bucketed = data.batches(4, shuffle=True, seed=0, bucket_by="frames")
+    assert padding(bucketed, "frames") == pytest.approx(least)
+    budgeted = mds.Feed(data, 4, max_tokens={"frames": int(lengths[0])})
+    assert padding(budgeted, "frames") < 0.15
 
 
 def test_dropping_does_not_single_out_the_longest_rows(sentences):
@@ -398,6 +404,10 @@ class TestDecoding:
         assert decodes(256 << 10, shuffle=True) > 2500
         assert 200 < decodes(256 << 10, shuffle="blocks") <= 256
         assert decodes(256 << 10, shuffle="blocks", rank=1, world_size=4) <= 256
+
+    @pytest.mark.xfail(reason="ranks take batches in turn, so they share each window", strict=True)
+    def test_a_rank_decodes_only_its_share(self, decodes):
+        assert decodes(256 << 10, shuffle="blocks", rank=1, world_size=4) <= 64
 
     def test_the_part_of_a_split_keeps_its_blocks_together(self, decodes):
         found = decodes(512 << 10, lambda data: data.split([0.8, 0.2], seed=0)[0], shuffle="blocks")

@@ -7,8 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from mds.core.dtypes import Array, DType, Ints, is_string, kind
-from mds.core.schema import Classes
+from mds.core.dtypes import Array, Classes, DType, Ints, is_string, kind
 
 _BINS = 64
 _FLOAT_BITS = 52

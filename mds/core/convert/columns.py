@@ -10,7 +10,7 @@ import numpy as np
 
 from mds.base.errors import MdsError, concerning
 from mds.core.convert.choices import Choices, Path, dotted, naming
-from mds.core.convert.flat import Columns, flattened
+from mds.core.convert.flat import Columns, flat_column
 from mds.core.convert.libraries import by_numpy, is_arrow
 from mds.core.convert.values import ValueType, python_values
 from mds.core.dtypes import BYTES, to_storable
@@ -90,7 +90,7 @@ def _add_array(path: Path, column: Any, columns: Columns, rows: slice) -> None:
             present = ~np.ma.getmaskarray(values)
             values = np.ma.filled(values, np.zeros(1, values.dtype)[0])
         array = values if type(values) is np.ndarray else by_numpy(values)
-        columns.flat.append(flattened(path, to_storable(array), present))
+        columns.flat.append(flat_column(path, to_storable(array), present))
 
 
 def row_name(first: int, row: int) -> str:

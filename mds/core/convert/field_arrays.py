@@ -1,7 +1,7 @@
 """One or several flat columns as the arrays of a single field."""
 
 from contextlib import suppress
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from mds.core.dtypes import (
     TEXT,
     UINT64,
     Array,
+    Classes,
     DType,
     Ints,
     blanks,
@@ -21,8 +22,6 @@ from mds.core.dtypes import (
     dtype_name,
     widest,
 )
-
-Classes: TypeAlias = tuple[str | int, ...]
 
 ONE_FIELD_EACH = "make a field of each column, with mds.from_table"
 

@@ -15,6 +15,7 @@ from mds.core.dtypes import (
     INT64,
     Array,
     Bytes,
+    Classes,
     DType,
     Ints,
     cast_exactly,
@@ -68,7 +69,7 @@ class FlatColumn:
     """
     axes: tuple[Ints | int, ...] = ()
     """The offsets of each ragged axis, then the size of each fixed one."""
-    classes: tuple[str | int, ...] | None = None
+    classes: Classes | None = None
     class_dtype: DType | None = None
     """The dtype that the values had before they became `classes`."""
     is_untyped: bool = False
@@ -164,7 +165,7 @@ class FlatColumn:
         )
 
 
-def flattened(path: Path, array: Array, present: Array | None = None) -> FlatColumn:
+def flat_column(path: Path, array: Array, present: Array | None = None) -> FlatColumn:
     """Rows of an array. `present` has one entry for each row, or else for each element."""
     array = cast_exactly(array, dtype := of_any_width(array.dtype))
     shape, levels = array.shape, [present] + [None] * (array.ndim - 1)

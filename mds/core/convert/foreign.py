@@ -9,9 +9,10 @@ import numpy as np
 from mds.base.errors import SchemaError
 from mds.core.convert.choices import Choices, Path, naming
 from mds.core.convert.columns import naming_bad_row, row_adder, row_name
-from mds.core.convert.field_arrays import ONE_FIELD_EACH, Classes, FieldArrays, field_arrays
+from mds.core.convert.field_arrays import ONE_FIELD_EACH, FieldArrays, field_arrays
 from mds.core.convert.flat import Columns, FlatColumn
 from mds.core.convert.libraries import columns_by_path, is_set, shared_array
+from mds.core.dtypes import Classes
 
 
 def unpack(data: Any, *, keeps_classes: bool, classes: Classes | None = None) -> FieldArrays:

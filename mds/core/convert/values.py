@@ -21,7 +21,7 @@ import numpy as np
 from mds.base.errors import LimitError, SchemaError
 from mds.core.convert.choices import Choices, Path, dotted, is_among, naming
 from mds.core.convert.field_arrays import field_arrays
-from mds.core.convert.flat import Columns, FlatColumn, encoded, flattened
+from mds.core.convert.flat import Columns, FlatColumn, encoded, flat_column
 from mds.core.convert.libraries import (
     by_numpy,
     columns_by_path,
@@ -219,10 +219,10 @@ class ValueType:
         elif self._form is not np.ndarray:
             return FlatColumn(self._path, dtype, encoded(_elements(values, dtype)), (present,))
         if not self._is_ragged:
-            return flattened(self._path, _stacked(values, dtype, shape), present)
+            return flat_column(self._path, _stacked(values, dtype, shape), present)
         blank = blanks((0, *shape), dtype)
         rows = [cast_exactly(v, dtype) if v is not None and len(v) else blank for v in values]
-        items = flattened(self._path, np.concatenate([blank, *rows]))
+        items = flat_column(self._path, np.concatenate([blank, *rows]))
         return items.under(offsets_of(list(map(len, rows))), present)
 
 
@@ -342,9 +342,9 @@ def _array(value: Any) -> Any:
 
 def _flatten(path: Path, column: Any) -> list[FlatColumn]:
     if (array := shared_array(column)) is not None:
-        return [flattened(path, array)]
+        return [flat_column(path, array)]
     if not hasattr(column, "to_pylist"):
-        return [flattened(path, *one_array(python_values(column)))]
+        return [flat_column(path, *one_array(python_values(column)))]
     from mds.core.convert.arrow import Flattener, combined, pa
 
     Flattener(Choices(), {}).add(found := Columns([], {}), path, combined(pa.chunked_array(column)))

@@ -9,9 +9,9 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from mds.base.errors import SchemaError, concerning
-from mds.core.dtypes import BOOL, DType, dtype_name, kind, to_python, widest
+from mds.core.dtypes import BOOL, Classes, DType, dtype_name, kind, to_python, widest
 from mds.core.field import TimeAxis, declare_time_axes, pad_bytes
-from mds.core.schema import ADDED_OPTIONS, Classes, Column, FieldSchema, Schema, Shape
+from mds.core.schema import ADDED_OPTIONS, Column, FieldSchema, Schema, Shape
 
 
 class _Input(NamedTuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import chain
 
 from mds.base.errors import concerning
@@ -66,9 +67,9 @@ class BinaryFormat(SavedFormat):
         encoding: Encoding,
         completed: Callable[[Schema], Schema],
     ) -> None:
-        """Write each source as a part as it arrives. They must have no classes or attrs yet.
+        """Write each source as a part as it arrives. They have equal attrs, and no classes yet.
 
-        `completed` adds those to the merged schema at the end.
+        `completed` adds to the merged schema what is known only at the end.
         """
         first = next(parts := iter(parts))
         encoder = begin_file(sink, encoding, schema := first.schema)
@@ -77,4 +78,4 @@ class BinaryFormat(SavedFormat):
             schema = resolve({schema: name, part.schema: part.name or "later rows"})
             check_writable(schema)
             encoder.add_source(part, Meter())
-        encoder.finish(completed(schema))
+        encoder.finish(completed(replace(schema, encoded_attrs=first.schema.encoded_attrs)))

@@ -5,7 +5,9 @@ import socket
 import socketserver
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+
+from tests.support.servers import serving
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -55,11 +57,5 @@ class _Connection(socketserver.BaseRequestHandler):
                 end.shutdown(socket.SHUT_RDWR)
 
 
-@contextmanager
 def relay(upstream_port):
-    with Relay(upstream_port) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    return serving(Relay(upstream_port))

@@ -1,11 +1,11 @@
 """A static web server on loopback, which can answer in the ways that real ones do."""
 
 import re
-import threading
-from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+
+from tests.support.servers import serving
 
 
 class Server(ThreadingHTTPServer):
@@ -78,11 +78,5 @@ class _Handler(SimpleHTTPRequestHandler):
         self.wfile.write(body[: len(body) // 2] if failure == "cut" else body)
 
 
-@contextmanager
 def server(folder):
-    with Server(folder) as running:
-        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield running
-        finally:
-            running.shutdown()
+    return serving(Server(folder))

@@ -60,6 +60,13 @@ CASES = {
         """,
         "mds.read_table('{folder}/set.parquet', out='{folder}/out.mds', sync=False)",
     ),
+    "CSV of readings to .mds, with importing pyarrow": (
+        """
+        from benchmarks.measure import in_new_process
+        in_new_process("", "write_csv('{folder}/set.csv', readings, {size})")
+        """,
+        "mds.read_table('{folder}/set.csv', out='{folder}/out.mds', sync=False)",
+    ),
     "a deflated npz to .mds": (
         """
         from benchmarks.measure import in_new_process

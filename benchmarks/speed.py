@@ -308,6 +308,7 @@ JOBS = {
     "zarr": zarr,
     "text": tables.text,
     "parquet": tables.parquet,
+    "csv": tables.csv,
     "classes": tables.classes,
     "choosing": operations.choosing,
     "mapping": operations.mapping,

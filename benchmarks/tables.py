@@ -1,4 +1,4 @@
-"""Text and Parquet, beside pyarrow and Hugging Face datasets."""
+"""Text, Parquet and CSV, beside pyarrow and Hugging Face datasets."""
 
 import datasets
 import numpy as np
@@ -47,6 +47,23 @@ def parquet(folder, size):
             lambda: pq.read_table(path),
             before=lambda: remove(out),
             rounds=5,
+        )
+
+
+def csv(folder, size):
+    """Both write a file, and open it."""
+    path, out, cache = folder / "set.csv", folder / "set.mds", folder / "cache"
+    datasets.disable_progress_bars()
+    datasets.config.HF_HUB_OFFLINE = True  # Or it reports each load to the Hub.
+    for table_of in (workloads.documents, workloads.readings):
+        workloads.write_csv(path, table_of, size)
+        yield compare(
+            f"CSV to .mds, sync=False, {table_of.__name__}",
+            "datasets",
+            lambda: mds.read_table(path, out=out, sync=False),
+            lambda: datasets.load_dataset("csv", data_files=str(path), cache_dir=cache),
+            before=lambda: remove(out, cache),
+            rounds=3,
         )
 
 

@@ -84,6 +84,30 @@ def write_documents(path, size):
             writer.write_table(table)
 
 
+def readings(size):
+    """A pyarrow table that takes about 100 bytes a row as CSV: a key, a time, and ten numbers."""
+    import pyarrow as pa
+
+    random, rows = np.random.default_rng(0), size // 100
+    return pa.table(
+        {
+            "sensor": np.char.add("s", random.integers(0, 1000, rows).astype(str)),
+            "time": np.datetime64("2024-01-01T00:00:00") + np.arange(rows),
+            **{f"count{n}": random.integers(0, 10**5, rows) for n in range(4)},
+            **{f"level{n}": random.normal(size=rows).round(5) for n in range(6)},
+        }
+    )
+
+
+def write_csv(path, table_of, size):
+    import pyarrow.csv
+
+    table = table_of(min(size, 100 * MB))
+    with pyarrow.csv.CSVWriter(path, table.schema) as writer:
+        for _ in range(max(1, size // (100 * MB))):
+            writer.write_table(table)
+
+
 def unequal_shards(size, count):
     """Shards of `wide` whose T runs from 150 to 200."""
     steps = np.linspace(150, 200, count).round().astype(int)

@@ -37,6 +37,7 @@ from .importers.nd4j.reading import read_nd4j as read_nd4j
 from .importers.sequences import read_sequences as read_sequences
 from .importers.tables import from_table as from_table
 from .importers.tables import read_table as read_table
+from .importers.tokens import read_tokens as read_tokens
 from .importers.vectors import read_vectors as read_vectors
 from .storage.layout.limits import Limits as Limits
 

@@ -1,17 +1,19 @@
 """From rows to Arrow's record batches. Importing this module imports pyarrow."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from mds.arrow import mapping
+from mds.arrow.metadata import MetadataColumns
 from mds.base.errors import SchemaError, concerning, import_extra
 from mds.base.progress import Meter
 from mds.core import ragged
 from mds.core.convert.arrow import among_nulls, in_fixed_lists
 from mds.core.dtypes import TEXT, Array, Ints, cast_exactly, is_string, of_any_width
-from mds.core.schema import Column, FieldSchema, Key
+from mds.core.schema import METADATA, Column, FieldSchema, Key
 from mds.sources.base import Source, Table
 from mds.sources.memory import check_unaltered, no_rows
 from mds.sources.streaming import portions
@@ -31,13 +33,16 @@ class Export:
         check_unaltered(source)
         self._source, schema = source, source.schema
         nulls = {field.mask_key for field in schema.fields if mapping.masks_by_nulls(field)}
-        self._names = mapping.column_names(
-            schema, (key for key in schema.columns if key not in nulls)
-        )
+        keys = (key for key in schema.columns if key not in {*nulls, METADATA})
+        self._names = mapping.column_names(schema, keys)
         self._dictionaries: dict[str, Any] = {}
+        notes = {mapping.SCHEMA_KEY: encode_schema(schema)}
+        self._metadata = None
+        if schema.has_metadata:
+            self._metadata = MetadataColumns(source, taken=self._names.values())
+            notes[mapping.METADATA_KEYS_KEY] = json.dumps(list(self._metadata.types)).encode()
         arrays = self._arrays(no_rows(schema).table)
-        types = zip(self._names.values(), (array.type for array in arrays), strict=True)
-        self.schema = pa.schema(types, {mapping.SCHEMA_KEY: encode_schema(schema)})
+        self.schema = pa.schema(((name, each.type) for name, each in arrays.items()), notes)
 
     def batches(self, meter: Meter | None = None) -> Iterator[Any]:
         source, keys = self._source, self._source.schema.columns
@@ -70,17 +75,17 @@ class Export:
                 frame[name] = pandas.arrays.FloatingArray(column.to_numpy().copy(), missing)
         return frame
 
-    def _arrays(self, table: Table) -> list[Any]:
-        arrays = []
-        for key in self._names:
+    def _arrays(self, table: Table) -> dict[str, Any]:
+        arrays = {}
+        for key, name in self._names.items():
             with concerning(str(key)):
-                arrays.append(self._array(table, key))
-        return arrays
+                arrays[name] = self._array(table, key)
+        return arrays | (self._metadata.arrays(table[METADATA]) if self._metadata else {})
 
     def _array(self, table: Table, key: Key) -> Any:
         schema = self._source.schema
         if key.kind != "values":
-            return to_arrow(table[key], mapping.column_type(schema, key))
+            return to_arrow(table[key], schema.column(key))
         field, values = schema[key.field], table[key]
         valid = table[field.mask_key].reshape(-1) if mapping.masks_by_nulls(field) else None
         if valid is not None and not valid.all():

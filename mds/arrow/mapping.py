@@ -13,6 +13,8 @@ from mds.core.schema import METADATA, Column, FieldSchema, Key, Schema
 METADATA_COLUMN, MASK_SUFFIX = "mds.metadata", ".mask"
 SCHEMA_KEY = b"mds"
 """The key of our schema in the metadata of Arrow's."""
+METADATA_KEYS_KEY = b"mds.metadata"
+"""Beside it, the key of a JSON list: the columns that are keys of the examples' metadata."""
 
 _TIME_UNITS = {"M": ("D", "s", "ms", "us", "ns"), "m": ("s", "ms", "us", "ns")}
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mds.base.errors import FormatError
 
-HEAD_BYTES = 64
+HEAD_BYTES = 512
 """How much of a file `identify` looks at."""
 
 OPEN_IT = "read it with mds.load or mds.open"
@@ -20,6 +20,7 @@ class FileKind(NamedTuple):
 
 
 _READ_TABLE = "read it with mds.read_table"
+_READ_TOKENS = "read it with mds.read_tokens"
 _UNPACK = "unpack it, or see `mds import --help`"
 
 HDF5 = FileKind(rb"\x89HDF\r\n\x1a\n", "an HDF5 file", "read it with mds.read_arrays")
@@ -34,23 +35,39 @@ ARROW = FileKind(rb"ARROW1", "an Arrow file", _READ_TABLE)
 ARROW_STREAM = FileKind(rb"\xff{4}", "an Arrow stream", _READ_TABLE)
 GZIP = FileKind(rb"\x1f\x8b", "a gzip file", _UNPACK)
 XZ = FileKind(rb"\xfd7zXZ\0", "an xz file", _UNPACK)
+BZIP2 = FileKind(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", "a bzip2 file", _UNPACK)
+# The second form is the frame that pzstd starts with.
+ZSTD = FileKind(rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18", "a zstd file", _UNPACK)
+PACKED = (GZIP, XZ, BZIP2, ZSTD)
+TOKEN_INDEX = FileKind(rb"MMIDIDX\0\0", "an index of Megatron's tokens", _READ_TOKENS)
 IDX = FileKind(rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x20]", "an IDX file", "read it with mds.read_idx")
 # ND4J has no magic, but names the layout or the type of its first array near the start.
 ND4J = FileKind(
-    rb".*\0(\x10MIXED_DATA_TYPES|\x0aLONG_SHAPE|\x07JAVACPP|\x04HEAP|\x06DIRECT|\x05float"
+    rb".{0,56}\0(\x10MIXED_DATA_TYPES|\x0aLONG_SHAPE|\x07JAVACPP|\x04HEAP|\x06DIRECT|\x05float"
     rb"|\x06double)",
     "an ND4J file",
     "read it with mds.read_nd4j",
 )
 
 _KINDS = (
-    *(HDF5, ZIP, PARQUET, ARROW, ARROW_STREAM, GZIP, XZ, IDX),
+    FileKind(  # First, as it starts with the name of a member, which may be anything.
+        rb".{257}ustar[\0 ]",
+        "a tar file",
+        "name the files of a table, as in tar://*.jsonl::file:///path/all.tar; or unpack it",
+    ),
+    *(HDF5, ZIP, PARQUET, ARROW, ARROW_STREAM, *PACKED, IDX, TOKEN_INDEX),
     FileKind(rb"\x89MDS", "an .mds file", OPEN_IT),
     FileKind(rb"\x93NUMPY", "an .npy file", "pass np.load(path) to mds.MultiDataSet"),
     FileKind(rb"MATLAB 5", "a MATLAB file from before v7.3", "read it with scipy.io.loadmat"),
     FileKind(rb"CDF[\x01\x02\x05]", "a classic netCDF file", "read it with xarray"),
-    FileKind(rb"\x28\xb5\x2f\xfd", "a zstd file", "unpack it with `zstd -d`"),
-    FileKind(rb"BZh", "a bzip2 file", "unpack it with `bzip2 -d`"),
+    FileKind(
+        rb"FEA1", "a Feather file of version 1", "pass pandas.read_feather(path) to mds.from_table"
+    ),
+    FileKind(
+        rb"version https://git-lfs\.github\.com/spec/",
+        "a pointer of Git LFS, which stands in for the file",
+        "fetch the file with `git lfs pull`",
+    ),
     FileKind(rb"\0\x0aNORMALIZER", "a normaliser of ND4J, which holds no examples", None),
     FileKind(rb"\xac\xed\0\x05", "a serialised Java object", "in Java, use the set's save method"),
     FileKind(
@@ -65,6 +82,15 @@ _KINDS = (
 def identify(head: bytes, among: Iterable[FileKind] = _KINDS) -> FileKind | None:
     head = head[:HEAD_BYTES]
     return next((kind for kind in among if re.match(kind.magic, head, re.DOTALL)), None)
+
+
+def advice_by_name(name: str) -> str | None:
+    """For the kinds that have no magic."""
+    if name.lower().endswith(".bin"):
+        return f"if it holds token ids, {_READ_TOKENS}"
+    if name.lower().endswith((".csv", ".tsv", ".json", ".jsonl")):
+        return f"if it is a table, {_READ_TABLE}"
+    return None
 
 
 def wrong_kind(problem: str, head: bytes, otherwise: str | None = None) -> FormatError:

@@ -22,6 +22,16 @@ def _time_axis(found: re.Match[str]) -> str:
     return "--time-axis " + shlex.quote(f"{ast.literal_eval(found[1])}={found[2]}")
 
 
+def _type(found: re.Match[str]) -> str:
+    return "--type " + shlex.quote("=".join(map(ast.literal_eval, found.groups())))
+
+
+def _with_value(found: re.Match[str]) -> str:
+    value = ast.literal_eval(found[2])
+    is_tab = (found[1], value) == ("separator", "\t")
+    return f"--{found[1]} {'tab' if is_tab else shlex.quote(value)}"
+
+
 # What a remedy says to Python's users, and what the command says in its place.
 _IN_SHELL: dict[str, str | Callable[[re.Match[str]], str]] = {
     rf"time_axis=\{{({_QUOTED}): (\d+)\}}( here, or where the set is made)?": _time_axis,
@@ -32,7 +42,14 @@ _IN_SHELL: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"strict=False": "--no-strict",
     r'unknown="drop"': "--unknown drop",
     r"only=\[\.\.\.\]": "--only",
-    r"(memory|ragged|unknown)=": r"--\1",
+    rf"types=\{{({_QUOTED}): ({_QUOTED})\}}": _type,
+    rf"(metadata|ragged|separator|encoding)=({_QUOTED})": _with_value,
+    r"skip_rows=(\d+)": r"--skip-rows \1",
+    r"skip_rows=": "--skip-rows",
+    r"quotes=False": "--no-quotes",
+    r"quotes=True": "--quotes",
+    r"(field|null|type)s=": r"--\1",
+    r"(dtype|eos|memory|metadata|names|ragged|separator|unknown)=": r"--\1",
     r"out=": "-o",
     r"mds\.write_parquet": "`mds convert`",
     r"block_bytes=": "--block-bytes",

@@ -28,6 +28,10 @@ def _columns(meaning: str) -> Any:
     return Option(metavar="COLUMN", help=f"{meaning} Repeatable.")
 
 
+def _of_csv(metavar: str, meaning: str) -> Any:
+    return Option(metavar=metavar, help=f"CSV: {meaning}")
+
+
 Strict = Annotated[bool, Option(help="Refuse a file that seems to have a header or other columns.")]
 
 
@@ -202,11 +206,24 @@ def table(
     ] = None,
     ragged: Annotated[list[str] | None, _columns("One of fixed size that is to be ragged.")] = None,
     metadata: Annotated[list[str] | None, _columns("One that goes into the metadata.")] = None,
+    types: Annotated[
+        list[str] | None,
+        Option("--type", metavar="COLUMN=DTYPE", help="Cast it, as in id=text. Repeatable."),
+    ] = None,
+    separator: Annotated[
+        str | None, _of_csv("CHARACTER", "What lies between cells, or `tab`. By default, as found.")
+    ] = None,
+    skip_rows: Annotated[int | None, _of_csv("N", "The lines above the table.")] = None,
+    names: Annotated[str | None, _of_csv("A,B,...", "The columns, if there is no header.")] = None,
+    encoding: Annotated[str | None, _of_csv("NAME", "By default, UTF-8.")] = None,
+    quotes: Annotated[bool | None, Option(help="CSV: Whether quotes enclose cells.")] = None,
+    null: Annotated[list[str] | None, _of_csv("TEXT", "A cell that is a null. Repeatable.")] = None,
     drop_attr: DropAttr = None,
 ) -> None:
-    """Read Parquet, Arrow or JSON Lines files.
+    """Read Parquet, Arrow, JSON or CSV files, or a folder of them.
 
     Example:
+      mds import table labels.csv --type id=text --label kind --classes kind -o labels.mds
       mds import table 'raw/*.parquet' --label source --classes source -o docs.mds
     """
     from mds.importers.tables import read_table
@@ -219,9 +236,36 @@ def table(
         classes=classes or (),
         ragged=ragged or (),
         metadata=metadata or (),
+        types=pairs(types, "--type"),
+        separator="\t" if separator in ("tab", r"\t") else separator,
+        skip_rows=skip_rows,
+        names=None if names is None else names.split(","),
+        encoding=encoding,
+        quotes=quotes,
+        nulls=null or (),
         drop_attrs=drop_attr or False,
     )
     _import(read, paths, out)
 
 
-COMMANDS = [table, mnist, idx, sequences, vectors, kaldi, arrays, nd4j]
+def tokens(
+    path: Annotated[str, Argument(metavar="FILE", help="A .bin, its .idx, or their prefix.")],
+    out: SetOutput,
+    dtype: Annotated[
+        str | None, Option(metavar="NAME", help="That of the ids, if there is no .idx.")
+    ] = None,
+    eos: Annotated[
+        int | None, Option(metavar="ID", help="Without an .idx, what ends each document.")
+    ] = None,
+) -> None:
+    """Read token ids: Megatron's .bin and .idx, or a bare .bin.
+
+    Example:
+      mds import tokens train.bin --dtype uint16 --eos 50256 -o train.mds
+    """
+    from mds.importers.tokens import read_tokens
+
+    _import(partial(read_tokens, path, dtype=dtype, eos=eos), [path], out)
+
+
+COMMANDS = [table, tokens, mnist, idx, sequences, vectors, kaldi, arrays, nd4j]

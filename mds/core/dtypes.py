@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from mds.base.errors import SchemaError, import_extra
+from mds.base.errors import ArgumentError, SchemaError, import_extra
 
 Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -60,6 +60,21 @@ def parse_dtype(name: str) -> DType:
     dtype: DType = np.dtype(
         import_extra("ml_dtypes", "bfloat16").bfloat16 if name == "bfloat16" else name
     )
+    return dtype
+
+
+def to_dtype(given: Any) -> DType:
+    """A dtype as users name it: as NumPy does, but `str` and `bytes` have any length."""
+    try:
+        is_ours = isinstance(given, str) and given in (*_STRINGS, "bfloat16")
+        dtype = of_any_width(
+            parse_dtype(given) if is_ours else np.dtype("" if given is None else given)
+        )
+    except (TypeError, ValueError):
+        raise ArgumentError(
+            f"{given!r:.40} is not a dtype", 'name one such as "float32", "int64" or "text"'
+        ) from None
+    require_storable(dtype)
     return dtype
 
 
@@ -124,6 +139,18 @@ def common_dtype(dtypes: set[DType]) -> DType:
     if kinds == set("iu"):
         return UINT64 if UINT64 in dtypes else np.result_type(*dtypes)
     return np.dtype(complex if "c" in kinds else float)
+
+
+def holding_all(dtypes: set[DType]) -> list[DType]:
+    """The dtypes that may hold the values of these side by side, best first."""
+    if (same := widest(dtypes)) is not None:
+        return [same]
+    kinds = set(map(kind, dtypes))
+    if not (kinds <= set("biufc") or kinds in ({"M"}, {"m"})):
+        return []
+    common = np.result_type(*(np.float32 if each.kind == "V" else each for each in dtypes))
+    is_rounding = kinds <= set("biu") and common.kind == "f"
+    return [INT64, UINT64, common] if is_rounding else [common]
 
 
 def blanks(shape: tuple[int, ...], dtype: DType) -> Array:

@@ -21,7 +21,7 @@ MAX_DEPTH = 64
 NO_ATTRS = msgspec.msgpack.encode({})
 
 _NONE = msgspec.msgpack.encode(None)
-_encode = msgspec.msgpack.Encoder().encode
+encode = msgspec.msgpack.Encoder().encode
 _encode_sorted = msgspec.msgpack.Encoder(order="sorted").encode
 _decode = msgspec.msgpack.Decoder().decode
 
@@ -72,7 +72,7 @@ def encode_attrs(attrs: Mapping[str, Any] | None) -> bytes:
     if not isinstance(attrs, Mapping):
         raise SchemaError(f"attrs must be a dict, found a {type(attrs).__name__}")
     with concerning("attrs"):
-        return _encode(to_plain(attrs))
+        return encode(to_plain(attrs))
 
 
 def encode_items(items: Iterable[Any]) -> Ragged:
@@ -88,7 +88,7 @@ def encode_items(items: Iterable[Any]) -> Ragged:
     data, lengths = bytearray(), list[int]()
     try:
         for item in items:
-            encoded = _encode(to_plain(item))
+            encoded = encode(to_plain(item))
             data += encoded
             lengths.append(len(encoded))
     except SchemaError as error:

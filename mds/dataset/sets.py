@@ -51,7 +51,7 @@ from mds.ops import building, finding, reading, selecting, splitting, statistics
 from mds.ops.building import KEEP
 from mds.ops.mapping import Resume
 from mds.ops.reading import with_masks_by_name
-from mds.ops.views import conforming, joining, packed, windows
+from mds.ops.views import conforming, joining, packed, stacked, windows
 from mds.ops.views.packed import Overlong
 from mds.sampling import orders
 from mds.sampling.orders import to_seed
@@ -436,6 +436,14 @@ class DataSet(ABC, Generic[AnyV]):
         return self._view(
             joining.joined(self._source, other._source, on, missing, drop_attrs, progress)
         )
+
+    @checked
+    def stack(self, fields: Names, into: str) -> Self:
+        """These dense fields of one shape as the one field `into`, along a new last axis.
+
+        It has a mask for each element if any of them has a mask. No value is rounded.
+        """
+        return self._view(stacked.stacked(self._source, listed(fields), into))
 
     @checked
     def conform(self, like: DataSet, *, progress: Progress | None = None) -> Self:

@@ -54,13 +54,17 @@ def lines_of(file: io.BufferedReader, keeps_bom: bool = False) -> Iterator[Itera
                 raise
 
 
-def checked_line(line: str) -> str:
-    if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+def checked_utf8(text: str) -> str:
+    if "\0" in text or (not text.isascii() and _UNDECODED.search(text)):
         raise FormatError(
             "it is not UTF-8 text, but binary or in another encoding such as UTF-16 or Latin-1",
             "if it is text, save it as UTF-8",
         )
-    if len(line) > LONGEST_LINE:
+    return text
+
+
+def checked_line(line: str) -> str:
+    if len(checked_utf8(line)) > LONGEST_LINE:
         raise LimitError(f"it is longer than {LONGEST_LINE:,} characters", "split it")
     return line.lstrip(BOM)  # Files joined by `cat` have a BOM where each began.
 

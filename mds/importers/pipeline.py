@@ -107,16 +107,22 @@ class Import:
     def locate(self, path: Target) -> Location:
         return to_location(path, self._storage_options)
 
+    def locate_all(self, paths: Target | Iterable[Target]) -> list[Location]:
+        """One path, or a list of them. `checked` makes a list of any other iterable."""
+        names: list[Any] = paths if isinstance(paths, list) else [paths]
+        if not names:
+            raise SchemaError("the list of paths is empty", "name at least one file")
+        return list(map(self.locate, names))
+
     def input(self, path: Target | Location) -> Location:
         """A file or a store to read. `out` must not touch it, since an import may not keep all."""
         location = path if isinstance(path, Location) else self.locate(path)
-        if self._destination and not location.is_stream():
-            output = self._destination.location
-            if location.is_within(output) or output.is_within(location):
-                raise SchemaError(
-                    f"the output {output.name} would overwrite the input {location.name}",
-                    "write it elsewhere",
-                )
+        output = None if location.is_stream() else self.output
+        if output and (location.is_within(output) or output.is_within(location)):
+            raise SchemaError(
+                f"the output {output.name} would overwrite the input {location.name}",
+                "write it elsewhere",
+            )
         return location
 
     def file(self, path: Target | Location) -> Location:
@@ -129,14 +135,12 @@ class Import:
 
     def find(self, paths: Target | Iterable[Target], wanted: Files) -> list[Location]:
         """As `file`, for a file, a pattern, a folder or a list of them. `out` must match none."""
-        names: list[Any] = (
-            paths if isinstance(paths, list) else [paths]
-        )  # `checked` lists iterables.
-        if not names:
-            raise SchemaError("the list of paths is empty", "name at least one file")
-        output = self._destination.location if self._destination else None
-        locations = map(self.locate, names)
-        return [self.file(file) for each in locations for file in find_files(each, wanted, output)]
+        found = (find_files(each, wanted, self.output) for each in self.locate_all(paths))
+        return [self.file(file) for files in found for file in files]
+
+    @property
+    def output(self) -> Location | None:
+        return self._destination.location if self._destination else None
 
     @property
     def scratch(self) -> str | None:

@@ -1,13 +1,15 @@
 """Other programs' files as streams: unpacked, metered, and never trusted about their sizes."""
 
+import bz2
 import gzip
 import io
 import lzma
 import math
 import re
+import sys
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,6 +20,7 @@ from mds.base.errors import (
     CorruptFileError,
     FormatError,
     LimitError,
+    MdsError,
     SchemaError,
     concerning,
     problem_of,
@@ -54,19 +57,22 @@ def local_path(location: Location) -> Path:
 def open_bytes(
     location: Location, meter: Meter | None, count_every: int = BUFFER_BYTES
 ) -> Iterator[io.BufferedReader]:
-    """The content of a plain, gzip or xz file. Errors from the block name the file."""
-    path = location.local_path
+    """The content of a plain or compressed file. Errors from the block name the file."""
     with (
-        closing(open(path, "rb", BUFFER_BYTES) if path else as_stream(location.file())) as file,
-        unpacked(
-            metered(cast(io.BufferedReader, file), meter, count_every), location.name
-        ) as plain,
+        open_stream(location) as file,
+        unpacked(metered(file, meter, count_every), location.name) as plain,
     ):
         yield plain
 
 
-def as_stream(file: ByteFile) -> io.BufferedReader:
-    return io.BufferedReader(_FileStream(file), _FILE_BUFFER_BYTES)
+def open_stream(location: Location) -> io.BufferedReader:
+    if path := location.local_path:
+        return cast(io.BufferedReader, open(path, "rb", BUFFER_BYTES))
+    return as_stream(location.file())
+
+
+def as_stream(file: ByteFile, buffer_bytes: int | None = None) -> io.BufferedReader:
+    return io.BufferedReader(_FileStream(file), buffer_bytes or _FILE_BUFFER_BYTES)
 
 
 class _FileStream(io.RawIOBase):
@@ -99,6 +105,8 @@ def unpacked(file: io.BufferedReader, name: str) -> Iterator[io.BufferedReader]:
             yield plain
         except FormatError as error:
             if not (kind := magic.identify(head)):
+                if name.lower().endswith(".bin") and not _PLAIN_TEXT.fullmatch(head):
+                    reword(error, remedy=magic.advice_by_name(name))
                 raise
             refusal = magic.wrong_kind(problem_of(error), head)
             if _PLAIN_TEXT.fullmatch(head) and (own := remedy_of(error)):
@@ -109,17 +117,37 @@ def unpacked(file: io.BufferedReader, name: str) -> Iterator[io.BufferedReader]:
 
 @contextmanager
 def _decompressed(file: io.BufferedReader) -> Iterator[io.BufferedReader]:
-    if not (kind := magic.identify(file.peek(magic.HEAD_BYTES), among=(magic.GZIP, magic.XZ))):
+    if not (kind := magic.identify(file.peek(magic.HEAD_BYTES), among=magic.PACKED)):
         yield file
         return
-    with gzip.open(file) if kind is magic.GZIP else lzma.open(file) as plain:
+    stream, damage = _decompressor(kind, file)
+    with stream as plain:
         try:
-            yield cast(io.BufferedReader, plain)
-        except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
+            yield plain
+        except (EOFError, OSError, damage) as error:
+            if isinstance(error, MdsError) or getattr(error, "errno", None):
+                raise  # gzip and bzip2 report damage as an OSError with no number.
             problem = "is cut short" if isinstance(error, EOFError) else f"is damaged ({error})"
             raise CorruptFileError(
                 f"the compressed data {problem}{_at_byte(file)}", FETCH_AGAIN
             ) from None
+
+
+def _decompressor(kind: magic.FileKind, file: io.BufferedReader) -> tuple[Any, type[Exception]]:
+    """The stream of plain bytes, and its own error for damage."""
+    if kind is magic.GZIP:
+        return gzip.open(file), zlib.error
+    if kind is magic.XZ:
+        return lzma.open(file), lzma.LZMAError
+    if kind is magic.BZIP2:
+        return bz2.open(file), OSError
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    # Large public dumps are written with `zstd --long=31`.
+    options = {int(zstd.DecompressionParameter.window_log_max): 31}
+    return zstd.open(file, options=options), zstd.ZstdError
 
 
 def _at_byte(file: io.BufferedIOBase) -> str:
@@ -167,7 +195,7 @@ def read_array(file: io.BufferedIOBase, dtype: DType, shape: Sequence[int]) -> A
 
 
 def require_end(file: io.BufferedIOBase, dtype: DType, shape: Sequence[int]) -> None:
-    """Refuse data after an array. At the end, gzip, xz and zip also compare their checksums."""
+    """Refuse data after an array. At the end, a compressed stream also compares its checksum."""
     if file.read(1):
         raise CorruptFileError(
             f"more data follows the {dtype.itemsize * math.prod(shape):,} bytes of "

@@ -1,6 +1,6 @@
 """Looking up rows by their keys."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -90,29 +90,36 @@ def find(source: Source, column: Any, keys: Any, progress: Progress | None) -> A
         with concerning("column"):
             values = row_values(source, column, meter)
         with concerning(f"column {column!r}" if isinstance(column, str) else "column"):
-            rows = rows_by_key(values, meter, set(wanted_keys))
-            found = np.array([rows.get(key, -1) for key in wanted_keys], np.int64)
+            found = _rows_of(wanted_keys, values, meter)
             if (found < 0).any():
                 raise missing_keys(wanted, found, "check it against ds.column()")
     return int(found[0]) if is_one else found
 
 
-def rows_by_key(
-    column: RowValues, meter: Meter, wanted: set[Hashable] | None = None
-) -> dict[Hashable, int]:
-    """The row of every key, or of the wanted ones. A key that comes twice is an error."""
-    rows: dict[Hashable, int] = {}
+def matches(keys: RowValues, column: RowValues, meter: Meter) -> Ints:
+    """For each of the keys, the row of the column that has it, or -1.
+
+    Only the keys of the shorter of the two are held in memory.
+    """
+    own, are_few = keys_of(keys, meter), keys.source.length < column.source.length
+    return _rows_of(list(own) if are_few else own, column, meter)
+
+
+def _rows_of(keys: Iterable[Hashable], column: RowValues, meter: Meter) -> Ints:
+    """It is an error if one of the keys is in two rows. Other keys may be."""
+    wanted = set(keys) if isinstance(keys, list) else None
+    rows, repeats = dict[Hashable, int](), dict[int, int]()
     for row, key in enumerate(keys_of(column, meter)):
-        if (
-            key is not None
-            and (wanted is None or key in wanted)
-            and rows.setdefault(key, row) != row
-        ):
-            raise SchemaError(
-                f"rows {rows[key]} and {row} both have the key {shown_key(column, row)}",
-                "keep the first of each with unique()",
-            )
-    return rows
+        is_wanted = key is not None and (wanted is None or key in wanted)
+        if is_wanted and (first := rows.setdefault(key, row)) != row:
+            repeats.setdefault(first, row)
+    found = np.fromiter((rows.get(key, -1) for key in keys), np.int64)
+    for row in found[np.isin(found, list(repeats))][:1].tolist():
+        raise SchemaError(
+            f"rows {row} and {repeats[row]} both have the key {shown_key(column, row)}",
+            "keep the first of each with unique()",
+        )
+    return found
 
 
 def missing_keys(keys: RowValues, found: Ints, remedy: str) -> MissingKeyError:

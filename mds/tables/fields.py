@@ -9,11 +9,10 @@ import numpy as np
 
 from mds.arrow import mapping
 from mds.base.errors import SchemaError, concerning
-from mds.core import messagepack, ragged
-from mds.core.convert.choices import Choices, is_among
+from mds.core import ragged
+from mds.core.convert.choices import Choices, NullListsError, is_among, naming
 from mds.core.convert.flat import FlatColumn
-from mds.core.convert.values import is_masked_value
-from mds.core.dtypes import Ints, cast_exactly
+from mds.core.dtypes import Ints, cast_exactly, family
 from mds.core.field import column_of, pad_bytes
 from mds.core.merge.attrs import DropAttrs, UnitedAttrs
 from mds.core.schema import METADATA, FieldSchema, Schema
@@ -21,7 +20,9 @@ from mds.sources.base import Table
 from mds.sources.memory import Memory
 from mds.tables import known_fields, uniting
 from mds.tables.batches import TableBatch, blaming, stored_items, type_of
+from mds.tables.casting import cast
 from mds.tables.known_fields import TableColumn
+from mds.tables.metadata import encoded_items
 
 
 class ClassCodes:
@@ -80,6 +81,7 @@ class Converter:
         self.choices, self._attrs = choices, UnitedAttrs(drop_attrs)
         self._classes = defaultdict[str, ClassCodes](ClassCodes)
         self._templates: dict[str, TableColumn] | None = None
+        self._null_axes: dict[str, set[int]] = {}
         self._first_dense: dict[str, tuple[FieldSchema, str]] = {}
 
     def convert(self, batch: TableBatch) -> Memory:
@@ -122,16 +124,15 @@ class Converter:
         self.choices.require_seen()
         columns, fields, table = known_fields.matched(found, batch.known), [], Table()
         encoded = columns.pop(mapping.METADATA_COLUMN, None)
-        metadata = {
-            name: metadata.get(name) or [None] * len(rows) for name in self.choices.metadata
-        }
+        metadata = dict.fromkeys(self.choices.metadata, [None] * len(rows)) | metadata
         if encoded or metadata:
-            table[METADATA] = _metadata(encoded.flat if encoded else None, metadata, len(rows))
+            flat = encoded.flat if encoded else None
+            table[METADATA] = encoded_items(flat, metadata, self.choices, len(rows))
         columns = self._as_chosen(columns, len(rows))
         if self._templates is not None:
             columns = uniting.conformed(columns, self._templates, len(rows))
         for name, column in columns.items():
-            with concerning(f"column {name!r}"):
+            with naming(column.flat.path):
                 field, values, mask = self._field(name, column, len(rows))
             fields.append(field)
             table |= {field.values_key: values} | ({} if mask is None else {field.mask_key: mask})
@@ -146,11 +147,15 @@ class Converter:
             return batch.file, self._as_chosen(columns, 0)
 
     def _as_chosen(self, columns: dict[str, TableColumn], rows: int) -> dict[str, TableColumn]:
-        """Apply the arguments `ragged` and `classes`."""
+        """Apply the arguments `types`, `ragged` and `classes`."""
         changed = {}
         for name, (flat, known, own_mask) in columns.items():
-            with concerning(f"column {name!r}"):
-                if is_among(flat.path, self.choices.ragged) and not flat.levels:
+            with naming(flat.path):
+                if (dtype := self.choices.dtype_of(flat.path)) is not None:
+                    if known and (known.classes or family(known.dtype) != family(dtype)):
+                        known = replace(known, classes=None, pad_bytes=None)
+                    flat = cast(flat, dtype)
+                if is_among(flat.path, self.choices.ragged) and not (flat.levels or flat.is_untyped):
                     if own_mask:
                         raise SchemaError(
                             "it is dense with a mask, so it cannot be made ragged",
@@ -164,6 +169,13 @@ class Converter:
             changed[name] = TableColumn(flat, known, own_mask)
         return changed
 
+    def _note_nulls(self, name: str, lists: FlatColumn) -> None:
+        """The two kinds of null may be in different batches."""
+        axes = {axis for axis in (0, 1) if lists.own_nulls(axis) is not None}
+        if len(axes := axes | self._null_axes.get(name, set())) > 1:
+            raise NullListsError.found()
+        self._null_axes[name] = axes
+
     def _field(self, name: str, column: TableColumn, rows: int) -> tuple[FieldSchema, Any, Any]:
         (flat, known, own_mask), choices = column, self.choices
         field = known or FieldSchema(name, "feature", *type_of(flat))
@@ -176,33 +188,7 @@ class Converter:
         if flat.classes is not None:
             flat, field = self._classes[name].recoded(flat, field)
         mask = known_fields.mask(TableColumn(flat, known, own_mask), rows)
+        if flat.levels and not own_mask and not is_among(flat.path, choices.ragged):
+            self._note_nulls(name, flat)
         field = replace(field, mask=None if mask is None else column_of(mask))
         return field, ragged.nest(flat.levels, stored_items(flat, rows)), mask
-
-
-def _metadata(
-    encoded: FlatColumn | None, columns: dict[str, list[Any]], rows: int
-) -> ragged.Ragged:
-    """`encoded` is the column that holds the metadata of an exported set."""
-    items: list[Any] = [None] * rows
-    if encoded:
-        stored = encoded.decoded().tolist()  # A null has become empty bytes.
-        items = [None if item == b"" else mapping.decode_metadata(item) for item in stored]
-    for name, values in columns.items():
-        with concerning(f"column {name!r}"):
-            if not all(
-                isinstance(item, dict | None) and name not in (item or ()) for item in items
-            ):
-                raise SchemaError("the table's own metadata has no place for it", "leave it out")
-            values = [messagepack.to_plain(_without_arrays(value)) for value in values]
-        items = [(item or {}) | {name: value} for item, value in zip(items, values, strict=True)]
-    return messagepack.encode_items(items)
-
-
-def _without_arrays(value: Any) -> Any:
-    """Arrays as lists, since pandas holds a list as an array. Times stay, to be refused."""
-    if is_masked_value(value):
-        return None
-    if isinstance(value, np.ndarray) and value.ndim:
-        return list(map(_without_arrays, value))
-    return {k: _without_arrays(v) for k, v in value.items()} if isinstance(value, dict) else value

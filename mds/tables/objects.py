@@ -15,11 +15,12 @@ from mds.core.convert.values import ValueType
 from mds.sources.copying import materialize
 from mds.sources.memory import Memory
 from mds.sources.merging import merged
+from mds.storage.io.targets import to_location
 from mds.tables import by_column
 from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, TableBatch, blaming
 from mds.tables.fields import Converter
 
-# The rows in a batch of a Hugging Face set whose size is not known.
+# The rows in a batch of a table whose size is not known.
 _STREAMED_ROWS = 1000
 
 
@@ -42,6 +43,8 @@ def column_batches(table: Any, choices: Choices) -> Iterator[TableBatch] | None:
         # With a transform, its rows are whatever that returns.
         if getattr(table, "format", {}).get("type") != "custom":
             return _hub_batches(table, choices)
+    elif hasattr(type(table), "scanner") or hasattr(type(table), "to_reader"):
+        return _arrow_batches(_reader_of_dataset(table), choices)
     elif hasattr(table, "__arrow_c_stream__"):
         return _arrow_batches(table, choices)
     if isinstance(table, Mapping):
@@ -79,6 +82,15 @@ def _no_table(table: object, remedy: str) -> ArgumentError:
     )
 
 
+def _reader_of_dataset(dataset: Any) -> Any:
+    """For a `pyarrow.dataset`, or a scanner of one. By default it would read gigabytes ahead."""
+    if hasattr(dataset, "scanner"):
+        dataset = dataset.scanner(
+            batch_size=_STREAMED_ROWS, batch_readahead=2, fragment_readahead=1
+        )
+    return dataset.to_reader()
+
+
 def _arrow_batches(table: Any, choices: Choices) -> Iterator[TableBatch]:
     from mds.arrow.export import Export, pa
     from mds.tables.arrow import ArrowTableReader
@@ -103,4 +115,5 @@ def _hub_batches(dataset: Any, choices: Choices) -> Iterator[TableBatch]:
         size = max(1, min(BATCH_ROWS, BATCH_BYTES * len(data) // max(1, data.nbytes)))
     tables = dataset.with_format("arrow").iter(size)
     record_batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
-    return ArrowTableReader(dataset.features.arrow_schema, choices).batches(record_batches)
+    reader = ArrowTableReader(dataset.features.arrow_schema, choices, find_media=to_location)
+    return reader.batches(record_batches)

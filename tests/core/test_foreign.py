@@ -65,7 +65,6 @@ def test_what_numpy_converts_exactly_keeps_its_dtype(column):
 
 
 def test_the_dtype_is_not_numpys_where_that_is_a_worse_fit():
-    assert field(pa.array([86_400_000], pa.date64())) == field(np.array([1], "M8[D]"))
     assert field(pd.DataFrame({"a": np.uint64([1]), "b": [-1]})) == field([[1, -1]])
     gaps = pa.array([4, None], pa.int8()).dictionary_encode()
     assert field(gaps) == field(np.int8([4, 0]), mask=[True, False])
@@ -143,7 +142,7 @@ def test_plain_columns_are_not_copied():
     "column",
     [
         pa.array(["a\0", None]),
-        pa.array([[1, None], None]),
+        pa.array([[1, None], []]),
         pa.array([[1.5, None], [2, 3]], pa.list_(pa.float32(), 2)),
         pa.array([1, None], pa.timestamp("s")),
         pa.array([True, None]),

@@ -164,7 +164,7 @@ def small_parts(tmp_path, monkeypatch):
 
     def set_size(size):
         monkeypatch.setattr("mds.importers.pipeline.PART_BYTES", size)
-        for module in ("api", "rows", "json_lines"):
+        for module in ("api", "rows", "json_files", "csv.cells"):
             monkeypatch.setattr(f"mds.importers.tables.{module}.BATCH_BYTES", 4 * size)
 
     set_size(1000)
@@ -298,11 +298,10 @@ def test_no_input_is_overwritten(name):
 
 
 def test_a_matched_folder_is_not_left_out():
-    for name in ("jan.parquet/part-0.parquet", "feb.parquet"):
-        mds.write_parquet(mds.MultiDataSet({"x": [1]}), name, sync=False)
-    with pytest.raises(mds.SchemaError, match=r"jan\.parquet matches, but is a folder; list it"):
-        mds.read_table("*.parquet")
-    assert len(mds.read_table(["jan.parquet", "feb.parquet"])) == 2
+    os.mkdir("jan.ark")
+    written("feb.ark", "key [ 1.5 ]\n")
+    with pytest.raises(mds.SchemaError, match=r"jan\.ark matches, but is a folder; list it"):
+        mds.read_kaldi("*.ark")
 
 
 def test_text_that_starts_like_another_kind_keeps_its_own_remedy():

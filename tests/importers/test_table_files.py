@@ -147,12 +147,6 @@ def test_an_interrupted_export_leaves_nothing(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-def test_a_column_in_the_names_of_folders_is_not_lost_in_silence(tmp_path):
-    pq.write_to_dataset(pa.table({"year": [1, 2], "x": [3, 4]}), tmp_path, ["year"])
-    with pytest.warns(UserWarning, match="'year', which is not read"):
-        mds.read_table(tmp_path / "**/*.parquet")
-
-
 @pytest.mark.parametrize(
     "data",
     [

@@ -197,9 +197,9 @@ def test_fields_bring_their_masks_and_the_metadata(tmp_path):
 
 
 def test_a_stream_is_lazy_and_starts_afresh(tmp_path):
-    speech().save(path := tmp_path / "a.mds")
+    (data := speech().replace(metadata=None)).save(path := tmp_path / "a.mds")
     lazy = mds.open(path)
-    assert pa.table(lazy) == pa.table(lazy) == speech().to_arrow()
+    assert pa.table(lazy) == pa.table(lazy) == data.to_arrow()
     lazy.close()
     path.unlink()
     stream = pa.RecordBatchReader.from_stream(lazy)

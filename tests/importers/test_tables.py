@@ -52,7 +52,8 @@ ALIKE = [
     ([None, None], field([0.0, 0.0], mask=[F, F])),
     ([[1, 2], [3, 4]], field(Ragged([1, 2, 3, 4], [0, 2, 4]))),
     ([[], None, [3]], field(Ragged([3], [0, 0, 0, 1]), mask=[T, F, T])),
-    ([[1, None], None], field(Ragged([1, 0], [0, 2, 2]), mask=Ragged([T, F], [0, 2, 2]))),
+    ([[1, None], []], field(Ragged([1, 0], [0, 2, 2]), mask=Ragged([T, F], [0, 2, 2]))),
+    ([{}, None], field([0.0, 0.0], mask=[F, F])),
     (
         [[["a"], None]],
         field(Ragged(Ragged(text("a"), [0, 1, 1]), [0, 2]), mask=Ragged([T, F], [0, 2])),
@@ -155,11 +156,13 @@ ROWS = st.fixed_dictionaries(
 @given(st.lists(ROWS, min_size=1, max_size=5))
 def test_no_type_depends_on_which_rows_came_first(tmp_path_factory, rows):
     rows, out = [*rows, {"kind": "b"}], tmp_path_factory.mktemp("rows") / "set.mds"
-    whole = mds.from_table(rows, classes="kind")
+    # With `ragged`, null lists may stand beside null steps.
+    options = {"classes": "kind", "ragged": {"list", "boxes"} & set().union(*rows)}
+    whole = mds.from_table(rows, **options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("mds.importers.tables.rows.BATCH_ROWS", 1)
         patch.setattr("mds.importers.tables.api.BATCH_BYTES", 1)
-        backwards = mds.from_table(rows[::-1], classes="kind", out=out, sync=False)[::-1]
+        backwards = mds.from_table(rows[::-1], out=out, sync=False, **options)[::-1]
     assert whole == MultiDataSet({name: backwards.fields[name] for name in whole.fields})
 
 
@@ -192,7 +195,7 @@ def test_metadata_takes_whole_columns_and_parts_of_structs(form):
         ({"x": "text"}, {}, "column 'x' is a str"),
         ({"x": [1.5]}, {"classes": "x"}, "classes are text or integers"),
         ({"x": [1]}, {"labels": "x", "metadata": "x"}, "choose one"),
-        ({"x": [NOON]}, {"metadata": "x"}, "row 0: column 'x': a datetime cannot be stored"),
+        ({"x": [{1}]}, {"metadata": "x"}, "row 0: column 'x': a set cannot be stored"),
         ([{"a": {"b": 1}, "a.b": 2}], {}, "two columns have the name 'a.b'"),
         (pa.table([[1], [2]], ["x", "x"]), {}, "two columns have the name 'x'"),
         (pd.DataFrame([[1, 2]], columns=["x", "x"]), {}, "two columns have the name 'x'"),
@@ -205,7 +208,6 @@ def test_metadata_takes_whole_columns_and_parts_of_structs(form):
         (pa.chunked_array([[1]]), {}, "found a ChunkedArray; give a column a name"),
         (pd.DataFrame({"x": pd.period_range("2020", periods=1)}), {}, "column 'x': .*period"),
         (pd.DataFrame({"x": pd.Categorical(["a", 1])}), {}, "column 'x': it does not convert"),
-        ({"x": np.array([0], "M8[ns]")}, {"metadata": "x"}, "datetime64 cannot be stored"),
         ([], {}, "no rows"),
         ("a.parquet", {}, "read_table"),
     ],

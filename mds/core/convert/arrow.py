@@ -1,21 +1,24 @@
 """Arrow's arrays as flat columns. Importing this module imports pyarrow."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from mds.base.errors import SchemaError, import_extra
-from mds.core.convert.choices import Choices, Path, dotted, naming
-from mds.core.convert.flat import Columns, EncodedStrings, FlatColumn
+from mds.core.convert.choices import Choices, NeedsTextError, Path, UnfitError, dotted, naming
+from mds.core.convert.flat import Columns, EncodedStrings, FlatColumn, exact_float
 from mds.core.dtypes import BYTES, FLOAT64, INT64, TEXT, Array, Ints
 from mds.core.rows import offsets_of
 
 pa = import_extra("pyarrow", "arrow")
 types = pa.types
+
+Members: TypeAlias = list[tuple[str, Any]]
+"""The name and the array of each member of a struct."""
 
 # Extension types that mean no more than their storage does.
 _PLAIN_EXTENSIONS = ("arrow.uuid", "arrow.json", "datasets.features.")
@@ -28,8 +31,10 @@ _SMALL_BYTES = 1 << 28
 class Flattener:
     """Converts the arrays of one table. `shapes` has the columns whose lists have known sizes."""
 
-    def __init__(self, choices: Choices, shapes: Mapping[str, list[int | None]]) -> None:
-        self._choices, self._shapes = choices, shapes
+    def __init__(
+        self, choices: Choices, shapes: Mapping[str, list[int | None]] | None = None
+    ) -> None:
+        self._choices, self._shapes = choices, shapes or {}
         self._dictionaries: dict[Path, tuple[Any, FlatColumn]] = {}
         """The last dictionary of each column, which the next batch most often shares."""
 
@@ -38,16 +43,22 @@ class Flattener:
         if path and name in self._choices.metadata:
             with converting(path):
                 columns.metadata[name] = array.to_pylist()
-        elif types.is_struct(array.type):
-            for member, child in self._members(path, array):
+        elif members := self.members(path, array):
+            for member, child in self._chosen(path, members):
                 self.add(columns, member, child)
         else:
             with converting(path):
                 columns.flat.extend(self._flatten(path, array))
 
-    def _members(self, path: Path, struct: Any) -> Iterator[tuple[Path, Any]]:
-        for field, child in zip(struct.type, struct.flatten(), strict=True):
-            if self._choices.reads(member := (*path, field.name)):
+    def members(self, path: Path, array: Any) -> Members:
+        """Those of a struct. Any other array has none."""
+        if not types.is_struct(array.type):
+            return []
+        return list(zip(array.type.names, array.flatten(), strict=True))
+
+    def _chosen(self, path: Path, members: Members) -> Iterator[tuple[Path, Any]]:
+        for name, child in members:
+            if self._choices.reads(member := (*path, name)):
                 yield member, child
 
     def _flatten(self, path: Path, array: Any) -> Iterator[FlatColumn]:
@@ -62,8 +73,8 @@ class Flattener:
             yield from self._flatten(path, run_end_decode(array))
         elif types.is_dictionary(kind):
             yield from self._dictionary(path, array)
-        elif types.is_struct(kind):
-            for member, child in self._members(path, array):
+        elif members := self.members(path, array):
+            for member, child in self._chosen(path, members):
                 if dotted(member) in self._choices.metadata:
                     raise SchemaError("a part of a list cannot be metadata", "name the whole list")
                 yield from self._flatten(member, child)
@@ -78,13 +89,16 @@ class Flattener:
             inner = self._flatten(path, array.flatten())
             offsets = _offsets(array)
             yield from (flat.under(offsets, _present(array)) for flat in inner)
+        elif types.is_decimal(kind):
+            as_text = self._choices.dtype_of(path) is not None  # Text can be cast to anything.
+            yield _single_values(path, _decimals_as_text(array) if as_text else _decimals(array))
         else:
             yield _single_values(path, array)
 
     def _dictionary(self, path: Path, array: Any) -> Iterator[FlatColumn]:
         names, kind = array.dictionary, array.type.value_type
         if not (_is_text(kind) or types.is_integer(kind)):
-            yield from self._flatten(path, array.dictionary_decode())
+            yield from self._flatten(path, _taken(names, array.indices))
             return
         if path not in self._dictionaries or not self._dictionaries[path][0].equals(names):
             self._dictionaries[path] = names, _single_values(path, names).as_classes()
@@ -133,7 +147,12 @@ def _fixed_entries(array: Any) -> Any:
     entries = array.values.slice(array.offset * size, len(array) * size)
     if (present := _present(array)) is None:
         return entries
-    return entries.take(pa.array(np.arange(len(entries)), mask=~np.repeat(present, size)))
+    return _taken(entries, pa.array(np.arange(len(entries)), mask=~np.repeat(present, size)))
+
+
+def _taken(array: Any, indices: Any) -> Any:
+    """Arrow has no `take` for its views of text and bytes."""
+    return array.cast(_with_large_offsets(array.type)).take(indices)
 
 
 def require_known_type(field: Any) -> None:
@@ -145,7 +164,7 @@ def require_known_type(field: Any) -> None:
 
 def _require_plain(extension: str) -> None:
     if not extension.startswith(_PLAIN_EXTENSIONS):
-        raise SchemaError(f"its type is {extension!r:.60}", "cast it to numbers, times or text")
+        raise UnfitError(f"its type is {extension!r:.60}", "cast it to numbers, times or text")
 
 
 def _plain(array: Any) -> Any:
@@ -175,9 +194,24 @@ def _with_large_offsets(kind: Any) -> Any:
         return pa.list_(_with_large_offsets(kind.value_type), kind.list_size)
     if types.is_list(kind) or types.is_large_list(kind):
         return pa.large_list(_with_large_offsets(kind.value_type))
-    if types.is_string(kind):
+    if _is_text(kind):
         return pa.large_string()
-    return pa.large_binary() if types.is_binary(kind) else kind
+    return pa.large_binary() if types.is_binary(kind) or types.is_binary_view(kind) else kind
+
+
+def with_leaves(kind: Any, change: Callable[[Any], Any]) -> Any:
+    """The type, with each type that lies within its structs, lists and maps changed."""
+    fields = [
+        field.with_type(with_leaves(field.type, change))
+        for field in map(kind.field, range(kind.num_fields))
+    ]
+    if types.is_struct(kind):
+        return pa.struct(fields)
+    if types.is_map(kind):
+        return pa.map_(*fields[0].type)
+    if types.is_list(kind) or types.is_fixed_size_list(kind):
+        return pa.list_(fields[0], getattr(kind, "list_size", -1))
+    return pa.large_list(fields[0]) if types.is_large_list(kind) else change(kind)
 
 
 def _present(array: Any) -> Array | None:
@@ -197,8 +231,9 @@ def _single_values(path: Path, array: Any) -> FlatColumn:
     kind, present = array.type, (_present(array),)
     if _is_text(kind) or _is_bytes(kind):
         return FlatColumn(path, TEXT if _is_text(kind) else BYTES, _strings(array), present)
-    if types.is_null(kind):
-        return FlatColumn(path, FLOAT64, np.zeros(len(array)), present, is_untyped=True)
+    if types.is_null(kind) or types.is_struct(kind):  # Such a struct has no members.
+        absent = np.zeros(len(array), np.bool_)
+        return FlatColumn(path, FLOAT64, np.zeros(len(array)), (absent,), is_untyped=True)
     numbers = (
         _times(array)
         if types.is_temporal(kind) and not types.is_interval(kind)
@@ -223,15 +258,8 @@ def _strings(array: Any) -> EncodedStrings:
 
 def _numbers(array: Any) -> Array:
     kind = array.type
-    if types.is_decimal(kind) and (kind.scale <= 0 or kind.precision <= _FLOAT_DIGITS):
-        # By way of text, since Arrow's own cast does not always find the nearest float.
-        return _numbers(
-            array.cast(pa.int64())
-            if kind.scale <= 0
-            else array.cast(pa.string()).cast(pa.float64())
-        )
     if not (types.is_boolean(kind) or types.is_integer(kind) or types.is_floating(kind)):
-        raise SchemaError(f"no dtype holds {kind} exactly", "cast it to floats or to text")
+        raise UnfitError(f"no dtype holds {kind}", "cast it to numbers, times or text")
     if types.is_float16(kind):  # Arrow has no `fill_null` for float16.
         return _numbers(array.view(pa.uint16())).view(np.float16)
     if array.null_count:
@@ -239,10 +267,37 @@ def _numbers(array: Any) -> Array:
     return np.asarray(array)
 
 
+def _decimals_as_text(array: Any) -> Any:
+    # Arrow's own cast to text gives small numbers an exponent, and zero as 0E-18.
+    spelled = [None if each is None else f"{each:f}" for each in array.to_pylist()]
+    return pa.array(spelled, pa.string())
+
+
+def _decimals(array: Any) -> Any:
+    """As integers if the type has no fraction, or else as floats. No value may be rounded."""
+    kind = array.type
+    if kind.scale <= 0:
+        try:
+            return array.cast(pa.decimal256(76, 0)).cast(pa.int64())
+        except pa.ArrowInvalid:
+            raise NeedsTextError(f"a value of {kind} is past int64", "cast it to text") from None
+    # By way of text, since Arrow's own cast does not always find the nearest float.
+    floats = (spelled := array.cast(pa.string())).cast(pa.float64())
+    if kind.precision > _FLOAT_DIGITS:
+        from pyarrow.compute import match_substring_regex
+
+        is_long = match_substring_regex(spelled, rf"[1-9](\.?\d){{{_FLOAT_DIGITS - 1},}}\.?[1-9]")
+        for value in array.filter(is_long).to_pylist():
+            exact_float(value)
+    return floats
+
+
 def _times(array: Any) -> Array:
     """A time with a zone is stored in UTC already. A time of day is the time since midnight."""
-    if types.is_date(array.type):
-        return _numbers(array.cast(pa.date32()).view(pa.int32())).astype("M8[D]")
+    if types.is_date32(array.type):
+        return _numbers(array.view(pa.int32())).astype("M8[D]")
+    if types.is_date64(array.type):  # Some writers put a time of day in it.
+        array = array.view(pa.timestamp("ms"))
     kind = array.type
     ticks = _numbers(array.view(pa.int32() if kind.bit_width == 32 else pa.int64()))
     return ticks.astype(INT64, copy=False).view(

@@ -65,7 +65,7 @@ def _arrow_adder(path: Path, column: Any, choices: Choices) -> AddRows:
     is_stream = hasattr(column, "__arrow_c_stream__")
     with converting(path):
         chunks = pa.chunked_array(column if is_stream else [pa.array(column)])
-    flattener = Flattener(choices, {})
+    flattener = Flattener(choices)
 
     def add(columns: Columns, rows: slice) -> None:
         with converting(path):

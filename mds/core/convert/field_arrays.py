@@ -6,21 +6,18 @@ from typing import NamedTuple
 import numpy as np
 
 from mds.base.errors import SchemaError, concerning
-from mds.core.convert.choices import dotted, require_distinct
+from mds.core.convert.choices import NullListsError, dotted, require_distinct
 from mds.core.convert.flat import FlatColumn
 from mds.core.convert.libraries import holds_nulls
 from mds.core.dtypes import (
-    INT64,
     TEXT,
-    UINT64,
     Array,
     Classes,
     DType,
     Ints,
-    blanks,
     cast_exactly,
     dtype_name,
-    widest,
+    holding_all,
 )
 
 ONE_FIELD_EACH = "make a field of each column, with mds.from_table"
@@ -53,6 +50,8 @@ def field_arrays(
     if len(columns) > 1 or not columns or columns[0].path:
         return _side_by_side(columns, rows)
     (flat,) = columns
+    if flat.levels and flat.own_nulls(0) is not None and flat.own_nulls(1) is not None:
+        raise NullListsError.found()
     # Integer categories under classes of text can only be meant as codes.
     if classes and flat.classes and type(flat.classes[0]) in set(map(type, classes)):
         codes = _codes(flat, classes).reshape(flat.items_shape(rows))
@@ -75,14 +74,11 @@ def _codes(flat: FlatColumn, classes: Classes) -> Ints:
 
 
 def _single(flat: FlatColumn, rows: int, keeps_classes: bool) -> FieldArrays:
-    elements, classes, dtype = flat.decoded(), flat.classes, flat.class_dtype
-    if dtype is not None and not (keeps_classes and dtype == TEXT):
-        # The code of a null is -1, which takes the blank at the end.
-        names = np.concatenate([np.array(classes, dtype), blanks((1,), dtype)])
-        elements, classes = names[elements], None
-    elements = np.require(elements, requirements="W")  # Arrow's memory is read-only.
+    if not (keeps_classes and flat.class_dtype == TEXT):
+        flat = flat.without_classes()
+    elements = np.require(flat.decoded(), requirements="W")  # Arrow's memory is read-only.
     return FieldArrays(
-        flat.levels, elements.reshape(flat.items_shape(rows)), flat.mask(rows), classes
+        flat.levels, elements.reshape(flat.items_shape(rows)), flat.mask(rows), flat.classes
     )
 
 
@@ -103,25 +99,15 @@ def _side_by_side(columns: list[FlatColumn], rows: int) -> FieldArrays:
 
 
 def _stacked(arrays: dict[str, Array]) -> Array:
-    *earlier, last = _candidates({array.dtype for array in arrays.values()})
-    for dtype in earlier:
-        with suppress(SchemaError):
-            return _stacked_as(arrays, dtype)
-    return _stacked_as(arrays, last)
-
-
-def _candidates(dtypes: set[DType]) -> list[DType]:
-    """The dtypes that may hold every column, best first."""
-    kinds = {dtype.kind for dtype in dtypes}
-    if kinds <= set("biufc") or kinds in ({"M"}, {"m"}):
-        common = np.result_type(*dtypes)
-        is_rounding = kinds <= set("biu") and common.kind == "f"
-        return [INT64, UINT64, common] if is_rounding else [common]
-    if (same := widest(dtypes)) is None:
+    dtypes = {array.dtype for array in arrays.values()}
+    if not (candidates := holding_all(dtypes)):
         raise SchemaError(
             f"its columns are {' and '.join(sorted(map(dtype_name, dtypes)))}", ONE_FIELD_EACH
         )
-    return [same]
+    for dtype in candidates[:-1]:
+        with suppress(SchemaError):
+            return _stacked_as(arrays, dtype)
+    return _stacked_as(arrays, candidates[-1])
 
 
 def _stacked_as(arrays: dict[str, Array], dtype: DType) -> Array:

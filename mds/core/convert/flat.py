@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mds.base.errors import SchemaError
 from mds.core import strings
-from mds.core.convert.choices import Path
+from mds.core.convert.choices import NeedsTextError, Path, UnfitError
 from mds.core.dtypes import (
     INT64,
     Array,
@@ -18,6 +19,7 @@ from mds.core.dtypes import (
     Classes,
     DType,
     Ints,
+    blanks,
     cast_exactly,
     dtype_name,
     is_string,
@@ -116,12 +118,12 @@ class FlatColumn:
         if not axes:
             return None
         present, shape = np.asarray(self.present[axes[-1]]), self.shape
-        if axes == [0]:
+        if axes == [0] or (not self.levels and math.prod(shape) == 1):
             return [], present
         if not self.levels:
             return [], np.repeat(present, math.prod(shape[axes[-1] :])).reshape(rows, *shape)
         if axes[-1] > 1:
-            raise SchemaError(
+            raise UnfitError(
                 "a null lies within one step of a list, and a mask can only mark whole steps",
                 "replace such nulls with a value",
             )
@@ -145,6 +147,15 @@ class FlatColumn:
         elements, axes = encoded(self.decoded()[chosen]), (offsets_of(kept * size), *inner)
         return replace(self, elements=elements, present=(outer, *present), axes=axes)
 
+    def without_classes(self) -> FlatColumn:
+        """The column with the name of each class in place of its code."""
+        if self.classes is None or (dtype := self.class_dtype) is None:
+            return replace(self, classes=None)
+        # The code of a null is -1, which takes the blank at the end.
+        names = np.concatenate([np.array(self.classes, dtype), blanks((1,), dtype)])
+        elements = encoded(names[self.elements])
+        return replace(self, dtype=dtype, elements=elements, classes=None, class_dtype=None)
+
     def as_classes(self) -> FlatColumn:
         """The column with a code for each distinct value."""
         if self.classes is not None:
@@ -163,6 +174,15 @@ class FlatColumn:
         return replace(
             self, dtype=INT64, elements=codes, classes=tuple(names), class_dtype=self.dtype
         )
+
+
+def exact_float(value: Decimal) -> float:
+    """The float that prints as this number."""
+    if value.is_finite() and Decimal(repr(float(value))) != value:
+        raise NeedsTextError(
+            f"no dtype holds {value!r:.60} exactly", "convert it to a float or text"
+        )
+    return float(value)
 
 
 def flat_column(path: Path, array: Array, present: Array | None = None) -> FlatColumn:

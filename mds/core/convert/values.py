@@ -9,6 +9,7 @@ import copy
 import datetime
 import decimal
 import sys
+import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -19,9 +20,17 @@ from typing import Any
 import numpy as np
 
 from mds.base.errors import LimitError, SchemaError
-from mds.core.convert.choices import Choices, Path, dotted, is_among, naming
+from mds.core.convert.choices import (
+    Choices,
+    NeedsTextError,
+    Path,
+    UnfitError,
+    dotted,
+    is_among,
+    naming,
+)
 from mds.core.convert.field_arrays import field_arrays
-from mds.core.convert.flat import Columns, FlatColumn, encoded, flat_column
+from mds.core.convert.flat import Columns, FlatColumn, encoded, exact_float, flat_column
 from mds.core.convert.libraries import (
     by_numpy,
     columns_by_path,
@@ -90,11 +99,14 @@ class ValueType:
         self._inner: ValueType | None = None
         """If the values are lists, the type of their entries."""
         self._members: dict[str, ValueType] = {}
+        self._has_keys = False
+        """A dict that never has a key counts as a null, so that its column still makes a field."""
         self._shape: tuple[int, ...] | None = None
         self._dtypes: set[DType] = set()
         self._empties: set[tuple[DType, tuple[int, ...]]] = set()
         """The dtype and item shape of a ragged column's empty rows."""
         self._is_ragged = is_among(path, choices.ragged)
+        self._asked_dtype = choices.dtype_of(path)
         self._is_metadata = bool(path) and dotted(path) in choices.metadata
 
     def observing(self, values: list[Any], rows: range) -> ValueType:
@@ -107,7 +119,7 @@ class ValueType:
         if self._is_metadata:
             return
         with naming(self._path):
-            values, types = _normalized(values)
+            values, types = self._normalized(values)
             found = values
             if NoneType in types or self._is_ragged:
                 found = [value for value in values if value is not None and self._is_typed(value)]
@@ -117,6 +129,11 @@ class ValueType:
             self._inner._observe(list(chain.from_iterable(found)))
         elif self._form is dict:
             self._observe_members(found)
+
+    def _normalized(self, values: list[Any]) -> tuple[list[Any], set[type]]:
+        if self._asked_dtype is not None:  # As text, a decimal of any length can be cast.
+            values = [str(v) if isinstance(v, decimal.Decimal) else v for v in values]
+        return _normalized(values)
 
     def _is_typed(self, value: Any) -> bool:
         """Whether the value helps to decide the column's type.
@@ -147,10 +164,13 @@ class ValueType:
             integers = values if len(types) == 1 else filter(_is_int, values)
             if int in types and max(integers) >= 2**63:
                 self._dtypes.add(UINT64)
+            if self._asked_dtype is not None and TEXT in {self._asked_dtype, *self._dtypes}:
+                self._dtypes = {TEXT} | self._dtypes & {BYTES}  # The others are spelled out.
         if self._empties and self._form is not None and self._form in (dict, object):
             raise _mixed([_FORMS[list], _FORMS[self._form]])
         if len(families := set(map(family, self._dtypes))) > 1:
-            raise _mixed(families)
+            can_be_text = self._form is object and family(BYTES) not in families
+            raise _mixed(families, NeedsTextError if can_be_text else UnfitError)
 
     def _observe_shapes(self, shapes: set[tuple[int, ...]]) -> None:
         if len(shapes := shapes if self._shape is None else shapes | {self._shape}) > 1:
@@ -166,13 +186,14 @@ class ValueType:
         for value in values:
             for key, member in value.items():
                 by_key[key].append(member)
+        self._has_keys |= bool(by_key)
         for key, members in by_key.items():
             if self.reads(key):
                 self._member(key)._observe(members)
             if len(self._choices.seen) > MOST_COLUMNS:
                 raise LimitError(
                     f"{dotted((*self._path, key))!r:.60} makes over {MOST_COLUMNS:,} columns",
-                    "if a dict's keys are data, put it in the metadata or leave it out",
+                    "if a dict's keys are data, name it in metadata= or leave it out",
                 )
 
     def reads(self, key: object) -> bool:
@@ -191,9 +212,11 @@ class ValueType:
         if self._is_metadata:
             columns.metadata[name] = values
             return
-        values, types = _normalized(values)
+        values, types = self._normalized(values)
         present = _present(values, types)
-        if self._form is dict:
+        if self._form is dict and self._path and not self._has_keys:
+            ValueType(self._path, self._choices, self._depth).add(columns, [None] * len(values))
+        elif self._form is dict:
             for key, member in self._members.items():
                 member.add(columns, [value.get(key) if value else None for value in values])
         elif self._inner:
@@ -217,7 +240,10 @@ class ValueType:
                 self._empties, key=lambda each: (len(each[1]), each[0] != FLOAT64, str(each))
             )
         elif self._form is not np.ndarray:
-            return FlatColumn(self._path, dtype, encoded(_elements(values, dtype)), (present,))
+            if self._asked_dtype is not None and dtype == TEXT:
+                values = [value if value is None else str(value) for value in values]
+            elements = encoded(_elements(values, dtype))
+            return FlatColumn(self._path, dtype, elements, (present,), is_untyped=not self._dtypes)
         if not self._is_ragged:
             return flat_column(self._path, _stacked(values, dtype, shape), present)
         blank = blanks((0, *shape), dtype)
@@ -271,9 +297,9 @@ def _elements(values: list[Any], dtype: DType) -> Array:
     else:
         wrong = (n for n in integers if abs(n) > 2**53 and (abs(n) >= 2**1023 or float(n) != n))
     for number in wrong:
-        raise SchemaError(
+        raise NeedsTextError(
             f"its values make it {dtype}, which cannot hold the integer {number!r:.40}",
-            "convert the column to floats or to text yourself",
+            "convert the column to floats or to text",
         )
     return np.array(values, dtype)
 
@@ -282,11 +308,8 @@ def _is_int(value: object) -> bool:
     return type(value) is int
 
 
-def _mixed(kinds: Iterable[str]) -> SchemaError:
-    return SchemaError(
-        f"it holds both {' and '.join(sorted(kinds))}",
-        "convert them to one type, or put the column in the metadata",
-    )
+def _mixed(kinds: Iterable[str], error: type[UnfitError] = UnfitError) -> UnfitError:
+    return error(f"it holds both {' and '.join(sorted(kinds))}", "convert them to one type")
 
 
 def _normalized(values: list[Any]) -> tuple[list[Any], set[type]]:
@@ -316,6 +339,8 @@ def _plain(value: Any) -> Any:
     for types, convert in _CONVERSIONS:
         if isinstance(value, types):
             return convert(value)
+    if isinstance(value, uuid.UUID):
+        return value.bytes  # As Arrow holds one.
     is_ragged = isinstance(shape := getattr(value, "shape", None), tuple) and None in shape
     if is_ragged or getattr(value, "dtype", None) == BYTES:
         return list(value)
@@ -347,7 +372,7 @@ def _flatten(path: Path, column: Any) -> list[FlatColumn]:
         return [flat_column(path, *one_array(python_values(column)))]
     from mds.core.convert.arrow import Flattener, combined, pa
 
-    Flattener(Choices(), {}).add(found := Columns([], {}), path, combined(pa.chunked_array(column)))
+    Flattener(Choices()).add(found := Columns([], {}), path, combined(pa.chunked_array(column)))
     return found.flat
 
 
@@ -361,9 +386,7 @@ def python_values(column: Any) -> list[Any]:
 def _decimal(value: decimal.Decimal) -> int | float:
     if value.is_finite() and int(value.as_tuple().exponent) in range(20):
         return int(value)
-    if value.is_finite() and decimal.Decimal(repr(float(value))) != value:
-        raise SchemaError(f"no dtype holds {value!r:.60} exactly", "convert it to a float or text")
-    return float(value)
+    return exact_float(value)
 
 
 def _time(value: Any) -> Any:
@@ -374,7 +397,7 @@ def _time(value: Any) -> Any:
     if isinstance(value, datetime.timedelta) and abs(value // _MICROSECOND) < 2**63:
         return np.timedelta64(value // _MICROSECOND, "us")
     if not isinstance(value, datetime.date):
-        raise SchemaError(f"no dtype holds {value!r:.60}", "convert it to a number")
+        raise UnfitError(f"no dtype holds {value!r:.60}", "convert it to a number")
     if isinstance(value, datetime.datetime) and value.tzinfo:
         value = value.astimezone(datetime.UTC).replace(tzinfo=None)
     return np.datetime64(value)

@@ -149,7 +149,9 @@ def _kind_of_file(path: Path) -> type[Npz | Hdf5]:
             if magic.identify(file.read(magic.HEAD_BYTES)) is magic.HDF5:
                 return Hdf5
     problem = f"it is not an npz or HDF5 file, as it starts with {head[:24]!r}"
-    raise magic.wrong_kind(problem, head, "pass one, or a Zarr folder")
+    raise magic.wrong_kind(
+        problem, head, magic.advice_by_name(path.name) or "pass one, or a Zarr folder"
+    )
 
 
 def _find(container: Container, name: str, raw: bool, job: Import) -> FileArray:

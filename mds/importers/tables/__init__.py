@@ -1,4 +1,4 @@
-"""Tables: Arrow data, data frames, dicts, Parquet and JSON Lines."""
+"""Tables: Arrow data, data frames and dicts; and files of Parquet, Arrow, JSON and CSV."""
 
 from mds.importers.tables.api import from_table, read_table
 

@@ -1,21 +1,23 @@
 """From any table to a set, in memory or streamed to a file."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, TypeAlias, Unpack
 
-from mds.base.arguments import Names, listed
-from mds.base.errors import SchemaError
+from mds.base.arguments import Count, Names, listed
+from mds.base.errors import SchemaError, concerning, reword
 from mds.base.progress import Progress
-from mds.core.convert.choices import Choices
+from mds.core.convert.choices import Choices, UnfitError
+from mds.core.dtypes import to_dtype
 from mds.core.merge.attrs import DropAttrs
 from mds.dataset.sets import LazyDataSet, MultiDataSet
 from mds.importers.pipeline import Import, Parts, reader
-from mds.importers.tables import files, json_lines, objects, rows
+from mds.importers.tables import finding, json_files, objects, partitions
+from mds.importers.tables.csv.options import CsvOptions
+from mds.importers.tables.files import Kind
 from mds.sources.base import Source
 from mds.sources.merging import merged
 from mds.sources.streaming import total_bytes
-from mds.storage.io.locations import Location
 from mds.storage.io.targets import PathLike, Target
 from mds.storage.layout.limits import Limits
 from mds.storage.save import SaveOptions
@@ -36,6 +38,7 @@ def from_table(
     classes: Names = (),
     ragged: Names = (),
     metadata: Names = (),
+    types: Mapping[str, Any] | None = None,
     out: PathLike | None = None,
     limits: Limits | None = None,
     progress: Progress | None = None,
@@ -49,11 +52,12 @@ def from_table(
         labels: The columns that are labels. The others are features.
         classes: Those whose distinct values, sorted, become classes.
         ragged: Those whose NumPy arrays may differ in length. Lists are always ragged.
-        metadata: Those that go into each example's metadata, a dict by name.
+        metadata: Those that go into each example's metadata, a dict by name. It takes any column.
+        types: For some columns, the dtype to cast them to. `str` is text of any length.
         out: Stream to this path or URL, with the options of `save`, and return it opened.
         progress: Called with the rows done and the rows in all, or so far if that is not known.
     """
-    choices = _choices(labels, classes, ragged, metadata, None)
+    choices = _choices(labels, classes, ragged, metadata, None, types)
     job = Import(out, saving, progress, limits)
     return _run(job, objects.batches(table, choices, job), Converter(choices))
 
@@ -67,50 +71,72 @@ def read_table(
     classes: Names = (),
     ragged: Names = (),
     metadata: Names = (),
+    types: Mapping[str, Any] | None = None,
+    separator: str | None = None,
+    skip_rows: Count | None = None,
+    names: Sequence[str] | None = None,
+    encoding: str | None = None,
+    quotes: bool | None = None,
+    nulls: Names = (),
     drop_attrs: DropAttrs = False,
     out: PathLike | None = None,
     limits: Limits | None = None,
     progress: Progress | None = None,
     **saving: Unpack[SaveOptions],
 ) -> MultiDataSet | LazyDataSet:
-    """As `from_table`, from Parquet, Arrow or JSON Lines files. A column that one lacks is null.
+    """As `from_table`, from Parquet, Arrow, JSON or CSV files. A column that one lacks is null.
 
     Args:
         paths: A path, a URL, a glob, a folder or a binary file object; or a list of them.
         fields: Read only these columns, and those that the other arguments name.
+        separator: Of CSV. By default, whichever of `,` `;` tab and `|` the header has.
+        skip_rows: The lines above the header, or with `names` above the values. If it is given,
+            no row is refused for looking like a title, a header or a total.
+        names: Those of the columns, for CSV with no header.
+        encoding: Of CSV, if it is not UTF-8.
+        quotes: `False` if quotes are plain characters, as in many files of transcripts.
+        nulls: Cells of CSV that are nulls, besides empty ones, such as `"NA"`.
         drop_attrs: As in `open`, for files that `write_parquet` wrote.
         progress: Called with the bytes of the files that are read, and their bytes in all. JSON
-            Lines count twice: once as they are parsed, and once as they are converted.
+            counts twice. The total grows if CSV is read again, as a late cell has changed a type.
     """
-    choices = _choices(labels, classes, ragged, metadata, fields)
+    choices = _choices(labels, classes, ragged, metadata, fields, types)
+    csv = CsvOptions(separator, skip_rows, names, encoding, quotes, tuple(listed(nulls)))
     job = Import(out, saving, progress, limits)
-    batches = _file_batches(job, job.find(paths, files.FILES), choices)
-    return _run(job, batches, Converter(choices, drop_attrs))
+    files, folders = finding.open_table(job, paths, csv.are_given)
 
+    def run(batches: TableBatches) -> MultiDataSet | LazyDataSet:
+        batches = partitions.with_partitions(batches, folders, choices) if folders else batches
+        return _run(job, batches, Converter(choices, drop_attrs))
 
-def _file_batches(job: Import, locations: list[Location], choices: Choices) -> TableBatches:
-    found, meter = files.open_files(locations), job.meter
     with ExitStack() as opened:
-        for each in found:
+        for each in files:
             opened.callback(each.file.close)
-        # By now a pipe has been copied to a file, and so has a size too.
-        meter.total = sum(each.file.size() for each in found) if meter.progress else 0
-        if found[0].kind is None:
-            meter.total *= 2
-            groups = opened.enter_context(closing(json_lines.groups(found, meter)))
-            yield from rows.batches(groups, choices, found[0].name, job)
-        else:
-            from mds.importers.tables import arrow_files
+        if files[0].kind is Kind.CSV:
+            from mds.importers.tables.csv.table import imported
 
-            yield from arrow_files.batches(found, choices, meter)
-    files.warn_of_partitions(found, choices.seen)
+            return imported(files, csv, choices, job.meter, run)
+        if csv.are_given:
+            raise SchemaError(f"{files[0].name} is {files[0].kind}", "leave out the options of CSV")
+        if files[0].kind is Kind.JSON:
+            return run(json_files.batches(files, choices, job))
+        from mds.importers.tables.arrow.table import batches
+
+        return run(batches(files, choices, job.meter))
 
 
 def _choices(
-    labels: Names, classes: Names, ragged: Names, metadata: Names, fields: Names | None
+    labels: Names,
+    classes: Names,
+    ragged: Names,
+    metadata: Names,
+    fields: Names | None,
+    types: Mapping[str, Any] | None,
 ) -> Choices:
-    chosen = None if fields is None else listed(fields)
-    choices = Choices(listed(labels), listed(classes), listed(ragged), listed(metadata), chosen)
+    with concerning("types"):
+        dtypes = {name: to_dtype(given) for name, given in (types or {}).items()}
+    named = listed(labels), listed(classes), listed(ragged), listed(metadata)
+    choices = Choices(*named, None if fields is None else listed(fields), dtypes)
     for name in set(choices.metadata) & {*choices.labels, *choices.classes, *choices.ragged}:
         raise SchemaError(f"column {name!r} is named as metadata and as a field", "choose one")
     return choices
@@ -129,7 +155,7 @@ def _parts(batches: TableBatches, converter: Converter) -> Parts:
     """Small batches are merged into parts of a good size. The first is kept even with no rows."""
     waiting, size = list[Source](), 0
     with closing(batches):
-        for number, source in enumerate(map(converter.convert, batches)):
+        for number, source in enumerate(_converted(batches, converter)):
             if source.length or not number:
                 waiting.append(source)
                 size += total_bytes(source) + _COLUMN_BYTES * len(source.schema.columns)
@@ -138,3 +164,12 @@ def _parts(batches: TableBatches, converter: Converter) -> Parts:
                 waiting, size = [], 0
     if waiting:
         yield merged(waiting)
+
+
+def _converted(batches: TableBatches, converter: Converter) -> Iterator[Source]:
+    """The refusal of a column that no field can hold gets the arguments that take it."""
+    try:
+        yield from map(converter.convert, batches)
+    except UnfitError as error:
+        reword(error, remedy=error.remedy_for_tables())
+        raise

@@ -1,39 +1,66 @@
-"""The files of a table, whose format is told by their content."""
+"""One file of a table, whose format is told by its content."""
 
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
 from typing import NamedTuple
 
 from mds.base import magic
-from mds.base.errors import CorruptFileError, SchemaError, warn
-from mds.importers.streams import as_stream
+from mds.base.errors import CorruptFileError, FormatError
+from mds.base.progress import Meter
+from mds.importers.streams import as_stream, metered, unpacked
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile
-from mds.storage.io.searches import Files
-
-_BINARY_SUFFIXES = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
-_BINARY_KINDS = (magic.PARQUET, magic.ARROW, magic.ARROW_STREAM)
 
 
-def _plain_or_packed(*suffixes: str) -> tuple[str, ...]:
-    return tuple(suffix + packing for suffix in suffixes for packing in ("", ".gz", ".xz"))
+class Kind(StrEnum):
+    PARQUET = "Parquet"
+    ARROW = "Arrow"
+    ARROW_STREAM = "an Arrow stream"
+    JSON = "JSON"
+    CSV = "CSV"
+
+    @property
+    def is_text(self) -> bool:
+        return self in (Kind.JSON, Kind.CSV)
 
 
-FILES = Files(
-    "No Parquet, Arrow or JSON Lines file in the folder (`**/*.parquet` looks deeper)",
-    suffixes=_BINARY_SUFFIXES + _plain_or_packed(".jsonl", ".ndjson"),
-    # Beside the files above, a .json file is more likely to describe them than to hold rows.
-    other_suffixes=_plain_or_packed(".json"),
-    ignored_prefixes=("_",),
-)
+_KINDS_BY_SUFFIX = {
+    **dict.fromkeys(("parquet", "parq", "pq"), Kind.PARQUET),
+    **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), Kind.ARROW),
+    **dict.fromkeys(("json", "jsonl", "ndjson"), Kind.JSON),
+    **dict.fromkeys(("csv", "tsv", "tab", "psv"), Kind.CSV),
+}
+# Some name a codec that Parquet uses inside; the file's content tells which it is.
+_PACKING = re.compile(r"\.(gz|gzip|xz|bz2|zst|zstd|zip|lz4|snappy|br|deflate)$")
+_PEEK_BYTES = 64 << 10
+_KINDS_BY_MAGIC = {
+    magic.PARQUET: Kind.PARQUET,
+    magic.ARROW: Kind.ARROW,
+    magic.ARROW_STREAM: Kind.ARROW_STREAM,
+}
+_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*("|\}|$)|\[\s*(\{|\]|$))')
+# Before Arrow 0.15, a stream started with the size of its schema, and had no magic.
+_OLD_ARROW_STREAM = re.compile(rb"(?s)...\0\x10\0\0\0\0\0\x0a\0")
+
+
+def suffix_of(name: str) -> str:
+    """In lower case, and without its dot or that of a compression. Empty if there is none."""
+    _, dot, suffix = _PACKING.sub("", name.lower()).rpartition(".")
+    return suffix if dot else ""
+
+
+def kind_by_name(name: str) -> Kind | None:
+    return _KINDS_BY_SUFFIX.get(suffix_of(name))
 
 
 class TableFile(NamedTuple):
     location: Location
     file: ByteFile
-    kind: magic.FileKind | None
-    """None for JSON Lines, which has no magic."""
+    size: int
+    kind: Kind
 
     @property
     def name(self) -> str:
@@ -42,39 +69,48 @@ class TableFile(NamedTuple):
     def stream(self) -> io.BufferedReader:
         return as_stream(self.file)
 
+    @contextmanager
+    def content(self, meter: Meter | None = None) -> Iterator[io.BufferedReader]:
+        """The bytes of a text file, unpacked. Errors from the block name the file.
 
-def open_files(locations: Iterable[Location]) -> list[TableFile]:
-    files = list(map(_open, locations))
-    for one in files:
-        if (one.kind is None) != (files[0].kind is None):
-            raise SchemaError(
-                f"only one of {files[0].name} and {one.name} is JSON Lines",
-                "read each kind on its own, and merge the sets",
-            )
-    return files
+        With no meter it is a look at the start, so little is read ahead.
+        """
+        stream = self.stream() if meter else as_stream(self.file, _PEEK_BYTES)
+        with unpacked(metered(stream, meter), self.name) as plain:
+            yield plain
 
 
-def _open(location: Location) -> TableFile:
+def open_file(location: Location, is_csv: bool) -> TableFile:
+    """`is_csv` is for text, if the user has said so."""
     file = location.versioned().file()
     head = file.read(0, magic.HEAD_BYTES)
-    if not head and location.name.lower().endswith(_BINARY_SUFFIXES):
-        raise CorruptFileError(f"{location.name} is empty", "write it again, or leave it out")
-    kind = magic.identify(head)
-    if kind in (None, magic.GZIP, magic.XZ):
-        return TableFile(location, file, None)
-    if kind not in _BINARY_KINDS:
-        raise magic.wrong_kind(f"{location.name} is not Parquet, Arrow or JSON Lines", head)
-    return TableFile(location, file, kind)
+    if kind := _KINDS_BY_MAGIC.get(magic.identify(head)):  # type: ignore[arg-type]
+        return TableFile(location, file, file.size(), kind)
+    if _OLD_ARROW_STREAM.match(head):
+        return TableFile(location, file, file.size(), Kind.ARROW_STREAM)
+    if magic.identify(head, among=magic.PACKED):
+        with unpacked(as_stream(file, _PEEK_BYTES), location.name) as plain:
+            head = plain.read(magic.HEAD_BYTES)
+    return TableFile(location, file, file.size(), _kind_of_text(location.name, head, is_csv))
 
 
-def warn_of_partitions(files: list[TableFile], columns: Iterable[str]) -> None:
-    """Folders such as `year=2020` hold a column that the files in them leave out."""
-    pairs = {
-        pair for file in files for pair in re.findall(r"(\w+)=([^/\\]*)[/\\]", file.location.path)
-    }
-    keys = [key for key, _ in pairs]
-    for key in sorted({key for key in keys if keys.count(key) > 1} - set(columns)):
-        warn(
-            f"the folders are named by a column {key!r}, which is not read",
-            "to keep it, give mds.from_table a reader that knows such folders, as DuckDB does",
-        )
+def _kind_of_text(name: str, head: bytes, is_csv: bool) -> Kind:
+    named, found = kind_by_name(name), magic.identify(head)
+    problem = f"{name} is not Parquet, Arrow, JSON or CSV"
+    if found in _KINDS_BY_MAGIC:
+        raise FormatError(f"{name} is {found.described} that was compressed whole", "unpack it")
+    if found:
+        raise magic.wrong_kind(problem, head)
+    if named and not named.is_text:
+        if not head:
+            raise CorruptFileError(f"{name} is empty", "write it again, or leave it out")
+        if not _JSON.match(head):
+            raise FormatError(
+                f"{name} is named as {named}, but starts with {head[:24]!r}",
+                "copy or download it again; or if it is text, rename it",
+            )
+    if name.lower().endswith(".bin") and not (is_csv or _JSON.match(head)):
+        raise FormatError(problem, magic.advice_by_name(name))
+    is_blank = not head.strip()
+    is_json = named is Kind.JSON or (named is None and is_blank) or _JSON.match(head)
+    return Kind.JSON if is_json and not is_csv else Kind.CSV

@@ -37,13 +37,17 @@ def batches(groups: Iterable[Rows], choices: Choices, name: str, job: Import) ->
             spool.add(rows)
             left += len(rows.dicts)
         if not left:
-            raise SchemaError(f"{name} has no rows, and so no columns", "check what made it")
+            raise no_rows_in(name)
         meter.total = meter.total or left
         for rows in spool:
             length = len(rows.dicts)
             yield TableBatch(length, partial(_read, found, rows), rows.place, rows.file)
             meter.advance((meter.total - meter.done) * length // left)
             left -= length
+
+
+def no_rows_in(name: str) -> SchemaError:
+    return SchemaError(f"{name} has no rows, and so no columns", "check what made it")
 
 
 def _read(found: ValueType, rows: Rows, chosen: range) -> Columns:

@@ -1,7 +1,7 @@
 """What the function of `map` returns for each batch, and the merge of all those results."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -33,6 +33,7 @@ from mds.sources.copying import materialize
 from mds.sources.memory import Memory, blank_rows, check_unaltered, no_rows
 from mds.sources.merging import merged
 from mds.sources.rewritten import Rewritten
+from mds.sources.side_by_side import SideBySide, origins_in
 from mds.sources.streaming import stream
 from mds.tables.objects import to_memory
 
@@ -155,6 +156,9 @@ def united(parts: Sequence[Source], names: Sequence[str] | None = None) -> Sourc
     forms = list(map(form_of, filled))
     if len(set(forms)) == 1:
         return merged(filled, names=names)
+    all_names = dict.fromkeys(name for part in filled for name in part.schema)
+    filled = [_with_members(*each, all_names) for each in zip(filled, forms, strict=True)]
+    forms = list(map(form_of, filled))
     found = defaultdict[str, list[tuple[FieldSchema, BatchType]]](list)
     for form, part in dict(zip(forms, filled, strict=True)).items():
         for field, own in _types(part, form):
@@ -163,6 +167,23 @@ def united(parts: Sequence[Source], names: Sequence[str] | None = None) -> Sourc
     return merged(
         [_retyped(*each, templates) for each in zip(filled, forms, strict=True)], names=names
     )
+
+
+def _with_members(part: Source, form: Form, names: Collection[str]) -> Source:
+    """Where a batch has only `[]` or None in place of dicts, give it the keys of the others'."""
+    untyped = {name for name, _, _, is_untyped in form if is_untyped}
+    fields, origins = [], origins_in(part)
+    for field in part.schema.fields:
+        members = [n for n in names if n.startswith(f"{field.name}.") and n not in part.schema]
+        for name in members if members and field.name in untyped else [field.name]:
+            fields.append(member := replace(field, name=name))
+            origins |= {
+                member.values_key: (part, field.values_key),
+                member.mask_key: (part, field.mask_key),
+            }
+    if fields == list(part.schema.fields):
+        return part
+    return SideBySide(replace(part.schema, fields=tuple(fields)), part.length, origins)
 
 
 def _types(part: Source, form: Form) -> Iterator[tuple[FieldSchema, BatchType]]:

@@ -140,10 +140,10 @@ def _matching_rows(
     with concerning(
         f"on={other_key!r}, in other" if isinstance(other_key, str) else "on, in other"
     ):
-        by_key = finding.rows_by_key(row_values(other, other_key, meter), meter)
-        rows = np.fromiter((by_key.get(key, -1) for key in finding.keys_of(keys, meter)), np.int64)
+        other_keys = row_values(other, other_key, meter)
+        rows = finding.matches(keys, other_keys, meter)
         if (rows < 0).all():
-            own, theirs = finding.key_kinds(finding.keys_of(keys)), finding.key_kinds(by_key)
+            own, theirs = (finding.key_kinds(finding.keys_of(each)) for each in (keys, other_keys))
             if own and theirs and not own & theirs:
                 raise SchemaError(
                     f"the keys are {min(theirs)}, but in this set {min(own)}", "convert one of them"

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from mds.base.errors import CorruptFileError
+from mds.base.magic import HEAD_BYTES
 from mds.core.schema import Schema
 from mds.sources.base import Access
 from mds.storage.binary.records import (
@@ -70,7 +71,7 @@ class ManifestReader:
         # Take the size before the header. An appender pins the slots before the file grows, so if
         # they are unpinned, that size is still the end of the last commit.
         size = None if file.access == Access.NETWORK else file.size()
-        header = Header.decode(file.read(0, HEADER_SIZE))
+        header = Header.decode(file.read(0, max(HEADER_SIZE, HEAD_BYTES)), file.name)
         slot = header.newest
         if slot.end >= MAX_COUNT:
             raise malformed("the header", f"a slot ends the file at byte {slot.end}")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mds.base.errors import CorruptFileError, FormatError
-from mds.base.magic import identify, wrong_kind
+from mds.base.magic import advice_by_name, identify, wrong_kind
 from mds.base.pickling import picklable
 from mds.storage.layout.checksums import checksum, to_hex
 from mds.storage.layout.errors import damaged
@@ -73,9 +73,10 @@ class Header(NamedTuple):
         return self.preamble + b"".join(slot.encode(self.preamble) for slot in self.slots if slot)
 
     @classmethod
-    def decode(cls, data: bytes) -> Header:
+    def decode(cls, data: bytes, name: str = "") -> Header:
+        """More of the file's start, and its name, help to say what it is if it is not ours."""
         if not MAGIC.startswith(data[: len(MAGIC)]):
-            raise _not_mds(data)
+            raise _not_mds(data, name)
         if len(data) < HEADER_SIZE:
             raise CorruptFileError(
                 f"there are only {len(data)} bytes, less than a header",
@@ -194,7 +195,7 @@ class Tables(NamedTuple):
         return cls._make(data[start:stop] for start, stop in pairwise(edges))
 
 
-def _not_mds(head: bytes) -> FormatError:
+def _not_mds(head: bytes, name: str) -> FormatError:
     """Say what a file without our magic seems to be, and what reads it."""
     problem = "not an .mds file"
     if sum(map(operator.eq, head, MAGIC)) == len(MAGIC) - 1:
@@ -207,8 +208,8 @@ def _not_mds(head: bytes) -> FormatError:
             f"{problem}: its magic is altered, as by a transfer in text mode",
             "copy it again as binary",
         )
-    if identify(head):
-        return wrong_kind(problem, head)
+    if identify(head) or advice_by_name(name):
+        return wrong_kind(problem, head, advice_by_name(name))
     return FormatError(
         f"{problem}: it starts with {head[:8]!r}, not the magic {MAGIC!r}. MosaicML's streaming "
         "shards share the extension but are another format",

@@ -89,33 +89,21 @@ class Files(NamedTuple):
 
     Attributes:
         suffixes: Of the files in a folder. By default it takes every file, but no subfolder.
-        other_suffixes: For a folder that has none of those.
-        ignored_prefixes: Of names that are no data, in a folder or among a pattern's matches.
     """
 
     missing: str = "No file in the folder"
     suffixes: tuple[str, ...] = ()
-    other_suffixes: tuple[str, ...] = ()
-    ignored_prefixes: tuple[str, ...] = ()
 
 
 def find_files(location: Location, wanted: Files, output: Location | None) -> list[Location]:
     """The files that a name stands for. A pattern or a folder must not also find `output`."""
-
-    def is_data(name: str) -> bool:
-        return not name.startswith(wanted.ignored_prefixes)
-
     if is_pattern(location) and (location.is_listable or not location.exists()):
-        matches = [each for each in location.matches() if is_data(each.base_name)]
-        search = Search(location, _files(matches, wanted.suffixes))
+        search = Search(location, _files(location.matches(), wanted.suffixes))
         missing = globs.no_match(location.name)
     elif is_folder(location):
-        entries = list(filter(is_data, location.entries()))
-        search = search_folder(location, entries, wanted.suffixes or ("",))
+        search = search_folder(location, location.entries(), wanted.suffixes or ("",))
         if not wanted.suffixes:
             search = search._replace(found=_files(search.found))
-        elif not search.found:
-            search = search_folder(location, entries, wanted.other_suffixes)
         missing = FileNotFoundError(errno.ENOENT, wanted.missing, location.name)
     elif location.local_path and not location.exists():
         raise globs.no_match(location.name)

@@ -1,0 +1,1 @@
+"""Parquet and Arrow files. Importing any module here imports pyarrow."""

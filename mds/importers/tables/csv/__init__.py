@@ -1,0 +1,1 @@
+"""CSV and TSV: from text to cells, and from cells to columns of one type each."""

@@ -72,16 +72,26 @@ def test_reversed_columns_are_read_whole(header):
 
 
 @pytest.mark.parametrize("separator", ",;\t")
-def test_csv_is_read_with_its_separator(separator):
-    path = write("a,b\n1,2\n".replace(",", separator))
-    assert list(call_in(message(mds.read_table, path), path=path).fields) == ["a", "b"]
+def test_csv_under_the_name_of_json_is_read_with_its_separator(separator):
+    path = write("a,b\n1,2\n".replace(",", separator), "a.json")
+    assert f"separator={separator!r}" in message(mds.read_table, path)
+    assert list(mds.read_table(path, separator=separator).fields) == ["a", "b"]
 
 
-@pytest.mark.parametrize("indent", [None, 1])
-def test_a_json_document(indent):
-    path = write(json.dumps([{"a": 1}, {"a": 2}], indent=indent))
-    with open(path, encoding="utf-8") as file:
-        assert len(call_in(message(mds.read_table, path), file=file)) == 2
+@pytest.mark.parametrize(
+    ("content", "advice"),
+    [
+        ("Title\na;b\n1;2\n", "--skip-rows 1"),
+        ("a;b,c\n1;2\n", "--separator ';'"),
+        ('a|b\nx|"y\n', "--no-quotes"),
+        ('{"my id": 1}\n{"my id": "a"}', "--type 'my id=text'"),
+        ('{"a": 1}\n{"a": [1]}', "--metadata a"),
+        ('{"a": null}\n{"a": [null]}', "--ragged a"),
+    ],
+)
+def test_the_command_names_its_own_flag_for_a_table(run, content, advice):
+    assert advice in run(f"import table {write(content, 'a.csv')} -o out.mds")
+    assert not run(f"import table a.csv -o out.mds {advice}")
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,9 @@ Sources: TypeAlias = DataSet | Target | Iterable[DataSet | Target]
 
 def to_sources(sources: Sources, finder: Finder, storage_options: StorageOptions) -> list[Source]:
     items: list[Any] = sources if isinstance(sources, list) else [sources]
+    # All are located before any is opened, so that URLs of one store share its listings.
     return finder.find(
-        source_of(item) if isinstance(item, DataSet) else to_location(item, storage_options)
-        for item in items
+        [source_of(i) if isinstance(i, DataSet) else to_location(i, storage_options) for i in items]
     )
 
 

@@ -16,7 +16,6 @@ from mds.importers.pipeline import Import, Parts, reader
 from mds.importers.portions import Portions, read_portions, side_by_side
 from mds.importers.streams import FETCH_AGAIN, open_bytes, read_array
 from mds.storage.io.locations import Location
-from mds.storage.io.searches import is_folder
 from mds.storage.io.targets import PathLike
 from mds.storage.save import SaveOptions
 
@@ -73,7 +72,7 @@ def _find(folder: Location, name: str) -> Location:
     if not (entries := sorted(folder.entries())) and not folder.exists():
         raise FileNotFoundError(errno.ENOENT, "No such folder", folder.name)
     for file in map(folder.child, filter(pattern.fullmatch, entries)):
-        if not is_folder(file):
+        if not file.is_folder():
             return file
     has_test = name.startswith("train") and any(each.startswith("t10k") for each in entries)
     hint = '; for its t10k files, choose the split "test"' if has_test else ""

@@ -105,7 +105,8 @@ class Import:
     # Files
 
     def locate(self, path: Target) -> Location:
-        return to_location(path, self._storage_options)
+        (location := to_location(path, self._storage_options)).keep_listings()
+        return location
 
     def locate_all(self, paths: Target | Iterable[Target]) -> list[Location]:
         """One path, or a list of them. `checked` makes a list of any other iterable."""

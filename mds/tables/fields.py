@@ -155,7 +155,9 @@ class Converter:
                     if known and (known.classes or family(known.dtype) != family(dtype)):
                         known = replace(known, classes=None, pad_bytes=None)
                     flat = cast(flat, dtype)
-                if is_among(flat.path, self.choices.ragged) and not (flat.levels or flat.is_untyped):
+                if is_among(flat.path, self.choices.ragged) and not (
+                    flat.levels or flat.is_untyped
+                ):
                     if own_mask:
                         raise SchemaError(
                             "it is dense with a mask, so it cannot be made ragged",

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import mds
 from mds import Field, MultiDataSet, Ragged, SchemaError
 from mds.sampling import sorting
-from tests.support import speech, text
+from tests.support import peak_bytes, speech, text
 
 BIG = 2**53 + 1
 
@@ -580,3 +580,20 @@ def test_merge_chooses_fields_as_load_does(tmp_path):
     assert list(expected.schema) == ["tokens"]
     assert mds.merge([path, speech()], fields="tokens") == expected
     assert mds.merge([path, speech()], fields="tokens", out=tmp_path / "b.mds") == expected
+
+
+def test_joining_a_few_rows_to_a_large_set_holds_only_their_keys(tmp_path, monkeypatch):
+    monkeypatch.setattr("mds.sources.streaming.portions.__defaults__", (None, 8000))
+    MultiDataSet({"id": np.arange(100_000), "x": np.arange(100_000)}).save(tmp_path / "a.mds")
+    large, few = mds.open(tmp_path / "a.mds"), MultiDataSet({"id": [7, 3]})
+    with peak_bytes() as peak:
+        assert few.join(large, on="id").features["x"].tolist() == [7, 3]
+    assert peak() < 1_000_000
+
+
+@pytest.mark.parametrize("times", [1, 9])
+def test_only_a_key_that_is_asked_for_may_not_come_twice(times):
+    other = MultiDataSet({"id": [1, 2, 2], "x": [4, 5, 6]})
+    assert MultiDataSet({"id": [1] * times}).join(other, on="id").features["x"][0] == 4
+    with pytest.raises(mds.SchemaError, match="rows 1 and 2 both have the key 2"):
+        MultiDataSet({"id": [2] * times}).join(other, on="id")

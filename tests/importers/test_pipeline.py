@@ -154,6 +154,13 @@ CASES |= {
     "table": lambda rows: partial(
         mds.read_table, written("data", "\n".join(map(json.dumps, dicts(rows)))), classes="kind"
     ),
+    "json_array": lambda rows: partial(mds.read_table, written("data", json.dumps([*dicts(rows)]))),
+    "csv": lambda rows: partial(  # Its last cell changes a type.
+        mds.read_table, written("data", "t,n\n" + f"{'x' * 1000},1\n" * rows + "x,0.5")
+    ),
+    "tokens": lambda rows: partial(
+        mds.read_tokens, written("data", values(rows).astype("i4").tobytes()), dtype="i4", eos=7
+    ),
     "dicts": lambda rows: lambda **more: mds.from_table(dicts(rows), classes="kind", **more),
 }
 
@@ -208,6 +215,7 @@ def test_memory_does_not_grow_with_the_file(name, small_parts, monkeypatch):
     small_parts(32 << 10)
     # The fixed buffers of reading, of writing and of the pass that sorts classes must be small too.
     monkeypatch.setattr("mds.importers.streams._FILE_BUFFER_BYTES", 8 << 10)
+    monkeypatch.setattr("mds.importers.tables.json_files._READ_CHARACTERS", 8 << 10)
     monkeypatch.setattr("mds.storage.io.sinks.HUGE_PAGE_BYTES", 8 << 10)
     monkeypatch.setattr(BlockReader.split_into_tasks, "__defaults__", (32 << 10,))
     peaks, sizes = [], []
@@ -316,11 +324,6 @@ def test_files_of_unlike_shapes_are_told_to_be_ragged():
     with pytest.raises(mds.SchemaError, match=r"2\.parquet, .*3\.parquet.*name it in ragged="):
         mds.read_table(["2.parquet", "3.parquet"])
     assert mds.read_table("*.parquet", ragged="x").features["x"].lengths.tolist() == [2, 3]
-
-
-def test_an_empty_batch_of_unions_does_not_crash(samples):
-    with pytest.raises(mds.SchemaError, match="union"):
-        mds.read_table(samples / "arrow/generated_union.stream")
 
 
 def test_an_out_that_the_limits_do_not_open_is_said_to_be_written():

@@ -278,3 +278,21 @@ def test_s3fs_retries_a_passing_failure(tmp_path):
         options = s3.storage_options(server.server_address[1])
         assert mds.load("s3://bucket/set.mds", storage_options=options) == speech()
         assert not server.failures
+
+
+def test_a_pinned_version_is_read_and_never_written(bucket, direct, files):
+    name = f"versions-{bucket.url[-8:]}"
+    files.mkdir(name)
+    files.make_bucket_versioned(name)
+    speech(3).save(url := f"s3://{name}/set.mds", **direct)
+    version = files.call_s3("head_object", Bucket=name, Key="set.mds")["VersionId"]
+    speech(5).save(url, **direct)
+    lazy = mds.open(pinned := f"{url}?versionId={version}", **direct)
+    assert lazy == pickle.loads(pickle.dumps(lazy)) == speech(3)
+    assert version.encode() in pickle.dumps(lazy)
+    with pytest.raises(mds.SchemaError, match="one version of an object"):
+        speech().save(pinned, **direct)
+    for several in (f"s3://{name}/*.mds", f"s3://{name}/"):
+        with pytest.raises(OSError, match=name):
+            mds.open(f"{several}?versionId={version}", **direct)
+    assert mds.load(url, **direct) == speech(5)

@@ -1,6 +1,7 @@
 """Real polars, DuckDB and Hugging Face datasets, both ways and on their defaults."""
 
 import datetime
+from pathlib import Path
 
 import datasets
 import duckdb
@@ -11,7 +12,7 @@ import pytest
 
 import mds
 from mds import Field, MultiDataSet, Ragged
-from tests.support import run_python, text
+from tests.support import run_python, speech, text
 
 DATA = MultiDataSet(
     {
@@ -175,3 +176,44 @@ def test_polars_in_the_constructor(monkeypatch, has_pyarrow):
 def test_a_list_of_polars_widest_integers_is_refused_by_name():
     with pytest.raises(mds.SchemaError, match="column 'ids'"):
         mds.from_table({"ids": pl.Series([[1]], dtype=pl.List(pl.Int128))})
+
+
+def test_a_polars_array_of_text_may_have_a_null_row():
+    frame = pl.DataFrame({"x": pl.Series([["a", "b"], None], dtype=pl.Array(pl.String, 2))})
+    assert mds.from_table(frame).features_masks["x"].tolist() == [True, False]
+
+
+def test_duckdb_selects_a_key_of_the_metadata():
+    data = speech(2)  # noqa: F841 (DuckDB finds it by its name)
+    assert duckdb.sql("select utt from data where id = 1").fetchall() == [("u1",)]
+
+
+def test_what_duckdb_writes_by_partition(tmp_path):
+    duckdb.sql(
+        f"copy (select 1.5::decimal as x, 'de' as lang) to '{tmp_path}/t' "
+        "(format parquet, partition_by lang)"
+    )
+    assert mds.read_table(tmp_path / "t") == mds.MultiDataSet({"x": [1.5], "lang": ["de"]})
+
+
+def test_duckdb_reads_the_sample_that_pyarrow_refuses(samples):
+    path = str(samples / "arrow/incorrect_map_schema.parquet")
+    assert len(mds.from_table(duckdb.read_parquet(path))) == 1
+
+
+def test_a_folder_that_datasets_saved_and_then_mapped(tmp_path):
+    datasets.Dataset.from_dict({"n": [1, 2, 3]}).save_to_disk(tmp_path, num_shards=3)
+    datasets.Dataset.from_dict({"n": [4, 5]}).save_to_disk(tmp_path, num_shards=2)
+    datasets.load_from_disk(tmp_path).map(lambda row: {"twice": 2 * row["n"]}).train_test_split(1)
+    for paths in (tmp_path, tmp_path / "*.arrow"):
+        assert mds.read_table(paths) == mds.MultiDataSet({"n": [4, 5]})
+
+
+def test_images_that_datasets_knows_only_by_their_paths(tmp_path):
+    paths = [str(tmp_path / name) for name in ("a.png", "no suffix")]
+    for path in paths:
+        Path(path).write_bytes(path.encode())
+    theirs = datasets.Dataset.from_dict({"image": paths}).cast_column("image", datasets.Image())
+    assert mds.from_table(theirs).column("image.bytes").tolist() == [
+        path.encode() for path in paths
+    ]

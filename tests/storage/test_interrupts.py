@@ -77,7 +77,7 @@ def test_a_save_leaves_the_old_set_or_the_new(tmp_path, name, stride):
             JOBS[name](path)
 
     descriptors, found = open_descriptors(), set()
-    for at in moments(trial)[::stride]:
+    for at in moments(trial)[::-stride]:  # From the last, which is after the commit.
         trial(breaker := Breaker(at))
         assert_nothing_is_left(path, descriptors, breaker)
         found.add(tuple(rows_at(path)))

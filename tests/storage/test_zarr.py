@@ -18,7 +18,7 @@ from tests.storage import quick_and_full
 from tests.support import speech
 from tests.support.damage import rivals
 
-PORTABLE = {"M": np.int64, "m": np.int64, "V": np.uint16}
+PORTABLE = {"M": np.int64, "m": np.int64, "V": np.uint16, "S": np.uint8}
 
 
 def arrays_by_path(dataset):
@@ -45,7 +45,7 @@ def with_tensorstore(path, name):
     return tensorstore.open(spec, read=True).result().read().result()
 
 
-@pytest.mark.filterwarnings("ignore:.*does not have a Zarr V3 specification")
+@pytest.mark.filterwarnings("ignore:.*UTF32.*does not have a Zarr V3 specification")
 @pytest.mark.parametrize("read", [with_zarr, with_xarray, with_tensorstore])
 @pytest.mark.parametrize(
     ("make", "compression"),
@@ -55,7 +55,7 @@ def with_tensorstore(path, name):
 def test_other_libraries_read_our_stores(tmp_path, tiny_blocks, read, make, compression):
     make().save(tmp_path / "set.zarr", compression=compression, sync=False)
     for name, array in arrays_by_path(make()).items():
-        if array.dtype.kind not in "US" or read is not with_tensorstore:
+        if array.dtype.kind != "U" or read is not with_tensorstore:
             found = read(tmp_path / "set.zarr", name)
             assert (found.dtype, found.shape, found.tobytes()) == (
                 array.dtype,
@@ -175,3 +175,11 @@ def test_a_save_that_was_paused_past_its_lease_stops(tmp_path, monkeypatch):
     with pytest.raises(BlockingIOError, match="was paused or cut off"):
         speech(3).save(url, progress=pause)
     assert mds.load(url) == speech()
+
+
+def test_what_a_file_manager_leaves_does_not_keep_a_store_from_being_replaced(tmp_path):
+    speech().save(path := tmp_path / "set.zarr", sync=False)
+    for name in ("._zarr.json", "._id", "id/._c.0", "id/.DS_Store", "Thumbs.db"):
+        (path / name).write_bytes(b"\0\5\x16\7")
+    speech(3).save(path, sync=False)
+    assert mds.load(path) == speech(3)

@@ -164,8 +164,9 @@ class ValueType:
             integers = values if len(types) == 1 else filter(_is_int, values)
             if int in types and max(integers) >= 2**63:
                 self._dtypes.add(UINT64)
-            if self._asked_dtype is not None and TEXT in {self._asked_dtype, *self._dtypes}:
-                self._dtypes = {TEXT} | self._dtypes & {BYTES}  # The others are spelled out.
+            is_cast = self._asked_dtype is not None and BYTES not in self._dtypes
+            if is_cast and TEXT in {self._asked_dtype, *self._dtypes}:
+                self._dtypes = {TEXT}  # The other values are spelled out.
         if self._empties and self._form is not None and self._form in (dict, object):
             raise _mixed([_FORMS[list], _FORMS[self._form]])
         if len(families := set(map(family, self._dtypes))) > 1:

@@ -159,7 +159,7 @@ def _parts(batches: TableBatches, converter: Converter) -> Parts:
             if source.length or not number:
                 waiting.append(source)
                 size += total_bytes(source) + _COLUMN_BYTES * len(source.schema.columns)
-            if size >= BATCH_BYTES // 2:
+            if size > BATCH_BYTES // 2:
                 yield merged(waiting)
                 waiting, size = [], 0
     if waiting:

@@ -111,6 +111,6 @@ def _kind_of_text(name: str, head: bytes, is_csv: bool) -> Kind:
             )
     if name.lower().endswith(".bin") and not (is_csv or _JSON.match(head)):
         raise FormatError(problem, magic.advice_by_name(name))
-    is_blank = not head.strip()
-    is_json = named is Kind.JSON or (named is None and is_blank) or _JSON.match(head)
+    may_be_json = named is None and head.strip()[:1] in (b"", b"[", b"{")
+    is_json = named is Kind.JSON or may_be_json or _JSON.match(head)
     return Kind.JSON if is_json and not is_csv else Kind.CSV

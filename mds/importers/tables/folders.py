@@ -15,7 +15,7 @@ from mds.core.display import natural_order
 from mds.importers.tables.files import kind_by_name, suffix_of
 from mds.storage.io import globs
 from mds.storage.io.locations import Location
-from mds.storage.io.searches import Search, is_folder, is_pattern
+from mds.storage.io.searches import Search, is_pattern
 
 # A log says which of such a table's files are current. For each: what marks it, and what reads it.
 _LOGGED_TABLES = {
@@ -57,7 +57,7 @@ def find(where: Location, output: Location | None) -> Found:
             root = root.parent()
         found = Found(_matches(where, root), root)
         missing = globs.no_match(where.name)
-    elif is_folder(where):
+    elif where.is_folder():
         _refuse_logged_above(where)
         found = Found(list(_walk(where)), where, is_folder=True)
         missing = no_table_in(where)
@@ -106,7 +106,7 @@ def _walk(folder: Location, above: tuple[str, ...] = ()) -> Iterator[Location]:
     entries = sorted(folder.entries(), key=natural_order)
     _refuse_logged(folder, entries)
     if "dataset_dict.json" in entries:
-        splits = [name for name in entries if is_folder(folder.child(name))]
+        splits = [name for name in entries if folder.child(name).is_folder()]
         raise SchemaError(
             f"{folder.name} holds a Hugging Face DatasetDict, with the splits {splits!r:.200}",
             "name the folder of one split",
@@ -115,7 +115,7 @@ def _walk(folder: Location, above: tuple[str, ...] = ()) -> Iterator[Location]:
         yield from map(folder.child, saved)
         return
     for name in (name for name in entries if not _is_hidden(name) and not _is_hub_cache(name)):
-        if is_folder(child := folder.child(name)):
+        if (child := folder.child(name)).is_folder():
             if not name.lower().endswith(".zarr"):
                 yield from _walk(child, (*above, resolved))
         elif _is_table(name):
@@ -136,7 +136,7 @@ def _matches(pattern: Location, root: Location) -> list[Location]:
         return is_asked_for or not _is_hidden(name)
 
     matches = [each for each in pattern.matches() if all(map(is_shown, parts_of(each)[depth:]))]
-    folders = [each for each in matches if is_folder(each)]
+    folders = [each for each in matches if each.is_folder()]
     files = {each.name: each for each in matches}
     for folder in folders:
         del files[folder.name]
@@ -174,7 +174,7 @@ def _refuse_logged_above(folder: Location) -> None:
 
 def _refuse_logged(folder: Location, entries: Sequence[str]) -> None:
     kinds = [_LOGGED_TABLES[name] for name in entries if name in _LOGGED_TABLES]
-    if "metadata" in entries and is_folder(metadata := folder.child("metadata")):
+    if "metadata" in entries and (metadata := folder.child("metadata")).is_folder():
         kinds += [_ICEBERG for name in metadata.entries() if name.endswith(".metadata.json")]
     for described, reader in kinds:
         raise FormatError(

@@ -20,6 +20,7 @@ from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, TableBatches
 
 _ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[")
 _SPACES = re.compile(r"\s*")
+_WRITE_ROWS = 'write each row as {"name": value}'
 _READ_CHARACTERS = 1 << 18
 _LARGEST_DESCRIPTION = 4 << 20
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789E", b"000000000e")
@@ -149,7 +150,7 @@ class _Array:
 
     def _row(self) -> _Row:
         if self._next_character() != "{":
-            raise self._unexpected('a row such as {"name": value}')
+            raise self._unexpected("a row", _WRITE_ROWS)
         while True:
             try:
                 values, end = self._decoder.raw_decode(self._text, self._at)
@@ -193,9 +194,9 @@ class _Array:
         self._at += is_next
         return is_next
 
-    def _unexpected(self, wanted: str) -> FormatError:
+    def _unexpected(self, wanted: str, remedy: str = "mend it") -> FormatError:
         if found := self._text[self._at : self._at + 40]:
-            return FormatError(f"expected {wanted}, found {found!r}", "mend it")
+            return FormatError(f"expected {wanted}, found {found!r}", remedy)
         return FormatError("the array is cut short", "copy or download it again")
 
 
@@ -228,5 +229,5 @@ def _invalid(text: str, cause: object, remedy: str) -> FormatError:
 
 def _required_object(row: Any, text: str) -> dict[str, Any]:
     if not isinstance(row, dict):
-        raise FormatError(f"{text!r:.40} is not a JSON object", 'write each row as {"name": value}')
+        raise FormatError(f"{text!r:.40} is not a JSON object", _WRITE_ROWS)
     return row

@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import filterfalse
 
 from mds.storage.io import syscalls
 from mds.storage.io.readers import close_files_in
@@ -24,6 +25,7 @@ _NEW_FOLDER, _OLD_FOLDER = ".new", ".old"
 # A temporary name keeps only this much of the target's name, to stay within 255 bytes of UTF-8.
 _KEPT_CHARACTERS = 48
 _RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5, 1, 0)
+_KEPT_BY_NFS = re.compile(r"\.nfs[0-9a-fA-F]+")
 _PROCESS_TAG = re.compile(r"[0-9a-f]{12}-(?P<host>[0-9a-f]{8})-(?P<process>[0-9]{1,9})")
 
 
@@ -90,14 +92,27 @@ def make_folders(path: str, sync: bool) -> None:
 
 
 def remove(path: str) -> None:
-    """Delete a file or a whole folder. `shutil.rmtree` would leak descriptors at Ctrl-C."""
+    """Delete a file or a whole folder. `shutil.rmtree` would leak descriptors at Ctrl-C.
+
+    NFS keeps a deleted file under another name until it is closed. A folder with one stays.
+    """
     with suppress(FileNotFoundError, NotADirectoryError):
-        if stat.S_ISDIR(os.lstat(path).st_mode):
-            for name in os.listdir(path):
-                remove(os.path.join(path, name))
-            _retry_while_open(partial(os.rmdir, path), path)
-        else:
+        if not stat.S_ISDIR(os.lstat(path).st_mode):
             _retry_while_open(partial(os.unlink, path), path)
+            return
+        for name in filterfalse(_KEPT_BY_NFS.fullmatch, os.listdir(path)):
+            remove(os.path.join(path, name))
+        if not _holds_only_deleted_files(path):
+            _retry_while_open(partial(os.rmdir, path), path)
+
+
+def _holds_only_deleted_files(folder: str) -> bool:
+    names = os.listdir(folder)
+    return bool(names) and all(
+        _KEPT_BY_NFS.fullmatch(name)
+        or (os.path.isdir(inner := os.path.join(folder, name)) and _holds_only_deleted_files(inner))
+        for name in names
+    )
 
 
 def require_writable(path: str) -> None:

@@ -40,6 +40,9 @@ class LocalLocation(Location):
     def exists(self) -> bool:
         return os.path.exists(self.name)
 
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.name)
+
     def is_stream(self) -> bool:
         try:
             mode = os.stat(self.name).st_mode

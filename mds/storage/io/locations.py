@@ -41,6 +41,12 @@ class Location(ABC):
         """Whether this is a file object, a pipe or a device, which cannot be opened again."""
         return False
 
+    def is_folder(self) -> bool:
+        return False
+
+    def keep_listings(self) -> None:  # noqa: B027 (only a remote listing is slow)
+        """From now on, this and the locations that come from it may list each folder only once."""
+
     def is_within(self, other: Location) -> bool:
         """Whether this is `other`, or lies below it."""
         return f"{self.resolved()}/".startswith(f"{other.resolved()}/")

@@ -1,7 +1,6 @@
 """Finding what a pattern or a folder names, and keeping a job from writing there."""
 
 import errno
-import os
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -70,20 +69,6 @@ def search_folder(folder: Location, entries: Iterable[str], suffixes: tuple[str,
     return Search(folder, found, True, suffixes)
 
 
-def is_folder(location: Location) -> bool:
-    if location.is_stream():
-        return False
-    if location.local_path:
-        return os.path.isdir(location.local_path)
-    try:
-        location.file().read(0, 1)
-    except IsADirectoryError:
-        return True
-    except FileNotFoundError:
-        return location.is_listable and bool(location.entries())
-    return False
-
-
 class Files(NamedTuple):
     """Which files of another format a reader takes from a folder or a pattern.
 
@@ -100,7 +85,7 @@ def find_files(location: Location, wanted: Files, output: Location | None) -> li
     if is_pattern(location) and (location.is_listable or not location.exists()):
         search = Search(location, _files(location.matches(), wanted.suffixes))
         missing = globs.no_match(location.name)
-    elif is_folder(location):
+    elif location.is_folder():
         search = search_folder(location, location.entries(), wanted.suffixes or ("",))
         if not wanted.suffixes:
             search = search._replace(found=_files(search.found))
@@ -120,7 +105,7 @@ def _files(locations: Iterable[Location], suffixes: tuple[str, ...] = ()) -> lis
     """Without the folders. One that is named like a file of data, as by Spark, would lose rows."""
     files = []
     for each in locations:
-        if not is_folder(each):
+        if not each.is_folder():
             files.append(each)
         elif _is_chosen(each.base_name, suffixes):
             raise SchemaError(

@@ -9,6 +9,7 @@ import errno
 import io
 import mmap
 import os
+import struct
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -108,13 +109,20 @@ def read_at(descriptor: Descriptor, out: memoryview, offset: int) -> int:
 
 
 def reserve(descriptor: Descriptor, offset: int, size: int) -> None:
-    """Allocate ahead of a large write: it is faster, and a full disk fails at once."""
-    if sys.platform == "linux":
-        try:
-            os.posix_fallocate(descriptor, offset, size)  # type: ignore[arg-type]
-        except OSError as error:
-            if error.errno not in _REFUSED:
-                raise
+    """Allocate ahead of a large write: it is faster, and a full disk fails at once.
+
+    Not by `os.posix_fallocate`: where a file system lacks the call, glibc writes to every block.
+    """
+    if sys.platform == "linux" and _c_fallocate()(descriptor.fileno(), 0, offset, size):
+        if (code := ctypes.get_errno()) not in {*_REFUSED, errno.EINTR}:
+            raise OSError(code, os.strerror(code))
+
+
+@cache
+def _c_fallocate() -> Any:
+    library, number, offset = ctypes.CDLL(None), ctypes.c_int, ctypes.c_int64
+    prototype = ctypes.CFUNCTYPE(number, number, number, offset, offset, use_errno=True)
+    return prototype(("fallocate64" if hasattr(library, "fallocate64") else "fallocate", library))
 
 
 def exchange(one: str, other: str) -> bool:
@@ -168,6 +176,8 @@ class Locking(Enum):
     UNSUPPORTED = auto()
 
 
+# On Windows and on SMB a lock blocks readers too, so there only a byte past any data is locked.
+_LOCKED_BYTE = 2**40
 _lock_holders: set[weakref.ref[Descriptor]] = set()
 
 
@@ -216,7 +226,6 @@ if sys.platform == "win32":
         return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
     _seeking = Lock()
-    _LOCKED_BYTE = 2**40  # Windows locks block readers too, so lock a byte past any data.
 
     def _at(descriptor: Descriptor, offset: int, transfer: Callable[[], int]) -> int:
         def seek_and_transfer() -> int:
@@ -275,7 +284,7 @@ else:
     def _write_some(descriptor: Descriptor, pieces: list[memoryview], offset: int) -> int:
         return os.pwritev(descriptor, pieces, offset)  # type: ignore[arg-type]
 
-    def sync(descriptor: Descriptor) -> None:
+    def _flush(descriptor: Descriptor | int) -> None:
         if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # On macOS, fsync stops at the cache.
             try:
                 fcntl.fcntl(descriptor, full_sync)
@@ -283,8 +292,11 @@ else:
             except OSError as error:
                 if error.errno not in _REFUSED:  # SMB shares refuse it.
                     raise
+        os.fsync(descriptor)
+
+    def sync(descriptor: Descriptor) -> None:
         try:
-            os.fsync(descriptor)
+            _flush(descriptor)
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
                 raise
@@ -295,7 +307,7 @@ else:
         try:
             # One C call opens the folder and stores its number, so no interrupt can come between.
             opened.extend(map(os.open, [path], [os.O_RDONLY]))
-            os.fsync(opened[0])
+            _flush(opened[0])
             os.close(opened.pop())
         except BaseException as error:
             for number in opened:
@@ -304,10 +316,36 @@ else:
                 raise
 
     def _lock(descriptor: Descriptor) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if is_on_smb(descriptor):
+            _lock_last_byte(descriptor, fcntl.F_WRLCK)
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def _unlock(descriptor: Descriptor) -> None:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        if is_on_smb(descriptor):
+            _lock_last_byte(descriptor, fcntl.F_UNLCK)
+        else:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+    def is_on_smb(descriptor: Descriptor) -> bool:
+        """On Linux, where `flock` is then a lock of every byte, which other readers must heed."""
+        if sys.platform != "linux":
+            return False
+        status = (ctypes.c_ulong * 32)()  # A `struct statfs`, which starts with the system's type.
+        failed = _c_fstatfs()(descriptor.fileno(), status)
+        return not failed and status[0] & 0xFFFFFFFF in (0xFF534D42, 0xFE534D42)
+
+    @cache
+    def _c_fstatfs() -> Any:
+        return ctypes.CDLL(None).fstatfs
+
+    def _lock_last_byte(descriptor: Descriptor, how: int) -> None:
+        """Like `flock`, such a lock belongs to the open file. The two exclude each other on SMB."""
+        request = struct.pack("hhqqi4x", how, os.SEEK_SET, _LOCKED_BYTE, 1, 0)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, request)
+        except PermissionError:
+            raise BlockingIOError from None
 
     def open_file_limit() -> int:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

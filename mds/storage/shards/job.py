@@ -61,9 +61,10 @@ class ShardJob:
         """Make these shards the folder's set, and delete the set that they replace."""
         in_order = sorted(shards, key=lambda shard: shard.number)
         self._publish(ShardManifest(self.subfolder.base_name, schemas, in_order))
-        cleanup.remove_scratch(self.subfolder)
-        # On Windows, a shard that a reader has open cannot be deleted. The next job deletes it.
-        with suppress(PermissionError):
+        # The job has succeeded, whatever cannot be deleted now, such as a shard that a reader has
+        # open on Windows. The next job deletes it.
+        with suppress(OSError):
+            cleanup.remove_scratch(self.subfolder)
             if self.replaces:
                 cleanup.remove_subfolder(self.folder.child(self.replaces))
 

@@ -18,7 +18,8 @@ from mds.storage.layout.schema_json import VERSIONS
 from mds.storage.zarr.lease import Lease, is_lease
 from mds.storage.zarr.manifest import ROOT, Root
 
-_ALWAYS_ALLOWED = {ROOT, ".DS_Store"}
+# What file managers leave in a folder, and NFS in place of a deleted file that is still open.
+_LITTER = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|desktop\.ini|\.nfs[0-9a-fA-F]+")
 
 
 WriteArrays: TypeAlias = Callable[[Location, Callable[[], None]], Root]
@@ -53,7 +54,7 @@ def _replaceable_root(location: Location) -> Root | None:
         # Some stores go on listing a folder after its last object is deleted.
         entries = list({name.partition("/")[0] for name in location.files()})
         entries = [name for name in entries if not is_lease(name)]
-    if not entries:
+    if not (entries := _without_litter(entries)):
         return None
     (data,) = location.read_children([ROOT])
     if data is None:
@@ -62,16 +63,20 @@ def _replaceable_root(location: Location) -> Root | None:
         root = Root.decode(data)
         if root.manifest is None or root.staged is not None:
             return root  # Anything else here was left by an interrupted save.
-        ours = {*_ALWAYS_ALLOWED, *(entry.path for entry in root.checked_manifest().arrays)}
+        arrays = {entry.path for entry in root.checked_manifest().arrays}
     except MdsError as error:
         raise _occupied(location, problem_of(error)) from None
-    foreign = [name for name in set(entries) - ours if not atomic.is_temporary(name)]
-    for array in set(entries) & ours - _ALWAYS_ALLOWED:
-        names = (name for name in location.child(array).entries() if name not in _ALWAYS_ALLOWED)
+    foreign = [name for name in set(entries) - arrays - {ROOT} if not atomic.is_temporary(name)]
+    for array in set(entries) & arrays:
+        names = set(_without_litter(location.child(array).entries())) - {ROOT}
         foreign += [f"{array}/{name}" for name in names if not re.fullmatch(r"c(\.[0-9]+)+", name)]
     if foreign := sorted(foreign):
         raise _occupied(location, f"{foreign[:3]} in it were not written by mds")
     return root
+
+
+def _without_litter(names: list[str]) -> list[str]:
+    return [name for name in names if not _LITTER.fullmatch(name)]
 
 
 def _occupied(location: Location, reason: str) -> OccupiedError:

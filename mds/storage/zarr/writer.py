@@ -7,7 +7,7 @@ import numpy as np
 
 from mds.base.progress import Meter
 from mds.base.threads import CPU_THREADS, NETWORK_THREADS, ordered_map
-from mds.core.dtypes import INT64, Bytes, DType
+from mds.core.dtypes import BYTE, INT64, Bytes, DType
 from mds.sources.base import Access, Source
 from mds.storage.io.locations import Location
 from mds.storage.io.syscalls import Buffer
@@ -132,9 +132,10 @@ def _data_type(dtype: DType) -> tuple[object, object]:
     """Zarr's name for the type, and the codec that turns it into bytes."""
     if dtype.kind == "T":
         return "string", _named("vlen-utf8")
-    fixed = {"U": "fixed_length_utf32", "S": "null_terminated_bytes"}.get(dtype.kind)
     return (
-        _named(fixed, length_bytes=dtype.itemsize) if fixed else dtype.name,
+        _named("fixed_length_utf32", length_bytes=dtype.itemsize)
+        if dtype.kind == "U"
+        else dtype.name,
         {"name": "bytes"} if dtype.byteorder == "|" else _named("bytes", endian="little"),
     )
 
@@ -142,11 +143,15 @@ def _data_type(dtype: DType) -> tuple[object, object]:
 def _array_document(chunking: Chunking, count: int, is_by_example: bool, codec: Codec) -> bytes:
     """An array's zarr.json. zarr-python is not used, as its threads cannot start at shutdown."""
     dtype, shape = _portable(chunking.column.dtype), chunking.column.shape
+    sizes, chunk = [count, *shape], [chunking.rows, *(n or 1 for n in shape)]
+    if dtype.kind == "S":  # Zarr has no specified type for it. The same chunks are plain bytes.
+        sizes[-1], chunk[-1] = sizes[-1] * dtype.itemsize, chunk[-1] * dtype.itemsize
+        dtype, is_by_example = BYTE, is_by_example and bool(shape)
     data_type, to_bytes = _data_type(dtype)
     document = {
-        "shape": [count, *shape],
+        "shape": sizes,
         "data_type": data_type,
-        "chunk_grid": _named("regular", chunk_shape=[chunking.rows, *(n or 1 for n in shape)]),
+        "chunk_grid": _named("regular", chunk_shape=chunk),
         "chunk_key_encoding": _named("default", separator="."),
         "fill_value": _FILL_VALUES[dtype.kind],
         "codecs": [to_bytes, *_COMPRESSORS[codec], {"name": "crc32c"}],
@@ -163,7 +168,7 @@ def _named(name: str, **configuration: object) -> dict[str, object]:
     return {"name": name, "configuration": configuration}
 
 
-_FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": [0.0, 0.0], "U": "", "S": "", "T": ""}
+_FILL_VALUES = {"b": False, "i": 0, "u": 0, "f": 0.0, "c": [0.0, 0.0], "U": "", "T": ""}
 _BLOSC = {"typesize": 1, "cname": "lz4", "clevel": codecs.BLOSC_LEVEL, "shuffle": "noshuffle"}
 _COMPRESSORS = {
     Codec.RAW: [],

@@ -20,8 +20,8 @@ class Server(ThreadingHTTPServer):
     signature = None
     """The query that every request must have, to the letter. HEAD is then refused."""
 
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), partial(_Handler, directory=folder))
+    def __init__(self, folder, handler=None):
+        super().__init__(("127.0.0.1", 0), partial(handler or Handler, directory=folder))
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
         self.failures, self.requests, self.sent = [], [], 0
 
@@ -29,7 +29,7 @@ class Server(ThreadingHTTPServer):
         """A client may hang up."""
 
 
-class _Handler(SimpleHTTPRequestHandler):
+class Handler(SimpleHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
 

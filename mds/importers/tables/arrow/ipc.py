@@ -10,8 +10,6 @@ from mds.importers.tables.arrow.contents import Contents, RowRange, opened, requ
 from mds.importers.tables.files import Kind, TableFile
 
 _MAGIC = b"ARROW1"
-# What may lie between a file's last batch and its footer: the mark of a stream's end, and padding.
-_END_BYTES = 64
 
 
 def contents(file: TableFile) -> Contents:
@@ -26,7 +24,7 @@ def contents(file: TableFile) -> Contents:
     with opened(file) as source:
         schema = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(source).schema
         if not is_stream:
-            require_one_file(file, _unclaimed_bytes(file) - _END_BYTES, _MAGIC)
+            require_one_file(file, _unclaimed_bytes(file), _MAGIC)
         source.seek(0)
         is_empty = next(all_batches(file, source), None) is None
     return Contents(schema, 0 if is_empty else None, [RowRange(0, read)])

@@ -46,9 +46,10 @@ class Doubts(NamedTuple):
             start = next((number for number, count in counts.items() if count), len(lines))
             below = [count for number, count in counts.items() if number >= start]
             if len(below) > 1 and sum(map(bool, below)) > len(below) / 2:
+                widest = max(counts, key=counts.__getitem__)
                 raise FormatError(
                     f"line {self.line} is one cell, but the lines below have {separator!r} in them",
-                    f"{skip_to(first.first_line + start)}; if it is one column, pass a separator= "
+                    f"{skip_to(first.first_line + widest)}; if it is one column, pass a separator= "
                     "that it does not hold",
                 )
 

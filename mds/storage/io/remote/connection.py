@@ -5,7 +5,9 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import count
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from mds.base.errors import MdsError, RefusedError, TransferError, import_extra
 from mds.base.locks import Lock
@@ -22,6 +24,8 @@ MISSING = (FileNotFoundError, NotADirectoryError, KeyError)
 _THREAD_SAFE = {"memory", "file", "hf"}
 
 _one_at_a_time = Lock()
+_clock = count()
+_listings_dropped = WeakKeyDictionary[Any, int]()
 _kept_for_children: list[list[object]] = []
 
 
@@ -52,17 +56,26 @@ class PastTheEndError(TransferError):
 
 
 class Connection:
-    """The driver for a URL and all locations derived from it. Each process makes its own."""
+    """The driver for a URL and all locations derived from it. Each process makes its own.
+
+    fsspec shares a driver, and the listings that it has cached, among all its users. A connection
+    uses none from before it was made. It drops no others without need, since listing again costs
+    requests, of which the Hugging Face Hub allows few.
+
+    Attributes:
+        keeps_listings: For a job that only reads, and so may list each folder once.
+    """
 
     def __init__(self, url: Url, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, options
         self._drivers: dict[int, Any] = {}
+        self._made, self.keeps_listings = next(_clock), False
 
     def call(self, url: Url, action: Callable[[Any, str], R]) -> R:
         """Return `action(driver, path)`. Any error of the driver is raised as an `OSError`."""
         try:
             driver = self._driver()
-            call = partial(action, driver, driver._strip_protocol(url.link))
+            call = partial(action, driver, driver._strip_protocol(url.link + url.version))
             is_safe = is_asynchronous(driver) or protocols_of(driver) & _THREAD_SAFE
             return call() if is_safe else _one_at_a_time.call(call)
         except (MdsError, ImportError, MemoryError):
@@ -80,7 +93,11 @@ class Connection:
             if self._url.is_web:
                 driver = web.new_driver(self._options)
             else:
-                driver, _ = fsspec.url_to_fs(self._url.in_full, **self._options)
+                # Without this option, a driver would read the newest version.
+                options = {**self._options, "version_aware": True} if self._url.version else None
+                driver, _ = fsspec.url_to_fs(self._url.in_full, **(options or self._options))
+            if _listings_dropped.get(driver, -1) < self._made:
+                drop_listings(driver)
             self._drivers[os.getpid()] = driver
         return driver
 
@@ -105,6 +122,11 @@ class Connection:
             f"{name}: the transfer failed ({type(error).__name__}: {message})",
             "check the URL, storage_options and the connection, then try again",
         )
+
+
+def drop_listings(driver: Any) -> None:
+    _listings_dropped[driver] = next(_clock)
+    driver.invalidate_cache()
 
 
 def protocols_of(driver: Any) -> set[str]:

@@ -18,6 +18,7 @@ from mds.storage.io.remote import web
 from mds.storage.io.remote.connection import (
     Connection,
     PastTheEndError,
+    drop_listings,
     is_asynchronous,
     protocols_of,
 )
@@ -75,10 +76,15 @@ class DriverFile(RemoteFile):
 
     def size(self) -> int:
         def size(driver: Any, path: str) -> int:
-            driver.invalidate_cache()
-            return int(driver.size(path))
+            if (found := driver.info(path))["type"] == "directory":
+                raise IsADirectoryError
+            return int(found["size"])
 
         return self._call(size)
+
+    def check_unchanged(self) -> None:
+        self._call(lambda driver, _: drop_listings(driver))
+        super().check_unchanged()
 
     def tail(self, size: int) -> bytes:
         # S3 accepts a range counted from the end, which saves a request. Many drivers do not.
@@ -90,6 +96,7 @@ class DriverFile(RemoteFile):
         try:
             return self._call(lambda driver, path: _read_spans(driver, path, spans))
         except PastTheEndError:
+            self._call(lambda driver, _: drop_listings(driver))
             if self.size() > max(start for start, _ in spans):
                 raise
             return [b""] * len(spans)

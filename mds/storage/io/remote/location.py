@@ -20,7 +20,13 @@ from mds.storage.io.globs import for_glob, is_pattern
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile, LocalFile
 from mds.storage.io.remote import secrets, web
-from mds.storage.io.remote.connection import MISSING, Connection, is_asynchronous, protocols_of
+from mds.storage.io.remote.connection import (
+    MISSING,
+    Connection,
+    drop_listings,
+    is_asynchronous,
+    protocols_of,
+)
 from mds.storage.io.remote.disk_cache import DiskCache, split_off_cache
 from mds.storage.io.remote.files import DriverFile, RemoteFile, WebFile
 from mds.storage.io.remote.uploads import ObjectUpload, RenamedUpload
@@ -43,7 +49,8 @@ def remote_location(text: str, options: Mapping[str, Any]) -> RemoteLocation:
         protocol = url.link.partition("://")[0]
         own = options.pop(protocol) if isinstance(options.get(protocol), Mapping) else {}
         options |= own
-    return (WebLocation if url.is_web else RemoteLocation)(text, options, cache)
+    kind = WebLocation if url.is_web else PinnedLocation if url.version else RemoteLocation
+    return kind(text, options, cache)
 
 
 @picklable
@@ -90,8 +97,12 @@ class RemoteLocation(Location):
 
     def _call_uncached(self, action: Callable[[Any, str], R]) -> R:
         """As `call`, after clearing the driver's cached listings."""
-        self.call(lambda driver, _: driver.invalidate_cache())
+        if not self._connection.keeps_listings:
+            self.call(lambda driver, _: drop_listings(driver))
         return self.call(action)
+
+    def keep_listings(self) -> None:
+        self._connection.keeps_listings = True
 
     @property
     def path(self) -> str:
@@ -112,19 +123,20 @@ class RemoteLocation(Location):
             return self
         return self._at(self._url, version or xxh3_64_hexdigest(self.file().tail(_VERSION_BYTES)))
 
-    def exists(self) -> bool:
+    def _type(self) -> str | None:
+        """The driver's own `exists` would report a dropped connection as a missing object."""
         with suppress(FileNotFoundError):
-            # The driver's `exists` would report a dropped connection as a missing object.
-            self._call_uncached(lambda driver, path: driver.info(path))
-            return True
-        return False
+            return self._call_uncached(lambda driver, path: str(driver.info(path)["type"]))
+        return None
+
+    def exists(self) -> bool:
+        return self._type() is not None
 
     def is_file(self) -> bool:
-        with suppress(FileNotFoundError):
-            return self._call_uncached(
-                lambda driver, path: bool(driver.info(path)["type"] == "file")
-            )
-        return False
+        return self._type() == "file"
+
+    def is_folder(self) -> bool:
+        return self._type() == "directory"
 
     def entries(self) -> list[str]:
         def names(driver: Any, path: str) -> list[str]:
@@ -227,6 +239,7 @@ class RemoteLocation(Location):
             upload.open()
             yield upload
             upload.publish()
+            self.call(lambda driver, _: drop_listings(driver))
         except BaseException:
             with suppress(OSError):
                 upload.discard()
@@ -243,14 +256,14 @@ class WebLocation(RemoteLocation):
 
     is_listable = False
 
-    def exists(self) -> bool:
+    def _type(self) -> str | None:
         try:
             self._remote_file().read(0, 1)
         except FileNotFoundError:
-            return False
+            return None
         except IsADirectoryError:
-            return True
-        return True
+            return "directory"
+        return "file"
 
     def _remote_file(self) -> RemoteFile:
         return WebFile(self._connection, self._url)
@@ -264,6 +277,23 @@ class WebLocation(RemoteLocation):
             f"{self.name} is on a web server, which mds only reads",
             "save to a path or an object store, and serve that",
         )
+
+
+@picklable
+class PinnedLocation(RemoteLocation):
+    """One version of one object. As a folder or a pattern it is empty, never the newest files."""
+
+    def entries(self) -> list[str]:
+        return []
+
+    def matches(self) -> list[Location]:
+        return []
+
+    def _read_children(self, names: Sequence[str]) -> list[bytes | None]:
+        return [None] * len(names)
+
+    def require_writable(self) -> NoReturn:
+        raise SchemaError(f"{self.name} names one version of an object", "save to its URL alone")
 
 
 _NO_FILE = (*MISSING, IsADirectoryError)
@@ -296,6 +326,8 @@ def _move(new: str, driver: Any, old: str) -> None:
 def _remove(driver: Any, path: str) -> None:
     """Delete a file or a folder. A recursive `rm` would treat `[` and `*` in names as patterns."""
     found = driver.find(path, withdirs=True, detail=True)
+    if isinstance(found, list):  # As adlfs gives for a file, whatever it was asked for.
+        found = {name: {} for name in found}
     folders = {name for name in found if found[name].get("type") == "directory"}
     names = found.keys() - folders
     if _is_object_store(driver):

@@ -10,6 +10,8 @@ _BETWEEN_LINKS = re.compile(r"::(?![0-9a-fA-F:.]*\])")  # But not the "::" in an
 _WEB = ("http://", "https://")
 # Except in web URLs, a "?" with no "=" after it is a wildcard and not a query.
 _QUERY = re.compile(r"\?[^\s'\"]*=[^\s'\"]*")
+# How S3, Azure and Google name one version of an object. That is no secret.
+_VERSION = re.compile(r"(?i)[?&]((?:versionid|generation)=[^&]+)")
 # What precedes the host: "user:password@", or in a web URL any "name@". A colon with only digits
 # after it is a port.
 _CREDENTIALS = re.compile(
@@ -61,6 +63,12 @@ class Url:
         return self.link.startswith(_WEB) and not self.before
 
     @property
+    def version(self) -> str:
+        """The part of the query that pins a version of the object, as a query. Empty if none."""
+        found = None if self.link.startswith(_WEB) else _VERSION.search(self.query)
+        return f"?{found[1]}" if found else ""
+
+    @property
     def path(self) -> str:
         """The link without its scheme and, on the web, its host."""
         rest = self.link.partition("://")[2]
@@ -79,4 +87,5 @@ class Url:
 
     def __repr__(self) -> str:
         after = [re.sub(r"^(https?://[^?]*)\?.*", r"\1", link) for link in self.after.split("::")]
-        return "::".join(map(without_secrets, [self.before + self.link, *after[1:]]))
+        own = without_secrets(self.before + self.link) + self.version
+        return "::".join([own, *map(without_secrets, after[1:])])

@@ -213,3 +213,31 @@ def test_exports_that_are_joined_in_arrow_are_masked_as_in_a_merge():
     sets = [plain.replace(features_masks=masks), plain]
     table = pa.concat_tables([each.to_arrow() for each in sets], promote_options="default")
     assert mds.diff(mds.from_table(table), mds.merge(sets)) == []
+
+
+@pytest.mark.parametrize(
+    ("items", "columns"),
+    [
+        ([{"id": "a", "n": 1, "tags": []}, {"id": "b", "tags": ["t"]}], ["id", "n", "tags"]),
+        ([{"id": "a"}, {"id": None}], ["id", "mds.metadata"]),
+        ([{"id": "a"}, None], ["id", "mds.metadata"]),
+        ([{"id": "a", "x": 1}, {}], ["id", "mds.metadata"]),
+        ([{"id": 1, "n": 1, "deep": {"a": 1}}, {"id": 2, "n": 1.0}], ["id", "mds.metadata"]),
+        ([{}, {}], ["mds.metadata"]),
+        (["a", "b"], ["mds.metadata"]),
+    ],
+)
+def test_the_keys_of_the_metadata_are_columns(items, columns):
+    data = MultiDataSet({"x": [1, 2]}, metadata=items)
+    mds.write_parquet(data, file := io.BytesIO())
+    assert data.to_arrow().column_names == ["x", *columns]
+    assert mds.from_table(data.to_arrow()) == mds.read_table(io.BytesIO(file.getvalue())) == data
+
+
+def test_a_column_of_the_metadata_may_be_edited_or_made_a_field():
+    table = speech(2).to_arrow()
+    edited = table.set_column(table.column_names.index("utt"), "utt", [["new", None]])
+    assert list(mds.from_table(edited).metadata) == [{"utt": "new"}, {}]
+    assert mds.from_table(table, labels="utt").labels["utt"].tolist() == ["u0", "u1"]
+    frame = speech(2).to_pandas()[["utt"]]
+    assert list(mds.from_table(frame, metadata="utt").metadata) == list(speech(2).metadata)

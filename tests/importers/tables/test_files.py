@@ -1,12 +1,15 @@
-"""Parquet, Arrow and JSON Lines files."""
+"""Parquet, Arrow and JSON files."""
 
+import bz2
 import decimal
 import gzip
 import io
 import json
 import os
 import re
+from functools import partial
 
+import numcodecs
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -17,6 +20,11 @@ import pytest
 import mds
 from mds import Field, MultiDataSet, Ragged
 from mds.cli import main
+from mds.core.convert.choices import Choices
+from mds.importers.tables.arrow import parquet
+from mds.importers.tables.files import open_file
+from mds.storage.io.targets import to_location
+from mds.tables.batches import BATCH_BYTES
 from tests.support import speech, text
 from tests.support.servers import web
 
@@ -178,12 +186,10 @@ def test_json_lines_as_python_writes_it():
         (b'{"a": 1}\n{"a": "\xe9"}', "line 2: .*not UTF-8"),
         (b'{"a": ' + b"[" * 10**5, "line 1: .*not valid JSON"),
         (b'{"a": ' + b"[" * 30 + b"]" * 30 + b"}", "line 1: .*nest deeper"),
-        (json.dumps(ROWS).encode(), "one JSON document.*json.load"),
-        (json.dumps(ROWS[0], indent=2).encode(), "one JSON document"),
-        (b"text,label\nhello,1\n", "CSV.*read_csv"),
+        (json.dumps(ROWS[0], indent=2).encode(), "one JSON object.*json.load"),
+        (b"text,label\nhello,1\n", "CSV.*separator=','"),
         (LINES.decode().encode("utf-16"), "UTF-16"),
         (gzip.compress(LINES)[:-9], "cut short"),
-        (b"\x28\xb5\x2f\xfd", "zstd -d"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -350,3 +356,201 @@ def test_a_named_range_index_that_may_not_fit_the_rows_is_refused():
     with pytest.raises(mds.SchemaError, match=r"index 'id' as a range.*reset_index"):
         mds.from_table(pa.table(frame).slice(1))
     assert mds.from_table(pa.table(frame.reset_index()).slice(1)).column("id").tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("size", [1, 5, 1 << 18])
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_array_is_read_a_piece_at_a_time(monkeypatch, size, indent):
+    monkeypatch.setattr("mds.importers.tables.json_files._READ_CHARACTERS", size)
+    document = f"\ufeff\n{json.dumps(ROWS, indent=indent)}\n".replace("\n", "\r\n").encode()
+    for data in (document, bz2.compress(document)):
+        assert mds.diff(mds.read_table(io.BytesIO(data)), EXPECTED) == []
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b'[{"a": 1},\n{"a": 2},\n{"a" 3}]', "line 3: .*not valid JSON"),
+        (b'[{"a": 1},\n{"a": "b"}]', "line 2: column 'a': it holds both"),
+        (b'[{"a": 1},\n]', "line 2: expected a row"),
+        (b'[{"a": 1}\n{"a": 2}]', "line 2: expected a comma"),
+        (b'[{"a": 1},\n{"a": 2}', "line 2: the array is cut short"),
+        (b'[{"a": 1}]\n[{"a": 2}]', "line 2: expected the end of the file"),
+        (b'[{"a": 1e400}]', "line 1: float64 cannot hold"),
+        (b'[{"a": "\xe9"}]', "not UTF-8"),
+        (b"[]", "has no rows"),
+        (b'{"data": [{"a": 1}, {"a": 2}]}', "one JSON object"),
+    ],
+)
+def test_a_bad_json_document_is_named(tmp_path, data, words):
+    (path := tmp_path / "a.json").write_bytes(data)
+    with pytest.raises(mds.MdsError, match=rf"a\.json.*{words}"):
+        mds.read_table(path)
+
+
+def test_a_frame_that_pandas_wrote_by_column_is_not_one_row(tmp_path):
+    pd.DataFrame({"x": [1, 2]}).to_json(path := tmp_path / "a.jsonl")
+    with pytest.raises(mds.FormatError, match=r"pandas\.read_json\(path\)"):
+        mds.read_table(path)
+    assert mds.from_table(pd.read_json(path)) == x([1, 2])
+
+
+@pytest.mark.parametrize("pack", [bz2.compress, numcodecs.Zstd(checksum=True).encode])
+def test_damage_under_any_compression_is_named(pack):
+    packed = bytearray(pack(LINES * 50))
+    with pytest.raises(mds.CorruptFileError, match="cut short"):
+        mds.read_table(io.BytesIO(packed[:-5]))
+    packed[len(packed) // 2] ^= 1
+    with pytest.raises(mds.CorruptFileError, match="is damaged"):
+        mds.read_table(io.BytesIO(packed))
+
+
+def test_members_of_a_list_stay_in_step_across_files(tmp_path):
+    tables = [[[{"role": "a"}, {"role": "b"}]], [[]], [[{"role": "c", "weight": 0.5}]]]
+    found = in_files(tmp_path, *({"turns": each} for each in tables), labels="turns")
+    rows = [{"turns": each[0]} for each in tables]
+    assert mds.diff(found, mds.from_table(rows, labels="turns")) == []
+
+
+@pytest.mark.parametrize("rows", [1, 300])
+def test_files_that_were_joined_are_not_cut_short(write, rows):
+    first, second = write("a", {"x": [1] * rows}), write("b", {"x": [2]})
+    first.write_bytes(first.read_bytes() + second.read_bytes())
+    if first.suffix in (".arrow", ".jsonl"):
+        assert mds.read_table(first) == x([1] * rows + [2])
+    else:
+        with pytest.raises(mds.FormatError, match=r"several \w+ files end to end"):
+            mds.read_table(first)
+
+
+def test_a_file_with_indexes_or_with_parquet_inside_is_one_file(tmp_path):
+    pq.write_table(pa.table({"x": [1]}), path := tmp_path / "a.parquet")
+    table = pa.table({"x": [path.read_bytes()] * 3})
+    for write in (
+        partial(pq.write_table, compression="none", use_dictionary=False),
+        partial(pq.write_table, write_page_index=True, row_group_size=1),
+        partial(feather.write_feather, compression="uncompressed"),
+    ):
+        write(table, path)
+        assert mds.read_table(path) == mds.from_table(table)
+
+
+def spark(path, *times, unit="us"):
+    table = pa.table({"x": np.array(times, f"M8[{unit}]")})
+    pq.write_table(table, path, use_deprecated_int96_timestamps=True, store_schema=False)
+
+
+def test_int96_times_neither_wrap_nor_lose_nanoseconds(tmp_path):
+    spark(tmp_path / "1.parquet", "2020-01-02T00:00:00.000000001", unit="ns")
+    assert mds.read_table(tmp_path) == x(np.array(["2020-01-02T00:00:00.000000001"], "M8[ns]"))
+    spark(tmp_path / "2.parquet", "9999-12-31", "1605-11-05")
+    with pytest.raises(mds.SchemaError, match=r"types=\{'x': 'datetime64\[us\]'\}"):
+        mds.read_table(tmp_path)
+    expected = x(np.array(["2020-01-02", "9999-12-31", "1605-11-05"], "M8[us]"))
+    assert mds.read_table(tmp_path, types={"x": "datetime64[us]"}) == expected
+    spark(tmp_path / "1.parquet", "2020-01-02")
+    assert mds.read_table(tmp_path) == expected
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_batch_of_parquet_is_small_however_its_values_repeat(tmp_path, nested):
+    values = pa.array(["", "x" * 20_000]).take(np.arange(5000) // 4000)
+    column = pa.ListArray.from_arrays(np.r_[[0] * 99, :5001], values) if nested else values
+    pq.write_table(pa.table({"x": column}), path := tmp_path / "a.parquet")
+    (contents,) = parquet.contents([open_file(to_location(path), is_csv=False)], Choices())
+    sizes = [batch.nbytes for batch, _ in contents.ranges[0].read(["x"])]
+    assert max(sizes) < 2 * BATCH_BYTES < sum(sizes) / 2
+
+
+def with_images(*rows):
+    features = {
+        "image": {"_type": "Image"},
+        "more": {"_type": "List", "feature": {"_type": "Image"}},
+    }
+    kind = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+    table = pa.table(
+        {"image": pa.array(rows, kind), "more": pa.array([[r] for r in rows], pa.list_(kind))}
+    )
+    return table.replace_schema_metadata(
+        {"huggingface": json.dumps({"info": {"features": features}})}
+    )
+
+
+def test_media_that_has_only_a_path_is_read_in(tmp_path):
+    for name in ("a.png", "b.flac"):
+        (tmp_path / name).write_bytes(name.encode())
+    rows = [{"path": "a.png"}, {"path": str(tmp_path / "b.flac")}, {"bytes": b"own", "path": "c"}]
+    pq.write_table(with_images(*rows), path := tmp_path / "t.parquet")
+    found = mds.read_table(path)
+    assert found.column("image.bytes").tolist() == [b"a.png", b"b.flac", b"own"]
+    assert found.features["more.bytes"].values.tolist() == [b"a.png", b"b.flac", b"own"]
+
+
+@pytest.mark.parametrize(
+    ("target", "words"),
+    [
+        ("gone.png", "there is no file"),
+        ("secret", "only a local"),
+        ("memory://a.png", "only a local"),
+    ],
+)
+def test_a_path_in_a_table_reads_nothing_but_media(tmp_path, target, words):
+    (tmp_path / "secret").write_text("key")
+    pq.write_table(with_images({"path": target}), path := tmp_path / "t.parquet")
+    with pytest.raises(mds.SchemaError, match=f"row 0: column 'image': .*{words}.*fields="):
+        mds.read_table(path)
+    assert mds.read_table(path, fields="image.path").column("image.path").tolist() == [target]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
+        (b"<!DOCTYPE html>\n<title>Sign in</title>", "HTML"),
+        (b"Entry not found", "named as Parquet, but starts with b'Entry"),
+        (gzip.compress(b"PAR1...."), "compressed whole; unpack it"),
+    ],
+)
+def test_what_stands_in_for_a_parquet_file_is_named(tmp_path, content, words):
+    (path := tmp_path / "train.parquet").write_bytes(content)
+    with pytest.raises(mds.FormatError, match=words):
+        mds.read_table(path)
+
+
+IMPALA = ["int_array_Array", "int_Map_Array", "nested_struct"]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "way_out"),
+    [
+        ("fixed_length_decimal.parquet", 24, {}),
+        ("generated_datetime.stream", 17, {}),
+        ("generated_decimal64.stream", 17, {"types": dict.fromkeys(["f13", "f14", "f15"], "text")}),
+        ("generated_nested.stream", 17, {"ragged": "list_nullable"}),
+        ("generated_recursive_nested.stream", 17, {"metadata": ["lists_list", "structs_list"]}),
+        (
+            "generated_union.stream",
+            11,
+            {"metadata": ["sparse_1", "sparse_2", "dense_1", "dense_2"]},
+        ),
+        ("list_columns.parquet", 3, {"ragged": "utf8_list"}),
+        ("nested_lists.snappy.parquet", 3, {"metadata": "a"}),
+        ("nullable.impala.parquet", 7, {"metadata": IMPALA, "ragged": ["int_array", "int_map"]}),
+        ("repeated_no_annotation.parquet", 6, {"ragged": "phoneNumbers"}),
+    ],
+)
+def test_samples_are_read_or_refused_with_a_way_out(samples, name, rows, way_out):
+    if way_out:
+        with pytest.raises(mds.SchemaError, match=f"{next(iter(way_out))}="):
+            mds.read_table(samples / "arrow" / name)
+    assert len(mds.read_table(samples / "arrow" / name, **way_out)) == rows
+
+
+def test_the_samples_that_pyarrow_misreads_or_refuses(samples):
+    times = mds.read_table(samples / "arrow/int96_from_spark.parquet").features["a"]
+    assert times[[2, 5]].astype(str).tolist() == [
+        "9999-12-31T03:00:00.000000",
+        "290000-12-30T23:00:00.000000",
+    ]
+    with pytest.raises(mds.FormatError, match=r"seems whole.*duckdb"):
+        mds.read_table(samples / "arrow/incorrect_map_schema.parquet")

@@ -432,7 +432,7 @@ def test_help_has_examples_that_parse_as_does_the_manual(run):
         *("info", "head", "verify", "diff", "merge", "split", "shuffle", "convert"),
         *("reshard", "recover", "report"),
         *(f"import {kind}" for kind in ("mnist", "idx", "sequences", "vectors", "kaldi")),
-        *("import arrays", "import nd4j", "import table"),
+        *("import arrays", "import nd4j", "import table", "import tokens"),
     }
     manual = (ROOT / "docs/cli.md").read_text("utf-8")
     for name, command in known.items():

@@ -67,6 +67,13 @@ CASES = {
         """,
         "mds.read_table('{folder}/set.csv', out='{folder}/out.mds', sync=False)",
     ),
+    "a folder of 10,000 or 100,000 JPEGs to .mds, with importing Pillow": (
+        """
+        from benchmarks.measure import in_new_process
+        in_new_process("", "write_photos('{folder}/photos', 10 * {shards})")
+        """,
+        "mds.read_folder('{folder}/photos', labels='folder', out='{folder}/out.mds', sync=False)",
+    ),
     "a deflated npz to .mds": (
         """
         from benchmarks.measure import in_new_process

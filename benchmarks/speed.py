@@ -12,7 +12,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import mds
-from benchmarks import feeding, operations, remote, tables, training, workloads
+from benchmarks import feeding, media, operations, remote, tables, training, workloads
 from benchmarks.measure import compare, drop_from_cache, each_of, remove
 from benchmarks.peers import OTHERS, Npy, Npz, Zarr
 from benchmarks.workloads import arrays_of, epoch
@@ -310,6 +310,8 @@ JOBS = {
     "parquet": tables.parquet,
     "csv": tables.csv,
     "classes": tables.classes,
+    "images": media.images,
+    "audio": media.audio,
     "choosing": operations.choosing,
     "mapping": operations.mapping,
     "packing": operations.packing,

@@ -1,5 +1,8 @@
 """Sets of about `size` bytes."""
 
+import io
+from pathlib import Path
+
 import numpy as np
 
 import mds
@@ -126,3 +129,28 @@ def epoch(rows, batches=None):
     """The rows of each shuffled batch of 256."""
     order = np.random.default_rng(1).permutation(rows)
     return [order[start : start + 256] for start in range(0, rows, 256)][:batches]
+
+
+def write_photos(folder, count):
+    """JPEGs of 500x375 in ten classes. Their detail falls off with its size, as a photo's does."""
+    from PIL import Image
+
+    random, kinds = np.random.default_rng(0), []
+    for _ in range(16):
+        layers = (
+            random.normal(0, 1.6 * side**0.4, (750 // side, 1000 // side, 3))
+            for side in (2, 4, 16, 64)
+        )
+        images = (
+            Image.fromarray((128 + 5 * each).clip(0, 255).astype(np.uint8)) for each in layers
+        )
+        pixels = sum(np.asarray(each.resize((500, 375)), float) - 128 for each in images) + 128
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
+            file := io.BytesIO(), "JPEG", quality=90
+        )
+        kinds.append(file.getvalue())
+    for number in range(count):
+        (path := Path(folder, str(number % 10), f"{number}.jpg")).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        path.write_bytes(kinds[number % len(kinds)])

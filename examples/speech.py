@@ -1,16 +1,13 @@
-"""From WAV files to a speech model, in a run that goes on after a kill.
+"""From a folder of recordings to a speech model, in a run that goes on after a kill.
 
     python examples/speech.py RECORDINGS WORK
 
-RECORDINGS has a folder for each of five or more speakers, with 16-bit mono WAV files of one rate.
+RECORDINGS has a folder for each of five or more speakers, with audio files of any kind.
 The model learns to predict the spectrum 50 ms ahead, and is scored on speakers it has not heard.
 WORK gets the sets and a checkpoint. Run the same command again to resume.
 """
 
 import sys
-import wave
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -19,48 +16,32 @@ from torch import nn
 
 import mds
 
-BANDS, AHEAD, EPOCHS = 32, 5, 2
-
-
-def read_utterance(speaker, path):
-    with wave.open(str(path)) as file:
-        if (file.getsampwidth(), file.getnchannels()) != (2, 1):
-            raise ValueError(f"{path} is not 16-bit mono; convert it first")
-        audio = np.frombuffer(file.readframes(file.getnframes()), np.int16)
-        return {"audio": audio, "rate": file.getframerate(), "speaker": speaker, "id": str(path)}
-
-
-def write_shard(work, folder):
-    rows = (read_utterance(folder.name, path) for path in sorted(folder.rglob("*.wav")))
-    shard = work / "shards" / f"{folder.name}.mds"
-    mds.from_table(rows, ragged="audio", classes="speaker", metadata="id", out=shard)
+RATE, BANDS, AHEAD, EPOCHS = 8000, 32, 5, 2
 
 
 def is_usable(batch):
-    seconds = batch.features["audio"].lengths / batch.features["rate"]
-    return (seconds > 0.3) & (seconds < 15) & (batch.stats("audio", axis=1).std > 100)
+    seconds = batch.features["audio"].lengths / RATE
+    return (seconds > 0.3) & (seconds < 15) & (batch.stats("audio", axis=1).std > 0.003)
 
 
-def log_spectrum(audio, rate):
+def log_spectrum(audio):
     """`[T, BANDS]`: 25 ms of sound every 10 ms."""
-    frames = np.lib.stride_tricks.sliding_window_view(audio, rate // 40)[:: rate // 100]
+    frames = np.lib.stride_tricks.sliding_window_view(audio, RATE // 40)[:: RATE // 100]
     power = np.abs(np.fft.rfft(frames * np.hanning(frames.shape[1]), 64 * BANDS)[:, 1:]) ** 2
-    return np.log1p(power.reshape(len(frames), BANDS, -1).mean(axis=2), dtype=np.float32)
+    return np.log(1e-9 + power.reshape(len(frames), BANDS, -1).mean(axis=2), dtype=np.float32)
 
 
 def compute_frames(batch):
-    frames = map(log_spectrum, batch.features["audio"], batch.features["rate"])
-    return {"frames": mds.Ragged.from_rows(frames)}
+    return {"frames": mds.Ragged.from_rows(map(log_spectrum, batch.features["audio"]))}
 
 
 def prepare(recordings, work):
-    with ProcessPoolExecutor(2) as workers:
-        list(workers.map(partial(write_shard, work), recordings.glob("*/")))
-    merged = mds.merge(work / "shards", out=work / "audio.mds")
-    clean = merged.filter(is_usable).unique("audio")
-    print(f"kept {len(clean):,} of {len(merged):,} utterances")
+    files = mds.read_folder(recordings, labels="folder", out=work / "audio.mds")
+    clean = files.unique("audio").decode_audio("audio", rate=RATE).filter(is_usable)
+    print(f"kept {len(clean):,} of {len(files):,} utterances")
     frames = clean.map(compute_frames, batch_size=100, workers=2, out=work / "frames.mds")
-    clean.join(frames).replace(features={"audio": None}).save(work / "ready.mds")
+    ready = mds.open(clean, fields=["path", "label"]).rename({"label": "speaker"}).join(frames)
+    ready.save(work / "ready.mds")
 
 
 def errors(model, batch):

@@ -33,6 +33,8 @@ from .importers.arrays import read_arrays as read_arrays
 from .importers.idx import read_idx as read_idx
 from .importers.idx import read_mnist as read_mnist
 from .importers.kaldi import read_kaldi as read_kaldi
+from .importers.media import read_folder as read_folder
+from .importers.media import read_webdataset as read_webdataset
 from .importers.nd4j.reading import read_nd4j as read_nd4j
 from .importers.sequences import read_sequences as read_sequences
 from .importers.tables import from_table as from_table

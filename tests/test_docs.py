@@ -12,6 +12,7 @@ import pytest
 import mds
 from tests.support import ROOT
 from tests.support.manual import PAGES, pages_with_code, run_page
+from tests.support.media import audio_file, folder_of
 
 
 @pytest.mark.parametrize("page", pages_with_code(frameworks=False), ids=lambda page: page.name)
@@ -42,6 +43,8 @@ def test_our_side_of_the_comparisons_runs(tmp_path, monkeypatch):
     names = {"mds": mds, "ds": ds, "a": ds, "b": ds, "feed": mds.Feed(ds, 8), "rows": [0]}
     names |= {"path": "new.mds", "files": "docs.parquet", "values": np.arange(10)}
     names |= {"table": [row | {"audio": np.ones(2)} for row in table], "augment": lambda b, _: b}
+    names["folder"] = folder_of({"ann/1.wav": audio_file()})
+    names["clips"] = mds.read_folder(names["folder"])
     names["fn"] = lambda batch: {"n": np.arange(len(batch))}
 
     page = (ROOT / "docs/coming-from.md").read_text("utf-8").partition("## ND4J")[0]

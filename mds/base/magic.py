@@ -21,14 +21,15 @@ class FileKind(NamedTuple):
 
 _READ_TABLE = "read it with mds.read_table"
 _READ_TOKENS = "read it with mds.read_tokens"
+_READ_FOLDER = "read the folder that holds it with mds.read_folder"
 _UNPACK = "unpack it, or see `mds import --help`"
 
 HDF5 = FileKind(rb"\x89HDF\r\n\x1a\n", "an HDF5 file", "read it with mds.read_arrays")
 ZIP = FileKind(
     rb"PK(\x03\x04|\x05\x06)",
     "a zip file",
-    "read npz with mds.read_arrays; name the files of a table, as in "
-    "zip://*.jsonl::file:///path/all.zip; or unpack it",
+    "read npz with mds.read_arrays, or images or audio with mds.read_folder; name the files of a "
+    "table, as in zip://*.jsonl::file:///path/all.zip; or unpack it",
 )
 PARQUET = FileKind(rb"PAR1", "a Parquet file", _READ_TABLE)
 ARROW = FileKind(rb"ARROW1", "an Arrow file", _READ_TABLE)
@@ -53,9 +54,12 @@ _KINDS = (
     FileKind(  # First, as it starts with the name of a member, which may be anything.
         rb".{257}ustar[\0 ]",
         "a tar file",
-        "name the files of a table, as in tar://*.jsonl::file:///path/all.tar; or unpack it",
+        "read a WebDataset with mds.read_webdataset, or its images or audio with "
+        "mds.read_folder; or name the files of a table, as in tar://*.jsonl::file:///path/all.tar",
     ),
     *(HDF5, ZIP, PARQUET, ARROW, ARROW_STREAM, *PACKED, IDX, TOKEN_INDEX),
+    FileKind(rb"\x89PNG\r\n|\xff\xd8\xff|RIFF....WEBP", "an image", _READ_FOLDER),
+    FileKind(rb"RIFF....WAVE|fLaC|OggS|ID3[\x02-\x04]", "audio", _READ_FOLDER),
     FileKind(rb"\x89MDS", "an .mds file", OPEN_IT),
     FileKind(rb"\x93NUMPY", "an .npy file", "pass np.load(path) to mds.MultiDataSet"),
     FileKind(rb"MATLAB 5", "a MATLAB file from before v7.3", "read it with scipy.io.loadmat"),
@@ -98,3 +102,11 @@ def wrong_kind(problem: str, head: bytes, otherwise: str | None = None) -> Forma
     if kind := identify(head):
         return FormatError(f"{problem}: it looks like {kind.described}", kind.advice)
     return FormatError(problem, otherwise)
+
+
+def unreadable(wanted: str, head: bytes) -> str:
+    """What is wrong with a file that a decoder does not know."""
+    if not head:
+        return "it is empty"
+    kind = identify(head)
+    return f"it is not {wanted}" + (f", but starts like {kind.described}" if kind else "")

@@ -39,6 +39,7 @@ _IN_SHELL: dict[str, str | Callable[[re.Match[str]], str]] = {
     rf"drop_attrs=\[({_QUOTED})\]": lambda m: f"--drop-attr {shlex.quote(ast.literal_eval(m[1]))}",
     r"limits=mds\.Limits\((\w+)=\.\.\.\)": r"--limit \1=N",
     r"(promote|raw)=True": r"--\1",
+    r"skip_broken=True": "--skip-broken",
     r"strict=False": "--no-strict",
     r'unknown="drop"': "--unknown drop",
     r"only=\[\.\.\.\]": "--only",

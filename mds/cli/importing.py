@@ -35,6 +35,16 @@ def _of_csv(metavar: str, meaning: str) -> Any:
 Strict = Annotated[bool, Option(help="Refuse a file that seems to have a header or other columns.")]
 
 
+SkipBroken = Annotated[
+    bool, Option("--skip-broken", help="Leave out examples whose files cannot be read.")
+]
+SidecarMetadata = Annotated[list[str] | None, _columns("One for the metadata, such as json.")]
+
+
+class FolderLabels(StrEnum):
+    folder = "folder"
+
+
 class Split(StrEnum):
     train = "train"
     test = "test"
@@ -268,4 +278,39 @@ def tokens(
     _import(partial(read_tokens, path, dtype=dtype, eos=eos), [path], out)
 
 
-COMMANDS = [table, tokens, mnist, idx, sequences, vectors, kaldi, arrays, nd4j]
+def folder(
+    path: Annotated[str, Argument(metavar="FOLDER", help="A folder, or a zip or a tar of one.")],
+    out: SetOutput,
+    labels: Annotated[
+        FolderLabels | None, Option(help="Make the top subfolders the classes.")
+    ] = None,
+    skip_broken: SkipBroken = False,
+    metadata: SidecarMetadata = None,
+) -> None:
+    """Read images and audio, with the .txt, .cls, .json and .npy files beside them.
+
+    Example:
+      mds import folder photos --labels folder -o photos.mds
+      mds import folder recordings.zip -o recordings.mds
+    """
+    from mds.importers.media import read_folder
+
+    options = {"labels": labels and labels.value, "skip_broken": skip_broken}
+    _import(partial(read_folder, path, metadata=metadata or (), **options), [path], out)
+
+
+def webdataset(
+    paths: Files, out: SetOutput, skip_broken: SkipBroken = False, metadata: SidecarMetadata = None
+) -> None:
+    """Read WebDataset's tars.
+
+    Example:
+      mds import webdataset 'train-{000..099}.tar' -o train.mds
+    """
+    from mds.importers.media import read_webdataset
+
+    read = partial(read_webdataset, paths, skip_broken=skip_broken, metadata=metadata or ())
+    _import(read, paths, out)
+
+
+COMMANDS = [table, folder, webdataset, tokens, mnist, idx, sequences, vectors, kaldi, arrays, nd4j]

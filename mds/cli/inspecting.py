@@ -207,20 +207,32 @@ def diff(
         raise Exit(FAILURE)
 
 
-def report(inputs: Inputs, out: Output) -> None:
-    """Write one HTML page of statistics and pictures.
+def report(
+    inputs: Inputs,
+    out: Output,
+    count: Annotated[
+        int | None, Option("-n", min=1, max=500, metavar="N", help="How many examples to show.")
+    ] = None,
+    sort: Annotated[
+        str | None, Option(metavar="COLUMN", help="Show the examples with its highest values.")
+    ] = None,
+    ascending: Annotated[bool, Option("--ascending", help="With its lowest instead.")] = False,
+) -> None:
+    """Write one HTML page of statistics, pictures and audio.
 
     The page has no scripts, and needs no other file. The set may be larger than memory.
 
     Example:
       mds report train.mds -o train.html
+      mds report scored.mds --sort loss -n 20 -o worst.html
     """
-    from mds.cli.report.page import render
+    from mds.cli.report.page import Choice, render
 
     with terminal.progress("reading") as progress:
         dataset = inputs.open()
         out.require_apart_from(file_names(dataset))
-        page = render(source_of(dataset), _title(inputs.sources), progress)
+        choice = Choice(count, sort, ascending)
+        page = render(source_of(dataset), _title(inputs.sources), progress, choice)
     with out.location.replacing(sync=True) as sink:
         sink.write(page.encode())
     out.tell(f"wrote a report on {counted(len(dataset), 'example')} to ", (out.name, "bold"))

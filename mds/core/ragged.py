@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise
-from typing import Any, NoReturn, TypeAlias, overload
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,7 +16,7 @@ from mds.base.pickling import picklable
 from mds.base.threads import PORTION_BYTES, run_all
 from mds.core import strings
 from mds.core.convert.arrays import of_lists, to_array
-from mds.core.convert.libraries import holds_nulls, is_arrow, is_foreign
+from mds.core.convert.libraries import holds_nulls, is_arrow, is_foreign, refuse_pil_image
 from mds.core.dtypes import (
     INT64,
     Array,
@@ -68,6 +68,7 @@ class Ragged:
             raise ArgumentError(f"dtype must be a NumPy dtype, found {dtype!r:.40}") from None
         for number, row in enumerate(rows):
             if not _is_sequence(row):
+                refuse_pil_image(type(row))
                 raise SchemaError(
                     f"row {number} is {row!r:.40}", "each row must be a list or array"
                 )
@@ -150,8 +151,17 @@ class Ragged:
             and np.array_equal(canonical_bytes(items), canonical_bytes(other_items))
         )
 
-    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError("a Ragged is not one array; use its .values, or the set's .padded()")
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        """The rows as one array if they are equally long, as those of one picture are."""
+        levels, items = unnest(self)
+        sizes = [np.unique(np.diff(offsets)).tolist() or [0] for offsets in levels]
+        if any(len(each) > 1 for each in sizes):
+            raise TypeError(
+                "the rows of this Ragged differ in length, so it is not one array; use its "
+                ".values, or the set's .padded()"
+            )
+        shape = (len(self), *(size for (size,) in sizes), *items.shape[1:])
+        return np.asarray(items.reshape(shape), dtype, copy=copy)
 
     def __repr__(self) -> str:
         return f"Ragged(shape={self.shape}, dtype={dtype_name(self.dtype)})"

@@ -47,11 +47,14 @@ from mds.distributed.workers import ExecutorChoice
 from mds.loader.engine import Engine
 from mds.loader.iterators import Batches
 from mds.loader.planning import WINDOW_BYTES, EngineOptions, Shuffle
+from mds.media.images import Mode
 from mds.ops import building, finding, reading, selecting, splitting, statistics
 from mds.ops.building import KEEP
 from mds.ops.mapping import Resume
 from mds.ops.reading import with_masks_by_name
 from mds.ops.views import conforming, joining, packed, stacked, windows
+from mds.ops.views.decoding.audio import decoded_audio
+from mds.ops.views.decoding.images import decoded_images
 from mds.ops.views.packed import Overlong
 from mds.sampling import orders
 from mds.sampling.orders import to_seed
@@ -504,6 +507,47 @@ class DataSet(ABC, Generic[AnyV]):
         The result is always lazy, as windows that overlap would take many times the memory.
         """
         source = windows.windows(self._source, listed(fields), size, stride or size, progress)
+        return LazyDataSet(flatten_if_deep(source), self._limits)
+
+    @checked
+    def decode_images(
+        self,
+        field: str,
+        *,
+        size: Annotated[int | tuple[int, int] | None, OWN_CHECK] = None,
+        mode: Mode | None = "RGB",
+        upright: bool = True,
+        progress: Progress | None = None,
+    ) -> LazyDataSet:
+        """A lazy set in which this field of image files is their pixels, `[H, W, C]` each.
+
+        Args:
+            size: `(height, width)` scales to cover it and cuts out the centre, for a dense field.
+                One number is the shorter side, and `None` the stored size, for a ragged one.
+            mode: The uint8 channels; or `None` for the stored numbers, such as a palette's indices.
+            upright: Whether to turn each picture as its EXIF says.
+            progress: Called if the headers must be read, as there are no size fields.
+        """
+        source = decoded_images(self._source, field, size, mode, upright, progress)
+        return LazyDataSet(flatten_if_deep(source), self._limits)
+
+    @checked
+    def decode_audio(
+        self,
+        field: str,
+        *,
+        rate: Annotated[int, Bounds(1, 10**7)] | None = None,
+        channels: Annotated[int, Bounds(1, 1024)] | None = 1,
+        progress: Progress | None = None,
+    ) -> LazyDataSet:
+        """A lazy set in which this field of audio files is their samples, as ragged float32.
+
+        Args:
+            rate: Resample to so many a second. By default, all files must have one rate.
+            channels: 1 mixes down, to `[N, *]`. More give `[N, *, C]`, as does `None` for all.
+            progress: Called if the headers must be read, as there are no size fields.
+        """
+        source = decoded_audio(self._source, field, rate, channels, progress)
         return LazyDataSet(flatten_if_deep(source), self._limits)
 
     @checked

@@ -20,7 +20,9 @@ _REMEMBERED_WINDOWS = 2
 
 
 def by_strips(source: Source, windows: WindowShuffle) -> Source:
-    if source.access == Access.NETWORK and windows.strip_rows > _ROWS_WORTH_A_STRIP:
+    is_worth_it = source.access == Access.NETWORK and windows.strip_rows > _ROWS_WORTH_A_STRIP
+    # To fetch a strip of decoded files would be to decode each of them twice.
+    if is_worth_it and not any(each.decodes_files for each in source.walk()):
         return ByStrips(source, *windows)
     return source
 

@@ -62,6 +62,8 @@ class Source(ABC):
     """For a source in memory: the columns that it holds in their stored form."""
     reorders_rows = False
     """Whether this view itself gives its children's rows out of order."""
+    decodes_files = False
+    """Whether this view itself decodes images or audio, which costs more than reading them."""
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("mds."):
@@ -129,7 +131,10 @@ class Source(ABC):
         return ragged.pad(self.take(rows, [key])[key], range(len(rows)), fill)
 
     def take_steps(self, steps: Steps, key: Key) -> Ragged:
-        """Some steps of each of some rows of a ragged column. `steps` names at least one row."""
+        """Some steps of each of some rows of a ragged column. `steps` names at least one row.
+
+        In a column of single `bytes` values, a step is a byte.
+        """
         rows, positions = np.unique(steps.rows, return_inverse=True)
         return ragged.take_steps(self.take(rows, [key])[key], steps._replace(rows=positions))
 

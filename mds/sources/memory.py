@@ -13,7 +13,7 @@ from mds.core import ragged
 from mds.core.dtypes import Array, Ints, is_string
 from mds.core.field import check_codes, check_steps, column_of
 from mds.core.masks import restricted
-from mds.core.rows import Rows, Steps
+from mds.core.rows import Rows, Steps, offsets_of
 from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.sources.base import Access, Source, Table, take_arrays
 
@@ -105,6 +105,13 @@ class Decoded(Memory):
 
     def take_decoded(self, rows: Rows, key: Key) -> Any:
         return ragged.take(self._arrays[key], rows)
+
+    def take_steps(self, steps: Steps, key: Key) -> ragged.Ragged:
+        if self.schema.column(key).depth:
+            return super().take_steps(steps, key)
+        spans = zip(self._arrays[key][steps.rows], steps.starts, steps.counts, strict=True)
+        pieces = (np.frombuffer(item, np.uint8, count, start) for item, start, count in spans)
+        return ragged.wrap(np.concatenate(list(pieces)), offsets_of(steps.counts))
 
     def _held(self, key: Key) -> tuple[Any, Column]:
         return self._arrays[key], self.schema.column(key)

@@ -433,6 +433,7 @@ def test_help_has_examples_that_parse_as_does_the_manual(run):
         *("reshard", "recover", "report"),
         *(f"import {kind}" for kind in ("mnist", "idx", "sequences", "vectors", "kaldi")),
         *("import arrays", "import nd4j", "import table", "import tokens"),
+        *("import folder", "import webdataset"),
     }
     manual = (ROOT / "docs/cli.md").read_text("utf-8")
     for name, command in known.items():

@@ -10,6 +10,7 @@ import pytest
 import mds
 from tests.support import ROOT, speech
 from tests.support.arguments import FRAMEWORKS, check_refused, public_parameters
+from tests.support.media import audio_file, image_file, tar_of
 
 DATA = speech()
 ARRAYS = {"features": np.zeros((12, 2)), "labels": np.zeros(12)}
@@ -26,6 +27,10 @@ GOOD = {
     "append": {"batch": DATA},
     "batches": {"batch_size": 2},
     "column": {"name": "id"},
+    "decode_audio": {"field": "audio"},
+    "decode_images": {"field": "image"},
+    "read_folder": {"folder": "media.tar", "out": "new.mds"},
+    "read_webdataset": {"paths": "media.tar", "out": "new.mds"},
     "conform": {"like": DATA},
     "filter": {"fn": lambda batch: batch.labels["id"] > 0},
     "find": {"column": "id", "keys": [1]},
@@ -90,6 +95,7 @@ def inputs(tmp_path_factory):
     (folder / "train-images-idx3-ubyte").write_bytes(b"\0\0\x08\x03" + b"\0\0\0\x01" * 3 + b"\x07")
     (folder / "train-labels-idx1-ubyte").write_bytes(b"\0\0\x08\x01\0\0\0\x01\x07")
     (folder / "vectors.txt").write_text("key [ 1.5 2 ]\n")
+    tar_of({"a.png": image_file()}, str(folder / "media.tar"))
     (folder / "rows.jsonl").write_text('{"x": 1}')
     (folder / "words.txt").write_text("1\ttwo words\n")
     return folder
@@ -111,6 +117,8 @@ def test_a_wrong_argument_is_named(inputs, monkeypatch, name, parameter):
         "mds.Normalizer": lambda: NORMALIZER,
         "Batches": lambda: DATA.batches(2),
     }
+    if member.startswith("decode_"):
+        owners[owner] = lambda: mds.from_table({"image": [image_file()], "audio": [audio_file()]})
     call = getattr(owners[owner](), member) if owner in owners else attrgetter(name[4:])(mds)
     check_refused(call, GOOD.get(name, GOOD.get(member)), name, parameter)
 

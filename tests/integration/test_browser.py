@@ -12,6 +12,7 @@ import mds
 from mds.cli import main
 from tests.support import speech
 from tests.support.hostile import FILE_NAME, MARKUP, hostile
+from tests.support.media import audio_file, noise
 
 OFFLINE = [
     "--disable-background-networking",
@@ -51,9 +52,12 @@ def page(browser):
 
 @pytest.fixture
 def show(page, tmp_path):
-    def show(dataset, name="set.mds"):
+    def show(dataset, name="set.mds", *options):
         dataset.save(tmp_path / name)
-        assert main(["report", str(tmp_path / name), "-o", str(tmp_path / "report.html")]) == 0
+        assert (
+            main(["report", str(tmp_path / name), "-o", str(tmp_path / "report.html"), *options])
+            == 0
+        )
         page.goto((tmp_path / "report.html").as_uri())
 
     return show
@@ -73,6 +77,24 @@ def test_the_browser_shows_a_photo_that_is_stored_as_bytes(show, page, kind):
     drawn = np.reshape(page.locator("img").evaluate(PIXELS), (5, 7, 4))
     assert drawn[0, 0] == pytest.approx([200, 100, 0, 255], abs=3)
     assert f"<{kind}, 7 \N{MULTIPLICATION SIGN} 5," in page.locator("#examples").inner_text()
+
+
+PLAY = """async player => {
+    player.muted = true;
+    const ended = new Promise(resolve => player.addEventListener("ended", resolve));
+    await player.play();
+    await ended;
+    return player.currentTime;
+}"""
+
+
+def test_the_worst_clips_can_be_heard(show, page):
+    kinds = {"FLAC": 800, "WAV": 1600, "NIST": 2400}
+    clips = [audio_file(noise(frames), kind=kind) for kind, frames in kinds.items()]
+    scored = mds.from_table({"audio": clips, "loss": [5.0, 1.0, 9.0]})
+    show(scored, "set.mds", "--sort", "loss", "-n", "2")
+    played = [player.evaluate(PLAY) for player in page.locator("audio").all()]
+    assert played == pytest.approx([0.3, 0.1], abs=0.01)
 
 
 def test_bars_are_as_long_as_their_counts(show, page):

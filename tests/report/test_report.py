@@ -1,4 +1,5 @@
 import base64
+import io
 import re
 import struct
 import zlib
@@ -9,18 +10,21 @@ from html.parser import HTMLParser
 import ml_dtypes
 import numpy as np
 import pytest
+import soundfile
 from hypothesis import example, given
 from hypothesis import strategies as st
+from PIL import Image
 
 import mds
 from mds.cli.report import words
 from mds.cli.report.examples import entries
-from mds.cli.report.page import render
+from mds.cli.report.page import Choice, render
 from mds.cli.report.survey import survey
 from mds.cli.report.tallies import Numbers
 from mds.dataset.sets import source_of
 from tests.support import peak_bytes, speech, text
 from tests.support.hostile import MARKUP, TEXT, hostile
+from tests.support.media import audio_file, image_file, noise, photo
 from tests.support.strategies import datasets
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -233,13 +237,10 @@ def test_a_page_stays_small_for_many_classes_and_large_examples():
     assert "<th>class 29000</th>" in html
 
 
-def png(width, height, size=0):
-    head = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + struct.pack(">II", width, height)
-    return head.ljust(size, b"\0")
-
-
 def test_entries_show_text_as_text_and_bytes_by_kind_and_size():
-    blobs = np.array([[png(3, 2, 1500), b"RIFF\n...WAVE", b"\1" * 99, b"a"]], object)
+    blobs = np.array(
+        [[image_file(photo(2, 3)).ljust(1500), b"RIFF\n...WAVE", b"\1" * 99, b"a"]], object
+    )
     words = mds.Ragged(text("a", "b"), [0, 2])
     data = mds.MultiDataSet(
         [text("é\n\x1b"), blobs, words], features_masks=[None, None, mds.Ragged([1, 0], [0, 2])]
@@ -251,13 +252,33 @@ def test_entries_show_text_as_text_and_bytes_by_kind_and_size():
     ]
 
 
-@pytest.mark.parametrize(
-    ("blob", "shown"),
-    [(png(3, 2), 12), (png(3, 2, 900_000), 4), (png(3, 2, 1_100_000), 0), (png(10**5, 10**5), 0)],
-    ids=["small", "the page's room", "too many bytes", "too many pixels"],
-)
-def test_photos_are_shown_within_limits(blob, shown):
-    assert page_of(mds.MultiDataSet(np.array([blob] * 20, object))).tags["img"] == shown
+@pytest.mark.parametrize("kind", ["JPEG", "TIFF"])
+def test_a_photo_is_shown_small_and_upright(kind):
+    large = image_file(photo(600, 1200), kind, orientation=6)
+    for data in (
+        (stored := mds.from_table({"x": [large, None, b"?"]})),
+        stored[:1].decode_images("x"),
+    ):
+        (address,) = re.findall(r'src="data:image/png;base64,(.*?)"', render(source_of(data), ""))
+        assert Image.open(io.BytesIO(base64.b64decode(address))).size == (120, 240)
+
+
+def test_a_player_has_the_first_30_seconds():
+    samples = noise(31 * 8000)
+    files = {"audio": [audio_file(samples, kind="FLAC")], "audio.rate": [8000]}
+    for data in (stored := mds.from_table(files)), stored.decode_audio("audio"):
+        page = render(source_of(data), "")
+        (address,) = re.findall(r'src="data:audio/wav;base64,(.*?)"', page)
+        heard, rate = soundfile.read(io.BytesIO(base64.b64decode(address)))
+        np.testing.assert_allclose(heard, samples[: 30 * rate, 0], atol=1e-4)
+        assert "first 30 seconds" in page
+
+
+@pytest.mark.parametrize(("ascending", "rows"), [(False, ["3", "0"]), (True, ["2", "0"])])
+def test_the_examples_with_the_highest_or_lowest_values(ascending, rows):
+    data = mds.from_table({f"f{n}": [0] * 4 for n in range(20)} | {"loss": [2, None, 1, 3.25]})
+    page = render(source_of(data), "", choice=Choice(2, "loss", ascending))
+    assert re.findall(r"<h3>Row (\d)</h3><p><span>loss", page) == rows
 
 
 def test_figures_leave_out_the_masked_steps_of_ragged_rows():

@@ -14,11 +14,12 @@ FRAMEWORKS = ("mds.torch.", "mds.keras.", "mds.ray.")
 _FLAGS = {
     *("shuffle", "pad", "sync", "promote", "replace", "by_field", "normalize", "nested"),
     *("non_blocking", "use_multiprocessing", "descending", "resume", "flat"),
+    *("upright", "skip_broken"),
 }
 _COUNTS = {
     *("batch_size", "n", "epochs", "rank", "world_size", "window_bytes", "shards", "memory"),
     *("seed", "steps", "workers", "num_workers", "max_queue_size", "shard_rows"),
-    *("block_bytes", "k", "size", "stride", "length", "epoch", "pad_multiple"),
+    *("block_bytes", "k", "size", "stride", "length", "epoch", "pad_multiple", "rate", "channels"),
 }
 _WORDS = {
     "mode",

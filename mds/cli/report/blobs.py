@@ -1,9 +1,11 @@
 """Telling the kind of file that a bytes value holds, from its first bytes."""
 
 import re
-import struct
+from contextlib import suppress
 
+from mds.base.errors import MdsError
 from mds.core.display import format_bytes
+from mds.media import images
 
 _KINDS = {
     "PNG": rb"\x89PNG\r\n\x1a\n",
@@ -21,8 +23,6 @@ _KINDS = {
     "npy": rb"\x93NUMPY",
 }
 _SPELLED_OUT_BYTES = 24
-# The markers that begin a JPEG's frame. The three that are left out mean other things.
-_JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 
 def kind_of(blob: bytes) -> str | None:
@@ -31,21 +31,10 @@ def kind_of(blob: bytes) -> str | None:
 
 def described(blob: bytes) -> str:
     """Such as "<JPEG, 640 x 480, 31.2 kB>"."""
-    kind, size = kind_of(blob), pixel_size(blob)
+    kind, pixels = kind_of(blob), []
     if kind is None and len(blob) <= _SPELLED_OUT_BYTES:
         return repr(blob)
-    pixels = ["{} \N{MULTIPLICATION SIGN} {}".format(*size)] if size else []
+    with suppress(MdsError, ModuleNotFoundError):
+        height, width = images.size_of(blob)
+        pixels = [f"{width} \N{MULTIPLICATION SIGN} {height}"]
     return f"<{', '.join([kind or 'bytes', *pixels, format_bytes(len(blob))])}>"
-
-
-def pixel_size(blob: bytes) -> tuple[int, int] | None:
-    """The width and height that a PNG or a JPEG claims."""
-    kind, at = kind_of(blob), 2
-    if kind == "PNG" and len(blob) >= 24:
-        return struct.unpack_from(">II", blob, 16)
-    while kind == "JPEG" and at + 9 <= len(blob) and blob[at] == 0xFF:
-        if blob[at + 1] in _JPEG_FRAMES:
-            height, width = struct.unpack_from(">HH", blob, at + 5)
-            return width, height
-        at += 2 + int.from_bytes(blob[at + 2 : at + 4])
-    return None

@@ -1,6 +1,7 @@
 """The report: one page that needs nothing else, and runs nothing."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from importlib.resources import files
 
 import numpy as np
@@ -9,14 +10,18 @@ from mds.base.progress import Progress
 from mds.cli.report import charts, words
 from mds.cli.report.examples import Entry, entries, metadata_text
 from mds.cli.report.markup import Content, Markup, tag
-from mds.cli.report.pictures import Form, Photos, form_of, picture
+from mds.cli.report.media import Media
+from mds.cli.report.pictures import Form, form_of, picture
 from mds.cli.report.survey import FieldFigures, Survey, survey
 from mds.cli.report.tallies import Numbers
 from mds.core.display import counted, field_cells, format_bytes
-from mds.core.dtypes import BYTES, kind
+from mds.core.dtypes import BYTES, INT64, Ints, kind
+from mds.core.rows import as_array
+from mds.core.schema import Column
+from mds.ops.selecting import sorted_rows
 from mds.sources.base import Source
 
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 _FIELDS_CHARTED = 50
 _FIELDS_IN_EXAMPLES = 12
 _FINDINGS_SHOWN = 20
@@ -31,8 +36,22 @@ _MEASURED = {
 }
 
 
-def render(source: Source, title: str, progress: Progress | None = None) -> str:
+@dataclass(frozen=True)
+class Choice:
+    """Which examples to show: by default, a few that are evenly spaced."""
+
+    count: int | None = None
+    sort: str | None = None
+    ascending: bool = False
+
+
+def render(
+    source: Source, title: str, progress: Progress | None = None, choice: Choice | None = None
+) -> str:
     """Read all of `source` once, and describe it."""
+    choice, order = choice or Choice(), None
+    if choice.sort is not None:
+        order = as_array(sorted_rows(source, choice.sort, not choice.ascending, None))
     found = survey(source, with_values=True, progress=progress)
     head = [
         tag("meta", charset="utf-8"),
@@ -46,7 +65,7 @@ def render(source: Source, title: str, progress: Progress | None = None) -> str:
         _header(found, title),
         _section("Worth a look", "", _findings(found)),
         _section("Schema", "", _schema(found)),
-        _examples(source, found),
+        _examples(source, found, choice, order),
         _section(
             "Fields",
             f"Masked values are left out.{_cut_note(len(found.fields), _FIELDS_CHARTED)}",
@@ -191,42 +210,57 @@ def _value_facts(values: Numbers, measured: str) -> dict[str, Content]:
     return facts
 
 
-def _examples(source: Source, found: Survey) -> Markup | None:
-    shown = found.fields[:_FIELDS_IN_EXAMPLES]
+def _examples(source: Source, found: Survey, choice: Choice, order: Ints | None) -> Markup | None:
+    shown = sorted(found.fields, key=lambda each: each.field.name != choice.sort)
+    shown = shown[:_FIELDS_IN_EXAMPLES]
     longest = {each.field.name: each.lengths[0].high or 0 for each in shown if each.field.depth}
     forms = {
         each.field.name: form_of(each.field, longest.get(each.field.name, 0)) for each in shown
     }
     has_images = Form.IMAGE in forms.values() or any(each.field.dtype == BYTES for each in shown)
     is_gallery = has_images and {*forms.values()} <= {Form.IMAGE, Form.TEXT}
-    count = min(found.length, _IMAGE_EXAMPLES if is_gallery else _OTHER_EXAMPLES)
-    rows = np.linspace(0, found.length - 1, count).round().astype(np.int64)
+    count = min(found.length, choice.count or (_IMAGE_EXAMPLES if is_gallery else _OTHER_EXAMPLES))
+    if order is None:
+        rows = np.linspace(0, found.length - 1, count).round().astype(np.int64)
+        note = "Evenly spaced rows."
+    else:
+        rows, end = order[:count], "lowest" if choice.ascending else "highest"
+        note = f"The rows with the {end} {words.clipped(str(choice.sort))}."
     for name in longest:
         longest[name] = int(source.lengths(rows, found.schema[name].values_key)[0].max(initial=0))
 
-    photos = Photos()
+    media = Media()
 
-    def described(entry: Entry) -> Markup:
+    def described(entry: Entry, row: int) -> Markup:
         name = entry.field.name
-        if photo := photos.of(entry):
-            return tag("div", photo, _line(name, str(entry)))
+        played = media.of(entry, _rate(source, name, row))
         if forms[name] is Form.TEXT or not entry.values.size:
-            return _line(name, str(entry))
+            line = _line(name, str(entry))
+            return tag("div", played, line) if played else line
         drawing = picture(entry, forms[name], longest.get(name, 0))
-        return tag("div", drawing, _line(name, entry.shape))
+        return tag("div", drawing, played, _line(name, entry.shape))
 
     def card(row: int) -> Markup:
-        lines = list(map(described, entries(source, row, tuple(each.field for each in shown))))
+        fields = tuple(each.field for each in shown)
+        lines = [described(entry, row) for entry in entries(source, row, fields)]
         if found.schema.has_metadata:
             lines.append(_line("metadata", metadata_text(source, row)))
         return tag("article", tag("h3", f"Row {row:,}"), lines, class_="card example")
 
-    note = "Evenly spaced rows."
     if any(form is not Form.TEXT for form in forms.values()):
         note += " Each picture has its own scale. Masked values are hatched; NaN and ±∞ are cyan."
     cards = tag("div", map(card, rows.tolist()), class_="gallery" if is_gallery else "examples")
-    note += _cut_note(len(found.fields), _FIELDS_IN_EXAMPLES)
+    note = " ".join([note, *media.notes]) + _cut_note(len(found.fields), _FIELDS_IN_EXAMPLES)
     return _section("Examples", note, [cards] if count else [])
+
+
+def _rate(source: Source, name: str, row: int) -> int | None:
+    """The sample rate of a field of decoded audio, which its size field has."""
+    field = source.schema.by_role[None].get(f"{name}.rate")
+    if not field or field.column != Column(INT64, ()):
+        return None
+    rate = int(source.take_decoded(range(row, row + 1), field.values_key)[0])
+    return rate if 0 < rate < 1 << 30 else None
 
 
 def _line(name: str, text: str) -> Markup:

@@ -8,18 +8,15 @@ from enum import Enum, auto
 
 import numpy as np
 
-from mds.cli.report import blobs
 from mds.cli.report.charts import stretched_svg
 from mds.cli.report.examples import Entry
 from mds.cli.report.markup import Markup, tag
 from mds.cli.report.tallies import as_floats
-from mds.core.dtypes import BYTE, BYTES, Array, kind
-from mds.core.ragged import unnest
+from mds.core.dtypes import BYTE, Array, kind
 from mds.core.schema import FieldSchema
 
 _IMAGE_PIXELS = 160, 160
 _SPECTROGRAM_PIXELS = 96, 480
-_PHOTO_PIXELS, _PHOTO_BYTES, _PAGE_PHOTO_BYTES = 25 * 10**6, 10**6, 4 * 10**6
 _CURVE_POINTS = 400
 _LONGEST_LIST = 12
 # Integers are most likely tokens, until there are as many as in a waveform.
@@ -28,6 +25,7 @@ _FLAT_MNIST = (784,)
 _GRAYS = np.array([(0, 0, 0), (255, 255, 255)])
 _HEAT = np.array([(12, 10, 40), (72, 24, 112), (168, 50, 120), (244, 120, 84), (254, 244, 184)])
 _NOT_FINITE = 0, 229, 255
+_PNG_COLOR_TYPES = {1: 0, 3: 2, 4: 6}  # By channels.
 
 
 class Form(Enum):
@@ -51,39 +49,17 @@ def form_of(field: FieldSchema, longest: int) -> Form:
     return Form.CURVE if math.prod(shape) > longest_list else Form.TEXT
 
 
-class Photos:
-    """PNG and JPEG bytes as they are, for the browser to decode, while the page has room."""
-
-    def __init__(self) -> None:
-        self._room = _PAGE_PHOTO_BYTES
-
-    def of(self, entry: Entry) -> Markup | None:
-        """The first value of an entry, if it can be shown."""
-        items = unnest(entry.values)[1]
-        if entry.field.dtype != BYTES or not items.size:
-            return None
-        if entry.valid is not None and not entry.valid.all():
-            return None
-        blob = items.flat[0]
-        size = blobs.pixel_size(blob)
-        if not size or math.prod(size) > _PHOTO_PIXELS or len(blob) > min(self._room, _PHOTO_BYTES):
-            return None
-        self._room -= len(blob)
-        address = f"data:image/{blobs.kind_of(blob)};base64,".lower()
-        return tag("img", src=address + base64.b64encode(blob).decode(), class_="photo", alt="")
-
-
 def picture(entry: Entry, form: Form, longest: int) -> Markup:
     """Masked values are left clear, so that the page's hatching shows through."""
     values, field = entry.values, entry.field
     valid = np.broadcast_to(True, values.shape) if entry.valid is None else entry.valid
     if form is Form.IMAGE:
-        return _img(_rgba(_as_image(values, field), _as_image(valid, field), _GRAYS), "image")
+        return png_tag(_rgba(_as_image(values, field), _as_image(valid, field), _GRAYS), "image")
     if form is Form.CURVE:
         drawing = _curve(values.reshape(-1), valid.reshape(-1))
     else:
         pixels = _rgba(_time_across(values, field), _time_across(valid, field), _HEAT)
-        drawing = _img(pixels, "heat")
+        drawing = png_tag(pixels, "heat")
     # Ragged rows share one scale of time.
     share = len(values) / longest if field.depth else 1
     return tag("div", drawing, class_="strip", style=f"width:{share:.1%}")
@@ -141,18 +117,18 @@ def _rgba(values: Array, valid: Array, palette: Array) -> Array:
     return pixels
 
 
-def _img(pixels: Array, css_class: str) -> Markup:
+def png_tag(pixels: Array, css_class: str) -> Markup:
     address = f"data:image/png;base64,{base64.b64encode(_png(pixels)).decode()}"
     return tag("img", src=address, class_=css_class, alt="the example's values")
 
 
-def _png(rgba: Array) -> bytes:
+def _png(pixels: Array) -> bytes:
     def chunk(body: bytes) -> bytes:
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
-    height, width, _ = rgba.shape
-    lines = np.pad(rgba.reshape(height, -1), ((0, 0), (1, 0)))  # PNG's filter type 0: none.
-    header = struct.pack(">IIBBBBB", width, height, 8, 6, 0, 0, 0)
+    height, width, channels = pixels.shape
+    lines = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))  # PNG's filter type 0: none.
+    header = struct.pack(">IIBBBBB", width, height, 8, _PNG_COLOR_TYPES[channels], 0, 0, 0)
     bodies = b"IHDR" + header, b"IDAT" + zlib.compress(lines.tobytes()), b"IEND"
     return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, bodies))
 

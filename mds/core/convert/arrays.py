@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mds.base.errors import SchemaError
-from mds.core.convert.libraries import by_numpy, is_foreign, refuse_masked
+from mds.core.convert.libraries import by_numpy, is_foreign, refuse_masked, refuse_pil_image
 from mds.core.dtypes import Array, refuse_integers_beside_floats, to_storable
 
 _DEEPEST_LIST = 64  # NumPy allows no more axes, and a list may hold itself.
@@ -78,6 +78,7 @@ def _without_foreign_rows(rows: Any) -> Any:
     while len(level) and depth < _DEEPEST_LIST:
         for each in (types := set(map(type, level))):
             refuse_masked(each)
+            refuse_pil_image(each)
         if np.ndarray in types:
             refuse_integers_beside_floats(row.dtype for row in level if type(row) is np.ndarray)
         if any(map(is_foreign, types)):

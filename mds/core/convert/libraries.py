@@ -27,7 +27,14 @@ def is_foreign(kind: type) -> bool:
 
 
 def is_arrow(data: object) -> bool:
-    return hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__")
+    exports = hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__")
+    return exports and not _is_pil_image(data)  # A PIL image does too, but is no column.
+
+
+def _is_pil_image(data: object) -> bool:
+    """For an instance or its class."""
+    pillow, kind = sys.modules.get("PIL.Image"), data if isinstance(data, type) else type(data)
+    return pillow is not None and issubclass(kind, pillow.Image)
 
 
 def is_set(data: object) -> bool:
@@ -98,6 +105,7 @@ def holds_nulls(column: object) -> SchemaError:
 
 def by_numpy(data: Any) -> Array:
     """What NumPy makes of lists or a tensor, unless that can be seen to lose something."""
+    refuse_pil_image(type(data))
     try:
         if str(getattr(data, "dtype", "")) == "torch.bfloat16":
             return np.asarray(data.view(sys.modules["torch"].int16)).view(parse_dtype("bfloat16"))
@@ -123,6 +131,15 @@ def refuse_masked(kind: type) -> None:
             "a numpy.ma array would lose its mask",
             "for a field, pass mds.Field(a.data, mask=~np.ma.getmaskarray(a)) or use "
             "mds.from_table; for a row or a mask, pass a.filled(0)",
+        )
+
+
+def refuse_pil_image(kind: type) -> None:
+    if _is_pil_image(kind):
+        raise SchemaError(
+            "a PIL image is no array, as NumPy would lose its palette and orientation",
+            "import image files with mds.read_folder, or store their bytes and call decode_images; "
+            'for the pixels alone, pass np.asarray(image.convert("RGB"))',
         )
 
 

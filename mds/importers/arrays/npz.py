@@ -40,7 +40,8 @@ class Npz:
         if member.flag_bits & _ENCRYPTED:
             raise FormatError("it is encrypted", "unpack it, and zip it without a password")
         with self._open(member, None) as file:
-            shape, _, _ = _read_header(file)
+            shape, _, _ = read_npy_header(file)
+        require_axes(shape)
         return FileArray(shape, member.file_size, partial(self._portions, member, job))
 
     @contextmanager
@@ -51,7 +52,7 @@ class Npz:
     def _portions(self, member: zipfile.ZipInfo, job: Import, axis: int) -> Portions:
         """`axis` is always 0, as no convention of an npz file reverses the axes."""
         with self._open(member, job.meter) as file:
-            shape, is_fortran, dtype = _read_header(file)
+            shape, is_fortran, dtype = read_npy_header(file)
             if not is_fortran:
                 yield from read_portions(file, dtype, shape, job)
             elif is_one_portion(dtype, shape, job):
@@ -65,7 +66,7 @@ class Npz:
         self._zip.close()
 
 
-def _read_header(file: io.BufferedReader) -> tuple[Shape, bool, DType]:
+def read_npy_header(file: io.BufferedIOBase) -> tuple[Shape, bool, DType]:
     """The shape, whether the order is Fortran's, and the dtype."""
     is_first_version = npy.read_magic(file) == (1, 0)
     read = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
@@ -76,6 +77,5 @@ def _read_header(file: io.BufferedReader) -> tuple[Shape, bool, DType]:
             "save it as numbers or text, or if you trust it, use np.load(allow_pickle=True)",
         )
     require_storable(dtype)
-    require_axes(shape)
     require_shape(shape)
     return shape, is_fortran, dtype

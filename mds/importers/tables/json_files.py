@@ -94,7 +94,7 @@ def _of_lines(lines: Iterator[str]) -> Iterator[_Row]:
         if is_first and text[0] != "{" and text.count(separator := max(",;\t|", key=text.count)):
             raise FormatError("it looks like CSV, not JSON", f"pass separator={separator!r}")
         try:
-            row = _decoder_for(text).decode(text)
+            row = parsed(text)
         except FormatError:
             raise
         except (ValueError, RecursionError) as error:
@@ -219,6 +219,10 @@ def _decoder_for(text: str) -> json.JSONDecoder:
     """Checking each float is slow, so do it only if one may be past 1e308, by its long parts."""
     pattern = text.encode().translate(_DIGITS_AS_ZERO, b"+")
     return _CHECKING_FLOATS if b"0e000" in pattern or b"0" * 200 in pattern else _DECODER
+
+
+def parsed(text: str) -> Any:
+    return _decoder_for(text).decode(text)
 
 
 def _invalid(text: str, cause: object, remedy: str) -> FormatError:

@@ -10,12 +10,17 @@ import sysconfig
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 import mds
 from tests.support import ROOT
+from tests.support.media import folder_of, image_file, photo
 
 RECORDINGS = Path("/usr/share/asterisk/sounds")
 FORTUNES = Path("/usr/share/games/fortunes")
@@ -52,21 +57,49 @@ def error_of_repeating_a_frame(path):
     return mds.Ragged.from_rows((row[5:] - row[:-5]) ** 2 for row in rows).values.mean()
 
 
+def assert_resumes_after_a_kill(name, data, work, steps, score):
+    (work / "checkpoint.pt").unlink()
+    with start(name, data, work) as process:
+        before = [line.strip() for line in islice(process.stdout, 20)]
+        os.killpg(process.pid, signal.SIGKILL)
+    *after, resumed_score = run(name, data, work)
+    assert before == steps[:20]
+    assert 0 < len(after) <= len(steps) - 20
+    assert (after, resumed_score) == (steps[-len(after) :], score)
+
+
 def test_speech_learns_and_goes_on_after_a_kill(tmp_path):
     kept, *steps, score = run("speech", RECORDINGS, tmp_path)
     clean, found = (int(count.replace(",", "")) for count in re.findall(r"[\d,]+", kept))
     assert 0.9 * found < clean < found == len(list(RECORDINGS.rglob("*.wav")))
-    assert not [key for key in mds.open(tmp_path / "ready.mds").column("id") if "/silence/" in key]
+    assert not [
+        key for key in mds.open(tmp_path / "ready.mds").column("path") if "/silence/" in key
+    ]
     assert last_number(score) < error_of_repeating_a_frame(tmp_path / "ready.mds")
+    assert_resumes_after_a_kill("speech", RECORDINGS, tmp_path, steps, score)
 
-    (tmp_path / "checkpoint.pt").unlink()
-    with start("speech", RECORDINGS, tmp_path) as process:
-        before = [line.strip() for line in islice(process.stdout, 20)]
-        os.killpg(process.pid, signal.SIGKILL)
-    *after, resumed_score = run("speech", RECORDINGS, tmp_path)
-    assert before == steps[:20]
-    assert 0 < len(after) <= len(steps) - 20
-    assert (after, resumed_score) == (steps[-len(after) :], score)
+
+def test_vision_learns_and_goes_on_after_a_kill(samples, tmp_path):
+    digits, pictures = mds.read_mnist(samples / "idx" / "mnist", "test")[:1500], tmp_path / "digits"
+    for row, (pixels, label) in enumerate(zip(digits.features[0], digits.labels[0], strict=True)):
+        (pictures / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(pictures / f"{label}/{row}.{'png' if row % 2 else 'JPG'}")
+    *steps, score = run("vision", pictures, tmp_path)
+    assert last_number(score) > 0.8
+    assert_resumes_after_a_kill("vision", pictures, tmp_path, steps, score)
+
+
+def test_folders_have_torchvisions_codes_and_nearly_its_pixels(tmp_path):
+    names = ["b/1.jpg", "B/deep/2.JPG", "10/3.png", "9/4.png", "a b/5.jpeg"]
+    files = {name: image_file(photo(60, 100, n), "JPEG") for n, name in enumerate(names)}
+    folder = folder_of(files, tmp_path)
+    theirs = ImageFolder(folder, v2.Compose([v2.Resize(30), v2.CenterCrop(30)]))
+    ours = mds.read_folder(folder, labels="folder").decode_images("image", size=(30, 30)).load()
+    assert (ours.schema["label"].codes, ours.labels[0].tolist()) == (
+        theirs.class_to_idx,
+        theirs.targets,
+    )
+    np.testing.assert_allclose(ours.features[0] * 1.0, [picture for picture, _ in theirs], atol=2)
 
 
 def test_language_learns_from_json_lines_and_parquet(tmp_path):

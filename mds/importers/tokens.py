@@ -31,7 +31,7 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4"}
 _DOCUMENTS_AT_ONCE = 1 << 16
 # llm.c starts a file with 256 int32: one of these, a version, and the count of tokens.
 _LLM_C_DTYPES = {struct.pack("<i", 20240520): "<u2", struct.pack("<i", 20240801): "<u4"}
-_LLM_C_HEADER_BYTES = 1024
+_LLM_C_HEADER = struct.Struct("<8xI1012x")
 
 
 @reader
@@ -189,11 +189,11 @@ def _part_lengths(index: _Index, job: Import) -> Iterator[Ints]:
 
 def _bare(job: Import, data: Location, dtype: DType | None, eos: int | None) -> Parts:
     with _opened(data, job) as file:
-        dtype = _dtype_of_bare(file, data.name, dtype)
+        dtype, count = _start_of_bare(file, data.name, dtype)
         if eos is not None and not np.iinfo(dtype).min <= eos <= np.iinfo(dtype).max:
             raise SchemaError(f"{dtype_name(dtype)} cannot hold eos={eos}", "check dtype= and eos=")
         rest, has_ended = list[Array](), False
-        for ids in _portions(file, dtype, job):
+        for ids in _portions(file, dtype, count, job):
             if eos is None or not len(ends := np.flatnonzero(ids == eos) + 1):
                 rest.append(ids)
                 continue
@@ -207,12 +207,16 @@ def _bare(job: Import, data: Location, dtype: DType | None, eos: int | None) -> 
         yield _documents(last, np.array([len(last)] if len(last) else [], np.int64))
 
 
-def _dtype_of_bare(file: io.BufferedReader, name: str, wanted: DType | None) -> DType:
+def _start_of_bare(
+    file: io.BufferedReader, name: str, wanted: DType | None
+) -> tuple[DType, int | None]:
+    """Read past any header. Gives the dtype of the ids, and their count if the file states it."""
     head = file.peek(magic.HEAD_BYTES)[: magic.HEAD_BYTES]
     if stated := _LLM_C_DTYPES.get(head[:4]):
         _require_dtype(np.dtype(stated), wanted)
-        file.read(_LLM_C_HEADER_BYTES)
-        return np.dtype(stated)
+        if len(header := file.read(_LLM_C_HEADER.size)) < _LLM_C_HEADER.size:
+            raise CorruptFileError("it is cut short within its header", FETCH_AGAIN)
+        return np.dtype(stated), _LLM_C_HEADER.unpack(header)[0]
     if magic.identify(head) in magic.PACKED and not name.lower().endswith(".bin"):
         raise FormatError("it is compressed", "unpack it")
     # A few ids may look like one of these short magics by chance.
@@ -223,15 +227,22 @@ def _dtype_of_bare(file: io.BufferedReader, name: str, wanted: DType | None) -> 
             "it has no .idx beside it, which would say what type its ids have",
             'pass dtype=, such as "uint16", and eos= to cut it into documents',
         )
-    return wanted
+    return wanted, None
 
 
-def _portions(file: io.BufferedReader, dtype: DType, job: Import) -> Iterator[Array]:
-    size = int(min(job.part_bytes, PART_BYTES))
+def _portions(
+    file: io.BufferedReader, dtype: DType, count: int | None, job: Import
+) -> Iterator[Array]:
+    size, found = int(min(job.part_bytes, PART_BYTES)), 0
     while data := file.read(max(1, size // dtype.itemsize) * dtype.itemsize):
         if len(data) % dtype.itemsize:
             raise CorruptFileError(
                 f"its size is no multiple of that of {dtype_name(dtype)}",
                 f"check dtype=, or {FETCH_AGAIN}",
             )
+        found += len(data) // dtype.itemsize
         yield np.frombuffer(data, dtype).astype(dtype.newbyteorder("="), copy=False)
+    if count not in (None, found):
+        raise CorruptFileError(
+            f"its header claims {count:,} ids, but it has {found:,}", FETCH_AGAIN
+        )

@@ -99,6 +99,11 @@ def test_a_bare_file_is_cut_after_each_eos(ids, eos, expected):
 def test_the_header_of_llm_c_is_no_tokens():
     Path("a.bin").write_bytes(np.int32([20240520, 1, 2, *[0] * 253]).tobytes() + b"\1\0\2\0")
     assert read("a.bin") == [[1, 2]]
+    whole = Path("a.bin").read_bytes()
+    for content in (whole[:8], whole[:1000], whole[:-4], whole[:-2], whole[:-1], whole * 2):
+        Path("a.bin").write_bytes(content)
+        with pytest.raises(mds.CorruptFileError, match=r"a\.bin: it"):
+            mds.read_tokens("a.bin")
 
 
 @pytest.mark.parametrize(

@@ -70,12 +70,14 @@ def to_dtype(given: Any) -> DType:
         dtype = of_any_width(
             parse_dtype(given) if is_ours else np.dtype("" if given is None else given)
         )
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError):
         raise ArgumentError(
             f"{given!r:.40} is not a dtype", 'name one such as "float32", "int64" or "text"'
         ) from None
     require_storable(dtype)
-    return dtype
+    if dtype.kind in "Mm" and np.datetime_data(dtype)[0] == "generic":
+        raise ArgumentError(f"{dtype.name} has no unit", f'name one, as in "{dtype.name}[us]"')
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
 def _cannot_store(what: str, remedy: str | None = None) -> SchemaError:

@@ -1,5 +1,6 @@
 """Cells of text as numbers, bools and times. Importing this module imports pyarrow."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -111,6 +112,8 @@ class CellType:
         self._reading, self.has_values = 0, False
         self.is_settled = True
         """False once the type has changed, until the earlier cells have been observed again."""
+        self.is_beside_decimal_commas = False
+        """If so, `1.500` may be 1500 between any separators."""
 
     def observe(self, cells: Any, between_semicolons: bool = False) -> None:
         while (values := self._parsed(cells, between_semicolons)) is None:
@@ -131,9 +134,17 @@ class CellType:
         if self._reading == len(_READINGS):
             return cells
         parse = _READINGS[self._reading]
-        if parse in _BETWEEN_SEMICOLONS and not between_semicolons:
+        may_group = parse is _POINTS_FOR_THOUSANDS and self.is_beside_decimal_commas
+        if parse in _BETWEEN_SEMICOLONS and not (between_semicolons or may_group):
             return None
         return _parsed(parse, cells)
+
+
+def shows_decimal_commas(cells: Any) -> bool:
+    """Whether the first cells are numbers, with a comma that cannot be one between thousands."""
+    first = [cell for cell in _trimmed(cells[:_FIRST_CELLS]).to_pylist() if cell]
+    are_numbers = all(re.fullmatch(r"-?[\d.]+(,\d+)?", cell) for cell in first)
+    return are_numbers and any(re.search(r",(?!\d{3}$)", cell) for cell in first)
 
 
 def typed(cells: Any) -> Any:
@@ -160,8 +171,17 @@ def _parsers_for(dtype: DType) -> list[Parse]:
         digits = pc.replace_substring_regex(cells, r"^\+|\.0{0,2}$", "")
         return _matching(r"-?\d+", digits).cast(arrow_type)
 
+    def floats(cells: Any) -> Any:
+        """A cell that is written as an integer must not round in a narrower dtype either."""
+        values = _unrounded(cells.cast(pa.float64()), cells)
+        wide = values.to_numpy(zero_copy_only=False)
+        with np.errstate(all="ignore"):
+            is_rounded = (wide.astype(dtype) != wide) & (np.rint(wide) == wide)
+        _matching(r".*[.e].*", cells.filter(is_rounded))
+        return values
+
     if kind(dtype) in "fc":
-        return [lambda cells: _unrounded(cells.cast(pa.float64()), cells), _bools]
+        return [floats, _bools]
     if kind(dtype) in "biu":
         return [partial(integers, pa.int64()), partial(integers, pa.uint64()), _bools]
     return _TIMES if dtype.kind == "M" else []

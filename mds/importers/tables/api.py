@@ -14,7 +14,7 @@ from mds.dataset.sets import LazyDataSet, MultiDataSet
 from mds.importers.pipeline import Import, Parts, reader
 from mds.importers.tables import finding, json_files, objects, partitions
 from mds.importers.tables.csv.options import CsvOptions
-from mds.importers.tables.files import Kind
+from mds.importers.tables.files import Kind, TableFile
 from mds.sources.base import Source
 from mds.sources.merging import merged
 from mds.sources.streaming import total_bytes
@@ -77,6 +77,7 @@ def read_table(
     names: Sequence[str] | None = None,
     encoding: str | None = None,
     quotes: bool | None = None,
+    escape: str | None = None,
     nulls: Names = (),
     drop_attrs: DropAttrs = False,
     out: PathLike | None = None,
@@ -95,15 +96,17 @@ def read_table(
         names: Those of the columns, for CSV with no header.
         encoding: Of CSV, if it is not UTF-8.
         quotes: `False` if quotes are plain characters, as in many files of transcripts.
-        nulls: Cells of CSV that are nulls, besides empty ones, such as `"NA"`.
+        escape: What comes before a quote within quotes, if it is not doubled: Spark's backslash.
+        nulls: Cells of CSV that are nulls, besides empty ones, such as `"NA"`. With `""`, so are
+            the blank lines of a file of one column.
         drop_attrs: As in `open`, for files that `write_parquet` wrote.
         progress: Called with the bytes of the files that are read, and their bytes in all. JSON
             counts twice. The total grows if CSV is read again, as a late cell has changed a type.
     """
     choices = _choices(labels, classes, ragged, metadata, fields, types)
-    csv = CsvOptions(separator, skip_rows, names, encoding, quotes, tuple(listed(nulls)))
+    csv = CsvOptions(separator, skip_rows, names, encoding, quotes, tuple(listed(nulls)), escape)
     job = Import(out, saving, progress, limits)
-    files, folders = finding.open_table(job, paths, csv.are_given)
+    files, folders = finding.open_table(job, paths, is_csv=bool(separator or names))
 
     def run(batches: TableBatches) -> MultiDataSet | LazyDataSet:
         batches = partitions.with_partitions(batches, folders, choices) if folders else batches
@@ -115,14 +118,25 @@ def read_table(
         if files[0].kind is Kind.CSV:
             from mds.importers.tables.csv.table import imported
 
-            return imported(files, csv, choices, job.meter, run)
+            return imported(files, folders, csv, choices, job.meter, run)
         if csv.are_given:
-            raise SchemaError(f"{files[0].name} is {files[0].kind}", "leave out the options of CSV")
+            raise _not_csv(files[0])
         if files[0].kind is Kind.JSON:
-            return run(json_files.batches(files, choices, job))
+            defaults = partitions.values_by_file(folders, choices) if folders else None
+            return run(json_files.batches(files, choices, job, defaults))
         from mds.importers.tables.arrow.table import batches
 
         return run(batches(files, choices, job.meter))
+
+
+def _not_csv(file: TableFile) -> SchemaError:
+    remedy = "leave out the options of CSV"
+    if file.kind is Kind.JSON:
+        remedy += (
+            ", and save it as UTF-8 if it is not; if it is CSV, end its name in .csv and pass "
+            "separator="
+        )
+    return SchemaError(f"{file.name} is {file.kind}", remedy)
 
 
 def _choices(

@@ -35,13 +35,15 @@ _KINDS_BY_SUFFIX = {
 }
 # Some name a codec that Parquet uses inside; the file's content tells which it is.
 _PACKING = re.compile(r"\.(gz|gzip|xz|bz2|zst|zstd|zip|lz4|snappy|br|deflate)$")
+# Spark, Hive and Trino name their files so, and may give them no suffix.
+_PART = re.compile(r"part-\d+(-[\w-]+)?|\d{6,}_\d+(_[\w-]+)?")
 _PEEK_BYTES = 64 << 10
 _KINDS_BY_MAGIC = {
     magic.PARQUET: Kind.PARQUET,
     magic.ARROW: Kind.ARROW,
     magic.ARROW_STREAM: Kind.ARROW_STREAM,
 }
-_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*(\{\s*("|\}|$)|\[\s*(\{|\]|$))')
+_JSON = re.compile(rb'\s*(\{\s*("|\}|$)|\[\s*(\{|\]|$))')
 # Before Arrow 0.15, a stream started with the size of its schema, and had no magic.
 _OLD_ARROW_STREAM = re.compile(rb"(?s)...\0\x10\0\0\0\0\0\x0a\0")
 
@@ -54,6 +56,10 @@ def suffix_of(name: str) -> str:
 
 def kind_by_name(name: str) -> Kind | None:
     return _KINDS_BY_SUFFIX.get(suffix_of(name))
+
+
+def is_part(name: str) -> bool:
+    return bool(_PART.fullmatch(name.partition(".")[0]))
 
 
 class TableFile(NamedTuple):
@@ -81,7 +87,7 @@ class TableFile(NamedTuple):
 
 
 def open_file(location: Location, is_csv: bool) -> TableFile:
-    """`is_csv` is for text, if the user has said so."""
+    """`is_csv` is for text whose separator or columns the user has named."""
     file = location.versioned().file()
     head = file.read(0, magic.HEAD_BYTES)
     if kind := _KINDS_BY_MAGIC.get(magic.identify(head)):  # type: ignore[arg-type]
@@ -101,16 +107,24 @@ def _kind_of_text(name: str, head: bytes, is_csv: bool) -> Kind:
         raise FormatError(f"{name} is {found.described} that was compressed whole", "unpack it")
     if found:
         raise magic.wrong_kind(problem, head)
+    # Without a BOM and zeros, JSON starts alike in UTF-8, UTF-16 and UTF-32.
+    start = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xfe\xff").strip()
+    looks_like_json = _JSON.match(start)
     if named and not named.is_text:
         if not head:
             raise CorruptFileError(f"{name} is empty", "write it again, or leave it out")
-        if not _JSON.match(head):
+        if not looks_like_json:
             raise FormatError(
                 f"{name} is named as {named}, but starts with {head[:24]!r}",
                 "copy or download it again; or if it is text, rename it",
             )
-    if name.lower().endswith(".bin") and not (is_csv or _JSON.match(head)):
+    if name.lower().endswith(".bin") and not (is_csv or looks_like_json):
         raise FormatError(problem, magic.advice_by_name(name))
-    may_be_json = named is None and head.strip()[:1] in (b"", b"[", b"{")
-    is_json = named is Kind.JSON or may_be_json or _JSON.match(head)
-    return Kind.JSON if is_json and not is_csv else Kind.CSV
+    may_be_json = start[:1] in (b"", b"[", b"{")
+    if named is Kind.JSON:
+        is_json = may_be_json or not is_csv
+    elif named is Kind.CSV:
+        is_json = bool(looks_like_json) and not is_csv
+    else:
+        is_json = bool(looks_like_json) or (may_be_json and not is_csv)
+    return Kind.JSON if is_json else Kind.CSV

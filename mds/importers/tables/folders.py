@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from mds.base.errors import CorruptFileError, FormatError, SchemaError
 from mds.core.display import natural_order
-from mds.importers.tables.files import kind_by_name, suffix_of
+from mds.importers.tables.files import is_part, kind_by_name, suffix_of
 from mds.storage.io import globs
 from mds.storage.io.locations import Location
 from mds.storage.io.searches import Search, is_pattern
@@ -28,8 +28,6 @@ _ICEBERG = (
     "pyiceberg.table.StaticTable.from_metadata(path).scan().to_arrow_batch_reader()",
 )
 _UNREAD_SUFFIXES = ("orc", "avro", "xlsx", "xls", "ods")
-# Spark, Hive and Trino may give their files no suffix.
-_PART = re.compile(r"part-\d+(-[\w-]+)?|\d{6,}_\d+(_[\w-]+)?")
 _SPLITS = [
     re.compile(rf"(?i)(?<![a-z])({words})(?![a-z])")
     for words in ("train|training", "validation|valid|val|dev", "test|testing|eval|evaluation")
@@ -95,8 +93,7 @@ def _is_piece(name: str) -> bool:
 
 
 def _is_table(name: str) -> bool:
-    is_part = not suffix_of(name) and _PART.fullmatch(name.partition(".")[0])
-    return bool(is_part or kind_by_name(name))
+    return bool(kind_by_name(name)) or (is_part(name) and not suffix_of(name))
 
 
 def _walk(folder: Location, above: tuple[str, ...] = ()) -> Iterator[Location]:
@@ -210,7 +207,10 @@ def require_one_table(folder: Location, files: Sequence[Location]) -> None:
     """Refuse a folder whose files seem to be of several tables, which one set would mix."""
     depth = len(parts_of(folder))
     paths = [parts_of(file)[depth:] for file in files]
-    remedy = "name one, or choose the files with a pattern; `**/*` after the folder takes them all"
+    patterns = " with ".join(sorted({f"`**/{_pattern_for(path[-1])}`" for path in paths}))
+    remedy = (
+        f"name one, or choose the files with a pattern; {patterns} after the folder takes them all"
+    )
     plain = ["/".join(part for part in path if not is_partition(part)) for path in paths]
     of_splits = dict.fromkeys(next(filter(split.search, plain), None) for split in _SPLITS)
     for one, other in combinations(filter(None, of_splits), 2):
@@ -221,3 +221,10 @@ def require_one_table(folder: Location, files: Sequence[Location]) -> None:
             raise SchemaError(
                 f"{folder.name} has tables in {'/'.join(home)}/, and others above that", remedy
             )
+
+
+def _pattern_for(name: str) -> str:
+    """One that matches tables with such a name, but not a README beside them."""
+    if suffix := suffix_of(name):
+        return "*" + name[name.lower().rindex(f".{suffix}") :]
+    return "part-*" if name.startswith("part-") else f"{name[0]}*_*"

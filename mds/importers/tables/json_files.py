@@ -3,7 +3,7 @@
 import io
 import json
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from mds.core.convert.choices import Choices
 from mds.importers.lines import BOM, LONGEST_LINE, checked_utf8, lines_of, parse_float
 from mds.importers.pipeline import Import
 from mds.importers.tables import rows
-from mds.importers.tables.files import TableFile, suffix_of
+from mds.importers.tables.files import TableFile, is_part, suffix_of
 from mds.importers.tables.rows import Rows
 from mds.tables.batches import BATCH_BYTES, BATCH_ROWS, TableBatches
 
@@ -22,6 +22,7 @@ _ARRAY = re.compile(rb"(\xef\xbb\xbf)?\s*\[")
 _SPACES = re.compile(r"\s*")
 _WRITE_ROWS = 'write each row as {"name": value}'
 _READ_CHARACTERS = 1 << 18
+_FIRST_ROWS = 100
 _LARGEST_DESCRIPTION = 4 << 20
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789E", b"000000000e")
 
@@ -32,11 +33,27 @@ class _Row(NamedTuple):
     characters: int
 
 
-def batches(files: list[TableFile], choices: Choices, job: Import) -> TableBatches:
-    """Each byte counts twice: once as it is parsed, and once as it is converted."""
+def batches(
+    files: list[TableFile],
+    choices: Choices,
+    job: Import,
+    defaults: Mapping[str, Mapping[str, Any]] | None = None,
+) -> TableBatches:
+    """Each byte counts twice: once as it is parsed, and once as it is converted.
+
+    `defaults` has, by a file's name, the values of keys that its rows may lack.
+    """
     job.meter.total = 2 * sum(file.size for file in files)
     with closing(_groups(files, job.meter)) as groups:
-        yield from rows.batches(groups, choices, files[0].name, job)
+        filled = (_with_defaults(each, (defaults or {}).get(each.file)) for each in groups)
+        yield from rows.batches(filled, choices, files[0].name, job)
+
+
+def _with_defaults(group: Rows, defaults: Mapping[str, Any] | None) -> Rows:
+    for key, value in (defaults or {}).items():
+        for row in group.dicts:
+            row.setdefault(key, value)
+    return group
 
 
 def _groups(files: list[TableFile], meter: Meter) -> Generator[Rows, None, None]:
@@ -58,6 +75,12 @@ def first_row(file: TableFile) -> dict[str, Any]:
         return next((row.values for row in found), {})
 
 
+def first_keys(file: TableFile) -> set[str]:
+    """Those of the first rows. One row is too few, as Spark leaves out the key of a null."""
+    with closing(_rows(file)) as found:
+        return {key for row in islice(found, _FIRST_ROWS) for key in row.values}
+
+
 def keys_of_lone_object(file: TableFile) -> set[str] | None:
     """Its keys, if the file is a small object that may describe a table. Otherwise None."""
     with suppress(ValueError, RecursionError), file.content() as plain:
@@ -77,7 +100,7 @@ def _rows(file: TableFile, meter: Meter | None = None) -> Generator[_Row, None, 
         with lines_of(plain) as lines:
             found = _of_lines(lines)
             if len(first := list(islice(found, 2))) == 1 and _is_document(first[0].values, file):
-                raise _one_document(", or if it is one row, end the file's name in .jsonl")
+                raise _one_document("; if it is one row, put [ and ] around it")
             yield from chain(first, found)
 
 
@@ -107,7 +130,8 @@ def _is_document(row: dict[str, Any], file: TableFile) -> bool:
     """Whether a file's only object is likely to be the whole table, and not a row of it."""
     is_of_pandas = all(isinstance(each, dict) and "0" in each for each in row.values())
     is_nested = any(isinstance(each, list | dict) for each in row.values())
-    return is_nested and (is_of_pandas or suffix_of(file.name) == "json")
+    is_lines = suffix_of(file.name) in ("jsonl", "ndjson") or is_part(file.location.base_name)
+    return is_nested and (is_of_pandas or not is_lines)
 
 
 def _one_document(more: str = "") -> FormatError:
@@ -149,7 +173,9 @@ class _Array:
             raise self._unexpected("the end of the file")
 
     def _row(self) -> _Row:
-        if self._next_character() != "{":
+        if (opening := self._next_character()) == "]":
+            raise FormatError("a comma follows the last row", "remove it")
+        if opening != "{":
             raise self._unexpected("a row", _WRITE_ROWS)
         while True:
             try:

@@ -33,17 +33,34 @@ def of_files(files: Sequence[Location], roots: Sequence[Location]) -> Partitions
     return found
 
 
-def with_partitions(batches: TableBatches, found: Partitions, choices: Choices) -> TableBatches:
-    """The batches, with a column for each kind of folder. Their types are decided as in CSV."""
-    from mds.core.convert.arrow import Flattener, pa
+def values_by_file(found: Partitions, choices: Choices) -> dict[str, dict[str, Any]]:
+    """For each file, the values that its folders give it, as Python objects."""
+    by_file: dict[str, dict[str, Any]] = {}
+    for key, (values, row_of) in _columns(found, choices).items():
+        for file, row in row_of.items():
+            by_file.setdefault(file, {})[key] = values[row].as_py()
+    return by_file
+
+
+def _columns(found: Partitions, choices: Choices) -> dict[str, tuple[Any, dict[str, int]]]:
+    """The values of each, typed as in CSV and after a null, and the row of each file in them."""
+    from mds.core.convert.arrow import pa
     from mds.tables.cells import typed
 
-    columns: dict[str, tuple[Any, dict[str, int]]] = {}
+    columns = {}
     for key, values in found.items():
         if choices.reads((key,)):
             cells = pa.array([None, *values.values()], pa.string())
             rows = {name: row for row, name in enumerate(values, 1)}
             columns[key] = cells if key in choices.types else typed(cells), rows
+    return columns
+
+
+def with_partitions(batches: TableBatches, found: Partitions, choices: Choices) -> TableBatches:
+    """The batches, with a column for each kind of folder that they do not have yet."""
+    from mds.core.convert.arrow import Flattener, pa
+
+    columns = _columns(found, choices)
 
     def read(batch: TableBatch, rows: range) -> Columns:
         own = batch.read(rows)

@@ -118,10 +118,10 @@ def test_a_chat_with_tool_calls_is_sent_to_the_metadata():
     calls = [{"name": "weather", "args": {"city": "Oslo"}}, {"name": "add", "args": {"n": 2}}]
     parts = [{"role": "user", "content": [{"type": "image"}]}, {"role": "bot", "content": "A cat"}]
     for messages in ([{"role": "user"}, {"role": "bot", "tool_calls": calls}], parts):
-        line = json.dumps({"messages": messages}).encode()
+        line = json.dumps([row := {"messages": messages}]).encode()
         with pytest.raises(mds.SchemaError, match=r"metadata='messages'$"):
             mds.read_table(io.BytesIO(line))
-        assert mds.read_table(io.BytesIO(line), metadata="messages").metadata[0] == json.loads(line)
+        assert mds.read_table(io.BytesIO(line), metadata="messages").metadata[0] == row
 
 
 @pytest.mark.parametrize(

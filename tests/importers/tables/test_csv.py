@@ -165,6 +165,12 @@ def test_a_comma_between_tabs_is_no_decimal_sign(read):
     assert column(read, "1,5", "2", separator="\t")[1] == ["1,5", "2"]
 
 
+def test_a_point_beside_decimal_commas_may_group_thousands(read):
+    assert read("a\tb\n1,5\t1.200\n2\t7\n").column("b").tolist() == ["1.200", "7"]
+    assert read("a\tb\n1,5\t1.200\n2\t7.5\n").column("b").tolist() == [1.2, 7.5]
+    assert read("a\tb\n1,500\t1.200\n2\t7\n").column("b").tolist() == [1.2, 7]
+
+
 def test_types_and_nulls(read):
     assert column(read, "7", "8", types={"x": str}) == (text().dtype, ["7", "8"])
     assert column(read, "007", "+8", "9.0", " ", types={"x": "int16"}) == ("i2", [7, 8, 9, None])
@@ -297,6 +303,9 @@ def test_a_doubt_is_named_and_its_way_out_works(tmp_path, content, words, option
         ("word\nthe; a\ntotal\nword\n", {"word": ["the; a", "total", "word"]}),
         ('a,b\n5" disk,x"y"\n', {"a": ['5" disk'], "b": ['x"y"']}),
         ("a,b\nNA,1\n2,2\n3,3\n", {"a": ["NA", "2", "3"], "b": [1, 2, 3]}),
+        (",0,1\n0,1,0\n", {"column_1": [0], "0": [1], "1": [0]}),
+        ("0,1,k\n0.5,1.5,x\n", {"0": [0.5], "1": [1.5], "k": ["x"]}),
+        ("true,guess\n1,0\n", {"true": [1], "guess": [0]}),
         ("a,b\n", {"a": np.zeros(0), "b": np.zeros(0)}),
     ],
 )
@@ -380,3 +389,80 @@ def test_what_python_writes_comes_back(rows, separator, block):
 )
 def test_samples(samples, name, field, values):
     assert mds.read_table(samples / f"csv/{name}.csv").column(field).tolist() == values
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "0,1,hello\n1,0,bye\n1,1,x\n",
+        "1,2,3\n4,5,6\n",
+        "0,1,2\n",
+        "2019,2020,a\n2001,2005,b\n",
+        "True,hello,a\nFalse,bye,b\n",
+        ".5,x,a\n.7,y,b\n",
+        "nan,x,a\n.7,y,b\n",
+        "1,x,a\nNA,y,b\n2,z,c\n",
+    ],
+)
+def test_a_first_row_of_values_is_not_taken_for_the_header(content):
+    def read(**options):
+        return mds.read_table(io.BytesIO(content.encode()), **options)
+
+    with pytest.raises(mds.FormatError, match=r"line 1 holds a value.*names=.*skip_rows=0"):
+        read()
+    assert len(read(names=["a", "b", "c"])) == len(read(skip_rows=0)) + 1 == content.count("\n")
+
+
+def test_a_named_null_is_no_second_header(read):
+    found = read("name,age\nAl,NA\nBo,3\nCy,4\n", nulls="NA")
+    assert found.column("age").tolist() == [None, 3, 4]
+
+
+def test_one_column_keeps_its_nulls(read):
+    def values(content, **options):
+        return read(content, **options).column("y").tolist()
+
+    assert values('y\n""\n1\n""\n3\n""\n\n \n') == [None, 1, None, 3, None]
+    assert values('""\na\n', names=["y"]) == [None, "a"]
+    for content, options, line, expected in [
+        ("y\n1\n\n3\n\n", {}, 3, [1, None, 3, None]),
+        ("y\r\n\r\n1\r\n", {"skip_rows": 0}, 2, [None, 1]),
+        ("\na\n", {"names": ["y"]}, 1, [None, "a"]),
+    ]:
+        with pytest.raises(mds.FormatError, match=f"line {line} is blank.*'' in nulls="):
+            values(content, **options)
+        assert values(content, nulls="", **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        (r'"say \"hi; you\" ok"', 'say "hi; you" ok'),
+        (r'"5\""', '5"'),
+        ('"a\n\\"b\\",\nc\\\\"', 'a\n"b",\nc\\'),
+    ],
+)
+def test_the_escape_of_spark(read, cell, value):
+    rows = f'1,{cell}\n2,C:\\\\dir\n3,""\n'
+    with pytest.raises(mds.FormatError, match=r"line 2: .*backslash.*escape='\\\\'"):
+        read("id,t\n" + rows)
+    for found in (read("id,t\n" + rows, escape="\\"), read(rows, names=["id", "t"], escape="\\")):
+        assert found.column("t").tolist() == [value, "C:\\\\dir", None]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "largest"), [("float32", 2**24), ("float16", 2048), ("bfloat16", 256), ("c8", 2**24)]
+)
+def test_types_round_floats_but_no_integer(read, dtype, largest):
+    found = read(f"x\n{largest + 2}\n{largest + 1}.0\n", types={"x": dtype})
+    assert found.features["x"].tolist() == [largest + 2, largest]
+    with pytest.raises(mds.SchemaError, match=f"line 3: .*cannot hold '{largest + 1}'"):
+        read(f"x\n0.1\n{largest + 1}\n", types={"x": dtype})
+
+
+def test_a_type_needs_a_unit_and_is_in_native_byte_order(read):
+    for name in ("datetime64", "timedelta64"):
+        with pytest.raises(mds.MdsError, match=rf"types: {name} has no unit.*{name}\[us\]"):
+            read(CLEAN, types={"day": name})
+    assert read(CLEAN, types={"day": "datetime64[us]"}).schema["day"].dtype == "M8[us]"
+    assert read(CLEAN, types={"id": ">i4"}).to_arrow()["id"].to_pylist() == [7, 7, 12]

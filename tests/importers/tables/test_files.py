@@ -172,8 +172,38 @@ def test_json_lines_as_users_save_it(data):
 
 
 def test_json_lines_as_python_writes_it():
-    data = mds.read_table(io.BytesIO(json.dumps({"x": [np.nan, np.inf]}).encode()))
-    assert data == MultiDataSet({"x": Ragged([np.nan, np.inf], [0, 2])})
+    data = mds.read_table(io.BytesIO(2 * (json.dumps({"x": [np.nan, np.inf]}) + "\n").encode()))
+    assert data == MultiDataSet({"x": Ragged([np.nan, np.inf] * 2, [0, 2, 4])})
+
+
+@pytest.mark.parametrize("data", [b'{"a": [1, 2], "b": [3, 4]}', b'{"a": [{"b": 3}, {"b": 4}]}'])
+def test_one_nested_object_is_a_row_only_if_its_name_says_so(tmp_path, data):
+    for name in ("a.txt", "a.jsonl"):
+        (tmp_path / name).write_bytes(data)
+    for source in (io.BytesIO(data), tmp_path / "a.txt"):
+        with pytest.raises(mds.FormatError, match=r"one JSON object.*put \[ and \] around it"):
+            mds.read_table(source)
+    row = mds.from_table([json.loads(data)])
+    assert mds.read_table(io.BytesIO(b"[%b]" % data)) == mds.read_table(tmp_path / "a.jsonl") == row
+
+
+@pytest.mark.parametrize("content", ['[{"a":1},{"a":2}]', '{"a":1,"b":2}\n{"a":3,"b":4}\n'])
+@pytest.mark.parametrize(
+    "options",
+    [{"encoding": "utf-8"}, {"encoding": "utf-16"}, {"nulls": "NA"}, {"separator": ","}],
+    ids=str,
+)
+def test_an_option_of_csv_does_not_make_json_csv(tmp_path, content, options):
+    (path := tmp_path / "a.json").write_bytes(content.encode(options.get("encoding", "utf-8")))
+    for source in (path, io.BytesIO(path.read_bytes())):
+        with pytest.raises(mds.SchemaError, match="is JSON; leave out the options of CSV"):
+            mds.read_table(source, **options)
+
+
+def test_csv_may_start_with_a_cell_of_json(tmp_path):
+    (path := tmp_path / "a.csv").write_text('{"a":1}\t5\n')
+    found = mds.read_table(path, separator="\t", names=["j", "n"])
+    assert found == MultiDataSet({"j": text('{"a":1}'), "n": [5]})
 
 
 @pytest.mark.parametrize(
@@ -379,6 +409,7 @@ def test_a_json_array_is_read_a_piece_at_a_time(monkeypatch, size, indent):
         (b'[{"a": 1e400}]', "line 1: float64 cannot hold"),
         (b'[{"a": "\xe9"}]', "not UTF-8"),
         (b"[]", "has no rows"),
+        (b'[{"a": 1},\n]', "line 2: a comma follows the last row"),
         (b'{"data": [{"a": 1}, {"a": 2}]}', "one JSON object"),
     ],
 )

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import re
 from pathlib import Path
 
 import fsspec
@@ -69,7 +70,7 @@ def test_no_data_file_is_passed_over(names):
     [
         ("1.csv", r"0\.parquet is Parquet, but .*1\.csv is CSV", "t/*.csv", [1]),
         ("1.orc", r"1\.orc is a table in a format that is not read", "t/*.parquet", [0]),
-        ("old/0.parquet", "tables in old/, and others above", "t/**/*", [0, 1]),
+        ("old/0.parquet", "tables in old/, and others above", "t/**/*.parquet", [0, 1]),
         ("test-0.parquet", "splits, such as train-0.parquet and test-0", "t/test*", [1]),
     ],
 )
@@ -186,3 +187,80 @@ def test_a_folder_with_no_table():
     put("t/README.md")
     with pytest.raises(FileNotFoundError, match="No Parquet, Arrow, JSON or CSV file"):
         mds.read_table("t")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["a.csv", "old/b.csv"],
+        ["a.csv", "old/b.CSV.gz"],
+        ["000000_0", "old/part-00001-9a"],
+    ],
+)
+def test_the_advised_patterns_take_the_tables_and_no_readme(names):
+    for number, name in enumerate(names):
+        put(f"t/{name}", f"id,x\n{number},a\n")
+    put("t/README.md", "Sales, by month\nand, more\n")
+    with pytest.raises(mds.SchemaError, match="takes them all") as caught:
+        mds.read_table("t")
+    assert sorted(ids([f"t/{each}" for each in re.findall("`(.*?)`", str(caught.value))])) == [0, 1]
+
+
+@pytest.mark.parametrize("paths", ["t", "t/*.json"])
+@pytest.mark.parametrize("first", [[], [1, 2]])
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        ("part-0000{}-ab-c000.json", {"id": 3, "b": 1}),
+        ("part-0000{}-ab-c000.json", {"id": 3, "b": [1], "c": [{"d": 1}]}),
+        ("day-{}.json", {"id": 3, "b": 1, "c": 2}),
+    ],
+)
+def test_a_json_part_of_one_row_is_no_description(paths, first, name, row):
+    put("t/" + name.format(0), first)
+    put("t/" + name.format(1), row)
+    assert ids(paths) == [*first, 3]
+
+
+def test_an_object_that_may_be_a_row_is_refused():
+    put("t/a.json", [1, 2])
+    put("t/b.json", {"id": 3, "b": 1})
+    with pytest.raises(mds.SchemaError, match=r"b\.json .* a row or a description"):
+        mds.read_table("t")
+    assert ids(["t/a.json", "t/b.json"]) == [1, 2, 3]
+    os.rename("t/b.json", "t/b.jsonl")
+    assert ids("t") == [1, 2, 3]
+    os.rename("t/b.jsonl", "t/_b.json")
+    assert ids("t") == [1, 2]
+    for number in range(2):
+        put(f"t/{number}.json", {"text": "a"})
+    with pytest.raises(mds.SchemaError, match=r"0\.json .* a row or a description"):
+        mds.read_table("t")
+
+
+def test_an_empty_part_with_no_suffix_is_of_any_text():
+    put("t/000000_0")
+    put("t/000001_0", "id,x\nNA,a\n1,b\n")
+    assert ids("t", nulls="NA") == [None, 1]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "without", "with_it"),
+    [("csv", "id\n1\n", "id,k\n2,{}\n"), ("jsonl", '{"id":1}', '{{"id":2,"k":{}}}')],
+)
+@pytest.mark.parametrize("values", [("de", "en"), (7, 8), (8, 7)])
+def test_a_partition_that_only_some_files_hold(suffix, without, with_it, values):
+    put(f"t/k={values[0]}/a.{suffix}", without)
+    put(f"t/k={values[1]}/a.{suffix}", with_it.format(json.dumps(values[1])))
+    found = mds.read_table("t")
+    assert dict(zip(ids("t"), found.column("k").tolist(), strict=True)) == dict(
+        enumerate(values, 1)
+    )
+    assert {each["k"] for each in mds.read_table("t", metadata="k").metadata} == set(values)
+
+
+@pytest.mark.parametrize("day", ["2024-03-04", "2024-03-04 10%3A00%3A00", "true", "1.5"])
+def test_a_partition_has_one_type_in_every_format(day):
+    for suffix in ("jsonl", "parquet"):
+        put(f"{suffix}/day={day}/a.{suffix}", [1])
+    assert mds.diff(mds.read_table("jsonl"), mds.read_table("parquet")) == []

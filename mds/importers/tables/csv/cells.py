@@ -40,6 +40,8 @@ class Cells(NamedTuple):
     first_line: int
     file: str
     separator: str
+    first_blank: int | None = None
+    """In a file of one column, the position of the first blank line that was left out."""
 
     def line(self, row: int) -> int:
         return self.line_of(int(self.positions[row]))
@@ -79,7 +81,7 @@ class CsvFile:
         self.names = _names(header, options.names, first_row.first_line)
         self._doubts = None
         if options.skip_rows is None and options.names is None:  # Or the user has looked at it.
-            self._doubts = Doubts(header, first_row.first_line, text.has_separator)
+            self._doubts = Doubts(header, first_row.first_line, text.has_separator, options.nulls)
 
     def mapped(self, work: Callable[[Cells], T]) -> Iterator[T]:
         """`work` of each block's cells, on several threads. There is at least one block."""
@@ -96,15 +98,19 @@ class CsvFile:
                 doubts.check_rows(cells.batch, cells.line, is_first=block is first)
             return cells, work(cells)
 
-        yield (last := parse(first))[1]  # Alone, so that a caller may stop after it.
+        last = parse(first)  # Alone, so that a caller may stop after it.
+        blank_line = _require_no_gap(last[0], None)
+        yield last[1]
         with closing(ordered_map(parse, blocks)) as results:
             for last in results:
+                blank_line = _require_no_gap(last[0], blank_line)
                 yield last[1]
         if doubts:
             doubts.check_end(last[0].batch, last[0].line)
 
     def _header(self) -> list[str]:
-        row = self._first_row
+        if not (row := self._first_row).text.strip():
+            return [""]
         if (most := row.text.count(self._text.separator.encode()) + 1) > _MOST_COLUMNS:
             raise LimitError(f"line {row.first_line} has over {_MOST_COLUMNS:,} cells", "split it")
         table, _ = self._table(row, [f"f{n}" for n in range(most)], is_header=True)
@@ -118,9 +124,15 @@ class CsvFile:
         if wrong := [row for row in odd if row.text.strip(f' \t"{cells.separator}')]:
             raise _wrong_width(wrong, cells)
         self._require_quotes_meant(block, len(batch) + len(odd))
-        if len(empty := _empty_rows(batch)):
+        is_one_column = len(self.names) == 1
+        if not (is_one_column and "" in self._options.nulls) and len(empty := _empty_rows(batch)):
             kept = np.delete(np.arange(len(batch)), empty)
             cells = cells._replace(batch=batch.take(kept), positions=positions[kept])
+            if is_one_column:
+                cells = cells._replace(first_blank=int(positions[empty[0]]))
+        if is_one_column:  # Only now does `""` become a null, so that it was no blank line.
+            own = pc.if_else(pc.equal(cells.batch[0], ""), None, cells.batch[0])
+            cells = cells._replace(batch=pa.record_batch([own], self.names))
         return cells
 
     def _table(self, block: Block, names: list[str], is_header: bool = False) -> tuple[Any, Any]:
@@ -134,6 +146,7 @@ class CsvFile:
             column_types=dict.fromkeys(names, pa.string()),
             null_values=[""],
             strings_can_be_null=not is_header,
+            quoted_strings_can_be_null=len(names) > 1,
         )
 
         def parsed(piece_bytes: int) -> tuple[Any, Any]:
@@ -203,6 +216,21 @@ def _wrong_width(wrong: list[Any], cells: Cells) -> FormatError:
     return FormatError(
         f"line {line} has {first.actual_columns} cells, not {width}: {first.text!r:.80}", remedy
     )
+
+
+def _require_no_gap(cells: Cells, blank_line: int | None) -> int | None:
+    """Refuse a value below a blank line, which DuckDB reads as a null and pandas skips.
+
+    Takes and returns the first blank line so far, in a file of one column.
+    """
+    if blank_line is None and cells.first_blank is not None:
+        blank_line = cells.line_of(cells.first_blank)
+    if blank_line and len(cells.batch) and cells.line(len(cells.batch) - 1) > blank_line:
+        raise FormatError(
+            f"line {blank_line} is blank, which in a file of one column may be a null or no row",
+            "if blank lines are nulls, name the empty text '' in nulls=; if not, remove them",
+        )
+    return blank_line
 
 
 def _empty_rows(batch: Any) -> Ints:

@@ -4,7 +4,7 @@ Each is a refusal, which `skip_rows` overrules. Importing this module imports py
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -17,7 +17,11 @@ import pyarrow.compute as pc  # isort: skip (an import above says how to install
 FIRST_LINES = 20
 """How far down a header is looked for."""
 
-_VALUE = re.compile(r"[-+]?\d+([.,]\d*)?([eE][-+]?\d+)?|\d{4}-\d\d-\d\d([T ].*)?")
+_VALUE = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?|\d{4}-\d\d-\d\d([T ].*)?")
+_INTEGER = re.compile(r"[-+]?\d+")
+_YEAR = re.compile(r"(1[89]|2[01])\d\d")
+_BOOL = re.compile(r"(?i)true|false")
+_NOT_FINITE = re.compile(r"(?i)[-+]?(nan|inf)")
 _TOTAL = re.compile(r"(?i)(grand )?totals?:?")
 # So many values below a word make it likely that the word is a name or a unit.
 _FEWEST_VALUES = 2
@@ -31,6 +35,7 @@ class Doubts(NamedTuple):
     header: list[str]
     line: int
     has_separator: bool
+    nulls: Sequence[str]
 
     @property
     def _overrule(self) -> str:
@@ -55,16 +60,14 @@ class Doubts(NamedTuple):
 
     def check_rows(self, batch: Any, line_of: Callable[[int], int], is_first: bool) -> None:
         if is_first:
-            columns = [
-                [(c or "").strip() for c in each[:FIRST_LINES].to_pylist()] for each in batch
-            ]
+            columns = [list(map(self._text, each[:FIRST_LINES].to_pylist())) for each in batch]
             self._refuse_title(columns, line_of)
             self._refuse_values_as_names(columns)
             self._refuse_second_header(columns, line_of)
         self._refuse_repeated_header(batch, line_of)
 
     def check_end(self, batch: Any, line_of: Callable[[int], int]) -> None:
-        cells = [(each[-1].as_py() or "").strip() for each in batch] if len(batch) else []
+        cells = [self._text(each[-1].as_py()) for each in batch] if len(batch) else []
         words = [cell for cell in cells if cell and not _VALUE.fullmatch(cell)]
         has_sums = any(map(_VALUE.fullmatch, cells))
         if has_sums and len(words) == 1 and _TOTAL.fullmatch(words[0]):
@@ -72,6 +75,11 @@ class Doubts(NamedTuple):
                 f"line {line_of(len(batch) - 1)} looks like a row of totals",
                 f"remove it; or, {self._overrule}",
             )
+
+    def _text(self, cell: str | None) -> str:
+        """Empty for a null, or for NaN, which are signs of neither a name nor a value."""
+        text = (cell or "").strip()
+        return "" if text in self.nulls or _NOT_FINITE.fullmatch(text) else text
 
     def _refuse_title(self, columns: list[list[str]], line_of: Callable[[int], int]) -> None:
         """A spreadsheet fills a title's row with empty cells. pandas' index has no name either."""
@@ -84,25 +92,47 @@ class Doubts(NamedTuple):
                 )
 
     def _refuse_values_as_names(self, columns: list[list[str]]) -> None:
-        numbers = [name for name in self.header if _VALUE.fullmatch(name)]
-        # Columns may be numbered, as pandas does it, or be years.
-        are_counted = all(map(str.isdecimal, numbers)) and all(
-            int(b) == int(a) + 1 for a, b in pairwise(numbers)
-        )
-        if are_counted and len(numbers) > 1:
+        if self._are_numbered(columns):
             return
         for name, cells in zip(self.header, columns, strict=True):
-            if name in numbers and _are_values(cells):
+            if self._is_like(name, cells):
                 raise FormatError(
                     f"line {self.line} holds a value, {name!r:.40}, where a name should be",
                     f"if there is no header, pass names=; {self._overrule}",
                 )
 
+    def _is_like(self, name: str, cells: list[str]) -> bool:
+        """Whether a column's name might as well be one of its cells."""
+        if _BOOL.fullmatch(name):
+            return any(map(_BOOL.fullmatch, cells))
+        if _VALUE.fullmatch(name):
+            return any(map(_VALUE.fullmatch, cells)) or not any(cells)
+        return bool(name) and not self._text(name) and _are_values(cells)
+
+    def _are_numbered(self, columns: list[list[str]]) -> bool:
+        """Whether the header counts its columns, as pandas does, or names them by year.
+
+        A row of values may count by chance, so something else must set the header apart.
+        """
+        named = list(zip(self.header, columns, strict=True))
+        numbered = [(name, cells) for name, cells in named if _VALUE.fullmatch(name)]
+        numbers = [name for name, _ in numbered]
+        if len(numbers) < 2 or not all(map(str.isdecimal, numbers)):
+            return False
+        if any(int(b) != int(a) + 1 for a, b in pairwise(numbers)):
+            return False
+        has_index = not self.header[0] and numbers[0] == "0"
+        words = (cells for name, cells in named if self._text(name) and name not in numbers)
+        if has_index or any(map(_are_values, words)):
+            return True
+        form = _YEAR if _YEAR.fullmatch(numbers[0]) else _INTEGER
+        return not any(all(map(form.fullmatch, filter(None, cells))) for _, cells in numbered)
+
     def _refuse_second_header(
         self, columns: list[list[str]], line_of: Callable[[int], int]
     ) -> None:
         tops = [cells[0] for cells in columns if _are_values(cells[1:], _FEWEST_VALUES)]
-        words = [top for top in tops if top and top.lower() not in ("nan", "inf", "-inf")]
+        words = list(filter(None, tops))
         if words and not any(map(_VALUE.fullmatch, tops)) and len(words) >= len(tops) / 2:
             line = line_of(0)
             raise FormatError(

@@ -17,15 +17,14 @@ class CsvOptions:
     encoding: str | None = None
     quotes: bool | None = None
     nulls: Sequence[str] = ()
+    escape: str | None = None
 
     def __post_init__(self) -> None:
-        separator = self.separator
-        if separator is not None and not (
-            len(separator.encode()) == 1 and separator not in '"\r\n\0'
-        ):
-            raise ArgumentError(
-                f"separator must be one ASCII character, and no quote, found {separator!r:.40}"
-            )
+        for name, given in (("separator", self.separator), ("escape", self.escape)):
+            if given is not None and (len(given.encode()) != 1 or given in '"\r\n\0'):
+                raise ArgumentError(
+                    f"{name} must be one ASCII character, and no quote, found {given!r:.40}"
+                )
         if self.names is not None and not (self.names and all(self.names)):
             raise ArgumentError(f"names must name each column, found {self.names!r:.200}")
         try:

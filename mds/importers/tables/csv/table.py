@@ -18,9 +18,10 @@ from mds.core.dtypes import family
 from mds.importers.tables.csv.cells import Cells, open_csv, unnamed
 from mds.importers.tables.csv.options import CsvOptions
 from mds.importers.tables.files import TableFile
+from mds.importers.tables.partitions import Partitions
 from mds.importers.tables.rows import no_rows_in
 from mds.tables.batches import TableBatch, TableBatches
-from mds.tables.cells import CellType
+from mds.tables.cells import CellType, shows_decimal_commas
 
 import pyarrow.compute as pc  # isort: skip (an import above says how to install it)
 
@@ -36,13 +37,14 @@ class _TypesChangedError(SourceChangedError):
 
 def imported(
     files: Sequence[TableFile],
+    partitions: Partitions,
     options: CsvOptions,
     choices: Choices,
     meter: Meter,
     run: Callable[[TableBatches], T],
 ) -> T:
     """The result of `run` on all batches. If that fails, it must leave nothing behind."""
-    table = _Table(files, options, choices, meter)
+    table = _Table(files, partitions, options, choices, meter)
     try:
         return run(table.batches())
     except _TypesChangedError:
@@ -50,12 +52,18 @@ def imported(
 
 
 class _Table:
-    """The columns of all the files. One that a file lacks is null in its rows."""
+    """The columns of all the files. One that a file lacks has its partition's value, or is null."""
 
     def __init__(
-        self, files: Sequence[TableFile], options: CsvOptions, choices: Choices, meter: Meter
+        self,
+        files: Sequence[TableFile],
+        partitions: Partitions,
+        options: CsvOptions,
+        choices: Choices,
+        meter: Meter,
     ) -> None:
         self._files, self._options, self._choices, self._meter = files, options, choices, meter
+        self._partitions = partitions
         self._types: dict[str, CellType] = {}
         self._unnamed: set[str] = set()
         self._with_points: set[str] = set()
@@ -71,7 +79,11 @@ class _Table:
         if not has_header:
             raise no_rows_in(files[0].name)
         with closing(self._mapped(lambda cells: cells, Meter())) as blocks:
-            self._observe(next(blocks))
+            first = next(blocks)
+        if any(map(shows_decimal_commas, first.batch.columns)):
+            for found in self._types.values():
+                found.is_beside_decimal_commas = True
+        self._observe(first)
 
     def batches(self) -> TableBatches:
         with closing(self._mapped(self._batch, self._metered())) as batches:
@@ -116,7 +128,8 @@ class _Table:
 
     def _own(self, cells: Cells, name: str) -> Any:
         if (number := cells.batch.schema.get_field_index(name)) < 0:
-            return pa.nulls(len(cells.batch), pa.string())
+            value = self._partitions.get(name, {}).get(cells.file)
+            return pa.repeat(pa.scalar(value, pa.string()), len(cells.batch))
         own = cells.batch[number]
         if nulls := self._options.nulls:
             is_null = pc.is_in(pc.utf8_trim_whitespace(own), pa.array(nulls))

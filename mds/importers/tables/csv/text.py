@@ -20,7 +20,6 @@ SEPARATORS = "\t,;|"
 PLAIN_QUOTES = "if its quotes are plain characters, pass quotes=False"
 
 _IN_QUOTES = rb'"[^"]*+(?:""[^"]*+)*+'
-_NOT_CLOSED = re.compile(_IN_QUOTES + rb"\Z")
 _LINE_END = re.compile(rb"\r?\n|\r(?=.)", re.DOTALL)
 _EMPTY_ROW = re.compile(rb'(?:[\s,;|]|"")*')
 _EXCEL_HINT = re.compile(rb"sep=([\t,;|])\s*")
@@ -66,12 +65,13 @@ class CsvText:
         self._file, self._options, self._line, self._rest = file, options, 1, b""
         self._decoder = options.encoding and codecs.getincrementaldecoder(options.encoding)()
         stated, start = self._skip_to_table()
-        separator = options.separator or stated or self._separator_in(start)
+        bare = without_quoted(_unescaped(start, options.escape) if options.escape else start)
+        separator = options.separator or stated or self._separator_in(bare)
         self.separator, self.has_separator = separator or default, bool(separator)
         # People who type `a, b` mean the space as a part of the separator.
-        gaps = re.findall(rf"{re.escape(self.separator)}( ?)(?=[^\r\n])", without_quoted(start))
+        gaps = re.findall(rf"{re.escape(self.separator)}( ?)(?=[^\r\n])", bare)
         self._is_spaced = bool(gaps) and all(gaps) and self.separator != " "
-        self._quoting = _Quoting(self.separator, self._is_spaced)
+        self._quoting = _Quoting(self.separator, self._is_spaced, options.escape)
         self.first_row = self._block(start) if start else None
 
     def blocks(self, size: int) -> Iterator[Block]:
@@ -101,18 +101,20 @@ class CsvText:
     def _skip_to_table(self) -> tuple[str | None, bytes]:
         """The separator if a line states it, as for Excel; and the first line of the table."""
         separator, skipped = None, self._options.skip_rows or 0
+        # In one column with no header, an empty row may be the first value.
+        keeps_empty = len(self._options.names or ()) == 1
         while line := self._read().removeprefix(codecs.BOM_UTF8):
             if b"\0" in line:
                 raise undecodable(self._line, self._options)
             if hint := _EXCEL_HINT.fullmatch(line):
                 separator = hint[1].decode()
-            elif self._line > skipped and not _EMPTY_ROW.fullmatch(line):
+            elif self._line > skipped and (keeps_empty or not _EMPTY_ROW.fullmatch(line)):
                 break
             self._line += 1
         return separator, line
 
-    def _separator_in(self, line: bytes) -> str | None:
-        found = [each for each in SEPARATORS if each in without_quoted(line)]
+    def _separator_in(self, line: str) -> str | None:
+        found = [each for each in SEPARATORS if each in line]
         if len(found) > 1 and "\t" not in found:  # Nobody puts a tab in a name.
             raise FormatError(
                 f"line {self._line} has both {found[0]!r} and {found[1]!r} between its cells",
@@ -122,41 +124,64 @@ class CsvText:
 
     def _block(self, text: bytes) -> Block:
         """These lines, and those that their last cell goes on in."""
-        if self._options.quotes is not False and b'"' in text:
+        if has_quotes := self._options.quotes is not False and b'"' in text:
             text = self._with_quotes_closed(text)
         first, self._line = self._line, self._line + count_lines(text)
-        return Block(self._quoting.without_spaces(text) if self._is_spaced else text, first)
+        text = self._quoting.without_spaces(text) if self._is_spaced else text
+        return Block(self._quoting.without_escapes(text) if has_quotes else text, first)
 
     def _with_quotes_closed(self, text: bytes) -> bytes:
         pieces, size, opening = [text], len(text), 0
         while (stop := self._quoting.checked_up_to(text)) < len(text):
             if stop or len(pieces) == 1:
                 opening = size - len(text) + stop
-            is_open = _NOT_CLOSED.match(text, stop)
+            is_open = self._quoting.stays_open(text, stop)
             if not (is_open and size - opening <= LONGEST_LINE and (line := self._read())):
-                with concerning(f"line {Block(b''.join(pieces), self._line).line_at(opening)}"):
-                    fault = "is never closed" if is_open else "closes in the middle of its cell"
-                    raise FormatError(f"a quote {fault}", f"mend it; or, {PLAIN_QUOTES}")
+                block = Block(b"".join(pieces), self._line)
+                with concerning(f"line {block.line_at(opening)}"):
+                    raise self._bad_quote(block.text[opening:], is_open)
             pieces.append(line)
             text, size = b'"' + line, size + len(line)  # The next line starts within quotes.
         return b"".join(pieces)
+
+    def _bad_quote(self, text: bytes, is_open: bool) -> FormatError:
+        """`text` starts with the cell at fault."""
+        cell = re.match(_IN_QUOTES + b'"?', text)
+        if cell and rb"\"" in cell[0] and not self._options.escape:
+            return FormatError(
+                "a quote within quotes has a backslash before it, as Spark writes it",
+                r"pass escape='\\'; if the backslash is a part of the text, mend the quotes",
+            )
+        fault = "is never closed" if is_open else "closes in the middle of its cell"
+        return FormatError(f"a quote {fault}", f"mend it; or, {PLAIN_QUOTES}")
+
+
+def _unescaped(text: bytes, escape: str) -> bytes:
+    """With each escaped quote doubled, and each escaped escape single."""
+    pattern = rb'%b(["%b])' % (own := re.escape(escape).encode(), own)
+    return re.sub(pattern, lambda pair: b'""' if pair[1] == b'"' else pair[1], text)
 
 
 class _Quoting:
     """A cell that starts with a quote must end with one. In any other, a quote is plain."""
 
-    def __init__(self, separator: str, is_spaced: bool) -> None:
+    def __init__(self, separator: str, is_spaced: bool, escape: str | None) -> None:
+        self._escape, in_quotes = escape, _IN_QUOTES
+        if escape:
+            in_quotes = rb'"(?s:[^"%b]++|%b.?|"")*+' % ((re.escape(escape).encode(),) * 2)
         own = re.escape(separator).encode()
         start = rb"(?<![^%b\r\n])" % own
         start = rb"(?:%b|(?<=%b ))" % (start, own) if is_spaced else start
-        quoted = rb'%b%b" *+(?![^%b\r\n])' % (start, _IN_QUOTES, own)
+        quoted = rb'%b%b" *+(?![^%b\r\n])' % (start, in_quotes, own)
+        self._quoted, self._not_closed = re.compile(quoted), re.compile(in_quotes + rb"\Z")
         self._sound = re.compile(rb'(?:[^"]++|%b|(?!%b)")*+' % (quoted, start))
         self._spaces = re.compile(rb"(%b)|(?<=%b) " % (quoted, own))
         self._is_edge: Array = np.isin(np.arange(256), list(f'{separator}"\r\n'.encode()))
 
     def checked_up_to(self, text: bytes) -> int:
         """The position of the first quote that opens a cell and does not close it, or the end."""
-        if len(text) > _LINE_BYTES and self._are_all_in_pairs(np.frombuffer(text, np.uint8)):
+        is_worth_trying = len(text) > _LINE_BYTES and not self._escape
+        if is_worth_trying and self._are_all_in_pairs(np.frombuffer(text, np.uint8)):
             return len(text)
         return self._sound.match(text).end()  # type: ignore[union-attr]
 
@@ -165,6 +190,15 @@ class _Quoting:
         quotes = np.flatnonzero(text == ord('"'))
         outside = np.append(quotes[::2] - 1, quotes[1::2] + 1)
         return len(quotes) % 2 == 0 and bool(self._is_edge[text.take(outside, mode="clip")].all())
+
+    def stays_open(self, text: bytes, opening: int) -> bool:
+        return bool(self._not_closed.match(text, opening))
+
+    def without_escapes(self, text: bytes) -> bytes:
+        """Outside quotes the escape is a plain character. Arrow's parser would drop it there."""
+        if not (escape := self._escape):
+            return text
+        return self._quoted.sub(lambda cell: _unescaped(cell[0], escape), text)
 
     def without_spaces(self, text: bytes) -> bytes:
         return self._spaces.sub(rb"\1", text)

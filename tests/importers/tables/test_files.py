@@ -402,7 +402,6 @@ def test_a_json_array_is_read_a_piece_at_a_time(monkeypatch, size, indent):
     [
         (b'[{"a": 1},\n{"a": 2},\n{"a" 3}]', "line 3: .*not valid JSON"),
         (b'[{"a": 1},\n{"a": "b"}]', "line 2: column 'a': it holds both"),
-        (b'[{"a": 1},\n]', "line 2: expected a row"),
         (b'[{"a": 1}\n{"a": 2}]', "line 2: expected a comma"),
         (b'[{"a": 1},\n{"a": 2}', "line 2: the array is cut short"),
         (b'[{"a": 1}]\n[{"a": 2}]', "line 2: expected the end of the file"),

@@ -227,6 +227,9 @@ def table(
     names: Annotated[str | None, _of_csv("A,B,...", "The columns, if there is no header.")] = None,
     encoding: Annotated[str | None, _of_csv("NAME", "By default, UTF-8.")] = None,
     quotes: Annotated[bool | None, Option(help="CSV: Whether quotes enclose cells.")] = None,
+    escape: Annotated[
+        str | None, _of_csv("CHARACTER", "What comes before a quote in a cell, if not a quote.")
+    ] = None,
     null: Annotated[list[str] | None, _of_csv("TEXT", "A cell that is a null. Repeatable.")] = None,
     drop_attr: DropAttr = None,
 ) -> None:
@@ -252,6 +255,7 @@ def table(
         names=None if names is None else names.split(","),
         encoding=encoding,
         quotes=quotes,
+        escape=escape,
         nulls=null or (),
         drop_attrs=drop_attr or False,
     )

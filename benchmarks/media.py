@@ -54,11 +54,13 @@ class LhotseCrops(torch.utils.data.Dataset):
 
 
 def audio(folder, size):
-    """Recordings of ten minutes."""
+    """Recordings of ten minutes. Their loudness varies, and so does their bit rate."""
     (folder / "clips").mkdir()
     paths = [folder / f"clips/{number}.flac" for number in range(max(1, size // 15_000_000))]
     for seed, path in enumerate(paths):
-        soundfile.write(path, np.random.default_rng(seed).normal(0, 0.02, 600 * RATE), RATE)
+        random = np.random.default_rng(seed)
+        loudness = 10 ** random.uniform(-3, -1, 600).repeat(RATE)
+        soundfile.write(path, random.normal(0, loudness), RATE)
     clips, count = mds.read_folder(folder / "clips", out=folder / "set.mds"), 64 * BATCH_SIZE
     ours = clips.decode_audio("audio").select(np.arange(count) % len(paths))
     feed = mds.Feed(ours, BATCH_SIZE, crop={"audio": RATE})

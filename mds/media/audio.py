@@ -59,6 +59,8 @@ def opened(file: IO[bytes]) -> Iterator["Recording"]:
     library = soundfile()
     try:
         sound = library.SoundFile(file)
+        # Or soundfile seeks after each read to where it is, which in FLAC costs as much as a crop.
+        sound.seekable = lambda: False
     except library.LibsndfileError:
         file.seek(0)
         head = file.read(magic.HEAD_BYTES)

@@ -2,15 +2,16 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO, Any, Self, cast
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 
-from mds.base.errors import SchemaError
+from mds.base.errors import CorruptFileError, SchemaError
 from mds.base.progress import Progress
-from mds.core.dtypes import Array, Ints
+from mds.base.threads import CPU_THREADS, NETWORK_THREADS
+from mds.core.dtypes import Ints
 from mds.core.ragged import Ragged, wrap
 from mds.core.rows import Rows, Steps, as_array, in_steps, offsets_of
 from mds.core.schema import Column, Key
@@ -27,11 +28,22 @@ from mds.ops.views.decoding.files import (
     with_measured_sizes,
     with_size_fields,
 )
+from mds.ops.views.decoding.pieces import FileInPieces, fetch, is_large
 from mds.sources.base import ROWS_AT_ONCE, Access, Source
 
-# To crop a larger file, read only the pieces of it that the decoder asks for.
-_LARGE_BYTES = {Access.NETWORK: 16 << 20, Access.DISK: 1 << 20, Access.MAP: 1 << 20}
-_PIECES_IN_LARGE = 16
+# For fewer samples at a time, threads mostly wait for Python's lock.
+_WORTH_A_THREAD = 1 << 16
+# More spans of one file, as its windows are, mostly lie close together.
+_MOST_GUESSES = 16
+
+
+class _Request(NamedTuple):
+    """All that a read wants of one file, which is opened once."""
+
+    row: int
+    size: Size
+    spans: dict[int, range]
+    """By their positions in the result."""
 
 
 def decoded_audio(
@@ -97,93 +109,70 @@ class DecodedAudio(Decoding):
 
     def _decoded(self, rows: Rows) -> Ragged:
         lengths = self._decoded_sizes(rows)[1]
-        return self._samples(Steps(as_array(rows), 0 * lengths, lengths), in_pieces=False)
+        return self._samples(Steps(as_array(rows), 0 * lengths, lengths), self._whole_files)
 
     def take_steps(self, steps: Steps, key: Key) -> Ragged:
-        return self._samples(steps, in_pieces=self._files.access != Access.MEMORY)
+        return self._samples(steps, self._files_to_crop)
 
-    def _samples(self, steps: Steps, in_pieces: bool) -> Ragged:
-        """Each file is opened once, however many spans of it are asked for."""
-        spans = defaultdict[int, list[tuple[int, range]]](list)
-        for at in np.flatnonzero(is_present(self._files, steps.rows)).tolist():
-            row, start, count = (int(each[at]) for each in steps)
-            spans[row].append((at, range(start, start + count)))
-        rows, shape = np.array(list(spans), np.int64), self._column.shape
-        stated = sizes_of(self._files, rows, Size._fields).T.tolist()
+    def _samples(self, steps: Steps, opened: Callable[[list[_Request]], list[Any]]) -> Ragged:
+        offsets, shape = offsets_of(steps.counts), self._column.shape
+        values = np.zeros((offsets[-1], *(shape or [1])), np.float32)
 
-        def decode(job: tuple[int, list[int], IO[bytes]]) -> list[tuple[int, Array]]:
-            row, size, file = job[0], Size(*job[1]), job[2]
-            with self._blaming(row), _keeping_errors(file), audio.opened(file) as recording:
+        def decode(pair: tuple[_Request, IO[bytes]]) -> None:
+            (row, size, spans), file = pair
+            with self._blaming(row), file, audio.opened(file) as recording:
                 found = recording.size
                 if not recording.is_length_stated:
                     found = found._replace(frames=size.frames)
                 self._require_size(found, size)
-                return [
-                    (at, recording.samples(span, size.frames, self._rate, not shape))
-                    for at, span in spans[row]
-                ]
+                for at, span in spans.items():
+                    samples = recording.samples(span, size.frames, self._rate, not shape)
+                    values[offsets[at] : offsets[at + 1]] = samples
 
-        jobs = list(zip(spans, stated, self._opened(rows, in_pieces), strict=True))
-        pieces = {at: samples for each in on_threads(decode, jobs) for at, samples in each}
-        offsets = offsets_of(steps.counts)
-        values = np.empty((offsets[-1], *shape), np.float32)
-        for at, samples in pieces.items():
-            values[offsets[at] : offsets[at + 1]] = samples if shape else samples[:, 0]
-        return wrap(values, offsets)
+        requests = self._requests(steps)
+        threads = CPU_THREADS if values.size > _WORTH_A_THREAD * len(steps.rows) else 0
+        threads = NETWORK_THREADS if self.access == Access.NETWORK else threads
+        on_threads(decode, list(zip(requests, opened(requests), strict=True)), threads)
+        return wrap(values.reshape(offsets[-1], *shape), offsets)
 
-    def _opened(self, rows: Ints, in_pieces: bool) -> list[IO[bytes]]:
-        files = self._files
-        if not in_pieces:
-            return list(map(io.BytesIO, files.take_decoded(rows, CONTENT)))
-        sizes, large = files.lengths(rows, CONTENT)[0], _LARGE_BYTES[files.access]
-        small = iter(self._opened(rows[sizes <= large], in_pieces=False))
+    def _requests(self, steps: Steps) -> list[_Request]:
+        spans = defaultdict[int, dict[int, range]](dict)
+        for at in np.flatnonzero(is_present(self._files, steps.rows)).tolist():
+            row, start, count = (int(each[at]) for each in steps)
+            spans[row][at] = range(start, start + count)
+        sizes = sizes_of(self._files, np.array(list(spans), np.int64), Size._fields).T.tolist()
         return [
-            cast(IO[bytes], _StoredFile(files, row, size, large // _PIECES_IN_LARGE))
-            if size > large
-            else next(small)
-            for row, size in zip(rows.tolist(), sizes.tolist(), strict=True)
+            _Request(row, Size(*size), spans[row]) for row, size in zip(spans, sizes, strict=True)
         ]
 
+    def _whole_files(self, requests: list[_Request]) -> list[io.BytesIO]:
+        rows = np.array([each.row for each in requests], np.int64)
+        return list(map(io.BytesIO, self._files.take_decoded(rows, CONTENT)))
 
-class _StoredFile(io.RawIOBase):
-    """One row's bytes as a file. It keeps an error, which could not pass through libsndfile."""
+    def _files_to_crop(self, requests: list[_Request]) -> list[io.BytesIO | FileInPieces]:
+        rows = np.array([each.row for each in requests], np.int64)
+        large = {
+            request.row: FileInPieces(self._files, request.row, size)
+            for request, size in zip(
+                requests, self._files.lengths(rows, CONTENT)[0].tolist(), strict=True
+            )
+            if is_large(self._files, size)
+        }
+        wanted = [
+            (file, span)
+            for request in requests
+            if (file := large.get(request.row))
+            for span in self._likely_bytes(request, file.size)
+        ]
+        with suppress(CorruptFileError):  # The file that needs those bytes raises it, by name.
+            fetch(self._files, wanted)
+        small = iter(self._whole_files([each for each in requests if each.row not in large]))
+        return [large.get(each.row) or next(small) for each in requests]
 
-    def __init__(self, files: Source, row: int, size: int, piece_bytes: int) -> None:
-        self._files, self._row, self._size, self._piece_bytes = files, row, size, piece_bytes
-        self._position, self._start, self._piece = 0, 0, np.empty(0, np.uint8)
-        self.error: BaseException | None = None
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def readinto(self, out: Any) -> int:
-        start, count = self._position, min(len(out), self._size - self._position)
-        if count <= 0 or self.error:
-            return 0
-        try:
-            if not self._start <= start <= self._start + len(self._piece) - count:
-                self._fetch(start, min(max(count, self._piece_bytes), self._size - start))
-        except BaseException as error:
-            self.error = error
-            return 0
-        out[:count] = self._piece[start - self._start :][:count].data
-        self._position += count
-        return count
-
-    def _fetch(self, start: int, count: int) -> None:
-        steps = Steps(np.array([self._row]), np.array([start]), np.array([count]))
-        self._start, self._piece = start, cast(Array, self._files.take_steps(steps, CONTENT).values)
-
-
-@contextmanager
-def _keeping_errors(file: object) -> Iterator[None]:
-    """Raise what a read of the file raised, in place of what the decoder made of it."""
-    try:
-        yield
-    finally:
-        if isinstance(file, _StoredFile) and file.error:
-            raise file.error
+    def _likely_bytes(self, request: _Request, file_bytes: int) -> list[range]:
+        """The header, and where each span lies if the file's bit rate is even."""
+        rate, frames, _ = request.size
+        per_step = file_bytes * rate / max(1, frames * self._rate)
+        spans = request.spans.values()
+        likely = (range(int(each.start * per_step), int(each.stop * per_step)) for each in spans)
+        return [range(0), *likely] if len(spans) <= _MOST_GUESSES else []

@@ -10,7 +10,7 @@ import numpy as np
 
 from mds.base.errors import CorruptFileError, MdsError, SchemaError, problem_of, remedy_of, reword
 from mds.base.progress import Meter, Progress
-from mds.base.threads import ordered_map
+from mds.base.threads import CPU_THREADS, ordered_map
 from mds.core.display import printable
 from mds.core.dtypes import BOOL, BYTES, INT64, TEXT, Array, Ints
 from mds.core.rows import Rows, as_index, in_steps, pick
@@ -131,10 +131,12 @@ def in_place_of_files(source: Source, name: str, decoding: "Decoding") -> Source
     return SideBySide(schema, source.length, origins | origins_in(decoding))
 
 
-def on_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def on_threads(
+    function: Callable[[T], R], items: Sequence[T], threads: int = CPU_THREADS
+) -> list[R]:
     step = max(1, len(items) // _TASKS_PER_READ)
     tasks = (items[some[0] : some[-1] + 1] for some in in_steps(range(len(items)), step))
-    done = ordered_map(lambda some: list(map(function, some)), tasks)
+    done = ordered_map(lambda some: list(map(function, some)), tasks, threads)
     return [result for results in done for result in results]
 
 

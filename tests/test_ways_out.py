@@ -97,7 +97,12 @@ def test_the_command_names_its_own_flag_for_a_table(run, content, advice):
 @pytest.mark.parametrize(
     ("read", "wrong", "advice", "mended"),
     [
-        (mds.read_table, "[1, 2]\n[3, 4]\n", "write each row as {", '{"a": [1, 2]}\n'),
+        (
+            mds.read_table,
+            "[1, 2]\n[3, 4]\n",
+            "write each row as {",
+            '{"a": [1, 2]}\n{"a": [3, 4]}\n',
+        ),
         (mds.read_vectors, "a 1 2\n. . . 3 4\n", "words of a key with _", "a 1 2\n._._. 3 4\n"),
         (mds.read_vectors, "id x y\na 1 2\n", "remove any header", "a 1 2\n"),
         (mds.read_vectors, "3 2\na 1 2\n", "input: its first line promises", "a 1 2\n"),

@@ -169,7 +169,8 @@ def _nearest(start: float, stop: float, count: int) -> Array:
 def _converted(image: Any, mode: Mode) -> Any:
     if image.mode[0] in "IF":  # Pillow would clip these at 255.
         array = np.asarray(image)
-        if array.dtype.kind == "f" or array.min() < 0 or array.max() > 0xFFFF:
+        is_16_bit_pgm = (image.format, image.mode) == ("PPM", "I")  # Pillow widens it.
+        if array.dtype.kind != "u" and not is_16_bit_pgm:
             raise SchemaError(
                 f"its pixels are {dtype_name(array.dtype)}, which has no scale of brightness",
                 "pass mode=None for the numbers as they are",

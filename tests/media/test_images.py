@@ -135,6 +135,13 @@ def test_16_bits_are_scaled_or_kept():
         assert decoded(content, mode=None).ravel().tolist() == deep[0].tolist()
 
 
+def test_small_32_bit_integers_do_not_pass_for_a_black_picture():
+    content = image_file(np.int32([[0, 1, 100, 255]]), "TIFF")
+    with pytest.raises(mds.SchemaError, match=r"row 0.*int32.*pass mode=None"):
+        decoded(content)
+    assert decoded(content, mode=None).ravel().tolist() == [0, 1, 100, 255]
+
+
 def test_floats_are_only_kept():
     content = image_file(np.float32([[0.25, 900]]), "TIFF")
     with pytest.raises(mds.SchemaError, match=r"row 0.*float32.*pass mode=None"):

@@ -110,9 +110,8 @@ class Picture:
         return np.atleast_3d(array.swapaxes(0, 1) if swaps else array)[::down, ::across]
 
     def _numbers(self, size: Size) -> Array:
-        image = self._image
-        is_deep = any(re.search(";16[BLN]", str(tile.args)) for tile in image.tile)
-        if is_deep and len(image.getbands()) > 1:
+        image, white = self._image, _stored_white(self._image)
+        if white and white > 0xFF and len(image.getbands()) > 1:
             raise SchemaError(
                 "it has 16 bits in each of several channels, of which Pillow keeps 8",
                 'pass mode="RGB" for those 8, or decode it with another library in a transform',
@@ -121,7 +120,10 @@ class Picture:
         left, top, right, bottom = _center(image.size, size)
         rows, columns = _nearest(top, bottom, size.height), _nearest(left, right, size.width)
         dtype = np.uint8 if array.dtype == np.bool_ else array.dtype.newbyteorder("=")
-        return array[rows[:, None], columns].astype(dtype, copy=False)
+        array = array[rows[:, None], columns]
+        if white and white != (stretched := 0xFFFF if white > 0xFF else 0xFF):
+            array = np.rint(array * (white / stretched))
+        return array.astype(dtype, copy=False)
 
     def _colors(self, size: Size, mode: Mode) -> Array:
         image = self._image
@@ -152,6 +154,16 @@ def _orientation(image: Any) -> int:
             if (found := pillow().Image.getexif(image).get(_ORIENTATION_TAG)) in _TURNS:
                 return int(found)
     return 1
+
+
+def _stored_white(image: Any) -> int | None:
+    """The number for white, where Pillow may stretch or cut it to fill 8 or 16 bits."""
+    for tile in image.tile:
+        if tile.codec_name in ("ppm", "ppm_plain") and image.mode != "1":
+            return int(tile.args[-1])
+        if found := re.search(r"\bL;([24])|;(16)[BLN]", str(tile.args)):
+            return (1 << int(found[1] or found[2])) - 1
+    return None
 
 
 def _center(whole: tuple[float, float], size: Size) -> Box:

@@ -149,13 +149,40 @@ def test_floats_are_only_kept():
     assert decoded(content, mode=None).ravel().tolist() == [0.25, 900]
 
 
-def test_the_stored_numbers_are_never_cut_to_8_bits():
+def png_row(width, bits, color_type, row):
+    """Pillow writes no such depths."""
+
     def chunk(body):
         return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
 
-    header = b"IHDR" + struct.pack(">IIBBBBB", 1, 1, 16, 2, 0, 0, 0)
-    chunks = header, b"IDAT" + zlib.compress(b"\0\1\2\3\4\5\6"), b"IEND"
-    content = b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, 1, bits, color_type, 0, 0, 0)
+    chunks = header, b"IDAT" + zlib.compress(b"\0" + row), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
+
+
+@pytest.mark.parametrize(
+    ("content", "numbers"),
+    [
+        (png_row(4, 2, 0, b"\x1b"), [0, 1, 2, 3]),
+        (png_row(2, 4, 0, b"\x1f"), [1, 15]),
+        (b"P5 21 1 20\n" + bytes(range(21)), range(21)),
+        (b"P5 1024 1 1023\n" + np.arange(1024, dtype=">u2").tobytes(), range(1024)),
+        (b"P3 1 1 7\n1 2 7\n", [1, 2, 7]),
+    ],
+    ids=["2 bits", "4 bits", "to 20", "to 1023", "as text"],
+)
+def test_the_stored_numbers_are_not_stretched(content, numbers):
+    assert decoded(content, mode=None).ravel().tolist() == list(numbers)
+    assert decoded(content).max() == 255
+
+
+def test_the_stored_numbers_of_a_deep_ppm_are_refused():
+    with pytest.raises(mds.SchemaError, match=r'row 0.*16 bits.*mode="RGB"'):
+        decoded(b"P6 1 1 65535\n\1\2\3\4\5\6", mode=None)
+
+
+def test_the_stored_numbers_are_never_cut_to_8_bits():
+    content = png_row(1, 16, 2, b"\1\2\3\4\5\6")
     with pytest.raises(mds.SchemaError, match=r'row 0.*16 bits.*mode="RGB"'):
         decoded(content, mode=None)
     assert decoded(content).ravel().tolist() == [1, 3, 5]

@@ -190,4 +190,6 @@ def _converted(image: Any, mode: Mode) -> Any:
         image = pillow().fromarray((array >> 8).astype(np.uint8))
     elif image.mode == "P" and "transparency" in image.info:  # Or Pillow warns of losing it.
         image = image.convert("RGBA")
+    elif image.mode == "LAB":  # Pillow has no direct way to grey.
+        image = image.convert("RGB")
     return image if image.mode == mode else image.convert(mode)

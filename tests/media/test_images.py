@@ -142,6 +142,11 @@ def test_small_32_bit_integers_do_not_pass_for_a_black_picture():
     assert decoded(content, mode=None).ravel().tolist() == [0, 1, 100, 255]
 
 
+def test_a_lab_picture_has_a_grey():
+    Image.new("LAB", (2, 2), (128, 128, 128)).save(file := io.BytesIO(), "TIFF")
+    assert distance(decoded(file.getvalue(), mode="L"), decoded(file.getvalue())[..., 0]) <= 1
+
+
 def test_floats_are_only_kept():
     content = image_file(np.float32([[0.25, 900]]), "TIFF")
     with pytest.raises(mds.SchemaError, match=r"row 0.*float32.*pass mode=None"):

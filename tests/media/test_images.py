@@ -212,6 +212,14 @@ def test_a_struct_of_hugging_face_keeps_its_role_and_names_its_path():
         pictures.load()
 
 
+def test_a_struct_that_only_names_its_file_is_no_null():
+    rows = [{"bytes": image_file(), "path": None}, None, {"bytes": None, "path": "/pets/c.png"}]
+    nulls = mds.from_table({"image": rows[:2]}).decode_images("image")
+    assert nulls.features["image"].lengths.tolist() == [30, 0]
+    with pytest.raises(mds.SchemaError, match=r"'image', row 2 \(/pets/c.png\): .*read_folder"):
+        mds.from_table({"image": rows}).decode_images("image", size=(2, 2))
+
+
 def test_size_fields_that_are_out_of_date():
     pictures = mds.read_folder(folder_of({"a.png": image_file()}))
     changed = pictures.replace(features={"image": [image_file(photo(3, 4))]})

@@ -13,9 +13,9 @@ from mds.base.progress import Meter, Progress
 from mds.base.threads import CPU_THREADS, ordered_map
 from mds.core.display import printable
 from mds.core.dtypes import BOOL, BYTES, INT64, TEXT, Array, Ints
-from mds.core.rows import Rows, as_index, in_steps, pick
+from mds.core.rows import Rows, as_array, as_index, in_steps, pick
 from mds.core.schema import Column, FieldSchema, Key, Schema
-from mds.sources.base import Access, Source, Table
+from mds.sources.base import ROWS_AT_ONCE, Access, Source, Table
 from mds.sources.memory import Memory
 from mds.sources.selection import excerpt
 from mds.sources.side_by_side import SideBySide, origins_in
@@ -46,7 +46,27 @@ def files_in(source: Source, name: str) -> Source:
             fields.append(FieldSchema(NAME.field, "feature", TEXT, ()))
             origins[NAME] = source, schema[each].values_key
             break
-    return SideBySide(Schema(tuple(fields)), source.length, origins)
+    files = SideBySide(Schema(tuple(fields)), source.length, origins)
+    if (
+        field.name != name
+        and field.mask
+        and origins.get(NAME) == (source, Key("values", f"{name}.path"))
+    ):
+        _require_embedded(files, name)
+    return files
+
+
+def _require_embedded(files: Source, name: str) -> None:
+    """Hugging Face may store only the path of a file. Such a row is no null."""
+    for rows in in_steps(range(files.length), ROWS_AT_ONCE):
+        absent = as_array(rows)[~is_present(files, rows)]
+        if len(named := absent[files.take_decoded(absent, NAME) != ""]):
+            error = SchemaError(
+                "it has the path of a file, but not its bytes",
+                "import the files with mds.read_folder and join them, or leave such rows out",
+            )
+            blame(error, files, name, named[0], named[0])
+            raise error
 
 
 def _bytes_field(schema: Schema, name: str) -> FieldSchema:

@@ -216,6 +216,14 @@ def test_a_hard_link_in_a_tar_is_its_file(mode):
     assert read("all.tar") == read("folder")
 
 
+@pytest.mark.parametrize("name", ["all.tar", "all.tar.gz"])
+def test_a_file_that_was_added_again_replaces_the_first(name):
+    files = [("a.png", PNG), ("b.png", PNG), ("b.txt", b"old"), ("a.png", JPEG), ("b.txt", b"new")]
+    found = read(tar_of(files, name))
+    assert found.column("image").tolist() == [JPEG, PNG]
+    assert found.column("text").tolist() == [None, "new"]
+
+
 def test_the_output_may_lie_in_the_folder():
     for _ in range(2):
         pets = mds.read_folder(folder_of(PETS), labels="folder", out="folder/pets.zarr")

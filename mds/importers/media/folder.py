@@ -71,7 +71,9 @@ def _parts(
     job: Import, root: Location, fields: Fields, by_folder: bool, failures: Failures
 ) -> Parts:
     with open_tree(root, job) as tree:
-        members = sorted(tree.members(), key=lambda member: member.path)
+        # As in unpacking, a path that an archive has again replaces the earlier one.
+        by_path = {member.path: member for member in tree.members()}
+        members = [by_path[path] for path in sorted(by_path)]
         examples = _examples(members, reads_labels=not by_folder)
         if not examples:
             raise FileNotFoundError(errno.ENOENT, "No image or audio file in it", root.name)

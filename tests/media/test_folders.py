@@ -224,6 +224,25 @@ def test_a_file_that_was_added_again_replaces_the_first(name):
     assert found.column("text").tolist() == [None, "new"]
 
 
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+def test_a_link_to_a_folder_in_an_archive_is_not_lost_in_silence(kind):
+    links = {"cat/more": "../bee", "cat/up": "..", "docs": "nothing"}
+    files = {"cat/1.png": PNG, "bee/2.png": PNG}
+    if kind == "tar":
+        with tarfile.open(tar_of(files), "a") as archive:
+            for path, target in links.items():
+                entry = tarfile.TarInfo(path)
+                entry.type, entry.linkname = tarfile.SYMTYPE, target
+                archive.addfile(entry)
+    else:
+        with zipfile.ZipFile(zip_of(files), "a") as archive:
+            for path, target in links.items():
+                (entry := zipfile.ZipInfo(path)).external_attr = 0o120777 << 16
+                archive.writestr(entry, target)
+    with pytest.raises(mds.CorruptFileError, match=r"1 file .*cat/more: it is a link to .* bee/"):
+        mds.read_folder(f"all.{kind}")
+
+
 def test_the_output_may_lie_in_the_folder():
     for _ in range(2):
         pets = mds.read_folder(folder_of(PETS), labels="folder", out="folder/pets.zarr")

@@ -2,6 +2,7 @@
 
 import errno
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
@@ -77,6 +78,7 @@ def _parts(
         examples = _examples(members, reads_labels=not by_folder)
         if not examples:
             raise FileNotFoundError(errno.ENOENT, "No image or audio file in it", root.name)
+        _note_folder_links(members, examples, failures)
         if by_folder:
             prefix = "" if isinstance(tree, Folder) else _wrapper(members, examples)
             codes = {name: code for code, name in enumerate(_classes(root, members, prefix))}
@@ -98,6 +100,16 @@ def _examples(members: list[Member], reads_labels: bool) -> list[Example]:
         elif kind is not Kind.OTHER and (reads_labels or kind is not Kind.LABEL):
             sidecars[stem].append((suffix, member))
     return [Example(file[1].path, (file, *sidecars.get(stem, ()))) for stem, file in media]
+
+
+def _note_folder_links(members: list[Member], examples: list[Example], failures: Failures) -> None:
+    """Those of an archive are not followed, so the examples behind them would be lost."""
+    for member in (member for member in members if member.link):
+        folder = f"{member.link}/"
+        at = bisect_left(examples, folder, key=lambda example: example.name)
+        has_examples = at < len(examples) and examples[at].name.startswith(folder)
+        if has_examples and not member.path.startswith(folder):
+            failures.add(member.path, f"it is a link to the folder {folder}, so unpack the archive")
 
 
 def _wrapper(members: list[Member], examples: list[Example]) -> str:

@@ -40,6 +40,8 @@ class Member(NamedTuple):
     """Relative, with `/`. That of a folder ends in `/`."""
     place: Any = None
     """Where its tree finds its bytes."""
+    link: str | None = None
+    """The path that it leads to, if it is a symbolic link in an archive."""
 
 
 class Tree(Protocol):
@@ -69,6 +71,10 @@ def _is_hidden(path: str) -> bool:
 def _relative(name: str, is_folder: bool = False) -> str:
     """An archive's name for a member, without `./`, `../` or `/` at its start."""
     return posixpath.normpath(f"/{name}").lstrip("/") + "/" * is_folder
+
+
+def _target(link: str, written: str) -> str:
+    return _relative(posixpath.join(posixpath.dirname(link), written))
 
 
 def _too_large(size: int) -> Unreadable:
@@ -130,16 +136,25 @@ class Zip:
                 with suppress(UnicodeError):
                     name = name.encode("cp437").decode()
             if not _is_hidden(path := _relative(name, name.endswith("/"))):
-                yield Member(path, entry)
+                yield Member(path, entry, self._link(path, entry))
+
+    def _link(self, path: str, entry: zipfile.ZipInfo) -> str | None:
+        written = self._bytes(entry) if stat.S_ISLNK(entry.external_attr >> 16) else None
+        return (
+            _target(path, written.decode(errors="replace")) if isinstance(written, bytes) else None
+        )
 
     def read(self, members: Sequence[Member]) -> Contents:
         return (self._content(member.place) for member in members)
 
     def _content(self, entry: zipfile.ZipInfo) -> Content:
-        if entry.file_size > MOST_FILE_BYTES:
-            return _too_large(entry.file_size)
         if stat.S_ISLNK(entry.external_attr >> 16):
             return Unreadable("it is a link")
+        return self._bytes(entry)
+
+    def _bytes(self, entry: zipfile.ZipInfo) -> Content:
+        if entry.file_size > MOST_FILE_BYTES:
+            return _too_large(entry.file_size)
         if entry.flag_bits & _ENCRYPTED:
             return Unreadable("it is encrypted")
         try:
@@ -184,7 +199,8 @@ class Tar:
                     spans[path] = place
                 if path.strip("/") and not _is_hidden(path):
                     content = _content(plain, place) if is_wanted(path) else None
-                    yield Member(path, place), content
+                    link = _target(path, entry.linkname) if entry.issym() else None
+                    yield Member(path, place, link), content
 
     def read(self, members: Sequence[Member]) -> Contents:
         if not members:
@@ -230,8 +246,7 @@ def _entries(plain: io.BufferedReader) -> Iterator[tarfile.TarInfo]:
 
 def _place(entry: tarfile.TarInfo, earlier: dict[str, _Span]) -> _Span | Unreadable:
     if entry.islnk() or entry.issym():
-        folder = posixpath.dirname(entry.name) if entry.issym() else ""
-        target = _relative(posixpath.join(folder, entry.linkname))
+        target = _target(entry.name if entry.issym() else "", entry.linkname)
         return earlier.get(target) or Unreadable("it is a link to no earlier file in the tar")
     if entry.issparse() or not entry.isfile():
         return Unreadable("it is not a plain file")

@@ -243,6 +243,11 @@ def test_a_link_to_a_folder_in_an_archive_is_not_lost_in_silence(kind):
         mds.read_folder(f"all.{kind}")
 
 
+def test_an_earlier_output_in_the_folder_is_no_class():
+    first = mds.read_folder(folder_of(PETS), labels="folder", out="folder/all.zarr")
+    assert read("folder", labels="folder") == first
+
+
 def test_the_output_may_lie_in_the_folder():
     for _ in range(2):
         pets = mds.read_folder(folder_of(PETS), labels="folder", out="folder/pets.zarr")

@@ -122,7 +122,11 @@ def _wrapper(members: list[Member], examples: list[Example]) -> str:
 def _classes(root: Location, members: list[Member], prefix: str) -> list[str]:
     """An empty folder is a class too, so that the parts of a split agree on their codes."""
     paths = [member.path.removeprefix(prefix).split("/") for member in members]
-    classes = sorted({names[0] for names in paths if len(names) > 1})
+    tops = {names[0] for names in paths if len(names) > 1}
+    # A store, such as the output of an earlier import, would move the codes after it.
+    stores = {name for name in tops if name.lower().endswith(".zarr")}
+    stores -= {names[0] for names in paths if stores and kind_of(names[-1].lower()).is_media}
+    classes = sorted(tops - stores)
     if classes and all(map(_SPLIT.fullmatch, classes)) and any(len(names) > 2 for names in paths):
         first = prefix + classes[0]
         inner = root.child(first).name if root.is_folder() else None

@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 from PIL import Image
@@ -270,6 +271,15 @@ def test_a_damaged_header_does_not_pass_for_the_end_of_a_tar():
     Path(name).write_bytes(data.replace(b"cat/10.Png", b"cat/11.Png"))
     with pytest.raises(mds.CorruptFileError, match="damaged or cut short near byte"):
         mds.read_folder(name)
+
+
+def test_a_remote_zip_is_not_asked_for_each_file(monkeypatch):
+    content = Path(zip_of({f"{n:02}.png": image_file(photo(90, 90, n)) for n in range(20)}))
+    (store := fsspec.filesystem("memory")).pipe_file("media/all.zip", content.read_bytes())
+    reads, own = [], type(store).cat_file
+    monkeypatch.setattr(type(store), "cat_file", lambda *a, **k: reads.append(a) or own(*a, **k))
+    assert mds.read_folder("memory://media/all.zip") == mds.read_folder("all.zip")
+    assert 0 < len(reads) < 10
 
 
 def test_nothing_to_read():

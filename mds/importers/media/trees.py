@@ -24,6 +24,8 @@ from mds.storage.io.readers import ByteFile
 
 # One file is read whole, and a small archive may claim any size for it.
 MOST_FILE_BYTES = 4 << 30
+# A zip is read in any order. So much costs less to fetch in vain than a request does.
+_REMOTE_ZIP_BYTES = 512 << 10
 _ENCRYPTED, _UTF8_NAMES = 0x1, 0x800  # Flags of a zip's member.
 
 
@@ -59,7 +61,7 @@ def open_tree(location: Location, job: Import) -> Iterator[Tree]:
         return
     with closing(location.file()) as file:
         if magic.identify(file.read(0, magic.HEAD_BYTES)) is magic.ZIP:
-            yield Zip(file, location.name)
+            yield Zip(file, location)
         else:
             yield Tar(file, location, job)
 
@@ -121,12 +123,14 @@ class Folder:
 
 
 class Zip:
-    def __init__(self, file: ByteFile, name: str) -> None:
+    def __init__(self, file: ByteFile, location: Location) -> None:
+        is_remote = location.access == Access.NETWORK
+        buffer_bytes = _REMOTE_ZIP_BYTES if is_remote else io.DEFAULT_BUFFER_SIZE
         try:
-            self._zip = zipfile.ZipFile(as_stream(file, io.DEFAULT_BUFFER_SIZE))
+            self._zip = zipfile.ZipFile(as_stream(file, buffer_bytes))
         except (zipfile.BadZipFile, NotImplementedError, UnicodeError) as error:
             raise CorruptFileError(
-                f"{name}: the zip is damaged or cut short ({error})", FETCH_AGAIN
+                f"{location.name}: the zip is damaged or cut short ({error})", FETCH_AGAIN
             ) from None
 
     def members(self) -> Iterator[Member]:

@@ -85,6 +85,15 @@ def test_shards_may_use_the_same_keys_and_bring_new_fields(paths):
     assert (found["audio.frames"], found["text"]) == ([800, 800, None], [None, None, "a"])
 
 
+def test_ranges_may_be_several_and_may_fall():
+    for name in ("0-9", "0-10", "1-9", "1-10"):
+        tar_of({f"{name}.txt": b""}, f"{name}.tar")
+    assert read("{0..1}-{9..10}.tar")["key"] == ["0-9", "0-10", "1-9", "1-10"]
+    assert read(["0-9.tar", "1-{10..9}.tar"])["key"] == ["0-9", "1-10", "1-9"]
+    with pytest.raises(mds.LimitError, match="narrower"):
+        mds.read_webdataset("{0..9999}-{0..9999}.tar")
+
+
 def test_broken_and_repeated_files_are_listed_with_their_tars():
     tars = [tar_of({"a.png": PNG, "b.png": b""}, "1.tar"), tar_of([("c.png", PNG)] * 2, "2.tar")]
     with pytest.raises(mds.CorruptFileError, match=r"1.tar: b.png: it is empty; 2.tar: c.png: its"):

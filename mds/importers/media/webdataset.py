@@ -67,10 +67,12 @@ def _expanded(path: Any) -> list[Any]:
     name = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not (isinstance(name, str) and (found := _NUMBERS.search(name))):
         return [path]
-    if len(numbers := range(int(found[1]), int(found[2]) + 1)) > _MOST_TARS:
+    first, last, rests = int(found[1]), int(found[2]), _expanded(name[found.end() :])
+    numbers = range(first, last + 1) or range(first, last - 1, -1)
+    if len(numbers) * len(rests) > _MOST_TARS:
         raise LimitError(f"{found[0]} names over {_MOST_TARS:,} tars", "give a narrower range")
-    start, rest = name[: found.start()], name[found.end() :]
-    return [f"{start}{number:0{len(found[1])}}{rest}" for number in numbers]
+    start, width = name[: found.start()], len(found[1] if first <= last else found[2])
+    return [f"{start}{number:0{width}}{rest}" for number in numbers for rest in rests]
 
 
 def _parts(job: Import, tars: list[Location], fields: Fields, failures: Failures) -> Parts:

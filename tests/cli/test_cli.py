@@ -281,6 +281,12 @@ def test_import_gives_what_the_reader_gives(run, line, read):
     assert mds.open("out.mds") == read()
 
 
+def test_import_table_takes_the_escape_of_csv(run):
+    Path("a.csv").write_text('id,words\n1,"say ~"hi~", twice"\n')
+    run("import table a.csv --escape '~' -o out.mds")
+    assert mds.load("out.mds").column("words").tolist() == ['say "hi", twice']
+
+
 def test_urls_and_storage_options(run, monkeypatch, folder):
     url, seen, connect = f"memory://{folder.name}", [], fsspec.url_to_fs
     monkeypatch.setattr(

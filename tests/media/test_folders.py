@@ -282,6 +282,21 @@ def test_a_remote_zip_is_not_asked_for_each_file(monkeypatch):
     assert 0 < len(reads) < 10
 
 
+def test_a_failed_transfer_does_not_pass_for_a_damaged_zip(monkeypatch):
+    store = fsspec.filesystem("memory")
+    store.pipe_file("media/pets.zip", Path(zip_of(PETS)).read_bytes())
+    own = type(store).cat_file
+
+    def only_the_start(self, path, start=None, end=None):
+        if start:
+            raise ConnectionResetError
+        return own(self, path, start, end)
+
+    monkeypatch.setattr(type(store), "cat_file", only_the_start)
+    with pytest.raises(OSError, match="the transfer failed"):
+        mds.read_folder("memory://media/pets.zip")
+
+
 def test_nothing_to_read():
     with pytest.raises(FileNotFoundError, match="No image or audio file"):
         mds.read_folder(folder_of({"a.csv": b"a\n1"}))

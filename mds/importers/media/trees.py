@@ -129,6 +129,8 @@ class Zip:
         try:
             self._zip = zipfile.ZipFile(as_stream(file, buffer_bytes))
         except (zipfile.BadZipFile, NotImplementedError, UnicodeError) as error:
+            if isinstance(error.__context__, MdsError):  # zipfile blames the zip for a failed read.
+                raise error.__context__ from None
             raise CorruptFileError(
                 f"{location.name}: the zip is damaged or cut short ({error})", FETCH_AGAIN
             ) from None

@@ -26,6 +26,9 @@ from .dataset.resharding import reshard as reshard
 from .dataset.sets import LazyDataSet as LazyDataSet
 from .dataset.sets import MultiDataSet as MultiDataSet
 from .dataset.unpickling import _restore as _restore
+from .dataset.versioning import append as append
+from .dataset.versioning import prune as prune
+from .dataset.versioning import versions as versions
 from .dataset.writer import Writer as Writer
 from .exporters.nd4j import write_nd4j as write_nd4j
 from .exporters.parquet import write_parquet as write_parquet

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mds.cli import importing, inspecting, signals, terminal, writing
+from mds.cli import importing, inspecting, signals, terminal, versioning, writing
 from mds.cli.failures import BAD_USAGE, FAILURE, UsageError, explain
 from mds.cli.options import add_commands
 
@@ -36,8 +36,8 @@ def _overview(
 ) -> None:
     """Inspect, check, convert and reshape sets of training data.
 
-    A SOURCE is an .mds file, a Zarr store, a shard set, a folder of them or a quoted pattern, as a
-    path or a URL. Several sources are read as their merge.
+    A SOURCE is an .mds file, a Zarr store, a shard set, a view, a folder of sets or a quoted
+    pattern, as a path or a URL. Several sources are read as their merge.
 
     The exit code is 0 for success, 1 for damage, a difference or bad data, and 2 for bad usage.
     """
@@ -45,7 +45,7 @@ def _overview(
 
 def build() -> Any:
     app = typer.Typer(callback=_overview, **_SETTINGS)
-    add_commands(app, [*inspecting.COMMANDS, *writing.COMMANDS])
+    add_commands(app, [*inspecting.COMMANDS, *writing.COMMANDS, *versioning.COMMANDS])
     kinds = typer.Typer(help=importing.__doc__, **_SETTINGS)
     add_commands(kinds, importing.COMMANDS)
     app.add_typer(kinds, name="import")

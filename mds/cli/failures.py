@@ -58,7 +58,9 @@ _IN_SHELL: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"mds\.open\((ds, )?fields=\.\.\.\)": "`mds convert --field`",
     r"read it with mds\.(load or mds\.)?open": "it needs no import, so use `mds convert`",
     r"mds\.read_(\w+)(\(.*?\))?": r"`mds import \1`",
-    r"mds\.(reshard)": r"`mds \1`",
+    r"mds\.(reshard|append)": r"`mds \1`",
+    r"mds\.versions": "`mds log`",
+    r"version=(\d+)": r"--version \1",
 }
 
 

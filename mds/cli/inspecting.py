@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Annotated, Any
 
 import numpy as np
-from typer import Argument, Exit, Option
+from typer import Argument, BadParameter, Exit, Option
 
 from mds.base.errors import MdsError, SchemaError
 from mds.base.progress import Meter
@@ -19,6 +19,7 @@ from mds.cli.outputs import Output
 from mds.core.display import counted, printable
 from mds.dataset import api
 from mds.dataset.sets import DataSet, source_of
+from mds.ops import comparing
 from mds.ops.columns import of_array, row_values
 from mds.ops.finding import keys_of
 from mds.sources import compare
@@ -26,6 +27,7 @@ from mds.sources.base import Source
 from mds.storage.io.remote.urls import shown
 from mds.storage.open import Finder
 from mds.storage.read.context import ReadContext
+from mds.storage.rowmaps.snapshot import checkouts_of
 
 
 def file_names(dataset: DataSet) -> list[str]:
@@ -142,7 +144,7 @@ def verify(sources: Sources, reading: Reading, as_json: AsJson = False) -> None:
       mds verify train.mds 'shards/*.mds'
     """
     options = reading.options()
-    finder = Finder(ReadContext(options["limits"]))
+    finder = Finder(ReadContext(options["limits"]), verifies=True)
     opened: list[Source] = []
     errors: list[dict[str, Any]] = []
 
@@ -167,9 +169,10 @@ def verify(sources: Sources, reading: Reading, as_json: AsJson = False) -> None:
         terminal.show_json({"ok": not errors, "intact": intact, "failed": errors})
     elif not errors:
         files = f" in {len(opened):,} files" if len(opened) > 1 else ""
-        terminal.show(
-            ("ok", "bold green"), f": {counted(meter.total, 'example')}{files}, no damage"
-        )
+        # The files of a history also hold the rows of older versions, and corrections.
+        has_history = any(each.newest > 1 for file in opened for each in checkouts_of(file))
+        rows = counted(meter.total, "stored row" if has_history else "example")
+        terminal.show(("ok", "bold green"), f": {rows}{files}, no damage")
     elif intact:
         terminal.show(f"{len(errors):,} failed, {len(intact):,} intact")
     if errors:
@@ -178,24 +181,40 @@ def verify(sources: Sources, reading: Reading, as_json: AsJson = False) -> None:
 
 def diff(
     first: Annotated[str, Argument(metavar="SOURCE", help="A set.")],
-    second: Annotated[str, Argument(metavar="OTHER", help="The set to compare it with.")],
     merging: Merging,
+    second: Annotated[
+        str | None, Argument(metavar="[OTHER]", help="The set to compare it with.")
+    ] = None,
+    version: Annotated[
+        list[str] | None,
+        Option(metavar="N", help="That of SOURCE, and again for the other. By default the newest."),
+    ] = None,
+    on: Annotated[
+        str | None, Option("--key", metavar="COLUMN", help="Pair rows by it, not by position.")
+    ] = None,
     rtol: Annotated[float, Option(metavar="X", min=0, help="Relative tolerance.")] = 0,
     atol: Annotated[float, Option(metavar="X", min=0, help="Absolute tolerance.")] = 0,
     metadata: Annotated[bool, Option(help="Compare metadata and attrs too.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Show how two sets differ, whatever their formats.
+    """Show how two sets or two versions differ, whatever their formats.
 
     Without a tolerance, values must have the same bits.
 
     Example:
       mds diff train.mds train.zarr
+      mds diff corpus --version 1 --key utt
     """
+    versions = [*(version or ()), None, None]
+    if len(version or ()) > 2 or not (second or version):
+        raise BadParameter("give two sets, or one or two versions", param_hint="OTHER or --version")
     tolerance = compare.Tolerance(rtol, atol) if rtol or atol else None
     with _failing_as_json(as_json), terminal.progress("comparing") as progress:
-        a, b = (source_of(api.open(name, **merging.options())) for name in (first, second))
-        found = compare.differences(a, b, tolerance=tolerance, metadata=metadata, progress=progress)
+        a, b = (
+            source_of(api.open(name, version=number, **merging.options()))
+            for name, number in zip((first, second or first), versions, strict=False)
+        )
+        found = comparing.differences(a, b, on, progress, tolerance, metadata)
     if as_json:
         terminal.show_json({"equal": not found, "differences": found})
     elif not found:

@@ -125,9 +125,14 @@ class Merging(Reading):
 class Inputs(Merging):
     sources: Sources
     field: Fields = None
+    version: Annotated[
+        str | None,
+        Option(metavar="N", help="Of a shard set: its number or its name. By default the newest."),
+    ] = None
 
     def open(self) -> LazyDataSet:
-        return api.open(self.sources, fields=self.field or None, **self.options())
+        fields = self.field or None
+        return api.open(self.sources, version=self.version, fields=fields, **self.options())
 
 
 def add_commands(app: typer.Typer, commands: Iterable[Any]) -> None:

@@ -30,11 +30,22 @@ class CompressionName(StrEnum):
 
 
 Force = Annotated[bool, Option("--force", "-f", help="Replace an output that exists.")]
-Compression = Annotated[CompressionName, Option(help="How to compress the output.")]
+Compression = Annotated[
+    CompressionName | None,
+    Option(help="How to compress the output. By default not at all, or as its history is."),
+]
 BlockBytes = Annotated[
     int | None,
     Option(metavar="N", min=1, max=1 << 30, help="The size of an .mds file's blocks."),
 ]
+
+
+def file_options(compression: CompressionName | None, block_bytes: int | None) -> dict[str, Any]:
+    """The keywords for the library's call. Those that were not given are left to its defaults."""
+    options: dict[str, Any] = {"block_bytes": block_bytes} if block_bytes else {}
+    if compression:
+        options["compression"] = None if compression == CompressionName.none else compression.value
+    return options
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,16 +122,15 @@ class Output:
 class SetOutput(Output):
     """An output that holds a set, with the options for storing one."""
 
-    compression: Compression = CompressionName.none
+    compression: Compression = None
     block_bytes: BlockBytes = None
 
     @property
     def codec(self) -> Any:
-        return None if self.compression == CompressionName.none else self.compression.value
+        return self.options().get("compression")
 
     def options(self) -> dict[str, Any]:
-        """The keywords for the library's call."""
-        return {"compression": self.codec, "block_bytes": self.block_bytes}
+        return file_options(self.compression, self.block_bytes)
 
     @contextmanager
     def clearing_up(self) -> Iterator[None]:

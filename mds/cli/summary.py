@@ -25,6 +25,7 @@ def show(found: Survey, title: str) -> None:
     sizes = (
         f"{format_bytes(found.memory_bytes)} in memory, {format_bytes(storage.disk_bytes)} on disk"
     )
+    number = f", number {found.number:,}" if found.number else ""
     terminal.show((title, "bold"))
     terminal.show_table(
         [
@@ -34,6 +35,7 @@ def show(found: Survey, title: str) -> None:
             ],
             [("size", "dim"), sizes + files],
             [("format", "dim"), str(storage)],
+            [("version", "dim"), f"{found.version}{number}"],
         ]
     )
     if found.fields:
@@ -90,6 +92,8 @@ def document(found: Survey) -> dict[str, Any]:
     storage = found.storage
     return {
         "examples": found.length,
+        "version": found.version,
+        "version_number": found.number,
         "memory_bytes": found.memory_bytes,
         "disk_bytes": storage.disk_bytes,
         "files": storage.files,

@@ -15,7 +15,6 @@ from mds.cli.options import Inputs, Merging, Reading, Seed, Sources
 from mds.cli.outputs import (
     BlockBytes,
     Compression,
-    CompressionName,
     Force,
     SetOutput,
     save_together,
@@ -91,7 +90,7 @@ def split(
         int | None, Option(metavar="N", min=0, max=2**32 - 1, help="By default 0.")
     ] = None,
     force: Force = False,
-    compression: Compression = CompressionName.none,
+    compression: Compression = None,
     block_bytes: BlockBytes = None,
 ) -> None:
     """Divide a set into disjoint parts.

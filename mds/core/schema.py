@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -165,6 +165,17 @@ class FieldSchema(FieldOptions):
                 "use a signed dtype or set pad_value",
             )
         return np.array(self.effective_pad, self.dtype)
+
+    def with_only_classes(self, names: Container[str | int]) -> FieldSchema:
+        """Without its other classes, except one that is the pad value."""
+        if self.classes is None:
+            return self
+        pad = int(self.effective_pad)
+        codes = [code for code, name in enumerate(self.classes) if name in names or code == pad]
+        kept = replace(self, classes=tuple(self.classes[code] for code in codes))
+        if pad in codes:
+            return replace(kept, pad_bytes=np.array(codes.index(pad), self.dtype).tobytes())
+        return kept
 
     def mask_axes(self) -> Shape:
         """The mask's shape at the rank of the values, with 1 wherever it is broadcast."""

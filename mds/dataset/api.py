@@ -12,7 +12,7 @@ from mds.core.field import TimeAxis
 from mds.core.merge.attrs import DropAttrs
 from mds.dataset.options import MergeOptions
 from mds.dataset.sets import DataSet, LazyDataSet, MultiDataSet, source_of
-from mds.sources import compare
+from mds.ops import comparing
 from mds.sources.base import Source
 from mds.sources.flattening import flatten_if_deep
 from mds.sources.merging import NO_SOURCES, merged
@@ -43,17 +43,33 @@ def _merged(
     promote: bool,
     drop_attrs: DropAttrs,
     storage_options: StorageOptions,
+    version: int | str | None = None,
 ) -> Source:
     """What `open`, `load` and `merge` all begin with."""
-    opened = to_sources(sources, Finder(context), storage_options)
+    if version is None:
+        opened = to_sources(sources, Finder(context), storage_options)
+    else:
+        opened = [_at_version(sources, version, context, storage_options)]
     names = None if fields is None else listed(fields)
     return merged(opened, fields=names, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
+
+
+def _at_version(
+    sources: Any, version: int | str, context: ReadContext, storage_options: StorageOptions
+) -> Source:
+    items = sources if isinstance(sources, list) else [sources]
+    if len(items) != 1 or isinstance(items[0], DataSet):
+        raise ArgumentError(
+            "version is that of one folder", "open each folder at its version, and merge the sets"
+        )
+    return Finder(context).open_version(to_location(items[0], storage_options), version)
 
 
 @checked
 def open(
     sources: Sources,
     *,
+    version: int | str | None = None,
     fields: Names | None = None,
     time_axis: TimeAxis = None,
     promote: bool = False,
@@ -65,6 +81,7 @@ def open(
 
     Args:
         sources: A path, a URL, a glob, a folder, a binary file object or a set; or a list of them.
+        version: Of a shard set: its number, from 1, or its `version`. By default the newest.
         fields: Keep only these fields.
         time_axis: A dict by name, or one axis for every rank-3 field that has none.
         promote: Widen differing dtypes within signed, unsigned, float or complex.
@@ -73,7 +90,9 @@ def open(
         limits: Other bounds than the default ones.
     """
     context = ReadContext(limits)
-    source = _merged(sources, context, fields, time_axis, promote, drop_attrs, storage_options)
+    source = _merged(
+        sources, context, fields, time_axis, promote, drop_attrs, storage_options, version
+    )
     return LazyDataSet(flatten_if_deep(source), context.limits)
 
 
@@ -81,6 +100,7 @@ def open(
 def load(
     sources: Sources,
     *,
+    version: int | str | None = None,
     fields: Names | None = None,
     time_axis: TimeAxis = None,
     promote: bool = False,
@@ -91,7 +111,9 @@ def load(
 ) -> MultiDataSet:
     """Read and verify whatever `open` takes, into memory of its own."""
     context = ReadContext(limits)
-    source = _merged(sources, context, fields, time_axis, promote, drop_attrs, storage_options)
+    source = _merged(
+        sources, context, fields, time_axis, promote, drop_attrs, storage_options, version
+    )
     return LazyDataSet(source, context.limits).load(progress=progress)
 
 
@@ -145,8 +167,11 @@ def verify(
     limits: Limits | None = None,
     progress: Progress | None = None,
 ) -> None:
-    """Read every stored byte. On damage, raise a `CorruptFileError` with the fields and rows."""
-    opened = to_sources(source, Finder(ReadContext(limits)), storage_options)
+    """Read every stored byte, of every version of a shard set.
+
+    On damage, raise a `CorruptFileError` with the fields and rows.
+    """
+    opened = to_sources(source, Finder(ReadContext(limits), verifies=True), storage_options)
     if all(each.schema is NO_SOURCES for each in opened):
         raise ArgumentError(
             "source is empty, so nothing was verified", "check the pattern behind it"
@@ -179,6 +204,10 @@ def recover(
 
 
 @checked
-def diff(a: DataSet, b: DataSet, *, progress: Progress | None = None) -> list[str]:
-    """How two sets differ, in words. It is empty exactly when `a == b`."""
-    return compare.differences(source_of(a), source_of(b), progress=progress)
+def diff(a: DataSet, b: DataSet, *, on: Any = None, progress: Progress | None = None) -> list[str]:
+    """How two sets differ, in words. Without `on`, it is empty exactly when `a == b`.
+
+    Args:
+        on: A column of keys by which rows are paired, whatever their order.
+    """
+    return comparing.differences(source_of(a), source_of(b), on, progress)

@@ -48,11 +48,11 @@ from mds.loader.engine import Engine
 from mds.loader.iterators import Batches
 from mds.loader.planning import WINDOW_BYTES, EngineOptions, Shuffle
 from mds.media.images import Mode
-from mds.ops import building, finding, reading, selecting, splitting, statistics
+from mds.ops import building, finding, identity, reading, selecting, splitting, statistics
 from mds.ops.building import KEEP
 from mds.ops.mapping import Resume
 from mds.ops.reading import with_masks_by_name
-from mds.ops.views import conforming, joining, packed, stacked, windows
+from mds.ops.views import conforming, joining, packed, stacked, trimming, updating, windows
 from mds.ops.views.decoding.audio import decoded_audio
 from mds.ops.views.decoding.images import decoded_images
 from mds.ops.views.packed import Overlong
@@ -68,9 +68,13 @@ from mds.sources.memory import Memory, holding, read_batch
 from mds.sources.selection import Selection
 from mds.sources.side_by_side import with_schema
 from mds.sources.streaming import field_bytes, padded_bytes, portions, total_bytes
-from mds.storage.io.targets import PathLike, Target
+from mds.storage.io.targets import PathLike, StorageOptions, Target, to_location
+from mds.storage.layout.codecs import FileOptions
 from mds.storage.layout.limits import Limits
-from mds.storage.save import Destination, SaveOptions, optional_destination
+from mds.storage.read.context import ReadContext
+from mds.storage.save import Destination, SaveOptions, check_storable, optional_destination
+from mds.storage.shards.committing import ShardFolder, commit
+from mds.storage.shards.manifest import EXAMPLE_SHARD
 
 if TYPE_CHECKING:
     import pandas
@@ -163,6 +167,11 @@ class DataSet(ABC, Generic[AnyV]):
     def attrs(self) -> Mapping[str, Any]:
         """Facts about the whole set."""
         return MappingProxyType(self.schema.attrs)
+
+    @property
+    def version(self) -> str | None:
+        """A short text that names these very rows, unread. None if some are in memory."""
+        return identity.version_of(self._source)
 
     def to_dict(self) -> dict[str, AnyV]:
         """Each field's values by its name, and each mask as `<name>_mask`."""
@@ -271,18 +280,44 @@ class DataSet(ABC, Generic[AnyV]):
         column: Any,
         keys: str | bytes | float | np.generic,
         *,
+        missing: Literal["error"] = "error",
         progress: Progress | None = None,
     ) -> int: ...
     @overload
     def find(
-        self, column: Any, keys: Iterable[Any], *, progress: Progress | None = None
+        self,
+        column: Any,
+        keys: str | bytes | float | np.generic,
+        *,
+        missing: Literal["drop"],
+        progress: Progress | None = None,
+    ) -> int | None: ...
+    @overload
+    def find(
+        self,
+        column: Any,
+        keys: Iterable[Any],
+        *,
+        missing: finding.Missing = "error",
+        progress: Progress | None = None,
     ) -> Ints: ...
     @overload
     def find(self, column: Any, keys: object, *, progress: Progress | None = None) -> int: ...
     @checked
-    def find(self, column: Any, keys: Any, *, progress: Progress | None = None) -> Any:
-        """The row of each key, or of one. No key may be missing or repeated in the column."""
-        return finding.find(self._source, column, keys, progress)
+    def find(
+        self,
+        column: Any,
+        keys: Any,
+        *,
+        missing: finding.Missing = "error",
+        progress: Progress | None = None,
+    ) -> Any:
+        """The row of each key, or of one. No key may be repeated in the column.
+
+        Args:
+            missing: A key that no row has is an `"error"`; or `"drop"` it. One key then gives None.
+        """
+        return finding.find(self._source, column, keys, missing, progress)
 
     @checked
     def stats(
@@ -439,6 +474,23 @@ class DataSet(ABC, Generic[AnyV]):
         return self._view(
             joining.joined(self._source, other._source, on, missing, drop_attrs, progress)
         )
+
+    @checked
+    def update(self, other: DataSet, *, on: Any, progress: Progress | None = None) -> Self:
+        """This set, with the values and masks of `other`'s fields in the rows whose keys match.
+
+        Args:
+            on: As in `join`. Each key of `other` must be in it once, and in this set.
+        """
+        return self._view(updating.updated(self._source, other._source, on, progress))
+
+    @checked
+    def trim_classes(
+        self, fields: Names | None = None, *, progress: Progress | None = None
+    ) -> Self:
+        """The same examples, without the classes that no row has. The others keep their order."""
+        names = None if fields is None else listed(fields)
+        return self._view(trimming.trimmed(self._source, names, progress))
 
     @checked
     def stack(self, fields: Names, into: str) -> Self:
@@ -629,6 +681,26 @@ class DataSet(ABC, Generic[AnyV]):
         """
         Destination(target, saving, progress).save(self._source)
 
+    @checked
+    def commit(
+        self,
+        folder: PathLike,
+        *,
+        message: str | None = None,
+        storage_options: StorageOptions = None,
+        progress: Progress | None = None,
+        **saving: Unpack[FileOptions],
+    ) -> LazyDataSet:
+        """Make this set a folder's next version, and return that opened.
+
+        Only what the folder does not hold yet is written, by default with its compression. If this
+        set was opened from the folder, and that has moved on since, the commit is refused.
+        """
+        source, location = self._source, to_location(folder, storage_options)
+        check_storable(source, location, EXAMPLE_SHARD)
+        target = ShardFolder(location, saving, ReadContext(self._limits))
+        return LazyDataSet(commit(source, target, self.version, message, progress), self._limits)
+
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """The rows for pyarrow, polars or DuckDB, read afresh at each call and only as needed."""
         return reading.arrow_stream(self._source, requested_schema)
@@ -731,6 +803,14 @@ class LazyDataSet(DataSet[LazyArray]):
         if meter:
             meter.finish()
         return in_memory(loaded)
+
+    @checked
+    def save_view(
+        self, target: PathLike, *, sync: bool = True, storage_options: StorageOptions = None
+    ) -> None:
+        """Write a small file that `mds.open` reads as this set. It only names its rows."""
+        destination = Destination(target, SaveOptions(sync=sync, storage_options=storage_options))
+        destination.save_view(self._source, self.version)
 
     def close(self) -> None:
         """Release open files and cached blocks. A later read opens the files again."""

@@ -23,7 +23,8 @@ from mds.storage.binary.growing import GrowingFile
 from mds.storage.io import checkpoints
 from mds.storage.io.local import LocalLocation, naming_os_errors
 from mds.storage.io.targets import PathLike
-from mds.storage.save import FileOptions, appendable_path, check_apart, file_settings
+from mds.storage.layout.codecs import FileOptions
+from mds.storage.save import appendable_path, check_apart, file_settings
 
 # The errors of a call that resumes after a signal handler has closed the file.
 _CLOSED_FILE_ERRORS = (ValueError, FileNotFoundError)

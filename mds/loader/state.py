@@ -78,6 +78,10 @@ class _SourceState(msgspec.Struct):
     pool: list[int]
     """The source's count of draws at the open pool's start, and at each assignment of that pool."""
     rows: RowRecord | None = None
+    version: str | None = None
+    """The source's own. It is there to be seen, as `rows` decides."""
+    opened: list[tuple[StoredCount, str]] = []
+    """The number and `version` of each shard set that it reads from."""
 
     @property
     def length(self) -> int:
@@ -112,7 +116,7 @@ def encode(own: Description, mixture: Mixture, at: Position, version: int) -> di
             mixture.weights[number],
             mixture.origin[number],
             [counts[number] for counts in pool],
-            own.rows[name].record() if name in own.rows else None,
+            *_rows_in_state(own.rows.get(name)),
         )
         for number, (name, facts) in enumerate(own.source_facts.items())
     }
@@ -127,6 +131,12 @@ def encode(own: Description, mixture: Mixture, at: Position, version: int) -> di
         own.class_digests,
     )
     return dict(msgspec.json.decode(msgspec.json.encode(state)))
+
+
+def _rows_in_state(rows: SourceRows | None) -> tuple[Any, ...]:
+    if rows is None:
+        return ()
+    return rows.record(), rows.version, [(each.number, each.version) for each in rows.checkouts]
 
 
 def decode(
@@ -235,13 +245,30 @@ def _check_sources(saved: _FeedState, own: Description) -> None:
         else:
             refused = ["length"] if facts["length"] < source.length else []
         remedy = f"{_SAME}, though at the end of an epoch a set may have grown; or {_OVERRULE}"
-        require_equal(source.facts, facts, ["schema", *refused], remedy, owner)
-        if _has_other_rows(source, facts, own.rows.get(name)):
+        rows = own.rows.get(name)
+        reopen = _line_that_reopens(source, rows) if rows else None
+        require_equal(source.facts, facts, ["schema", *refused], reopen or remedy, owner)
+        # A sample would miss a few corrected rows.
+        is_edited = reopen and source.length == facts["length"]
+        if is_edited or _has_other_rows(source, facts, rows):
             raise SchemaError(
                 f"the rows{owner} are not those that the state was saved with, or are in another "
                 "order",
-                f"use the same set, and give shuffle and sample a seed; or {_OVERRULE}",
+                reopen or f"use the same set, and give shuffle and sample a seed; or {_OVERRULE}",
             )
+
+
+def _line_that_reopens(saved: _SourceState, rows: SourceRows) -> str | None:
+    """The way out, if the source reads from another version of a history than the saved one did."""
+    then, now = {version for _, version in saved.opened}, {each.version for each in rows.checkouts}
+    gone = [(number, version) for number, version in saved.opened if version not in now]
+    others = [each for each in rows.checkouts if each.version not in then and each.newest > 1]
+    for (number, version), other in zip(gone, others, strict=False):
+        return (
+            f"it was saved on version {number} ({version:.40}), not {other.number}, so start from "
+            f"mds.open({other.name!r}, version={number}); or {_OVERRULE}"
+        )
+    return None
 
 
 def _has_other_rows(saved: _SourceState, facts: Facts, rows: SourceRows | None) -> bool:

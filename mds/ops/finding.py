@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from numbers import Number
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from mds.core.dtypes import Array, Ints, without_bfloat16
 from mds.ops.columns import RowValues, hashable, of_array, row_values
 from mds.ops.reading import column_meter
 from mds.sources.base import Source
+
+Missing: TypeAlias = Literal["error", "drop"]
 
 _ATTOSECONDS = {unit: 1000**n for n, unit in enumerate(["as", "fs", "ps", "ns", "us", "ms", "s"])}
 _ATTOSECONDS |= {
@@ -76,7 +78,9 @@ class _Time:
     count: int
 
 
-def find(source: Source, column: Any, keys: Any, progress: Progress | None) -> Any:
+def find(
+    source: Source, column: Any, keys: Any, missing: Missing, progress: Progress | None
+) -> Any:
     is_one = (
         isinstance(keys, str | bytes)
         or getattr(keys, "ndim", None) == 0
@@ -91,9 +95,12 @@ def find(source: Source, column: Any, keys: Any, progress: Progress | None) -> A
             values = row_values(source, column, meter)
         with concerning(f"column {column!r}" if isinstance(column, str) else "column"):
             found = _rows_of(wanted_keys, values, meter)
-            if (found < 0).any():
-                raise missing_keys(wanted, found, "check it against ds.column()")
-    return int(found[0]) if is_one else found
+            if missing == "error" and (found < 0).any():
+                remedy = 'check it against ds.column(), or pass missing="drop"'
+                raise missing_keys(wanted, found, remedy)
+            require_alike_keys(wanted, values, found, "the column has")
+    found = found[found >= 0]
+    return next(iter(found.tolist()), None) if is_one else found
 
 
 def matches(keys: RowValues, column: RowValues, meter: Meter) -> Ints:
@@ -137,7 +144,17 @@ def shown_key(column: RowValues, row: int) -> str:
     return f"{value!r:.80}"
 
 
-def key_kinds(keys: Any) -> set[str]:
+def require_alike_keys(keys: RowValues, column: RowValues, found: Ints, owner: str) -> None:
+    """If nothing matches because one side has numbers and the other text, say so."""
+    if len(found) and (found < 0).all():
+        own, theirs = (_key_kinds(keys_of(each)) for each in (keys, column))
+        if own and theirs and not own & theirs:
+            raise SchemaError(
+                f"the keys are {min(own)}, but {owner} {min(theirs)}", "convert one of them"
+            )
+
+
+def _key_kinds(keys: Any) -> set[str]:
     """The kinds of these keys, such as numbers or text. Keys of two kinds never match."""
     types = set(map(type, keys)) - {type(None)}
     words = {str: "text", _Time: "times", tuple: "lists", frozenset: "dicts"}

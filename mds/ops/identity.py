@@ -20,12 +20,14 @@ from mds.core.schema import Schema
 from mds.sources.base import ROWS_AT_ONCE, Source
 from mds.sources.compare import fingerprint
 from mds.sources.flattening import Flattened
-from mds.sources.memory import Memory
+from mds.sources.memory import BlankRow, Memory
 from mds.sources.selection import Selection
 from mds.sources.side_by_side import with_schema
 from mds.sources.streaming import total_bytes
-from mds.storage.read.deferred import Deferred
+from mds.storage.read.deferred import Checkout, Deferred
 from mds.storage.read.stored import Stored
+from mds.storage.rowmaps.rowmap import VERSION_DIGITS
+from mds.storage.rowmaps.snapshot import Snapshot, checkouts_of
 
 T = TypeVar("T")
 StoredCount: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
@@ -69,6 +71,16 @@ def identity(source: Source, digest_of: Callable[[Memory], str]) -> str:
     return _summary(source, lambda each, of: _identity(each, of, digest_of))
 
 
+def version_of(source: Source) -> str | None:
+    """A short name for the source's rows, or None if some of them are in memory."""
+    if isinstance(source, Snapshot):
+        return source.version
+    in_memory = (leaf for leaf in source.leaves() if isinstance(leaf, Memory))
+    if isinstance(source, Memory) or any(m.length and type(m) is not BlankRow for m in in_memory):
+        return None
+    return identity(source, _digest_of_fields)[:VERSION_DIGITS]
+
+
 def _identity(
     source: Source, of: Callable[[Source], str], digest_of: Callable[[Memory], str]
 ) -> str:
@@ -78,6 +90,8 @@ def _identity(
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, Source) and value is not source:
                 return str, (of(value),)
+            if isinstance(value, Snapshot):
+                return str, (value.version,)
             if isinstance(value, Stored | Deferred):
                 return str, (value.digest,)
             return (str, (digest_of(value),)) if isinstance(value, Memory) else NotImplemented
@@ -145,6 +159,14 @@ class SourceRows:
                 return False
         starts = offsets_of([gap for gap, times in saved.gaps for _ in range(times)])
         return saved.sample == self._sample(starts, saved.run, saved.length)
+
+    @cached
+    def version(self) -> str | None:
+        return version_of(self._source)
+
+    @cached
+    def checkouts(self) -> list[Checkout]:
+        return checkouts_of(self._source)
 
     def view_digest(self) -> str | None:
         """The digest of a lazy view's row numbers that release 1.1 put in a feed's state."""

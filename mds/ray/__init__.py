@@ -15,10 +15,11 @@ from mds.dataset.sets import DataSet, LazyDataSet, source_of
 from mds.distributed.sizing import measure
 from mds.distributed.workers import connected_ray, to_runner
 from mds.storage.io.targets import PathLike, StorageOptions, to_location
+from mds.storage.layout.codecs import FileOptions
 from mds.storage.layout.limits import Limits
 from mds.storage.read.context import ReadContext
-from mds.storage.save import FileOptions, file_settings
-from mds.storage.shards.job import new_job
+from mds.storage.shards.committing import ShardFolder
+from mds.storage.shards.job import JobInputs
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -64,7 +65,7 @@ def read(
     dataset = ray.data.read_datasource(MdsDatasource(source, ranges))
     dataset.context.execution_options.preserve_order = True
     dataset.context.set_config(_SCHEMA_SETTING, source.schema)
-    dataset.context.set_config(_INPUTS_SETTING, source.file_names())
+    dataset.context.set_config(_INPUTS_SETTING, JobInputs.of(source))
     return dataset
 
 
@@ -105,9 +106,7 @@ def write(
         template = Template(schema, names, schema_mark(schema))
     else:
         template = Template(source_of(like).schema, names, None)
-    location = to_location(folder, storage_options)
-    encoding, sync = file_settings(saving)
-    inputs = dataset.context.get_config(_INPUTS_SETTING, [])
-    with new_job(location, encoding, sync, ReadContext(limits).limits, inputs) as job:
+    target = ShardFolder(to_location(folder, storage_options), saving, ReadContext(limits))
+    with target.new_job(dataset.context.get_config(_INPUTS_SETTING, JobInputs([], []))) as job:
         dataset.write_datasink(MdsDatasink(job, template, shard_rows))
     return api.open(folder, storage_options=storage_options, limits=limits)

@@ -64,6 +64,10 @@ class Source(ABC):
     """Whether this view itself gives its children's rows out of order."""
     decodes_files = False
     """Whether this view itself decodes images or audio, which costs more than reading them."""
+    is_flat = False
+    """Whether the views below this one have a fixed depth, so that flattening leaves them alone."""
+    operation = "a computation"
+    """For messages: what a view that computes new values does."""
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("mds."):

@@ -2,21 +2,32 @@
 
 import os
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
 
 from mds.base.progress import Meter, Progress
 from mds.core import messagepack
-from mds.core.dtypes import Array, Ints, as_bytes, canonical_bytes, dtype_name, is_string, kind
+from mds.core.dtypes import (
+    Array,
+    Classes,
+    Ints,
+    as_bytes,
+    canonical_bytes,
+    dtype_name,
+    is_string,
+    kind,
+)
 from mds.core.field import pad_bytes
 from mds.core.ragged import Ragged, from_stored, take, unnest
 from mds.core.schema import ADDED_OPTIONS, METADATA, FieldSchema, Key, Schema
 from mds.sources.base import Source
 from mds.sources.streaming import column_bytes, portions, stream
+
+RowName: TypeAlias = Callable[[int], str]
 
 
 class Tolerance(NamedTuple):
@@ -32,11 +43,12 @@ def differences(
     metadata: bool = True,
     progress: Progress | None = None,
     most: int | None = None,
+    row_name: RowName = "row {}".format,
 ) -> list[str]:
     """What differs, cheapest to find first. Without a tolerance, bits are compared."""
     work = _column_sizes(a, progress)
     with Meter(progress, sum(work.values())) as meter:
-        return list(islice(_differences(a, b, tolerance, metadata, meter, work), most))
+        return list(islice(_differences(a, b, tolerance, metadata, meter, work, row_name), most))
 
 
 def _differences(
@@ -46,6 +58,7 @@ def _differences(
     metadata: bool,
     meter: Meter,
     work: dict[Key, int],
+    row_name: RowName,
 ) -> Iterator[str]:
     if a.length != b.length:
         yield f"examples: {a.length} != {b.length}"
@@ -66,7 +79,9 @@ def _differences(
             is_codes = key.kind == "values" and a.schema[key.field].classes is not None
             is_exact = is_codes or key in a.schema.string_columns
             rows = meter.stage(work[key], a.length)
-            yield from _column_differences(a, b, key, None if is_exact else tolerance, rows)
+            yield from _column_differences(
+                a, b, key, None if is_exact else tolerance, rows, row_name
+            )
 
 
 def _column_sizes(source: Source, progress: Progress | None) -> dict[Key, int]:
@@ -101,7 +116,19 @@ def _option_differences(a: FieldSchema, b: FieldSchema) -> Iterator[str]:
     for option in ours:
         # Pads of different dtypes always differ in their bytes, so report only the dtype.
         if ours[option] != theirs[option] and (option != "pad_value" or a.dtype == b.dtype):
-            yield f"field {a.name!r}: {option}: {shown(a, option)} != {shown(b, option)}"
+            if option == "classes" and a.classes and b.classes:
+                yield f"field {a.name!r}: classes{_class_contrast(a.classes, b.classes)}"
+            else:
+                yield f"field {a.name!r}: {option}: {shown(a, option)} != {shown(b, option)}"
+
+
+def _class_contrast(a: Classes, b: Classes) -> str:
+    """Both lists from the first code at which they differ, if a short form would not reach it."""
+    pairs = enumerate(zip(a, b, strict=False))
+    first = next((code for code, (x, y) in pairs if x != y), min(len(a), len(b)))
+    start = first if first >= reprlib.aRepr.maxtuple else 0
+    where = f" from code {start}" if start else ""
+    return f"{where}: {reprlib.repr(a[start:])} != {reprlib.repr(b[start:])}"
 
 
 def _attr_differences(a: Schema, b: Schema) -> Iterator[str]:
@@ -114,7 +141,7 @@ def _attr_differences(a: Schema, b: Schema) -> Iterator[str]:
 
 
 def _column_differences(
-    a: Source, b: Source, key: Key, tolerance: Tolerance | None, meter: Meter
+    a: Source, b: Source, key: Key, tolerance: Tolerance | None, meter: Meter, row_name: RowName
 ) -> Iterator[str]:
     count, example = 0, ""
     for portion in portions(a, [key]):
@@ -131,7 +158,7 @@ def _column_differences(
                     from_stored(take(side, one), *a.schema.column(key)) for side in (ours, theirs)
                 )
                 contrast = _contrast(*pair, key=key)
-                example = f"first at row {rows[first]}: {contrast}"
+                example = f"first at {row_name(int(rows[first]))}: {contrast}"
             count += int(unequal.sum())
     if count:
         yield f"{key}: {count} of {a.length} rows differ, {example}"

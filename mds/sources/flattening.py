@@ -27,13 +27,13 @@ from mds.base.pickling import picklable
 from mds.core.dtypes import Ints
 from mds.core.ragged import Ragged, to_stored
 from mds.core.rows import Rows, Steps, as_array, as_index, offsets_of, pick
-from mds.core.schema import METADATA, FieldSchema, Key, Schema
+from mds.core.schema import METADATA, Key, Schema
 from mds.sources.base import Access, Source, Table, crop
 from mds.sources.memory import Memory, no_rows, read
 from mds.sources.merging import Concat, Converted
 from mds.sources.rewritten import Change, Rewritten
-from mds.sources.selection import Selection, excerpt
-from mds.sources.side_by_side import Origins, SideBySide, origins_in
+from mds.sources.selection import ChosenRows, Selection, excerpt
+from mds.sources.side_by_side import Origins, SideBySide, origins_in, plain_schema
 from mds.sources.streaming import lengths_by_reading
 
 # A source is flattened once its views are this deep, or one level of them has this many repeats.
@@ -73,7 +73,7 @@ def _is_deep(source: Source) -> bool:
     """Judged by the views that were added since the last flattening."""
     level = [source]
     for _ in range(_DEEP):
-        below = (each for view in level if type(view) is not Flattened for each in view.children())
+        below = (each for view in level if not view.is_flat for each in view.children())
         if not (level := [each for each in below if each.children()]):
             return False
         if len(level) - len(set(level)) > _MANY_REPEATS:
@@ -94,6 +94,8 @@ class Flattened(SideBySide):
     `unread` are the files that no row comes from any more. They stay children, so that the set
     still closes them, refuses to overwrite them, and gives copies as a set of files does.
     """
+
+    is_flat = True
 
     def __init__(
         self, schema: Schema, length: int, origins: Origins, unread: tuple[Source, ...] = ()
@@ -124,9 +126,12 @@ class Rewrite:
     def applied(self, length: int, columns: Sequence[object]) -> Table:
         """`columns` are the field's values and then its mask, if it has one."""
         batch = Memory(self.before, length, dict(zip(self.before.columns, columns, strict=False)))
+        return read(self.view_of(batch), range(length)).table
+
+    def view_of(self, source: Source) -> Source:
         if self.changes is None:
-            return read(Converted(batch, self.after), range(length)).table
-        return read(Rewritten(batch, self.after, self.changes), range(length)).table
+            return Converted(source, self.after)
+        return Rewritten(source, self.after, self.changes)
 
 
 class RewriteChain(Source):
@@ -163,6 +168,15 @@ class RewriteChain(Source):
 
     def children(self) -> Sequence[Source]:
         return [self._source]
+
+    def unrolled(self) -> Source:
+        """The same field through a view for each rewrite. It may be too deep to read."""
+        source, keys = self._source, self._keys
+        for rewrite in self._rewrites:
+            own = zip(rewrite.before.columns, keys, strict=False)
+            before = SideBySide(rewrite.before, self.length, {a: (source, b) for a, b in own})
+            source, keys = rewrite.view_of(before), tuple(rewrite.after.columns)
+        return source
 
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
         own = self._source.take(rows, dict.fromkeys(self._keys))
@@ -221,9 +235,8 @@ class _Tracer:
     def _one_level_down(self, run: _Run) -> list[_Run] | None:
         """The same rows and columns as runs of other sources, or None if the trace ends here."""
         source, rows, positions, keys = run
-        if isinstance(source, Selection):
-            child, chosen = source.as_selection()
-            return [_Run(child, pick(chosen, rows), positions, keys)]
+        if isinstance(source, ChosenRows):
+            return [_Run(source.children()[0], source.rows_below(rows), positions, keys)]
         # A merge of plain files stays whole, since it has a fast reader for scattered rows.
         if isinstance(source, Concat) and any(child.children() for child in source.children()):
             reads = source.sub_reads(rows)
@@ -293,8 +306,7 @@ def _assembled(schema: Schema, length: int, runs: list[_Run]) -> Source:
 
 def _gathered(schema: Schema, length: int, keys: list[Key], runs: list[_Run]) -> Origins:
     """Where to find these columns, which are all made of the same runs."""
-    # Each column becomes a plain field, since a mask may be here without its values.
-    plain = Schema(tuple(FieldSchema(str(key), "feature", *schema.column(key)) for key in keys))
+    plain = plain_schema(schema, keys)
 
     def as_plain(source: Source, own_keys: tuple[Key, ...]) -> Source:
         origins = {key: (source, own) for key, own in zip(plain.columns, own_keys, strict=True)}

@@ -9,12 +9,12 @@ import numpy as np
 
 from mds.base.errors import SchemaError, concerning
 from mds.base.progress import Meter
-from mds.core import ragged
+from mds.core import messagepack, ragged
 from mds.core.dtypes import Array, Ints, is_string
 from mds.core.field import check_codes, check_steps, column_of
 from mds.core.masks import restricted
 from mds.core.rows import Rows, Steps, offsets_of
-from mds.core.schema import Column, FieldSchema, Key, Schema
+from mds.core.schema import METADATA, Column, FieldSchema, Key, Schema
 from mds.sources.base import Access, Source, Table, take_arrays
 
 
@@ -115,6 +115,20 @@ class Decoded(Memory):
 
     def _held(self, key: Key) -> tuple[Any, Column]:
         return self._arrays[key], self.schema.column(key)
+
+
+class BlankRow(Memory):
+    """One row of pad values or no steps, with zeros in every mask. The schema alone defines it."""
+
+    def __init__(self, schema: Schema) -> None:
+        table: Table = {METADATA: messagepack.no_items(1)} if schema.has_metadata else {}
+        for field in schema.fields:
+            table[field.values_key] = ragged.to_stored(blank_rows(field, 1))
+            if field.mask:
+                dtype, shape, depth = field.mask
+                no_steps = ragged.wrap(np.zeros(0, dtype), np.zeros(2, np.int64))
+                table[field.mask_key] = no_steps if depth else np.zeros((1, *shape), dtype)
+        super().__init__(schema, 1, table)
 
 
 def holding(schema: Schema, length: int, arrays: Table) -> Memory:

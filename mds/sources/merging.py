@@ -23,7 +23,7 @@ from mds.core.rows import Rows, Steps, as_array, as_index, offsets_of
 from mds.core.schema import METADATA, Column, Key, Schema
 from mds.sources.base import Access, Source, SubRead, Table, crop
 from mds.sources.copying import copy_dense, copy_rows, join_ragged, order_of
-from mds.sources.memory import blank_rows, holding, no_rows
+from mds.sources.memory import BlankRow, no_rows
 from mds.sources.selection import excerpt
 from mds.sources.streaming import lengths_by_reading
 
@@ -78,15 +78,8 @@ def item_count(source: Source, name: str) -> int:
 def with_blank_row(source: Source) -> Source:
     """The source with a mask on every field, followed by one row that is wholly masked."""
     fields = tuple(replace(f, mask=f.mask or Column(BOOL, ())) for f in source.schema.fields)
-    arrays = Table()
-    for field in fields:
-        assert field.mask is not None
-        dtype, shape, depth = field.mask
-        arrays[field.values_key] = blank_rows(field, 1)
-        no_steps = ragged.wrap(np.zeros(0, dtype), np.zeros(2, np.int64))
-        arrays[field.mask_key] = no_steps if depth else np.zeros((1, *shape), dtype)
-    schema, blank = replace(source.schema, fields=fields), holding(Schema(fields), 1, arrays)
-    return Concat([source if source.length else no_rows(schema), blank], schema)
+    schema = replace(source.schema, fields=fields)
+    return Concat([source if source.length else no_rows(schema), BlankRow(Schema(fields))], schema)
 
 
 def _from_multi_file_if_scattered(read: Read) -> Read:
@@ -118,7 +111,11 @@ class Concat(Source):
 
     @cached
     def _converted(self) -> list[Source]:
-        return _each_converted(self._sources, self.schema)
+        return each_converted(self._sources, self.schema)
+
+    def pieces(self) -> tuple[Sequence[Source], Ints]:
+        """The inputs, each with this schema's columns, and the edges between their rows."""
+        return self._converted, self._starts
 
     @cached
     def _multi_file(self) -> Source | None:
@@ -291,7 +288,7 @@ class Converted(Source):
         return Converted(excerpt(self._source, rows), self.schema), range(len(rows))
 
 
-def _each_converted(sources: Sequence[Source], schema: Schema) -> list[Source]:
+def each_converted(sources: Sequence[Source], schema: Schema) -> list[Source]:
     """Each source with exactly the columns of `schema`, wrapped only if it needs to be."""
     # Keyed by `id`: many inputs have one schema, which many classes make slow to hash.
     known: dict[int, Conversions] = {}

@@ -21,6 +21,8 @@ Change: TypeAlias = Callable[[Array, Array | None], Array]
 class Rewritten(Source):
     """`schema` has the source's columns, with the dtypes that the changes give."""
 
+    operation = "a Normalizer, conform or another change of its values"
+
     def __init__(self, source: Source, schema: Schema, changes: Mapping[Key, Change]) -> None:
         self._source, self.schema, self._changes = source, schema, changes
         self.length, self.access = source.length, source.access

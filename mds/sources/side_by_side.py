@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from mds.core.dtypes import Array, Ints
 from mds.core.ragged import Ragged
 from mds.core.rows import Rows, Steps
-from mds.core.schema import Key, Schema
+from mds.core.schema import FieldSchema, Key, Schema
 from mds.sources.base import Access, Source, Table, to_copy
 from mds.sources.memory import Memory, holding
 from mds.sources.selection import excerpt
@@ -70,6 +70,11 @@ class SideBySide(Source):
         excerpts = {child: excerpt(child, rows) for child in SideBySide.children(self)}
         origins = {key: (excerpts[source], own) for key, (source, own) in self._origins.items()}
         return SideBySide(self.schema, len(rows), origins), range(len(rows))
+
+
+def plain_schema(schema: Schema, keys: Sequence[Key]) -> Schema:
+    """Each of these columns as a field of its own, since a mask may be there without its values."""
+    return Schema(tuple(FieldSchema(str(key), "feature", *schema.column(key)) for key in keys))
 
 
 def origins_in(source: Source) -> dict[Key, tuple[Source, Key]]:

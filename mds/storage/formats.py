@@ -2,13 +2,13 @@
 
 from typing import Literal, TypeAlias
 
-from mds.storage.binary.format import BinaryFormat
 from mds.storage.io.locations import Location
 from mds.storage.read.format import Format, SavedFormat
 from mds.storage.shards.format import ShardsFormat
+from mds.storage.shards.views import FileOrViewFormat
 from mds.storage.zarr.format import ZarrFormat
 
-DEFAULT = BinaryFormat()
+DEFAULT = FileOrViewFormat()
 FORMATS: list[Format] = [DEFAULT, ZarrFormat(), ShardsFormat()]
 """In the order in which they are tried."""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import PurePath
 
-from mds.base.errors import RefusedError
+from mds.base.errors import RefusedError, SchemaError
 from mds.base.threads import NETWORK_THREADS, ordered_map
 from mds.sources.base import Access, Source
 from mds.storage.formats import FORMATS, MARKERS, SUFFIXES, formats_to_try
@@ -15,6 +15,7 @@ from mds.storage.io import globs
 from mds.storage.io.locations import Location
 from mds.storage.io.searches import Search, is_pattern, search_folder
 from mds.storage.read.context import ReadContext
+from mds.storage.read.stored import Stored
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,12 @@ class Finder:
 
     Attributes:
         defers: Keep only each file's schema, length and digest, to plan a job over any number.
+        verifies: Give each file of a shard set or a view on its own, and those of all versions.
     """
 
     context: ReadContext
     defers: bool = False
+    verifies: bool = False
 
     def find(self, sources: Iterable[Location | Source]) -> list[Source]:
         """The sources that these locations name. An item that is a source already is kept."""
@@ -36,6 +39,12 @@ class Finder:
     def open(self, location: Location) -> list[Source]:
         """As `find`, for a name that is not a pattern."""
         return _checked(self._open(location))
+
+    def open_version(self, location: Location, version: int | str) -> Source:
+        for each in FORMATS:
+            if found := each.open_version(location, self.context, version):
+                return found
+        raise SchemaError(f"version: {location.name} has no versions", "name a shard set")
 
     def _find(self, location: Location) -> list[Source]:
         if not is_pattern(location):
@@ -52,7 +61,7 @@ class Finder:
         refusal = None
         for each in formats_to_try(location):
             try:
-                files = each.open(location, self.context)
+                files = (each.stored_files if self.verifies else each.open)(location, self.context)
             except RefusedError as error:
                 # A store that may not be listed also refuses to say that a name is missing.
                 refusal = refusal or error
@@ -60,7 +69,7 @@ class Finder:
             if files is not None:
                 if self.defers and not location.is_stream():
                     each.check_opened(files)
-                    return [file.deferred() for file in files]
+                    return [f.deferred() if isinstance(f, Stored) else f for f in files]
                 return list(files)
         if refusal:
             raise refusal

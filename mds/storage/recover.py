@@ -1,21 +1,21 @@
 """Finding the examples that are still intact in a damaged file, store or shard set."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 
 from mds.base.errors import MdsError, reword
-from mds.base.progress import Meter
 from mds.core.display import counted, format_rows
+from mds.core.ranges import Ranges
 from mds.sources.base import Source
 from mds.sources.memory import no_rows
 from mds.sources.merging import Concat
 from mds.sources.selection import Selection
 from mds.storage.formats import FORMATS
 from mds.storage.io.locations import Location
-from mds.storage.read import damage
 from mds.storage.read.context import ReadContext
+from mds.storage.read.stored import Stored
 
 
 @dataclass(frozen=True)
@@ -55,21 +55,14 @@ def find_intact(location: Location, context: ReadContext) -> tuple[Source, Recov
     pieces: list[Source] = []
     kept: list[range] = []
     for first, source in found.readable:
-        blocks = (error.block for error in source.damaged_blocks(Meter()))
-        lost = damage.merge_ranges(
-            chain.from_iterable(damage.lost_rows(source.arrays, blocks).values())
-        )
-        for good in _gaps(lost, source.length):
+        lost = source.lost_rows().values() if isinstance(source, Stored) else ()
+        for good in _gaps(chain.from_iterable(lost), source.length):
             pieces.append(Selection(source, good))
             kept.append(range(first + good.start, first + good.stop))
     intact = Concat(pieces, schema) if pieces else no_rows(schema)
     return intact, Recovery(intact.length, tuple(_gaps(kept, found.rows)), found.tail_unknown)
 
 
-def _gaps(ranges: list[range], length: int) -> Iterator[range]:
-    """The ranges below `length` that these sorted ranges do not cover."""
-    start = 0
-    for rows in [*ranges, range(length, length)]:
-        if start < rows.start:
-            yield range(start, rows.start)
-        start = rows.stop
+def _gaps(ranges: Iterable[range], length: int) -> list[range]:
+    """The ranges below `length` that these do not cover."""
+    return Ranges.covering(map(Ranges.of, ranges)).gaps(length).as_list()

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias, TypedDict
+from typing import TypeAlias
 
 from mds.base.errors import SchemaError
 from mds.base.progress import Meter, Progress
@@ -26,7 +26,7 @@ from mds.storage.io.targets import (
     require_file_name,
     to_location,
 )
-from mds.storage.layout.codecs import BlockBytes, Compression, Encoding, to_encoding
+from mds.storage.layout.codecs import Encoding, FileOptions, to_encoding
 from mds.storage.layout.limits import check_writable
 from mds.storage.read.context import ReadContext
 from mds.storage.read.deferred import Deferred
@@ -42,14 +42,6 @@ _OTHER_FORMATS = (
     *(".pkl", ".pickle", ".pt", ".pth", ".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst"),
     *(".gzip", ".joblib", ".sqlite", ".db"),
 )
-
-
-class FileOptions(TypedDict, total=False):
-    """The keywords of every call that writes `.mds` files. `save` describes them."""
-
-    compression: Compression
-    block_bytes: BlockBytes
-    sync: bool
 
 
 class SaveOptions(FileOptions, total=False):
@@ -128,6 +120,12 @@ class Destination:
             (source,) = DEFAULT.open(FileObject(file), ReadContext()) or []
             schema = recoded(source.schema) if recoded else source.schema
             self.save(Concat([source], schema), keeps_parts=True)
+
+    def save_view(self, source: Source, version: str | None) -> None:
+        if self.format is not DEFAULT or self.location.is_stream():
+            raise SchemaError(f"{self.location.name}: a view is one file", "end its name in .view")
+        check_apart(source, self.location)
+        DEFAULT.save_view(source, version, self.location, self._sync)
 
     def scratch_folder(self) -> str | None:
         """For temporary files: the target's folder, as the system's may be small or in memory."""

@@ -122,10 +122,12 @@ def test_a_worker_stays_within_its_memory(tmp_path, ragged):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_a_task_is_sent_only_its_own_inputs(tmp_path, shuffle):
     data = mds.MultiDataSet(np.zeros((200, 100)))
-    for source in (data, reshard(data, tmp_path / "in", 100)):
+    shards = reshard(data, tmp_path / "in", 100)
+    # The pickle of a merge has an entry for each shard, where that of one shard set has a list.
+    for source, whole in ((data, data), (shards, mds.open([shards, data[:1]]))):
         executor = Inline()
         reshard(source, tmp_path / "out", 20, shuffle=shuffle, memory=30_000, executor=executor)
-        assert max(map(len, executor.sent)) < len(pickle.dumps(source)) / 5
+        assert max(map(len, executor.sent)) < len(pickle.dumps(whole)) / 5
 
 
 def test_the_caller_does_not_hold_the_block_tables_of_its_inputs(tmp_path, tiny_blocks):

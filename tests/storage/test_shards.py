@@ -216,10 +216,10 @@ def test_a_job_does_not_read_its_own_output(tmp_path):
 def test_no_set_is_saved_where_a_shard_set_would_hide_it(shard_set, name):
     before = files(shard_set)
     for write in (speech(2).save, mds.Writer) if name == "new.mds" else [speech(2).save]:
-        with pytest.raises(mds.SchemaError, match=f"would not include {name}.*reshard a list"):
+        with pytest.raises(mds.SchemaError, match=f"would not include {name}.*with mds.append"):
             write(shard_set / name)
     assert files(shard_set) == before
-    assert len(reshard([shard_set, speech(2)], shard_set)) == 14
+    assert len(mds.append(shard_set, speech(2), sync=False)) == 14
 
 
 def test_a_file_or_a_store_is_no_folder(path):

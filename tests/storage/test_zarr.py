@@ -169,7 +169,7 @@ def test_the_lease_of_another_machine_holds_until_it_is_old(tmp_path):
 
 def test_a_save_that_was_paused_past_its_lease_stops(tmp_path, monkeypatch):
     def pause(done, total):
-        monkeypatch.setattr("mds.storage.zarr.lease._VALID_SECONDS", 0)
+        monkeypatch.setattr("mds.storage.io.leases._VALID_SECONDS", 0)
 
     speech().save(url := f"memory://{tmp_path.name}/set.zarr")
     with pytest.raises(BlockingIOError, match="was paused or cut off"):

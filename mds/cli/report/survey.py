@@ -12,10 +12,12 @@ from mds.core.dtypes import INT64, Array, kind
 from mds.core.ragged import unnest
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema, Key, Schema
+from mds.ops.identity import version_of
 from mds.sources.base import Source, Table, take_arrays
 from mds.sources.streaming import column_bytes, portions
 from mds.storage.layout.codecs import Codec
 from mds.storage.read.stored import Stored
+from mds.storage.rowmaps.snapshot import checkouts_of
 
 _COMPRESSIONS = {Codec.ZSTD: "zstd", Codec.LZ4: "lz4", Codec.BLOSC_LZ4: "lz4"}
 
@@ -138,7 +140,7 @@ class Storage:
 
 
 def _storage(source: Source) -> Storage:
-    leaves = (leaf.opened() for leaf in source.leaves())
+    leaves = dict.fromkeys(leaf.opened() for leaf in source.leaves())
     files = [leaf for leaf in leaves if isinstance(leaf, Stored)]
     codecs = {Codec(codec) for file in files for codec in np.unique(file.index.blocks.codecs)}
     return Storage(
@@ -155,6 +157,9 @@ class Survey:
     length: int
     fields: list[FieldFigures]
     storage: Storage
+    version: str | None
+    number: int | None
+    """The version's number, if the set is from one shard set."""
 
     @property
     def memory_bytes(self) -> int:
@@ -174,4 +179,8 @@ def survey(source: Source, *, with_values: bool, progress: Progress | None = Non
         for figures in fields:
             figures.add(rows, table)
         meter.advance(len(rows))
-    return Survey(source.schema, source.length, fields, _storage(source))
+    numbers = [each.number for each in checkouts_of(source)]
+    number = numbers[0] if len(numbers) == 1 else None
+    return Survey(
+        source.schema, source.length, fields, _storage(source), version_of(source), number
+    )

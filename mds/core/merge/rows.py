@@ -42,8 +42,9 @@ class Conversion:
 
     @cached
     def _new_codes(self) -> Array:
-        codes = self._target.codes
-        return np.array([codes[name] for name in self._source.classes or ()], self._target.dtype)
+        """The target lacks a class only if no row that is read has it."""
+        codes = [self._target.codes.get(name, -1) for name in self._source.classes or ()]
+        return np.array(codes, np.int64).astype(self._target.dtype)
 
     def recoded(self, values: Array) -> Array:
         if not self._recodes:

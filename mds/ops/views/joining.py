@@ -56,7 +56,7 @@ def joined(
 ) -> Source:
     inputs = {ours.schema.encoded_attrs: "this set", other.schema.encoded_attrs: "other"}
     attrs = UnitedAttrs(drop_attrs).united_with(inputs).encoded()
-    own_key, other_key = _keys_for_each(ours, other, on)
+    own_key, other_key = keys_for_each(ours, other, on)
     if on is None:
         left_out = _require_aligned(ours, other, progress)
     else:
@@ -83,7 +83,7 @@ def joined(
     return SideBySide(schema, ours.length, origins_in(ours) | origins_in(theirs))
 
 
-def _keys_for_each(ours: Source, other: Source, on: Any) -> tuple[Any, Any]:
+def keys_for_each(ours: Source, other: Source, on: Any) -> tuple[Any, Any]:
     if not (isinstance(on, tuple) and len(on) == 2):
         return on, on
     are_two_names = all(isinstance(key, str) for key in on) and on[0] != on[1]
@@ -142,12 +142,7 @@ def _matching_rows(
     ):
         other_keys = row_values(other, other_key, meter)
         rows = finding.matches(keys, other_keys, meter)
-        if (rows < 0).all():
-            own, theirs = (finding.key_kinds(finding.keys_of(each)) for each in (keys, other_keys))
-            if own and theirs and not own & theirs:
-                raise SchemaError(
-                    f"the keys are {min(theirs)}, but in this set {min(own)}", "convert one of them"
-                )
+        finding.require_alike_keys(other_keys, keys, rows, "in this set")
         if missing == "error" and (rows < 0).any():
             raise finding.missing_keys(keys, rows, 'pass missing="mask" or missing="drop"')
     return rows

@@ -64,6 +64,7 @@ def _pieces(lengths: Ints, width: int, overlong: Overlong) -> Steps:
 class PackedRows(Source):
     """Row `i` holds the pieces from `offsets[i]` to `offsets[i + 1]`, of each field."""
 
+    operation = "packed"
     reorders_rows = True
 
     def __init__(self, source: Source, width: int, pieces: Sequence[Ints], offsets: Ints) -> None:

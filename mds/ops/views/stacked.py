@@ -49,6 +49,8 @@ def stacked(source: Source, names: list[str], into: str) -> Source:
 class Stacked(Source):
     """One field, `into`, of the source's fields with these names."""
 
+    operation = "stack"
+
     def __init__(self, source: Source, names: Sequence[str], into: str) -> None:
         self._source, self._names, self._into = source, list(names), into
         self._parts = [source.schema[name] for name in names]

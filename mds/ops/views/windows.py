@@ -51,6 +51,8 @@ def windows(
 class Windows(Source):
     """Row `i` of the source has `counts[i]` windows. Its other fields are repeated for each."""
 
+    operation = "windows"
+
     def __init__(
         self, source: Source, names: Sequence[str], size: int, stride: int, counts: Ints
     ) -> None:

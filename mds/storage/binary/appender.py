@@ -76,7 +76,7 @@ class Appender:
         with concerning(self._path):
             header, self.published = reader.newest()
             schema = reader.schema(self.published)
-            if header.version > VERSIONS[-1]:
+            if header.version > VERSIONS[1]:  # Version 1.2 adds nothing to a file of rows.
                 # Our schema would replace the file's, and drop the keys that we do not know.
                 raise needs_upgrade("format version {}.{}".format(*header.version))
         return schema

@@ -143,8 +143,10 @@ class Encoder:
 
     def finish(self, schema: Schema, *, has_itemless_parts: bool = False) -> Trailer:
         """Write the manifest, after a spare if the commit is large enough."""
+        return self.finish_with(encode_schema(schema, has_itemless_parts))
+
+    def finish_with(self, schema_json: bytes) -> Trailer:
         layouts = b"[" + b",".join(self._layouts) + b"]"
-        schema_json = encode_schema(schema, has_itemless_parts)
         tables = Tables(layouts, bytes(self._parts), bytes(self._runs), bytes(self._blocks))
         body, trailer = self._manifest(tables, schema_json)
         if tables.parts and self._needs_spare(trailer):

@@ -153,6 +153,9 @@ class FileOpener(Opener):
     def identity(self) -> str:
         return self.commit.hex_digest
 
+    def located(self) -> Location:
+        return self.location
+
     def open(self) -> BinaryFile:
         try:
             file = self.location.file()

@@ -25,7 +25,7 @@ from mds.storage.read.format import Salvage, SavedFormat, WriteOptions
 class BinaryFormat(SavedFormat):
     name, suffix = "mds", ".mds"
 
-    def open(self, location: Location, context: ReadContext) -> list[BinaryFile] | None:
+    def open(self, location: Location, context: ReadContext) -> Sequence[Source] | None:
         with suppress(FileNotFoundError, IsADirectoryError):
             location = location.versioned()
             return [BinaryFile(location.file(), location, context)]

@@ -52,9 +52,10 @@ class ManifestReader:
     next.
     """
 
-    def __init__(self, file: ByteFile, limits: Limits, look_behind: int = 4096) -> None:
+    def __init__(self, file: ByteFile, limits: Limits, look_behind: int | None = None) -> None:
         self._file, self._limits = file, limits
-        self._look_behind = 256 << 10 if file.access == Access.NETWORK else look_behind
+        usual = 256 << 10 if file.access == Access.NETWORK else 4096
+        self._look_behind = usual if look_behind is None else look_behind
         self._window, self._window_start = b"", 0
 
     def _read(self, start: int, stop: int) -> bytes:
@@ -158,3 +159,9 @@ class ManifestReader:
             check_limit(self._limits, "manifest_bytes", size, "the size of the manifest")
             commits.append(self.commit(trailer))
         return commits[::-1]
+
+
+def codecs_in(file: ByteFile) -> set[int]:
+    """The codecs of a file's blocks. This fetches its manifests and none of its rows."""
+    reader = ManifestReader(file, Limits(), look_behind=TRAILER_SIZE)
+    return Manifest(Schema(), reader.commits(reader.newest()[1])).codecs

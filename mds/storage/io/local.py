@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from mds.base.pickling import picklable
@@ -105,6 +105,21 @@ class LocalLocation(Location):
             return
         with naming_os_errors(self.name), atomic.new_file(self.name, sync) as descriptor:
             yield DescriptorSink(descriptor)
+
+    def modified(self) -> float | None:
+        with suppress(OSError):
+            return os.path.getmtime(self.name)
+        return None
+
+    def can_create(self) -> bool:
+        link = f"{self.name}.link{atomic.TEMPORARY_SUFFIX}"
+        has_links = syscalls.link(self.name, link)
+        atomic.remove(link)
+        return has_links
+
+    def create(self, data: bytes, sync: bool) -> None:
+        with naming_os_errors(self.name), atomic.new_file(self.name, sync, replace=False) as file:
+            syscalls.write_at(file, [data], 0)
 
     def remove(self) -> None:
         atomic.remove(self.name)

@@ -47,6 +47,9 @@ class Location(ABC):
     def keep_listings(self) -> None:  # noqa: B027 (only a remote listing is slow)
         """From now on, this and the locations that come from it may list each folder only once."""
 
+    def forget_listings(self) -> None:  # noqa: B027 (only a remote driver keeps them)
+        """Let the next read see what other jobs have written since the last."""
+
     def is_within(self, other: Location) -> bool:
         """Whether this is `other`, or lies below it."""
         return f"{self.resolved()}/".startswith(f"{other.resolved()}/")
@@ -78,6 +81,18 @@ class Location(ABC):
 
     def require_writable(self) -> None:  # noqa: B027 (object stores tell at the first write)
         pass
+
+    def modified(self) -> float | None:
+        """When the file was last written, as Unix time, if that is known."""
+        return None
+
+    def can_create(self) -> bool:
+        """Whether `create` works here. This is tried on this file, which must be scratch."""
+        return False
+
+    def create(self, data: bytes, sync: bool) -> None:
+        """Write a file atomically, or raise an `OSError` if there is one already."""
+        raise NotImplementedError
 
     @abstractmethod
     def child(self, name: str) -> Location: ...

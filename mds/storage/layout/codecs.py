@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 from functools import cache
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -17,6 +17,14 @@ BlockBytes: TypeAlias = Annotated[int, Bounds(1, 1 << 30)] | None
 MAX_EXPANSION = 1 << 15
 ZSTD_LEVEL = 1
 BLOSC_LEVEL = 5
+
+
+class FileOptions(TypedDict, total=False):
+    """The keywords of every call that writes `.mds` files. `save` describes them."""
+
+    compression: Compression
+    block_bytes: BlockBytes
+    sync: bool
 
 
 class Codec(IntEnum):
@@ -35,10 +43,15 @@ class Encoding(NamedTuple):
     block_bytes: int | None = None
 
 
+_CODECS: dict[Compression, Codec] = {None: Codec.RAW, "zstd": Codec.ZSTD, "lz4": Codec.LZ4}
+
+
 def to_encoding(compression: Compression, block_bytes: int | None) -> Encoding:
-    return Encoding(
-        {None: Codec.RAW, "zstd": Codec.ZSTD, "lz4": Codec.LZ4}[compression], block_bytes
-    )
+    return Encoding(_CODECS[compression], block_bytes)
+
+
+def compression_of(codec: int) -> Compression:
+    return next((name for name, each in _CODECS.items() if each == codec), None)
 
 
 @cache

@@ -9,6 +9,10 @@ from mds.core.dtypes import Array
 UNREADABLE_MANIFEST = (CorruptFileError, FormatError, UnsupportedVersionError)
 
 
+class IsAViewError(FormatError):
+    """A view was read as a file of rows."""
+
+
 def needs_upgrade(what: str) -> UnsupportedVersionError:
     return UnsupportedVersionError(
         f"it uses {what}, which this release does not know", "upgrade multidataset"

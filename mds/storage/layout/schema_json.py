@@ -20,13 +20,15 @@ from mds.core.field import check_field, pad_bytes
 from mds.core.merge.itemless import typed_as
 from mds.core.merge.schema import fits
 from mds.core.schema import ADDED_OPTIONS, OPTIONS, Column, FieldOptions, FieldSchema, Role, Schema
-from mds.storage.layout.errors import malformed, needs_upgrade
+from mds.storage.layout.errors import IsAViewError, malformed, needs_upgrade
 from mds.storage.layout.limits import Limits, check_limit, check_schema
 
 T = TypeVar("T")
 StoredCount: TypeAlias = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
-VERSIONS = [(1, 0), (1, 1)]
+VERSIONS = [(1, 0), (1, 1), (1, 2)]
+# What version 1.2 adds. Each marks a document that holds a row map.
+HISTORY, VIEW = "history", "view"
 # What version 1.1 adds. A schema that uses one names it, so that release 1.0 says "upgrade".
 ITEMLESS_PARTS = "itemless-parts"
 _FEATURES: dict[str, Callable[[FieldSchema], object]] = {
@@ -34,6 +36,7 @@ _FEATURES: dict[str, Callable[[FieldSchema], object]] = {
     "bytes": lambda field: field.dtype.kind == "O",
     "ragged-masks": lambda field: field.depth and field.mask,
 }
+_KNOWN = (*_FEATURES, ITEMLESS_PARTS, HISTORY, VIEW)
 
 
 class _Mask(msgspec.Struct, omit_defaults=True):
@@ -110,7 +113,7 @@ def parse(data: bytes, kind: type[T], what: str) -> T:
 def requirements(data: bytes, what: str = "the schema") -> list[str]:
     """The features that a document names, which must all be known."""
     names = parse(data, Requirements, what).requires
-    if unknown := [name for name in names if name not in (*_FEATURES, ITEMLESS_PARTS)]:
+    if unknown := [name for name in names if name not in _KNOWN]:
         raise needs_upgrade(f"the features {unknown!r:.200}")
     return names
 
@@ -153,7 +156,11 @@ def encode_schema(schema: Schema, has_itemless_parts: bool = False) -> bytes:
 
 @lru_cache(maxsize=128)  # Shards mostly share a few schemas.
 def decode_schema(data: bytes, limits: Limits) -> Schema:
-    requires = requirements(data)
+    if VIEW in (requires := requirements(data)):
+        raise IsAViewError(
+            "it is a view, which has no rows of its own",
+            "name the set that it was saved from, or read it by its path with mds.open",
+        )
     document = parse(data, _SchemaDocument, "the schema")
     check_limit(limits, "fields", len(document.fields), "the number of fields")
     with _parsing("the schema"):

@@ -2,6 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
+from typing import Any
+from weakref import WeakValueDictionary
 
 from mds.base.pickling import picklable
 from mds.core.dtypes import Bytes, Ints
@@ -20,6 +22,8 @@ class ReadContext:
     def __init__(self, limits: Limits | None = None) -> None:
         self.limits = limits or Limits()
         self.cache = BlockCache(self.limits.cache_bytes)
+        self.open_files: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+        """Files that a row map lists, so that one is opened once for all of its columns."""
         self.searches: list[Search] = []
         """The patterns and folders that found the files, so that no output is written there."""
 

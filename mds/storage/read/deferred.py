@@ -3,17 +3,37 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from mds.base.cached import cached
+from mds.base.pickling import picklable
 from mds.base.progress import Meter
-from mds.core.dtypes import Array, Ints
-from mds.core.ragged import Ragged
-from mds.core.rows import Rows, Steps
-from mds.core.schema import Key, Schema
-from mds.sources.base import Access, Source, Table
+from mds.core.dtypes import BOOL
+from mds.core.merge.itemless import typed_as
+from mds.core.merge.schema import fits
+from mds.core.rows import Rows
+from mds.core.schema import Column, FieldSchema, Schema
+from mds.sources.base import Access, Source
+from mds.sources.merging import each_converted
+from mds.sources.proxy import Proxy
+from mds.storage.io.locations import Location
+from mds.storage.layout.errors import malformed
 from mds.storage.read.context import ReadContext
+
+
+@picklable
+@dataclass(frozen=True)
+class Checkout:
+    """Which version of a shard set was opened, and which was its newest then."""
+
+    folder: str
+    """Its resolved name."""
+    name: str
+    """Its name for messages."""
+    number: int
+    version: str
+    newest: int
 
 
 class Opener(ABC):
@@ -21,10 +41,14 @@ class Opener(ABC):
 
     __slots__ = ()
     context: ReadContext
+    checkout: Checkout | None = None
 
     @abstractmethod
     def identity(self) -> str:
         """The `digest` of the source that `open` returns."""
+
+    @abstractmethod
+    def located(self) -> Location: ...
 
     @abstractmethod
     def open(self) -> Source:
@@ -34,12 +58,42 @@ class Opener(ABC):
         """Check other files that belong to the set, such as the spare of a shard set."""
 
 
-class Deferred(Source):
-    """Stands in for a `Stored` whose schema and length are known. Every `Stored` pickles as one."""
+def can_be_read_as(stored: FieldSchema, wanted: FieldSchema) -> bool:
+    """Whether a merge converts one field to the other. A mask that is not wanted is not read."""
+    if stored.depth != wanted.depth or stored.time_axis not in (None, wanted.time_axis):
+        return False
+    if wanted.mask is None:
+        any_mask = Column(BOOL, () if wanted.depth else wanted.shape)
+        stored, wanted = replace(stored, mask=None), replace(wanted, mask=any_mask)
+    # Ragged rows that have no items may be of any type.
+    stored = typed_as(stored, wanted) if wanted.depth else stored
+    have_classes = {stored.classes is None, wanted.classes is None}
+    return len(have_classes) == 1 and fits(replace(stored, time_axis=wanted.time_axis), wanted)
+
+
+def require_readable_as(file: Source, schema: Schema) -> None:
+    for wanted in schema.fields:
+        stored = file.schema.by_role[None].get(wanted.name)
+        if stored != wanted and not (stored and can_be_read_as(stored, wanted)):
+            found = stored.column if stored else "no such field"
+            raise malformed(
+                f"the manifest that lists {file.name}",
+                f"it takes field {wanted.name!r} as {wanted.column}, but the file has {found}",
+            )
+
+
+class Deferred(Proxy):
+    """Stands in for a `Stored` of a known length. Every `Stored` pickles as one.
+
+    The file's fields are converted to `schema`, which may leave some of them out.
+    """
 
     def __init__(self, opener: Opener, name: str, schema: Schema, length: int, access: int) -> None:
         self._opener, self._access = opener, int(access)
         self.name, self.schema, self.length, self.access = name, schema, length, Access(access)
+
+    def opener(self) -> Opener:
+        return self._opener
 
     @property
     def context(self) -> ReadContext:
@@ -51,7 +105,13 @@ class Deferred(Source):
 
     @cached
     def _file(self) -> Source:
-        return self._opener.open()
+        file = self._opener.open()
+        require_readable_as(file, self.schema)
+        return file
+
+    def _make_target(self) -> Source:
+        file = self._file
+        return file if file.schema == self.schema else each_converted([file], self.schema)[0]
 
     def opened(self) -> Source:
         return self._file
@@ -66,24 +126,6 @@ class Deferred(Source):
 
     def children(self) -> Sequence[Source]:
         return ()  # Not the file itself, or listing a set's files would open them all.
-
-    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
-        return self._file.take(rows, keys)
-
-    def lengths(self, rows: Rows, key: Key) -> Ints:
-        return self._file.lengths(rows, key)
-
-    def take_decoded(self, rows: Rows, key: Key) -> Any:
-        return self._file.take_decoded(rows, key)
-
-    def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
-        return self._file.take_padded(rows, key, fill)
-
-    def take_steps(self, steps: Steps, key: Key) -> Ragged:
-        return self._file.take_steps(steps, key)
-
-    def sizes(self, rows: Rows, key: Key) -> list[int]:
-        return self._file.sizes(rows, key)
 
     def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
         return self.deferred(), rows

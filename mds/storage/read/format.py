@@ -11,16 +11,14 @@ from mds.sources.base import Source
 from mds.storage.io.locations import Location
 from mds.storage.layout.codecs import Compression
 from mds.storage.read.context import ReadContext
-from mds.storage.read.deferred import Deferred
-from mds.storage.read.stored import Stored
 
 
 class Salvage(NamedTuple):
     """What can still be read of a damaged set."""
 
     schema: Schema
-    readable: list[tuple[int, Stored]]
-    """The sources whose manifest is intact, each with the number of its first row."""
+    readable: Sequence[tuple[int, Source]]
+    """Sources, each with the number of its first row. A `Stored` one may have damaged blocks."""
     rows: int
     tail_unknown: bool = False
     digest: str | None = None
@@ -34,8 +32,18 @@ class Format(ABC):
     """If the format is a folder, the name of the file that identifies it."""
 
     @abstractmethod
-    def open(self, location: Location, context: ReadContext) -> Sequence[Stored | Deferred] | None:
-        """The set's files, or None if the location holds no set in this format."""
+    def open(self, location: Location, context: ReadContext) -> Sequence[Source] | None:
+        """The set, or None if the location holds no set in this format."""
+
+    def open_version(
+        self, location: Location, context: ReadContext, version: int | str
+    ) -> Source | None:
+        """As `open`, for a format that has versions."""
+        return None
+
+    def stored_files(self, location: Location, context: ReadContext) -> Sequence[Source] | None:
+        """As `open`, to verify: each file of each version."""
+        return self.open(location, context)
 
     @abstractmethod
     def salvage(self, location: Location, context: ReadContext) -> Salvage | None:

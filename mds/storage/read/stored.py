@@ -171,6 +171,10 @@ class Stored(Source):
             self.fail(error)
         return errors
 
+    def lost_rows(self) -> dict[Key, list[range]]:
+        """For each column, the rows that are in damaged blocks. It reads every block."""
+        return damage.lost_rows(self.arrays, (e.block for e in self.damaged_blocks(Meter())))
+
     def verify(self, meter: Meter) -> None:
         if errors := self.damaged_blocks(meter):
             raise damage.to_error(self.name, self.arrays, errors)

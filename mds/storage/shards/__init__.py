@@ -1,1 +1,1 @@
-"""Shard sets: `.mds` files in a subfolder, and a manifest that names them."""
+"""Shard sets, their histories and views of them: `.mds` files, and a manifest that names them."""

@@ -1,71 +1,62 @@
-"""Opening and salvaging a shard set. Each shard is opened and checked when it is first read."""
+"""Shard sets as a format: opening one, and telling its files from sets of their own."""
 
 import errno
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 
-from mds.base.errors import CorruptFileError, FormatError, RefusedError, SchemaError, warn
-from mds.base.pickling import picklable
+from mds.base.errors import CorruptFileError, RefusedError, SchemaError, warn
 from mds.core.display import counted
-from mds.core.merge.attrs import UnitedAttrs
-from mds.core.schema import Schema
-from mds.sources.merging import merged
-from mds.storage.binary.files import BinaryFile
-from mds.storage.binary.salvage import salvage
+from mds.sources.base import Source
 from mds.storage.io.locations import Location
-from mds.storage.io.readers import source_changed
-from mds.storage.layout.errors import UNREADABLE_MANIFEST
-from mds.storage.layout.limits import Limits
 from mds.storage.read.context import ReadContext
-from mds.storage.read.deferred import Deferred, Opener
 from mds.storage.read.format import Format, Salvage
-from mds.storage.read.stored import Stored
-from mds.storage.shards.manifest import (
-    MANIFEST,
-    SPARE,
-    SUBFOLDER,
-    Shard,
-    ShardManifest,
-    committed_subfolder,
-    read_manifest,
-    shard_name,
-)
-
-_REMEDY = "restore it from a copy, write the shard set again, or save the rest with `mds recover`"
+from mds.storage.rowmaps.snapshot import Snapshot
+from mds.storage.shards import damage
+from mds.storage.shards.history import VERSIONS_FOLDER, History
+from mds.storage.shards.manifest import MANIFEST, SPARE, SUBFOLDER
+from mds.storage.shards.opening import snapshot_of
 
 
 class ShardsFormat(Format):
     marker = MANIFEST
 
-    def open(self, location: Location, context: ReadContext) -> list[Deferred] | None:
-        if (manifest := read_manifest(location, context.limits)) is None:
+    def open(self, location: Location, context: ReadContext) -> list[Snapshot] | None:
+        history = _history_at(location, context)
+        if not (history and (manifest := history.newest())):
             return None
-        if location.is_listable:
-            _warn_of_ignored_sets(location)
-        return _shards_of(location, manifest, context)
+        _warn_of_ignored_sets(location)
+        return [snapshot_of(location, manifest, manifest.head.number, context)]
+
+    def open_version(
+        self, location: Location, context: ReadContext, version: int | str
+    ) -> Snapshot | None:
+        if location.is_stream():
+            return None
+        history = History(location, context)
+        manifest = history.manifest(history.number_of(version))
+        return snapshot_of(location, manifest, history.numbers[-1], context)
+
+    def stored_files(self, location: Location, context: ReadContext) -> Sequence[Source] | None:
+        if not ((history := _history_at(location, context)) and history.numbers):
+            return None
+        _warn_of_ignored_sets(location)
+        return list(damage.all_files(history, context))
 
     def salvage(self, location: Location, context: ReadContext) -> Salvage | None:
-        if (manifest := _manifest_or_spare(location, context.limits)) is None:
-            return None
-        readable: list[tuple[int, Stored]] = []
-        first, subfolder = 0, location.child(manifest.subfolder)
-        for shard in manifest.shards:
-            with suppress(CorruptFileError, FormatError, FileNotFoundError):
-                found = salvage(subfolder.child(shard_name(shard.number)).file(), context)
-                schema = manifest.schemas[shard.schema]
-                is_expected = found.rows == shard.rows and found.schema == schema
-                if is_expected and found.digest in (None, shard.digest):
-                    readable += [(first + start, source) for start, source in found.readable]
-            first += shard.rows
-        return Salvage(merged(_shards_of(location, manifest, context)).schema, readable, first)
+        return None if location.is_stream() else damage.salvage(location, context)
 
     def check_folder(self, folder: Location, entries: list[str], has_sets: bool) -> None:
-        if SPARE in entries and not has_sets:
+        if has_sets:
+            return
+        history = History(folder, ReadContext())
+        if VERSIONS_FOLDER in entries and MANIFEST not in entries and history.listed_numbers:
             raise CorruptFileError(
-                f"{folder.name}: its {MANIFEST} is missing",
-                "restore it from a copy, or save the set elsewhere with `mds recover`",
+                f"{folder.name}: its {MANIFEST} is missing, though it is only a copy",
+                f"copy {history.location_of(history.listed_numbers[-1]).name} to that name",
             )
-        if any(map(SUBFOLDER.fullmatch, entries)) and not has_sets:
+        if SPARE in entries:
+            raise damage.lost_manifest(folder)
+        if any(map(SUBFOLDER.fullmatch, entries)):
             raise _unfinished(folder.name)
 
     def check_new_entry(self, location: Location) -> None:
@@ -74,7 +65,7 @@ class ShardsFormat(Format):
             if folder.child(MANIFEST).exists() and not location.exists():
                 raise SchemaError(
                     f"{folder.name} is a shard set, which would not include {location.base_name}",
-                    "save it elsewhere; to add its rows, reshard a list of both into the folder",
+                    "save it elsewhere, or add its rows with mds.append",
                 )
 
     def without_unfinished(self, found: list[Location], context: ReadContext) -> list[Location]:
@@ -83,32 +74,44 @@ class ShardsFormat(Format):
         uncommitted = {
             name
             for name, folder in folders.items()
-            if SUBFOLDER.fullmatch(folder.base_name)
-            and committed_subfolder(folder.parent(), context.limits) != folder.base_name
+            if SUBFOLDER.fullmatch(folder.base_name) and not _is_committed(folder, context)
         }
         if uncommitted and len(uncommitted) == len(folders):
             raise _unfinished(min(uncommitted))
         return [each for each in found if each.parent().name not in uncommitted]
 
 
+def _history_at(location: Location, context: ReadContext) -> History | None:
+    if location.is_stream():
+        return None
+    history = History(location, context)
+    return None if history.own_manifest is None else history
+
+
+def _is_committed(subfolder: Location, context: ReadContext) -> bool:
+    history = History(subfolder.parent(), context)
+    if history.is_kept:
+        raise SchemaError(
+            f"{subfolder.name} is part of a history, whose files also hold rows that were since "
+            "dropped or corrected",
+            f"open the folder {history.folder.name}",
+        )
+    manifest = history.plain_manifest()
+    return manifest is not None and manifest.subfolder == subfolder.base_name
+
+
+def sets_among(entries: list[str]) -> list[str]:
+    return [n for n in entries if n.lower().endswith((".mds", ".zarr")) and n[0] != "."]
+
+
 def _warn_of_ignored_sets(folder: Location) -> None:
     with suppress(RefusedError):
-        names = [name for name in folder.entries() if name.lower().endswith((".mds", ".zarr"))]
-        if names := [name for name in names if name[0] != "."]:
+        if folder.is_listable and (names := sets_among(folder.entries())):
             others = f" and {counted(len(names) - 1, 'other file')}" if names[1:] else ""
             warn(
                 f"Ignoring {min(names)}{others}: {folder.child(MANIFEST).name} does not list "
                 f"{'them' if others else 'it'}"
             )
-
-
-def _manifest_or_spare(folder: Location, limits: Limits) -> ShardManifest | None:
-    try:
-        manifest = read_manifest(folder, limits)
-    except UNREADABLE_MANIFEST:
-        if (manifest := read_manifest(folder, limits, SPARE)) is None:
-            raise
-    return manifest or read_manifest(folder, limits, SPARE)
 
 
 def _unfinished(name: str) -> FileNotFoundError:
@@ -118,70 +121,3 @@ def _unfinished(name: str) -> FileNotFoundError:
         "still running, failed or was killed; wait for it, or run it again",
         name,
     )
-
-
-class MissingShardError(CorruptFileError, FileNotFoundError):
-    """A manifest names a shard that is not there."""
-
-
-def _shards_of(folder: Location, manifest: ShardManifest, context: ReadContext) -> list[Deferred]:
-    subfolder, sources = folder.child(manifest.subfolder), list[Deferred]()
-    agreed = _with_agreed_attrs(manifest)
-    for shard in manifest.shards:
-        schema, is_first = manifest.schemas[shard.schema], not sources
-        opener = ShardOpener(subfolder, shard, schema, context, is_first)
-        name = f"{subfolder.name}/{shard_name(shard.number)}"
-        sources.append(Deferred(opener, name, agreed[shard.schema], shard.rows, folder.access))
-    return sources
-
-
-def _with_agreed_attrs(manifest: ShardManifest) -> list[Schema]:
-    """The schemas without the attrs in which shards disagree, as the format allows them to."""
-    schemas = list(manifest.schemas)
-    used = {schemas[shard.schema].encoded_attrs: "" for shard in manifest.shards if shard.rows}
-    if len(used) < 2:
-        return schemas
-    attrs = UnitedAttrs(drop=True).united_with(used).encoded()
-    return [replace(schema, encoded_attrs=attrs) for schema in schemas]
-
-
-@picklable
-@dataclass(frozen=True, slots=True)
-class ShardOpener(Opener):
-    subfolder: Location
-    shard: Shard
-    schema: Schema
-    context: ReadContext
-    verifies_spare: bool
-
-    def identity(self) -> str:
-        return self.shard.digest
-
-    def open(self) -> BinaryFile:
-        shard, folder = self.shard, self.subfolder.parent()
-        location = self.subfolder.child(shard_name(shard.number)).versioned(shard.digest)
-        try:
-            file = BinaryFile(location.file(), location, self.context)
-        except (FileNotFoundError, IsADirectoryError):
-            if committed_subfolder(folder, self.context.limits) != self.subfolder.base_name:
-                raise source_changed(folder.name) from None
-            raise MissingShardError(f"{location.name}: this shard is missing", _REMEDY) from None
-        if (file.digest, file.length, file.schema) != (shard.digest, shard.rows, self.schema):
-            raise CorruptFileError(
-                f"{location.name}: this shard is stale or swapped: it has {file.length:,} rows "
-                f"and the digest {file.digest}, but {MANIFEST} lists {shard.rows:,} and "
-                f"{shard.digest!r:.20}",
-                _REMEDY,
-            )
-        return file
-
-    def verify_related_files(self) -> None:
-        if not self.verifies_spare:
-            return
-        folder = self.subfolder.parent()
-        if folder.read_optional(SPARE) not in (None, *folder.read_children([MANIFEST])):
-            raise CorruptFileError(
-                f"{folder.child(SPARE).name}: this copy of the manifest is damaged, though the "
-                "data is whole",
-                f"copy {MANIFEST} over it",
-            )

@@ -1,37 +1,43 @@
-"""Writing a shard set: files in a new subfolder, from any number of workers, then one commit."""
+"""Writing to a shard set: files in a new subfolder, from any number of workers, then one commit."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import accumulate
+from typing import NamedTuple
 
-from mds.base.errors import CorruptFileError, MdsError, OccupiedError, SourceChangedError
+from mds.base.errors import OccupiedError, SourceChangedError
 from mds.base.progress import Meter
 from mds.core.schema import Schema
 from mds.sources.base import Source
 from mds.storage.binary.encoder import begin_file
 from mds.storage.io.locations import Location
 from mds.storage.layout.codecs import Encoding
-from mds.storage.layout.limits import SPARE_FROM_BYTES, Limits, check_writable
-from mds.storage.shards import claims, cleanup
-from mds.storage.shards.manifest import (
-    MANIFEST,
-    SPARE,
-    SUBFOLDER,
-    Shard,
-    ShardManifest,
-    committed_subfolder,
-    shard_name,
-)
+from mds.storage.layout.limits import Limits, check_writable
+from mds.storage.read.context import ReadContext
+from mds.storage.read.deferred import Checkout
+from mds.storage.rowmaps.snapshot import checkouts_of
+from mds.storage.shards.history import History
+from mds.storage.shards.manifest import MANIFEST, Shard, ShardManifest, shard_name
 from mds.storage.zarr.manifest import ROOT as ZARR_ROOT
 
 
+class JobInputs(NamedTuple):
+    """What a job reads, which may lie in the folder that it writes to."""
+
+    file_names: list[str]
+    checkouts: list[Checkout]
+
+    @classmethod
+    def of(cls, source: Source) -> JobInputs:
+        return cls(source.file_names(), checkouts_of(source))
+
+
 @dataclass(frozen=True)
-class ShardJob:
-    """One write of a shard set. Workers get a copy, and write their shards through it.
+class ShardJob(ABC):
+    """One write to a shard set. Workers get a copy, and write their shards through it.
 
     Each file appears atomically, so a task may safely run twice.
     """
@@ -41,96 +47,56 @@ class ShardJob:
     encoding: Encoding
     sync: bool
     limits: Limits
-    replaces: str | None
-    """The subfolder of the set that was there when the job began."""
 
     def spill(self, number: int) -> Location:
         """A temporary file of a shuffle."""
         return self.subfolder.child(f"{number:05}.spill")
 
-    def write_shard(self, number: int, schema: Schema, parts: Iterable[Source]) -> Shard:
+    def write_shard(
+        self, number: int, schema: Schema, parts: Iterable[Source], meter: Meter | None = None
+    ) -> Shard:
         check_writable(schema)
         with self.subfolder.child(shard_name(number)).replacing(self.sync) as sink:
             encoder = begin_file(sink, self.encoding, schema)
             for part in parts:
-                encoder.add_source(part, Meter())
+                encoder.add_source(part, meter or Meter())
             trailer = encoder.finish(schema)
         return Shard(number, trailer.rows, trailer.hex_digest)
 
-    def commit(self, schemas: list[Schema], shards: Iterable[Shard]) -> None:
-        """Make these shards the folder's set, and delete the set that they replace."""
+    def commit(
+        self, schemas: list[Schema], shards: Iterable[Shard], version: str | None = None
+    ) -> None:
+        """Make these shards the folder's set. `version` names their rows, if they had a name."""
         in_order = sorted(shards, key=lambda shard: shard.number)
-        self._publish(ShardManifest(self.subfolder.base_name, schemas, in_order))
-        # The job has succeeded, whatever cannot be deleted now, such as a shard that a reader has
-        # open on Windows. The next job deletes it.
-        with suppress(OSError):
-            cleanup.remove_scratch(self.subfolder)
-            if self.replaces:
-                cleanup.remove_subfolder(self.folder.child(self.replaces))
+        self._commit(ShardManifest(self.subfolder.base_name, schemas, in_order), version)
 
-    def _publish(self, manifest: ShardManifest) -> None:
-        """Check that this job may still commit, and replace the manifest. It deletes no shard."""
-        files = [self.subfolder.child(shard_name(shard.number)) for shard in manifest.shards]
-        is_still_ours = claims.begin_commit(self.subfolder)
-        if not is_still_ours or _committed(self.folder, self.limits) != self.replaces:
+    @abstractmethod
+    def _commit(self, manifest: ShardManifest, version: str | None) -> None: ...
+
+    def history(self) -> History:
+        """The folder as it is now."""
+        return History(self.folder, ReadContext(self.limits)).again()
+
+    def require_written(self, names: Iterable[str]) -> None:
+        if missing := set(names) - set(self.subfolder.entries()):
             raise SourceChangedError(
-                f"another job has written to {self.folder.name} since this one began, so this one "
-                "changed nothing",
-                "run one job at a time in a folder",
+                f"{self.subfolder.child(min(missing)).name} was written, but is not there",
+                "use storage that all workers share",
             )
-        present = set(self.subfolder.entries())
-        for file in files:
-            if file.base_name not in present:
-                raise SourceChangedError(
-                    f"{file.name} was written, but is not there",
-                    "use storage that all workers share",
-                )
-        encoded = manifest.encode()
-        sizes = accumulate((file.file().size() for file in files), initial=len(encoded))
-        is_large = any(size >= SPARE_FROM_BYTES for size in sizes)
-        # Delete the spare first, so that it never names a set that is gone.
-        self.folder.child(SPARE).remove()
-        for name in [MANIFEST, SPARE] if is_large else [MANIFEST]:
-            with self.folder.child(name).replacing(self.sync) as sink:
-                sink.write(encoded)
+
+    def overtaken(self) -> SourceChangedError:
+        return SourceChangedError(
+            f"another job has written to {self.folder.name} since this one began, so this one "
+            "changed nothing",
+            "run one job at a time in a folder",
+        )
 
 
-def _committed(folder: Location, limits: Limits) -> str | None:
-    """The subfolder that the manifest names, or None if the manifest is missing or damaged."""
-    with suppress(CorruptFileError):
-        return committed_subfolder(folder, limits)
-    return None
+def new_subfolder(folder: Location) -> Location:
+    return folder.child(f"mds-shards-{os.urandom(8).hex()}")
 
 
-@contextmanager
-def new_job(
-    folder: Location, encoding: Encoding, sync: bool, limits: Limits, inputs: Iterable[str]
-) -> Iterator[ShardJob]:
-    """Lock the folder, and start a job in a new subfolder. On an error, delete that subfolder.
-
-    The subfolders of killed jobs are deleted first, except those that hold files of `inputs`.
-    """
-    _require_usable(folder)
-    subfolder = folder.child(f"mds-shards-{os.urandom(8).hex()}")
-    lock = claims.folder_lock(folder)
-    try:
-        claims.acquire(lock, folder, sync)
-        others = set(filter(SUBFOLDER.fullmatch, folder.entries()))
-        others -= {os.path.basename(os.path.dirname(name)) for name in inputs}
-        revoked = [name for name in others if claims.revoke(folder.child(name), lock)]
-        cleanup.remove_uncommitted(folder, revoked, limits)
-        replaces = _committed(folder, limits)
-        claims.begin(subfolder, sync)
-        yield ShardJob(folder, subfolder, encoding, sync, limits, replaces)
-        lock.release()
-    except BaseException:
-        with suppress(OSError, MdsError):  # The next job tries again.
-            cleanup.remove_uncommitted(folder, [subfolder.base_name], limits)
-        lock.release()
-        raise
-
-
-def _require_usable(folder: Location) -> None:
+def require_usable(folder: Location) -> None:
     folder.require_writable()
     try:
         entries = folder.entries()

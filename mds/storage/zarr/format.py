@@ -5,11 +5,11 @@ from functools import partial
 
 from mds.base.errors import concerning
 from mds.sources.base import Source
+from mds.storage.io.leases import is_lease
 from mds.storage.io.locations import Location
 from mds.storage.layout.errors import UNREADABLE_MANIFEST, damaged
 from mds.storage.read.context import ReadContext
 from mds.storage.read.format import Salvage, SavedFormat, WriteOptions
-from mds.storage.zarr.lease import is_lease
 from mds.storage.zarr.manifest import ROOT, plain_zarr
 from mds.storage.zarr.publishing import staged
 from mds.storage.zarr.store import ZarrStore, find_root, find_spare

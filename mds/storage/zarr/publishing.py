@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from mds.base.errors import MdsError, OccupiedError, problem_of
 from mds.base.threads import NETWORK_THREADS, run_all
 from mds.storage.io import atomic
+from mds.storage.io.leases import Lease, is_lease
 from mds.storage.io.local import LocalLocation, naming_os_errors
 from mds.storage.io.locations import Location
 from mds.storage.io.remote.location import RemoteLocation
 from mds.storage.layout.schema_json import VERSIONS
-from mds.storage.zarr.lease import Lease, is_lease
 from mds.storage.zarr.manifest import ROOT, Root
 
 # What file managers leave in a folder, and NFS in place of a deleted file that is still open.

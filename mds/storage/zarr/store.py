@@ -205,6 +205,9 @@ class StoreOpener(Opener):
     def identity(self) -> str:
         return self.digest
 
+    def located(self) -> Location:
+        return self.location
+
     def open(self) -> ZarrStore:
         with suppress(FormatError):
             found = find_root(self.location)

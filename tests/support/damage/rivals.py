@@ -82,7 +82,7 @@ def check_every_race(folder, options, stride=1):
 def check_every_zarr_race(prefix, options, stride=1):
     """The same for two saves of different sets, to a new prefix and over an old store."""
     sets = [mds.MultiDataSet({name: np.arange(6)}) for name in "ab"]
-    with _counting_steps(), mock.patch("mds.storage.zarr.lease._MAX_BACKOFF_SECONDS", 0):
+    with _counting_steps(), mock.patch("mds.storage.io.leases._MAX_BACKOFF_SECONDS", 0):
         DATA.save(f"{prefix}/alone.zarr", **options)
         (
             alone := PausedThread(partial(DATA.save, f"{prefix}/alone.zarr", **options), None)

@@ -166,6 +166,7 @@ class Decoding(Source):
     `numbers` has each row's number in the set that was decoded, for errors in a worker.
     """
 
+    operation = "decode_images or decode_audio"
     decodes_files = True
 
     def __init__(

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, Self, SupportsIndex, TypeVar
+from weakref import WeakSet
 
 from xxhash import xxh3_64_hexdigest
 
@@ -32,12 +33,15 @@ from mds.storage.io.remote.files import DriverFile, RemoteFile, WebFile
 from mds.storage.io.remote.uploads import ObjectUpload, RenamedUpload
 from mds.storage.io.remote.urls import Url
 from mds.storage.io.sinks import Sink
-from mds.storage.io.syscalls import Buffer
+from mds.storage.io.syscalls import Buffer, shared_state_lock
 
 R = TypeVar("R")
 
 # A file's last bytes hold its digest, so they serve as its version.
 _VERSION_BYTES = 4096
+# The drivers whose `mode="create"` is a single step.
+_HAVE_CREATE = {"s3", "gcs", "abfs", "memory"}
+_refuse_to_overwrite = WeakSet[Any]()
 
 
 def remote_location(text: str, options: Mapping[str, Any]) -> RemoteLocation:
@@ -97,9 +101,12 @@ class RemoteLocation(Location):
 
     def _call_uncached(self, action: Callable[[Any, str], R]) -> R:
         """As `call`, after clearing the driver's cached listings."""
+        self.forget_listings()
+        return self.call(action)
+
+    def forget_listings(self) -> None:
         if not self._connection.keeps_listings:
             self.call(lambda driver, _: drop_listings(driver))
-        return self.call(action)
 
     def keep_listings(self) -> None:
         self._connection.keeps_listings = True
@@ -222,6 +229,30 @@ class RemoteLocation(Location):
     def put(self, pieces: Sequence[Buffer], sync: bool) -> None:
         self.parent().make_folder(sync)
         self.call(lambda driver, path: driver.pipe_file(path, b"".join(pieces)))
+
+    def modified(self) -> float | None:
+        with suppress(OSError):  # Not every driver tells.
+            return self.call(lambda driver, path: float(driver.modified(path).timestamp()))
+        return None
+
+    def can_create(self) -> bool:
+        """Some servers that speak S3 ignore the condition, so it is tried once for each driver."""
+        driver = self.call(lambda driver, _: driver)
+        if protocols_of(driver) & _HAVE_CREATE and driver not in _refuse_to_overwrite:
+            before = self.parent().read_children([self.base_name])
+            with suppress(OSError):
+                self.create(b"overwritten", sync=False)
+            if before != [None] and self.parent().read_children([self.base_name]) == before:
+                _refuse_to_overwrite.add(driver)
+        return driver in _refuse_to_overwrite
+
+    def create(self, data: bytes, sync: bool) -> None:
+        def create(driver: Any, path: str) -> None:
+            write = partial(driver.pipe_file, path, data, mode="create")
+            # The driver of memory:// looks first and then writes.
+            write() if is_asynchronous(driver) else shared_state_lock.call(write)
+
+        self.call(create)
 
     def copy_to(self, target: RemoteLocation) -> None:
         """Copy an object within its store, without downloading it if the driver can."""

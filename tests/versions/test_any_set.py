@@ -126,7 +126,9 @@ def test_a_view_of_any_files_is_the_same_set(sets, choices):
     draw = choices.draw
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
         patch.setattr(flattening, "_DEEP", draw(st.sampled_from([flattening._DEEP, 0, 2])))
-        paths = [Path(name) / f"{n}{draw(st.sampled_from(['.mds', '.zarr', '']))}" for n in range(4)]
+        paths = [
+            Path(name) / f"{n}{draw(st.sampled_from(['.mds', '.zarr', '']))}" for n in range(4)
+        ]
         for each, path in zip(sets, paths, strict=False):
             each.save(path, sync=False) if path.suffix else each.commit(path, sync=False)
         data = mds.open(paths[: len(sets)], promote=True)

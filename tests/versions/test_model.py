@@ -48,7 +48,11 @@ def to_rows(data):
 
 class Machine:
     def __init__(self, folder, seed):
-        self.folder, self.random, self.tokens = folder / "corpus", random.Random(seed), itertools.count()
+        self.folder, self.random, self.tokens = (
+            folder / "corpus",
+            random.Random(seed),
+            itertools.count(),
+        )
         self.versions, self.names, self.views, self.speakers = {}, {}, {}, []
         self.has_copies = False
         if seed % 2:
@@ -153,7 +157,9 @@ class Machine:
         self.versions = dict(list(self.versions.items())[-keep:])
         self.views = {path: (rows, True) for path, (rows, _) in self.views.items()}
         self.has_copies &= keep > 1
-        allowed = {value for rows in self.versions.values() for row in rows for value in row.values()}
+        allowed = {
+            value for rows in self.versions.values() for row in rows for value in row.values()
+        }
         for number in self.versions:
             allowed.update(mds.open(self.folder, version=number).fields["speaker"].classes)
         assert set(self.stored()) == allowed - {None}

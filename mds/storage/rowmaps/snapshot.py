@@ -90,10 +90,13 @@ class Snapshot(Proxy):
         return Concat(sources, schema) if sources[1:] else sources[0]
 
     def files(self) -> list[Deferred]:
-        """Each file that the row map lists, once."""
-        read = {leaf.name: leaf for leaf in self.leaves() if isinstance(leaf, Deferred)}
-        listed = (self.store.deferred(file, Schema()) for file in self.rowmap.files)
-        return [read.get(file.name, file) for file in listed]
+        """Each listed file once, to verify. Its schema has every field that it is read as."""
+        fields = defaultdict[str | None, list[FieldSchema]](list)
+        for leaf in self.leaves():
+            fields[leaf.name] += leaf.schema.fields
+        names = (self.store.deferred(file, Schema()).name for file in self.rowmap.files)
+        pairs = zip(self.rowmap.files, names, strict=True)
+        return [self.store.deferred(file, Schema(tuple(fields[name]))) for file, name in pairs]
 
     def children(self) -> Sequence[Source]:
         return [self._target]

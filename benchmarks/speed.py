@@ -12,7 +12,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import mds
-from benchmarks import feeding, media, operations, remote, tables, training, workloads
+from benchmarks import feeding, media, operations, remote, tables, training, versions, workloads
 from benchmarks.measure import compare, drop_from_cache, each_of, remove
 from benchmarks.peers import OTHERS, Npy, Npz, Zarr
 from benchmarks.workloads import arrays_of, epoch
@@ -296,6 +296,7 @@ JOBS = {
     "compressed-rows": training.compressed_rows,
     "cold-rows": training.cold_rows,
     "remote": remote.remote,
+    "versions": versions.versions,
     "save": save,
     "load": load,
     "rows": rows,

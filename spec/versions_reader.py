@@ -61,19 +61,18 @@ def contents(path):
 def find_versions(folder, whole):
     """Return `mds-shards.json`, or None if it is damaged, and the numbers of the kept versions."""
     check((folder / COPY).is_file(), "without a manifest there is no shard set")
+    listed = [int(path.stem) for path in folder.glob("mds-versions/" + "[0-9]" * 8 + ".json")]
     try:
         copy = read_manifest(folder, None, whole)
     except ValueError as error:
-        listed = [int(path.stem) for path in folder.glob("mds-versions/" + "[0-9]" * 8 + ".json")]
         if str(error).endswith("upgrade") or not listed:
             raise
         return None, range(min(listed), max(listed) + 1)
     if "head" not in copy:
         return copy, range(1, 2)
-    newest = copy["head"]["number"]
-    while (folder / NUMBERED.format(newest + 1)).exists():
-        newest += 1
-    return copy, range(copy["head"]["oldest"], newest + 1)
+    newest = max([copy["head"]["number"], *listed])
+    last = copy if newest == copy["head"]["number"] else read_manifest(folder, newest, whole=False)
+    return copy, range(last["head"]["oldest"], newest + 1)
 
 
 def read_manifest(folder, number, whole):

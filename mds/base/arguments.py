@@ -135,6 +135,7 @@ def _either(words: list[str]) -> str:
     return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
+@functools.cache
 def _rule(annotation: Any) -> _Rule:
     if isinstance(annotation, TypeVar):
         return _rule(annotation.__bound__)

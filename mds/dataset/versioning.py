@@ -6,12 +6,13 @@ from functools import partial
 from typing import Unpack
 
 from mds.base.arguments import Positive, checked
+from mds.base.errors import SchemaError
 from mds.base.progress import Progress
 from mds.core.field import TimeAxis
 from mds.core.merge.attrs import DropAttrs
 from mds.dataset.api import Sources, to_sources
 from mds.dataset.sets import LazyDataSet
-from mds.sources.merging import merged
+from mds.sources.merging import NO_SOURCES, merged
 from mds.storage.io.targets import PathLike, StorageOptions, to_location
 from mds.storage.layout.codecs import FileOptions
 from mds.storage.layout.limits import Limits
@@ -62,6 +63,8 @@ def append(
     context, location = ReadContext(limits), to_location(folder, storage_options)
     merge = partial(merged, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
     source = merge(to_sources(data, Finder(context), storage_options))
+    if source.schema is NO_SOURCES:
+        raise SchemaError("data is an empty list", "check the pattern that made it")
     check_storable(source, location, EXAMPLE_SHARD)
     with_names = partial(merge, names=[location.name, "data"])
     target = ShardFolder(location, saving, context)

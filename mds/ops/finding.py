@@ -108,8 +108,54 @@ def matches(keys: RowValues, column: RowValues, meter: Meter) -> Ints:
 
     Only the keys of the shorter of the two are held in memory.
     """
+    if _are_integers(keys) and _are_integers(column):
+        return _rows_of_integers(keys, column, meter)
     own, are_few = keys_of(keys, meter), keys.source.length < column.source.length
     return _rows_of(list(own) if are_few else own, column, meter)
+
+
+def _are_integers(column: RowValues) -> bool:
+    is_plain = column.is_single and column.names is None and column.field.mask is None
+    return is_plain and column.field.dtype.kind in "iu" and column.field.dtype != np.uint64
+
+
+def _rows_of_integers(keys: RowValues, column: RowValues, meter: Meter) -> Ints:
+    """As `_rows_of`, by sorting the shorter of the two, and with no Python object for each row."""
+
+    def portions(values: RowValues) -> Iterator[Ints]:
+        read = (values.stored(rows) for rows in meter.counting(values.portions()))
+        return (each.reshape(-1).astype(np.int64) for each in chain([np.empty(0)], read))
+
+    if keys.source.length < column.source.length:
+        wanted = [np.concatenate(list(portions(keys)))]
+        values, rows, start = [], [], 0
+        for portion in portions(column):
+            rows.append(start + (found := np.flatnonzero(np.isin(portion, wanted[0]))))
+            values.append(portion[found])
+            start += len(portion)
+        return _look_up(wanted, np.concatenate(values), np.concatenate(rows), column)
+    all_values = np.concatenate(list(portions(column)))
+    return _look_up(portions(keys), all_values, np.arange(len(all_values)), column)
+
+
+def _look_up(keys: Iterable[Ints], values: Ints, rows: Ints, column: RowValues) -> Ints:
+    """`values` are those of the column in these rows, which are in rising order."""
+    order = np.argsort(values, kind="stable")
+    values, rows, found = values[order], np.append(rows[order], -1), []
+    for some in keys:
+        first = values.searchsorted(some)
+        times = values.searchsorted(some, "right") - first
+        for at in first[times > 1][:1].tolist():
+            raise _repeated_key(column, rows[at], rows[at + 1])
+        found.append(rows[np.where(times, first, -1)])
+    return np.concatenate(found)
+
+
+def _repeated_key(column: RowValues, row: int, other_row: int) -> SchemaError:
+    return SchemaError(
+        f"rows {row} and {other_row} both have the key {shown_key(column, row)}",
+        "keep the first of each with unique()",
+    )
 
 
 def _rows_of(keys: Iterable[Hashable], column: RowValues, meter: Meter) -> Ints:
@@ -122,10 +168,7 @@ def _rows_of(keys: Iterable[Hashable], column: RowValues, meter: Meter) -> Ints:
             repeats.setdefault(first, row)
     found = np.fromiter((rows.get(key, -1) for key in keys), np.int64)
     for row in found[np.isin(found, list(repeats))][:1].tolist():
-        raise SchemaError(
-            f"rows {row} and {repeats[row]} both have the key {shown_key(column, row)}",
-            "keep the first of each with unique()",
-        )
+        raise _repeated_key(column, row, repeats[row])
     return found
 
 

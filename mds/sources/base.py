@@ -178,8 +178,8 @@ class Source(ABC):
         """The file or store itself, if this source stands in for one."""
         return self
 
-    def combined(self, sources: Sequence[Source], schema: Schema) -> Source | None:
-        """One reader of these files end to end, for scattered rows, if this format has one."""
+    def combined(self, sources: Sequence[Source], schema: Schema, mapped: bool) -> Source | None:
+        """One reader of these files end to end, if this format has one. Random rows need a map."""
         return None
 
 

@@ -29,6 +29,9 @@ from mds.sources.streaming import lengths_by_reading
 
 Read = TypeVar("Read", bound=Callable[..., Any])
 
+# A range of rows in this many files is read under one index, which costs less than one for each.
+_MANY_FILES = 16
+
 NO_SOURCES = Schema()
 """The schema of a merge of no inputs. Test for it with `is`: an empty schema equals it."""
 
@@ -82,16 +85,15 @@ def with_blank_row(source: Source) -> Source:
     return Concat([source if source.length else no_rows(schema), BlankRow(Schema(fields))], schema)
 
 
-def _from_multi_file_if_scattered(read: Read) -> Read:
-    """Let one reader of all the files serve scattered rows, in place of a read of each file."""
+def _from_multi_file_if_faster(read: Read) -> Read:
+    """Let one reader of many files serve the rows, in place of a read of each file."""
 
     @wraps(read)
     def either_way(self: "Concat", rows: Rows | Steps, *arguments: Any) -> Any:
-        # Building that reader costs about as much as one read of each file.
-        is_worth_it = not isinstance(rows, range) and self._scattered_reads >= len(self._sources)
-        if is_worth_it and (multi_file := self._multi_file):
+        multi_file, own_rows = self._reader_of(rows)
+        if multi_file:
             with suppress(CorruptFileError):  # The read below raises it with the file's name.
-                return getattr(multi_file, read.__name__)(rows, *arguments)
+                return getattr(multi_file, read.__name__)(own_rows, *arguments)
         return read(self, rows, *arguments)
 
     return cast(Read, either_way)
@@ -119,10 +121,25 @@ class Concat(Source):
 
     @cached
     def _multi_file(self) -> Source | None:
+        return self._combined(self._sources, mapped=True)
+
+    def _combined(self, sources: Sequence[Source], mapped: bool) -> Source | None:
         if self.access != Access.NETWORK:
             with suppress(MdsError, OSError):  # The reads that need a bad file raise its error.
-                return self._sources[0].combined(self._sources, self.schema)
+                return sources[0].combined(sources, self.schema, mapped)
         return None
+
+    def _reader_of(self, rows: Rows | Steps) -> tuple[Source | None, Rows | Steps]:
+        """One reader of the files that have these rows, if it pays; and their numbers in it."""
+        if not isinstance(rows, range):
+            # Mapping all files costs about as much as one read of each.
+            return self._multi_file if self._scattered_reads >= len(self._sources) else None, rows
+        if len(self._sources) < _MANY_FILES:
+            return None, rows
+        first, last = self._starts.searchsorted([rows.start, rows.stop - 1], "right") - 1
+        files, origin = self._sources[first : last + 1], int(self._starts[first])
+        reader = self._combined(files, mapped=False) if len(files) >= _MANY_FILES else None
+        return reader, range(rows.start - origin, rows.stop - origin)
 
     def drop_caches(self) -> None:
         self._scattered_reads = 0
@@ -134,22 +151,22 @@ class Concat(Source):
     def inputs(self) -> Sequence[Source]:
         return self._sources
 
-    @_from_multi_file_if_scattered
+    @_from_multi_file_if_faster
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
         reads = self.sub_reads(rows)
         if len(reads) == 1 and (only := reads[0]).source.access != Access.MEMORY:
             return only.source.take(only.rows, keys)
         return copy_rows(self, reads, rows, keys, None)
 
-    @_from_multi_file_if_scattered
+    @_from_multi_file_if_faster
     def take_decoded(self, rows: Rows, key: Key) -> Any:
         return super().take_decoded(rows, key)
 
-    @_from_multi_file_if_scattered
+    @_from_multi_file_if_faster
     def take_padded(self, rows: Rows, key: Key, fill: Array) -> tuple[Array, Array]:
         return super().take_padded(rows, key, fill)
 
-    @_from_multi_file_if_scattered
+    @_from_multi_file_if_faster
     def take_steps(self, steps: Steps, key: Key) -> Ragged:
         reads = self.sub_reads(steps.rows)
         results = [
@@ -158,7 +175,7 @@ class Concat(Source):
         ]
         return join_ragged(results, reads, self.schema.columns[key], Meter())
 
-    @_from_multi_file_if_scattered
+    @_from_multi_file_if_faster
     def lengths(self, rows: Rows, key: Key) -> Ints:
         counts = np.empty((self.schema.columns[key].depth, len(rows)), np.int64)
         for source, own, positions in self.sub_reads(rows):

@@ -1,5 +1,4 @@
 import errno
-import json
 import os
 import re
 import shlex
@@ -9,7 +8,6 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
-from typing import NamedTuple
 
 import fsspec
 import numpy as np
@@ -22,34 +20,6 @@ from tests.support import ROOT, flip, python_command, run_python, speech
 from tests.support.hostile import FILE_NAME, MARKUP, hostile
 
 RUN_MAIN = "from mds.cli import main; sys.exit(main())"
-
-
-class Result(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-    def json(self):
-        return json.loads(self.out, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MDS_TRACEBACK", "")
-    speech().save("a.mds", sync=False)
-    return tmp_path
-
-
-@pytest.fixture
-def run(capsys):
-    def run(line, *more, code=0):
-        result = Result(main([*shlex.split(line), *more]), *capsys.readouterr())
-        assert result.code == code, result
-        assert "unexpected" not in result.err
-        return result
-
-    return run
 
 
 def contents():
@@ -436,7 +406,7 @@ def test_help_has_examples_that_parse_as_does_the_manual(run):
     known = dict(commands())
     assert set(known) == {
         *("info", "head", "verify", "diff", "merge", "split", "shuffle", "convert"),
-        *("reshard", "recover", "report"),
+        *("reshard", "recover", "report", "log", "append", "prune"),
         *(f"import {kind}" for kind in ("mnist", "idx", "sequences", "vectors", "kaldi")),
         *("import arrays", "import nd4j", "import table", "import tokens"),
         *("import folder", "import webdataset"),

@@ -84,6 +84,13 @@ GOOD = {
     "mds.load": {"sources": "set.mds"},
     "mds.open": {"sources": "set.mds"},
     "load": {},
+    "mds.append": {"folder": "corpus", "data": DATA},
+    "commit": {"folder": "corpus"},
+    "versions": {"folder": "corpus"},
+    "prune": {"folder": "corpus"},
+    "save_view": {"target": "new.view"},
+    "update": {"other": DATA, "on": "id"},
+    "trim_classes": {},
 }
 
 
@@ -91,6 +98,7 @@ GOOD = {
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("arguments")
     DATA.save(folder / "set.mds")
+    DATA.commit(folder / "corpus")
     np.savez(folder / "arrays.npz", x=np.ones(3))
     (folder / "train-images-idx3-ubyte").write_bytes(b"\0\0\x08\x03" + b"\0\0\0\x01" * 3 + b"\x07")
     (folder / "train-labels-idx1-ubyte").write_bytes(b"\0\0\x08\x01\0\0\0\x01\x07")
@@ -119,6 +127,8 @@ def test_a_wrong_argument_is_named(inputs, monkeypatch, name, parameter):
     }
     if member.startswith("decode_"):
         owners[owner] = lambda: mds.from_table({"image": [image_file()], "audio": [audio_file()]})
+    if member == "save_view":
+        owners[owner] = lambda: mds.open("set.mds")
     call = getattr(owners[owner](), member) if owner in owners else attrgetter(name[4:])(mds)
     check_refused(call, GOOD.get(name, GOOD.get(member)), name, parameter)
 

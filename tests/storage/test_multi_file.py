@@ -5,6 +5,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -52,8 +53,12 @@ def test_it_reads_as_the_merge(tiny_blocks, sets, cache_bytes, data):
         options = {"promote": True, "fields": fields and sorted(fields - {""})}
         lazy = mds.open(paths[1:], limits=mds.Limits(cache_bytes=cache_bytes), **options)
         expected = mds.load([mds.merge(sets[:2], promote=True), *sets[2:]], **options)
+        with mock.patch("mds.sources.merging._MANY_FILES", 2):
+            for rows in (slice(None), slice(1, -1), slice(len(lazy) // 2, None)):
+                assert lazy[rows] == expected[rows]
+            assert (lazy.load(), lazy.padded()) == (expected, expected.padded())
         if len(files := source_of(lazy).inputs()) > 1:
-            multi_file = files[0].combined(files, lazy.schema)
+            multi_file = files[0].combined(files, lazy.schema, mapped=True)
             for _ in range(3):
                 rows = np.array(data.draw(st.lists(st.integers(0, len(lazy) - 1), min_size=1)))
                 assert (
@@ -190,3 +195,14 @@ def test_a_large_raw_file_stays_mapped_beside_a_compressed_one(tmp_path, monkeyp
     assert lazy[rows] == data[rows]
     monkeypatch.setattr(BlockCache, "put", None)
     assert lazy[rows] == data[rows]
+
+
+def test_a_column_of_many_files_is_read_under_one_index_and_names_a_damaged_one(tmp_path):
+    lazy = mds.reshard(speech(40), tmp_path, shards=20, sync=False)
+    assert lazy.column("id").tolist() == list(range(40))
+    assert not any("arrays" in vars(leaf.opened()) for leaf in source_of(lazy).leaves())
+    lazy.close()
+    (shard,) = tmp_path.glob("*/00007.mds")
+    flip(shard, shard.read_bytes().index(np.array([14, 15]).tobytes()))
+    with pytest.raises(mds.CorruptFileError, match=r"00007\.mds: damage in field 'id'"):
+        mds.open(tmp_path).column("id")

@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -101,6 +102,24 @@ class Behaviour:
         assert not mds.recover(url, tmp_path / "out.mds", **place.options).lost
         resharded = mds.reshard(url, tmp_path / "out", shards=2, **place.options)
         assert mds.load(tmp_path / "out.mds") == resharded == speech()
+
+    def test_a_history_and_a_view(self, place, form):
+        url = place.write(speech(), form)
+        folder = place.folder / "corpus" if place.folder else place.url("corpus")
+        options = {} if place.folder else place.options
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*cannot refuse to overwrite")
+            mds.append(folder, mds.open(url, **place.options), **options)
+            mds.append(folder, speech(2), **options).select([13, 0]).commit(folder, **options)
+            mds.prune(folder, keep=2, **options)
+        file = mds.open(place.folder / form if place.folder else url, **options)
+        file.select([3]).save_view(
+            place.folder / "a.view" if place.folder else place.url("a.view"), **options
+        )
+        place.write(speech(), "published.mds")
+        assert [each.rows for each in mds.versions(place.url("corpus"), **place.options)] == [14, 2]
+        assert place.open("corpus") == mds.merge([speech(2)[1], speech()[0]])
+        assert place.open("a.view") == speech()[3]
 
     def test_a_failed_save_leaves_the_old_set(self, place, form):
         def stop(done, total):

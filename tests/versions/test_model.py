@@ -129,7 +129,8 @@ class Machine:
     def add_or_remove_a_field(self):
         if self.extra_fields():
             rows = [{k: v for k, v in row.items() if k != "extra"} for row in self.rows]
-            return self.commit(self.open().replace(features={"extra": None}), rows)
+            self.commit(self.open().replace(features={"extra": None}), rows)
+            return
         rows = [row | {"extra": self.token("extra")} for row in self.rows]
         self.commit(self.open().join(to_set(rows, ["extra"]).shuffle(1), on="id"), rows)
 

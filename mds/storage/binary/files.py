@@ -102,8 +102,8 @@ class BinaryFile(Stored):
     def stored_bytes(self) -> int:
         return self.trailer.end
 
-    def combined(self, sources: Sequence[Source], schema: Schema) -> Source | None:
-        """A `MultiFile` of these sources in one map, or None if that is impossible or slower."""
+    def combined(self, sources: Sequence[Source], schema: Schema, mapped: bool) -> Source | None:
+        """A `MultiFile` of these sources, or None if that is impossible or slower."""
         files = [each for source in sources if isinstance(each := source.opened(), BinaryFile)]
         if len(files) < len(sources):
             return None
@@ -113,7 +113,7 @@ class BinaryFile(Stored):
         if is_mixed and raw_bytes > max(self.context.limits.cache_bytes, _SMALL_RAW_BYTES):
             return None
         check_schema_is_stored((multi_file := MultiFile(files, schema)).index)
-        return multi_file.mapped()
+        return multi_file.mapped() if mapped else multi_file
 
     def verify(self, meter: Meter) -> None:
         super().verify(meter)

@@ -86,7 +86,8 @@ class Header(NamedTuple):
         preamble = data[: _PREAMBLE.size]
         header = cls(preamble, _slots(preamble, data))
         # A flipped bit in the version must not pass for a newer format.
-        if not any(_slots(_PREAMBLE.pack(MAGIC, *known), data)[0] for known in VERSIONS):
+        as_known = (_slots(_PREAMBLE.pack(MAGIC, *known), data)[0] for known in VERSIONS)
+        if header.version not in VERSIONS and not any(as_known):
             check_version(header.version[0])
         if not any(header.slots):
             raise damaged("the header fails its checksums")

@@ -74,10 +74,12 @@ def aside_name(name: str) -> str:
     return f".{name}{_ASIDE_SUFFIX}"
 
 
-def original_name(name: str) -> str:
-    """Undo `aside_name`. Any other name is returned unchanged."""
-    is_aside = name.startswith(".") and name.endswith(_ASIDE_SUFFIX)
-    return name[1 : -len(_ASIDE_SUFFIX)] if is_aside else name
+def original_names(names: list[str]) -> list[str]:
+    """A folder's entries, with each `aside_name` undone."""
+    if _ASIDE_SUFFIX not in "".join(names):  # As nearly always, and there may be very many.
+        return names
+    is_aside = re.compile(rf"\.(.*){re.escape(_ASIDE_SUFFIX)}", re.DOTALL).fullmatch
+    return list({found[1] if (found := is_aside(name)) else name for name in names})
 
 
 def make_folders(path: str, sync: bool) -> None:

@@ -73,7 +73,7 @@ def _expand(folder: str, segments: list[str], walked: tuple[str, ...]) -> Iterat
         segment, rest = f"*{os.sep}", segments
     names = glob.glob(segment, root_dir=folder)
     if not rest:
-        names += map(atomic.original_name, glob.glob(atomic.aside_name(segment), root_dir=folder))
+        names += atomic.original_names(glob.glob(atomic.aside_name(segment), root_dir=folder))
     for name in names:
         path = os.path.join(folder, name.rstrip(os.sep))
         if is_pattern(segment) and os.path.islink(path) and _leads_back(path, walked):

@@ -72,7 +72,7 @@ class LocalLocation(Location):
         if os.path.isfile(self.name):  # Listing a file gives a different error on each system.
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), self.name)
         try:
-            return list({atomic.original_name(name) for name in os.listdir(self.name)})
+            return atomic.original_names(os.listdir(self.name))
         except FileNotFoundError:
             return []
 

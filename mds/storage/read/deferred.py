@@ -121,8 +121,8 @@ class Deferred(Proxy):
         assert self.name is not None
         return Deferred(self._opener, self.name, self.schema, self.length, self.access)
 
-    def combined(self, sources: Sequence[Source], schema: Schema) -> Source | None:
-        return self._file.combined(sources, schema)
+    def combined(self, sources: Sequence[Source], schema: Schema, mapped: bool) -> Source | None:
+        return self._file.combined(sources, schema, mapped)
 
     def children(self) -> Sequence[Source]:
         return ()  # Not the file itself, or listing a set's files would open them all.

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
-from itertools import chain
+from itertools import chain, count
 from typing import NamedTuple
 
 import numpy as np
@@ -77,13 +77,12 @@ def _group(keys: list[Key], placements: list[Placement]) -> ColumnGroup:
     for placement in placements:
         known = inputs[tuple(placement.keys[key] for key in keys), bool(placement.files)]
         files = placement.files or [_BLANK]
-        for file in files:
-            if file not in known:
-                known[file] = len(sizes)
-                sizes.append(file.rows)
+        new = [file for file in dict.fromkeys(files) if file not in known]
+        known.update(zip(new, count(len(sizes)), strict=False))
+        sizes += [file.rows for file in new]
         moves, positions = placement.by_file()
         all_moves.append(moves)
-        all_entries.append(np.array([known[file] for file in files])[positions])
+        all_entries.append(np.fromiter(map(known.__getitem__, files), np.int64)[positions])
     moves = Moves(*map(np.concatenate, zip(*all_moves, strict=True)))
     order = np.argsort(moves.positions, kind="stable")
     moves, entries = moves.at(order), np.concatenate(all_entries)[order]

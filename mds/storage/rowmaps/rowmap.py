@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 import xxhash
 
+from mds.base.cached import cached
 from mds.base.errors import LimitError
 from mds.base.pickling import picklable
 from mds.core.dtypes import INT64, Ints
@@ -53,9 +54,9 @@ class GroupInput:
     files: list[ListedFile]
     keys: tuple[Key, ...]
 
-    @property
+    @cached
     def length(self) -> int:
-        return int(edges_of(self.files)[-1])
+        return sum([file.rows for file in self.files] or [1])
 
 
 def edges_of(files: list[ListedFile]) -> Ints:
@@ -176,7 +177,7 @@ def _decode_group(group: _Group, files: list[ListedFile], length: int) -> Column
             "the columns of an input do not match those of its group",
         )
         inputs.append(GroupInput([files[number] for number in each.files], each.columns))
-    available = sum(sum([file.rows for file in each.files] or [1]) for each in inputs)
+    available = sum(each.length for each in inputs)
     require(available < MAX_COUNT, "the number of examples is impossibly large")
     ranges = _decode_ranges(group.rows, group.ranges)
     require(

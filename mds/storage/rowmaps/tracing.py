@@ -179,7 +179,11 @@ class _Tracer:
         if prefix not in (".", None):
             paths = (posixpath.normpath(f"{prefix}/{file.path}") for file in files)
             files = [ListedFile(p, f.rows, f.digest) for p, f in zip(paths, files, strict=True)]
-        is_allowed = [bool(prefix and self._may_list(file.path)) for file in files]
+        # The paths of a manifest were checked when it was read.
+        is_known = (
+            prefix == "." and isinstance(task.source, Snapshot) and task.source.store.checkout
+        )
+        is_allowed = [] if is_known else [bool(prefix and self._may_list(f.path)) for f in files]
         moves = placement.moves
         if not all(is_allowed):
             moves, numbers = placement.by_file()

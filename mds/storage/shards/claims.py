@@ -24,7 +24,7 @@ from mds.storage.io.locations import Location
 RUNNING, COMMITTING = ".running.tmp", ".committing.tmp"
 _LOCK = ".mds-shards.lock.tmp"
 # A commit is a few small writes, so a job that has been committing for this long was killed.
-_LONGEST_COMMIT_SECONDS = 3600
+LONGEST_COMMIT_SECONDS = 3600
 
 
 def folder_lock(folder: Location) -> FileLock:
@@ -81,4 +81,4 @@ def revoke(subfolder: Location, lock: FileLock | None) -> bool:
     if not since.isdecimal():
         return True  # No marker, or half of one: that job has yet to check RUNNING, and will stop.
     was_killed = holder == Holder.NONE and lock and lock.is_held and host == platform.node()
-    return bool(was_killed) or time.time() - int(since) > _LONGEST_COMMIT_SECONDS
+    return bool(was_killed) or time.time() - int(since) > LONGEST_COMMIT_SECONDS

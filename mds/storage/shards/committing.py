@@ -13,7 +13,6 @@ from mds.core.rows import ceil_divide
 from mds.core.schema import METADATA, FieldSchema, Key, Schema
 from mds.core.strings import checked_text
 from mds.sources.base import Source
-from mds.sources.merging import NO_SOURCES
 from mds.sources.selection import Selection, spliced
 from mds.sources.side_by_side import SideBySide, origins_in, with_schema
 from mds.sources.streaming import total_bytes
@@ -27,7 +26,12 @@ from mds.storage.rowmaps.tracing import trace
 from mds.storage.shards.format import sets_among
 from mds.storage.shards.history import History, encoding_of
 from mds.storage.shards.job import JobInputs, ShardJob, require_usable
-from mds.storage.shards.manifest import MAX_MESSAGE_CHARACTERS, SHARD_PATH, shard_name
+from mds.storage.shards.manifest import (
+    MAX_MESSAGE_CHARACTERS,
+    SHARD_PATH,
+    VersionManifest,
+    shard_name,
+)
 from mds.storage.shards.opening import ShardStore, snapshot_of
 from mds.storage.shards.publishing import HistoryJob, history_job
 from mds.storage.shards.replacing import replacing_job
@@ -49,14 +53,14 @@ class ShardFolder:
         if (history := self.history()).is_kept:
             return self.history_job(history, inputs)
         encoding, sync = self._encoding(Encoding()), self.saving.get("sync", True)
-        return replacing_job(history, encoding, sync, self.context.limits, inputs.file_names)
+        return replacing_job(history, encoding, sync, inputs.file_names)
 
     def history_job(
         self, history: History, inputs: JobInputs | None = None
     ) -> AbstractContextManager[HistoryJob]:
         encoding, sync = self._encoding(encoding_of(history)), self.saving.get("sync", True)
         checkouts = inputs.checkouts if inputs else []
-        return history_job(history, encoding, sync, self.context.limits, checkouts)
+        return history_job(history, encoding, sync, checkouts)
 
     def history(self) -> History:
         self.location.require_writable()
@@ -95,18 +99,17 @@ def append(
     """The rows are written once. Only the manifest is made anew if a rival comes first."""
     location, context = folder.location, folder.context
 
-    def after_newest(history: History, rows: Source) -> Source:
-        if not (newest := history.newest()):
+    def after(last: VersionManifest | None, rows: Source) -> Source:
+        if last is None:
             return rows
-        both = snapshot_of(location, newest, newest.head.number, context), rows
+        both = snapshot_of(location, last, last.head.number, context), rows
         # Behind a view, a set stays one input of the merge, however many files it has.
         return merge([SideBySide(each.schema, each.length, origins_in(each)) for each in both])
 
     _check_message(message)
-    if source.schema is NO_SOURCES:
-        raise SchemaError("data is an empty list", "check the pattern that made it")
-    after_newest(history := folder.history(), source)  # Refuse rows that do not fit, unwritten.
-    if not history.numbers and (names := sets_among(location.entries())):
+    history = folder.history()
+    after(newest := history.newest(), source)  # Refuse rows that do not fit, before writing them.
+    if newest is None and (names := sets_among(location.entries())):
         raise SchemaError(
             f"{location.name} holds {min(names)}, which a version would not include",
             "commit the rows that are there to a folder of their own, and append to that",
@@ -114,7 +117,7 @@ def append(
     with folder.history_job(history) as job:
         writer, store = FileWriter(job), ShardStore(location, context)
         rows = Snapshot(writer.stored(source, progress), store, "data", "")
-        manifest = job.publish(lambda now: writer.stored(after_newest(now, rows)), None, message)
+        manifest = job.publish(lambda now: writer.stored(after(now.newest(), rows)), None, message)
     return snapshot_of(location, manifest, manifest.head.number, context)
 
 

@@ -1,8 +1,8 @@
 """Finding the versions of a shard set.
 
 Each version is a numbered manifest. The folder's own manifest is a copy of a recent one, so a
-reader starts there, and tries the next numbers until one is missing. That needs no listing, which a
-web server lacks. A shard set without a history has a plain manifest, and is version 1.
+reader starts there, and tries the next numbers until one is missing. That works without a listing,
+which a web server lacks. A shard set without a history has a plain manifest, and is version 1.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ from mds.storage.shards.manifest import (
 
 VERSIONS_FOLDER = "mds-versions"
 
-_NUMBERED = re.compile(r"[0-9]{8,18}\.json")
+_NUMBERED = re.compile(r"([0-9]{8,18})\.json")
 # A head with a long message takes a second read.
 _HEAD_BYTES, _LONGEST_HEAD_BYTES = 1 << 10, 1 << 17
 _NO_FILE = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
@@ -70,7 +70,12 @@ def read_manifest(
         size = location.file().size()
         check_limit(context.limits, "manifest_bytes", size, "the size of the manifest")
         (data,) = location.parent().read_children([location.base_name])
-        return None if data is None else decode_manifest(data, context.limits)
+        if data is None:
+            return None
+        if (last := context.last_manifest)[0] != data:
+            last = context.last_manifest = data, decode_manifest(data, context.limits)
+        manifest: ShardManifest | VersionManifest = last[1]
+        return manifest
     return None
 
 
@@ -88,12 +93,12 @@ class History:
     """The versions of a folder, as they are when each fact is first needed."""
 
     def __init__(self, folder: Location, context: ReadContext) -> None:
-        self.folder, self._context = folder, context
+        self.folder, self.context = folder, context
         self.versions_folder = folder.child(VERSIONS_FOLDER)
 
     def again(self) -> History:
         self.folder.forget_listings()
-        return History(self.folder, self._context)
+        return History(self.folder, self.context)
 
     def location_of(self, number: int) -> Location:
         return self.versions_folder.child(version_name(number))
@@ -104,12 +109,12 @@ class History:
     def own_manifest(self) -> ShardManifest | VersionManifest | CorruptFileError | None:
         """An error is kept, since a history can do without this copy."""
         try:
-            return read_manifest(self.folder.child(MANIFEST), self._context)
+            return read_manifest(self.folder.child(MANIFEST), self.context)
         except CorruptFileError as error:
             return error
 
     @cached
-    def _own_head(self) -> Head | None:
+    def copied_head(self) -> Head | None:
         """That of the copy, if there is a history. No row map is read for it."""
         if "own_manifest" not in vars(self):
             with suppress(CorruptFileError):
@@ -121,8 +126,8 @@ class History:
     @cached
     def is_kept(self) -> bool:
         """Whether the folder keeps a history, even one that has no version yet."""
-        if self._own_head or isinstance(self.own_manifest, ShardManifest):
-            return bool(self._own_head)
+        if self.copied_head or isinstance(self.own_manifest, ShardManifest):
+            return bool(self.copied_head)
         return bool(self.listed_numbers)
 
     def plain_manifest(self) -> ShardManifest | None:
@@ -141,11 +146,12 @@ class History:
 
     @cached
     def listed_numbers(self) -> list[int]:
-        if not self.folder.is_listable:
-            return []
+        return sorted(int(found[1]) for found in map(_NUMBERED.fullmatch, self._entries) if found)
+
+    @cached
+    def _entries(self) -> list[str]:
         with suppress(NotADirectoryError, RefusedError):
-            names = filter(_NUMBERED.fullmatch, self.versions_folder.entries())
-            return sorted(int(name.partition(".")[0]) for name in names)
+            return self.versions_folder.entries() if self.folder.is_listable else []
         return []
 
     @cached
@@ -153,9 +159,13 @@ class History:
         """Those of the versions that are kept. The manifest of one may be damaged or missing."""
         if not self.is_kept:
             return range(1, 2 if self.plain_manifest() else 1)
-        if not (head := self._own_head):
+        if not (copy := self.copied_head):
             return range(self.listed_numbers[0], self.listed_numbers[-1] + 1)
-        return range(head.oldest, next(n for n in count(head.number + 1) if not self._has(n)))
+        # A listing also shows the versions that follow a manifest that was lost.
+        is_last = max(self._entries, default="") == version_name(copy.number)
+        known = copy.number if is_last else max([copy.number, *self.listed_numbers])
+        newest = next(number for number in count(known) if not self._has(number + 1))
+        return range((self.head(newest) or copy).oldest, newest + 1)
 
     def _has(self, number: int) -> bool:
         with suppress(RefusedError):  # So answers a store that may not be listed.
@@ -170,8 +180,8 @@ class History:
 
     def manifest(self, number: int) -> VersionManifest:
         if plain := self.plain_manifest():
-            return as_version(self.folder, plain, self._context)
-        is_copied = self._own_head and self._own_head.number == number
+            return as_version(self.folder, plain, self.context)
+        is_copied = self.copied_head and self.copied_head.number == number
         own = self.own_manifest if is_copied else None
         if isinstance(own, VersionManifest) and own.head.number == number:
             return own
@@ -188,8 +198,9 @@ class History:
             ),
             "",
         )
+        location.forget_listings()  # It may be newer than the driver's.
         try:
-            found = read_manifest(location, self._context)
+            found = read_manifest(location, self.context)
             if found is None:
                 self.again().require(number)  # It may have been pruned just now.
                 raise CorruptFileError(f"{location.name}: this manifest is missing")
@@ -206,10 +217,10 @@ class History:
         if plain := self.plain_manifest():
             seconds = self.folder.child(MANIFEST).modified()
             time = None if seconds is None else datetime.fromtimestamp(seconds, UTC)
-            head = as_version(self.folder, plain, self._context).head
+            head = as_version(self.folder, plain, self.context).head
             return msgspec.structs.replace(head, time=time)
-        if self._own_head and self._own_head.number == number:
-            return self._own_head
+        if self.copied_head and self.copied_head.number == number:
+            return self.copied_head
         with suppress(CorruptFileError):
             head = Head.decode(_first_line(self.location_of(number)) or b"")
             return head if head.number == number else None
@@ -254,7 +265,7 @@ def encoding_of(history: History) -> Encoding:
         location = history.folder.child(plain.subfolder).child(shard_name(first.number))
         with suppress(CorruptFileError, FileNotFoundError):
             return to_encoding(compression_of(max(codecs_in(location.file()), default=0)), None)
-    head = next(filter(None, map(history.head, reversed(history.numbers))), None)
+    head = history.copied_head or next(history.heads(history.numbers[::-1]), None)
     return to_encoding(head.compression, head.block_bytes) if head else Encoding()
 
 

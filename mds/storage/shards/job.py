@@ -15,7 +15,7 @@ from mds.sources.base import Source
 from mds.storage.binary.encoder import begin_file
 from mds.storage.io.locations import Location
 from mds.storage.layout.codecs import Encoding
-from mds.storage.layout.limits import Limits, check_writable
+from mds.storage.layout.limits import check_writable
 from mds.storage.read.context import ReadContext
 from mds.storage.read.deferred import Checkout
 from mds.storage.rowmaps.snapshot import checkouts_of
@@ -46,7 +46,7 @@ class ShardJob(ABC):
     subfolder: Location
     encoding: Encoding
     sync: bool
-    limits: Limits
+    context: ReadContext
 
     def spill(self, number: int) -> Location:
         """A temporary file of a shuffle."""
@@ -75,7 +75,7 @@ class ShardJob(ABC):
 
     def history(self) -> History:
         """The folder as it is now."""
-        return History(self.folder, ReadContext(self.limits)).again()
+        return History(self.folder, self.context).again()
 
     def require_written(self, names: Iterable[str]) -> None:
         if missing := set(names) - set(self.subfolder.entries()):

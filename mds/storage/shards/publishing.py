@@ -31,8 +31,6 @@ from mds.core.schema import Schema
 from mds.storage.io.leases import Holder, Lease, back_off, holder_of
 from mds.storage.io.locations import Location
 from mds.storage.layout.codecs import Encoding
-from mds.storage.layout.limits import Limits
-from mds.storage.read.context import ReadContext
 from mds.storage.read.deferred import Checkout
 from mds.storage.rowmaps.rowmap import RowMap
 from mds.storage.shards import claims, cleanup
@@ -64,7 +62,7 @@ class HistoryJob(ShardJob):
     """The versions of this folder that the job must follow directly."""
 
     def _commit(self, manifest: ShardManifest, version: str | None) -> None:
-        rowmap = as_version(self.folder, manifest, ReadContext(self.limits)).rowmap
+        rowmap = as_version(self.folder, manifest, self.context).rowmap
         self.publish(lambda history: rowmap, version, None)
 
     def publish(
@@ -88,7 +86,8 @@ class HistoryJob(ShardJob):
                     break
                 back_off((time.monotonic() - started) * min(tries, _MOST_TRIES_TO_WAIT))
             with suppress(OSError):  # It is only a copy, from which readers find newer versions.
-                self.write(self.folder.child(MANIFEST), data)
+                if not attempt.is_overdue:
+                    self.write(self.folder.child(MANIFEST), data)
             attempt.end()
         except BaseException:
             attempt.end()
@@ -101,11 +100,11 @@ class HistoryJob(ShardJob):
 
     def _require_files(self, rowmap: RowMap, history: History) -> None:
         """Those that the newest version lists are there. `prune` may have deleted any other."""
-        known = set()
+        unknown = set(rowmap.files)
         with suppress(CorruptFileError):
-            known = set(newest.rowmap.files if (newest := history.newest()) else ())
+            unknown.difference_update(newest.rowmap.files if (newest := history.newest()) else ())
         by_subfolder = defaultdict[str, set[str]](set)
-        for file in set(rowmap.files) - known:
+        for file in unknown:
             subfolder, _, name = file.path.partition("/")
             by_subfolder[subfolder].add(name)
         if own := by_subfolder.pop(self.subfolder.base_name, None):
@@ -180,6 +179,7 @@ class _Attempt:
     def __init__(self, job: HistoryJob) -> None:
         self._job, self._leases = job, lease_folder(job.folder)
         self._lease: Lease | None = None
+        self._began = 0.0
         self._sent: tuple[Location, bytes] | None = None
         """The manifest that has been written, or may have been."""
 
@@ -193,7 +193,7 @@ class _Attempt:
             )
             self._lease = Lease(self._leases)
             self._lease.acquire(waits=True)
-        while claims.begin_commit(subfolder):
+        while self._begin():
             if self._lease or holder_of(self._leases, self._leases.entries()) != Holder.RUNNING:
                 return
             claims.withdraw_commit(subfolder)
@@ -201,8 +201,19 @@ class _Attempt:
         cleanup.remove_subfolder(subfolder)
         raise self._job.overtaken()
 
+    def _begin(self) -> bool:
+        self._began = time.time()
+        return claims.begin_commit(self._job.subfolder)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether the job has stalled so long that `prune` may soon take it for killed."""
+        return time.time() - self._began > claims.LONGEST_COMMIT_SECONDS / 2
+
     def create(self, location: Location, data: bytes) -> bool:
         """False if a rival has made this manifest. Replies get lost, so what is there decides."""
+        if self.is_overdue:
+            raise self._job.overtaken()
         self._sent = location, data
         for seconds in _RETRY_SECONDS:
             try:
@@ -248,7 +259,7 @@ def _content(location: Location) -> bytes | None:
 
 @contextmanager
 def history_job(
-    history: History, encoding: Encoding, sync: bool, limits: Limits, checkouts: list[Checkout]
+    history: History, encoding: Encoding, sync: bool, checkouts: list[Checkout]
 ) -> Iterator[HistoryJob]:
     """Start a job in a new subfolder. On an error, delete its shards unless they may be in use."""
     folder, subfolder = history.folder, new_subfolder(history.folder)
@@ -261,7 +272,7 @@ def history_job(
         subfolder.make_folder(sync)
         lease.hold()
         claims.begin(subfolder)
-        yield HistoryJob(folder, subfolder, encoding, sync, limits, own)
+        yield HistoryJob(folder, subfolder, encoding, sync, history.context, own)
         _end(subfolder, lease, has_failed=False)
     except BaseException:
         _end(subfolder, lease, has_failed=True)

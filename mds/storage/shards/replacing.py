@@ -11,7 +11,7 @@ from mds.storage.io.atomic import FileLock
 from mds.storage.io.leases import Holder, holder_of
 from mds.storage.io.locations import Location
 from mds.storage.layout.codecs import Encoding
-from mds.storage.layout.limits import SPARE_FROM_BYTES, Limits
+from mds.storage.layout.limits import SPARE_FROM_BYTES
 from mds.storage.shards import claims, cleanup
 from mds.storage.shards.history import History
 from mds.storage.shards.job import ShardJob, new_subfolder
@@ -81,7 +81,7 @@ def remove_leftovers(history: History, lock: FileLock, spared: Collection[str] =
 
 @contextmanager
 def replacing_job(
-    history: History, encoding: Encoding, sync: bool, limits: Limits, inputs: Iterable[str]
+    history: History, encoding: Encoding, sync: bool, inputs: Iterable[str]
 ) -> Iterator[ReplacingJob]:
     """Lock the folder, and start a job in a new subfolder. On an error, delete that subfolder.
 
@@ -95,7 +95,7 @@ def replacing_job(
         replaces = _committed(history.again())
         subfolder.make_folder(sync)
         claims.begin(subfolder)
-        yield ReplacingJob(folder, subfolder, encoding, sync, limits, replaces)
+        yield ReplacingJob(folder, subfolder, encoding, sync, history.context, replaces)
         lock.release()
     except BaseException:
         with suppress(OSError, MdsError):  # The next job tries again.

@@ -14,6 +14,8 @@ class Relay(socketserver.ThreadingTCPServer):
     daemon_threads, request_queue_size = True, 256
     latency = 0
     """The seconds that each request waits."""
+    loses_reply_to = None
+    """The next request that matches this is carried out, and its connection then drops."""
 
     def __init__(self, upstream_port):
         super().__init__(("127.0.0.1", 0), _Connection)
@@ -38,6 +40,8 @@ class Relay(socketserver.ThreadingTCPServer):
 
 
 class _Connection(socketserver.BaseRequestHandler):
+    _loses_reply = False
+
     def handle(self):
         with socket.create_connection(("127.0.0.1", self.server.upstream_port)) as upstream:
             answers = threading.Thread(
@@ -47,10 +51,18 @@ class _Connection(socketserver.BaseRequestHandler):
             self._pump(self.request, upstream, True)
             answers.join()
 
+    def _is_lost(self, data, is_request):
+        pattern = self.server.loses_reply_to
+        if is_request and pattern and re.match(pattern, data):
+            self.server.loses_reply_to, self._loses_reply = None, True
+        return self._loses_reply and not is_request and not data.startswith(b"HTTP/1.1 100")
+
     def _pump(self, source, target, is_request):
         with suppress(OSError):
             target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while (data := source.recv(1 << 16)) and self.server.passes(data, is_request):
+                if self._is_lost(data, is_request):
+                    break
                 target.sendall(data)
         for end in (source, target):
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Release 1.0, taken from git: its files open here, and it says "upgrade" to what is new."""
+"""Releases 1.0 and 1.1, from git: their files open here, and they say "upgrade" to new ones."""
 
 import shutil
 import subprocess
@@ -8,15 +8,16 @@ import pytest
 
 import mds
 from tests.support import ROOT
+from tests.support.shards import files
 
-COMMIT = "2a53dfc"
+COMMITS = {"1.0": "2a53dfc", "1.1": "f8c6d28"}
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    """Runs code under release 1.0, and returns what it prints."""
+@pytest.fixture(scope="module", params=COMMITS)
+def release(request, tmp_path_factory):
+    """Runs code under an old release, and returns what it prints."""
     folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.check_output(["git", "archive", COMMIT, "mds"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", COMMITS[request.param], "mds"], cwd=ROOT)
     subprocess.run(["tar", "x"], input=archive, cwd=folder, check=True)
 
     def run(code, path):
@@ -59,6 +60,7 @@ for use in (mds.open, mds.verify, *[append] * path.endswith(".mds")):
 """
 
 
+@pytest.mark.parametrize("release", ["1.0"], indirect=True)
 @pytest.mark.parametrize(
     "path", sorted(ROOT.glob("fixtures/v1_1/*.[mz]*[sr]")), ids=lambda path: path.name
 )
@@ -73,3 +75,35 @@ def test_it_says_upgrade_for_what_is_new(release, tmp_path, path):
     if path.stem != "itemless-parts":  # Saved anew, that one needs nothing new.
         mds.reshard(path, tmp_path / "shards", shards=2)
         assert release(REFUSED, tmp_path / "shards") == ""
+
+
+def test_it_says_upgrade_to_a_history_and_a_view_and_changes_nothing(release, tmp_path):
+    code = """
+corpus = f"{path}/corpus"
+uses = [
+    lambda: mds.open(corpus),
+    lambda: mds.open(f"{corpus}/*/*.mds"),
+    lambda: mds.reshard(mds.MultiDataSet([1]), corpus, shards=1),
+    lambda: mds.open(f"{path}/test.view"),
+    lambda: mds.Writer(f"{path}/test.view", "a"),
+]
+if mds.__version__ >= "1.1":  # 1.0 recovers no shard set.
+    uses.append(lambda: mds.recover(corpus, f"{path}/out.mds"))
+for number, use in enumerate(uses):
+    try:
+        use()
+        print(number, "took it")
+    except mds.UnsupportedVersionError as error:
+        assert "upgrade" in str(error)
+"""
+    make = """
+import numpy as np
+mds.reshard(mds.MultiDataSet(np.ones((99, 9999))), f"{path}/corpus", shards=2)
+"""
+    release(make, tmp_path)
+    corpus = mds.append(tmp_path / "corpus", mds.open(tmp_path / "corpus")[:1])
+    corpus.select([0]).save_view(tmp_path / "test.view")
+    before = files(tmp_path)
+    assert release(code, tmp_path) == ""
+    assert files(tmp_path) == before
+    assert [each.rows for each in mds.versions(tmp_path / "corpus")] == [99, 100]

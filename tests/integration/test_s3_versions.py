@@ -57,7 +57,7 @@ def test_sixteen_processes_append_at_once_and_one_more_is_killed(bucket):
                 os._exit(0)
         assert [os.wait()[1] for _ in range(16)] == [0] * 16
         from mds.storage.io.remote.location import RemoteLocation
-        RemoteLocation.create = lambda *_: os.kill(os.getpid(), 9)
+        RemoteLocation.create = lambda *_, **__: os.kill(os.getpid(), 9)
         append(99)
     """
     corpus = Corpus(bucket.url, bucket.options, has_history=False)

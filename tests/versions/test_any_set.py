@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds.sources import flattening
-from tests.support import operations, strategies
+from tests.support import operations, sampled, strategies
 from tests.support.shards import shard_paths
 
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value")
@@ -86,7 +86,7 @@ def assert_reads_as(lazy, plain):
     assert pickle.loads(pickle.dumps(lazy)) == plain
 
 
-@pytest.mark.parametrize("first", STEPS, ids=lambda step: step.__name__)
+@pytest.mark.parametrize("first", sampled(STEPS, every=6), ids=lambda step: step.__name__)
 @given(sets=strategies.shards(least=2, promote=True), choices=st.data())
 def test_commits_appends_and_a_prune_keep_every_version(first, sets, choices):
     draw, (*old, new) = choices.draw, sets

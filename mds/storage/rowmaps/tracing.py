@@ -26,7 +26,7 @@ from mds.sources.side_by_side import SideBySide
 from mds.storage.io.locations import Location
 from mds.storage.read.deferred import Deferred, can_be_read_as
 from mds.storage.read.stored import Stored
-from mds.storage.rowmaps.paths import path_between
+from mds.storage.rowmaps.paths import follow, path_between
 from mds.storage.rowmaps.placements import Placement, placements_of
 from mds.storage.rowmaps.rowmap import ListedFile, edges_of, possible_keys
 from mds.storage.rowmaps.snapshot import Snapshot
@@ -72,7 +72,7 @@ def trace(source: Source, folder: Location, may_list: Callable[[str], object]) -
 class _Tracer:
     def __init__(self, schema: Schema, folder: Location, may_list: Callable[[str], object]) -> None:
         self._schema, self._folder, self._may_list = schema, folder, may_list
-        self._trace, self._paths = Trace(), dict[str, str | None]()
+        self._trace, self._paths = Trace(), dict[tuple[str, str], str | None]()
 
     def run(self, source: Source) -> Trace:
         fields = self._schema.by_role[None]
@@ -173,18 +173,15 @@ class _Tracer:
 
     def _list(self, task: _Task, folder: Location, placement: Placement) -> None:
         """Add a placement whose paths start at `folder`, as far as its files may be listed."""
-        if folder.name not in self._paths:
-            self._paths[folder.name] = path_between(self._folder, folder)
-        prefix, files = self._paths[folder.name], placement.files
-        if prefix not in (".", None):
-            paths = (posixpath.normpath(f"{prefix}/{file.path}") for file in files)
-            files = [ListedFile(p, f.rows, f.digest) for p, f in zip(paths, files, strict=True)]
-        # The paths of a manifest were checked when it was read.
-        is_known = (
-            prefix == "." and isinstance(task.source, Snapshot) and task.source.store.checkout
-        )
-        is_allowed = [] if is_known else [bool(prefix and self._may_list(f.path)) for f in files]
-        moves = placement.moves
+        files, moves, is_allowed = placement.files, placement.moves, []
+        is_version = isinstance(task.source, Snapshot) and task.source.store.checkout
+        # The paths of the folder's own manifest were checked when it was read.
+        if not is_version or self._path_to(folder, "") != ".":
+            paths = [self._path_of(folder, file) for file in files]
+            is_allowed = [bool(path and self._may_list(path)) for path in paths]
+            files = [
+                ListedFile(p or "", f.rows, f.digest) for p, f in zip(paths, files, strict=True)
+            ]
         if not all(is_allowed):
             moves, numbers = placement.by_file()
             moves = moves._replace(rows=moves.rows + edges_of(files)[numbers])
@@ -193,6 +190,18 @@ class _Tracer:
             moves = moves.at(is_kept)
         if placement.keys and len(moves.rows):
             self._trace.placements.append(Placement(placement.keys, files, moves))
+
+    def _path_of(self, folder: Location, file: ListedFile) -> str | None:
+        """The shortest one. Joining two paths could lead out of our folder and back into it."""
+        subfolder, name = posixpath.split(file.path)
+        prefix = self._path_to(folder, subfolder)
+        return prefix and posixpath.normpath(f"{prefix}/{name}")
+
+    def _path_to(self, folder: Location, subfolder: str) -> str | None:
+        if (key := (folder.name, subfolder)) not in self._paths:
+            end = follow(folder, subfolder) if subfolder else folder
+            self._paths[key] = path_between(self._folder, end)
+        return self._paths[key]
 
 
 def _followed(key: Key, schema: Schema) -> Key | None:

@@ -89,6 +89,13 @@ def _first_line(location: Location) -> bytes | None:
     return None
 
 
+def _read_head(location: Location) -> Head | None:
+    """None if it is missing or damaged."""
+    with suppress(CorruptFileError), concerning(location.name):
+        return Head.decode(_first_line(location) or b"")
+    return None
+
+
 class History:
     """The versions of a folder, as they are when each fact is first needed."""
 
@@ -116,10 +123,8 @@ class History:
     @cached
     def copied_head(self) -> Head | None:
         """That of the copy, if there is a history. No row map is read for it."""
-        if "own_manifest" not in vars(self):
-            with suppress(CorruptFileError):
-                if start := _first_line(self.folder.child(MANIFEST)):
-                    return Head.decode(start)
+        if "own_manifest" not in vars(self) and (head := _read_head(self.folder.child(MANIFEST))):
+            return head
         own = self.own_manifest
         return own.head if isinstance(own, VersionManifest) else None
 
@@ -221,10 +226,8 @@ class History:
             return msgspec.structs.replace(head, time=time)
         if self.copied_head and self.copied_head.number == number:
             return self.copied_head
-        with suppress(CorruptFileError):
-            head = Head.decode(_first_line(self.location_of(number)) or b"")
-            return head if head.number == number else None
-        return None
+        found = _read_head(self.location_of(number))
+        return found if found and found.number == number else None
 
     def heads(self, numbers: Sequence[int]) -> Iterator[Head]:
         threads = NETWORK_THREADS if self.folder.access == Access.NETWORK else 0

@@ -45,7 +45,7 @@ _LONG_RUN = 1024
 
 
 def flatten_if_deep(source: Source) -> Source:
-    if not _is_deep(source):
+    if source.is_flat or not _is_deep(source):
         return source
     flat = _assembled(source.schema, source.length, _Tracer().all_runs(source, source.schema))
     # Rewrites that cannot move down to the leaves take more levels than they had.

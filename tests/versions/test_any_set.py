@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mds
@@ -87,6 +87,7 @@ def assert_reads_as(lazy, plain):
 
 
 @pytest.mark.parametrize("first", sampled(STEPS, every=6), ids=lambda step: step.__name__)
+@settings(max_examples=max(10, settings().max_examples // 6))  # It has a case for each step.
 @given(sets=strategies.shards(least=2, promote=True), choices=st.data())
 def test_commits_appends_and_a_prune_keep_every_version(first, sets, choices):
     draw, (*old, new) = choices.draw, sets

@@ -114,7 +114,7 @@ def test_a_power_cut_at_each_system_call(tmp_path, job, has_history):
 @linux_only
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("job", ["append", "prune"])
-@quick_and_full(61, full=7)
+@quick_and_full(61, full=int(os.environ.get("MDS_INTERRUPT_STRIDE", "7")))
 @in_own_thread
 def test_ctrl_c_leaves_the_old_version_or_the_new(tmp_path, job, stride):
     def trial(breaker):
@@ -123,7 +123,7 @@ def test_ctrl_c_leaves_the_old_version_or_the_new(tmp_path, job, stride):
             getattr(corpus, job)()
         return corpus
 
-    for at in moments(trial)[::stride]:
+    for at in moments(trial, ["publishing.py", "cleanup.py", "pruning.py"])[::stride]:
         corpus = trial(breaker := Breaker(at))
         assert corpus.words() in (corpus.old, corpus.old + ADDED[job]), breaker.lines[-3:]
         corpus.check_whole()
@@ -238,3 +238,17 @@ def test_a_job_that_wakes_up_late_in_its_commit_does_not_go_on(tmp_path, monkeyp
     with pytest.raises(mds.SourceChangedError, match="changed nothing"):
         corpus.append()
     assert corpus.words() == corpus.old
+
+
+@pytest.mark.parametrize("job", ["append", "prune"])
+def test_ctrl_c_while_a_job_clears_its_markers_keeps_its_files(tmp_path, monkeypatch, job):
+    def interrupted(subfolder):
+        monkeypatch.undo()
+        subfolder.child(".committing.tmp").remove()
+        raise KeyboardInterrupt
+
+    corpus = Corpus(tmp_path)
+    monkeypatch.setattr("mds.storage.shards.cleanup.remove_scratch", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        getattr(corpus, job)()
+    assert corpus.words() == corpus.old + ADDED[job]

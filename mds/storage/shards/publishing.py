@@ -267,15 +267,16 @@ def history_job(
         raise lost_manifest(folder)
     own = [each for each in checkouts if each.folder == folder.resolved()]
     require_unmoved(history, own)
-    lease = Lease(subfolder)
+    lease, has_failed = Lease(subfolder), True
     try:
         subfolder.make_folder(sync)
         lease.hold()
         claims.begin(subfolder)
         yield HistoryJob(folder, subfolder, encoding, sync, history.context, own)
-        _end(subfolder, lease, has_failed=False)
+        has_failed = False  # From here on, the markers no longer show that it has committed.
+        _end(subfolder, lease, has_failed)
     except BaseException:
-        _end(subfolder, lease, has_failed=True)
+        _end(subfolder, lease, has_failed)
         raise
 
 

@@ -42,10 +42,11 @@ class Breaker:
         return self._on_line
 
 
-def moments(trial):
+def moments(trial, delicate=()):
     """The numbers of the lines to break in at. `trial(breaker)` runs the job under the breaker.
 
-    By default they are the first and last run of each line that touches files, threads or locks.
+    By default they are the first and last run of each line that touches files, threads or locks,
+    and of each line whose path holds a text in `delicate`.
     With MDS_EVERY_LINE set, they are all.
     """
     trial(Breaker())  # Modules are imported and caches filled at first use.
@@ -53,7 +54,10 @@ def moments(trial):
     seen, runs, chosen = Counter(), Counter(counting.lines), []
     for number, line in enumerate(counting.lines):
         seen[line] += 1
-        is_chosen = any(part in line for part in _DELICATE) and seen[line] in (1, runs[line])
+        is_chosen = any(part in line for part in (*_DELICATE, *delicate)) and seen[line] in (
+            1,
+            runs[line],
+        )
         if is_chosen or os.environ.get("MDS_EVERY_LINE"):
             chosen.append(number)
     assert chosen

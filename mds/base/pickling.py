@@ -14,7 +14,7 @@ C = TypeVar("C", bound=type)
 _CLASSES: dict[str, type] = {}
 _BUILDERS: dict[str, Callable[..., Any]] = {}
 # Classes and parameters that stored pickles know by another name.
-_RENAMED = {"Session": "ReadContext", "session": "context"}
+_RENAMED = {"Session": "ReadContext", "session": "context", "DiskCache": "Cache"}
 
 
 def picklable(cls: C, build: Callable[..., Any] | None = None) -> C:

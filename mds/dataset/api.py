@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, TypeAlias, Unpack, overload
 
 from mds.base.arguments import Names, checked, listed
@@ -16,6 +17,7 @@ from mds.ops import comparing
 from mds.sources.base import Source
 from mds.sources.flattening import flatten_if_deep
 from mds.sources.merging import NO_SOURCES, merged
+from mds.storage.io.cache.cache import Cache
 from mds.storage.io.locations import Location
 from mds.storage.io.targets import StorageOptions, Target, to_location
 from mds.storage.layout.limits import Limits
@@ -27,12 +29,13 @@ from mds.storage.save import Destination, SaveOptions, refuse_file_options
 Sources: TypeAlias = DataSet | Target | Iterable[DataSet | Target]
 
 
-def to_sources(sources: Sources, finder: Finder, storage_options: StorageOptions) -> list[Source]:
+def to_sources(
+    sources: Sources, finder: Finder, storage_options: StorageOptions, cache: Cache | None = None
+) -> list[Source]:
     items: list[Any] = sources if isinstance(sources, list) else [sources]
     # All are located before any is opened, so that URLs of one store share its listings.
-    return finder.find(
-        [source_of(i) if isinstance(i, DataSet) else to_location(i, storage_options) for i in items]
-    )
+    locate = partial(to_location, storage_options=storage_options, cache=cache)
+    return finder.find([source_of(i) if isinstance(i, DataSet) else locate(i) for i in items])
 
 
 def _merged(
@@ -44,25 +47,25 @@ def _merged(
     drop_attrs: DropAttrs,
     storage_options: StorageOptions,
     version: int | str | None = None,
+    cache: Cache | None = None,
 ) -> Source:
     """What `open`, `load` and `merge` all begin with."""
     if version is None:
-        opened = to_sources(sources, Finder(context), storage_options)
+        opened = to_sources(sources, Finder(context), storage_options, cache)
     else:
-        opened = [_at_version(sources, version, context, storage_options)]
+        folder = to_location(_only_folder(sources), storage_options, cache)
+        opened = [Finder(context).open_version(folder, version)]
     names = None if fields is None else listed(fields)
     return merged(opened, fields=names, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
 
 
-def _at_version(
-    sources: Any, version: int | str, context: ReadContext, storage_options: StorageOptions
-) -> Source:
+def _only_folder(sources: Any) -> Any:
     items = sources if isinstance(sources, list) else [sources]
     if len(items) != 1 or isinstance(items[0], DataSet):
         raise ArgumentError(
             "version is that of one folder", "open each folder at its version, and merge the sets"
         )
-    return Finder(context).open_version(to_location(items[0], storage_options), version)
+    return items[0]
 
 
 @checked
@@ -75,6 +78,7 @@ def open(
     promote: bool = False,
     drop_attrs: DropAttrs = False,
     storage_options: StorageOptions = None,
+    cache: Cache | None = None,
     limits: Limits | None = None,
 ) -> LazyDataSet:
     """Open one source, or several as their merge, without reading any rows.
@@ -87,11 +91,12 @@ def open(
         promote: Widen differing dtypes within signed, unsigned, float or complex.
         drop_attrs: The attrs to leave out, or `True` for those on which the sources disagree.
         storage_options: Passed to fsspec for a URL.
+        cache: Keep what is fetched from URLs on a local disk.
         limits: Other bounds than the default ones.
     """
     context = ReadContext(limits)
     source = _merged(
-        sources, context, fields, time_axis, promote, drop_attrs, storage_options, version
+        sources, context, fields, time_axis, promote, drop_attrs, storage_options, version, cache
     )
     return LazyDataSet(flatten_if_deep(source), context.limits)
 
@@ -106,13 +111,14 @@ def load(
     promote: bool = False,
     drop_attrs: DropAttrs = False,
     storage_options: StorageOptions = None,
+    cache: Cache | None = None,
     limits: Limits | None = None,
     progress: Progress | None = None,
 ) -> MultiDataSet:
     """Read and verify whatever `open` takes, into memory of its own."""
     context = ReadContext(limits)
     source = _merged(
-        sources, context, fields, time_axis, promote, drop_attrs, storage_options, version
+        sources, context, fields, time_axis, promote, drop_attrs, storage_options, version, cache
     )
     return LazyDataSet(source, context.limits).load(progress=progress)
 

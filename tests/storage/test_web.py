@@ -225,13 +225,12 @@ def test_a_cache_fetches_each_file_once_for_all_workers(server, tmp_path, form, 
         assert all(workers.map(epoch, [lazy] * 3))
     assert epoch(mds.open(f"{link}::{server.url}/{form}", storage_options=options))
     assert server.sent < 10_000
-    assert all(len(name) == 32 for name in os.listdir(tmp_path))
 
 
 def test_a_broken_download_leaves_nothing_in_the_cache(server, tmp_path):
     options = {"cache_storage": str(tmp_path)}
     lazy = mds.open(f"simplecache::{server.url}/shards", storage_options=options)
-    server.failures = [None] + ["cut"] * 6
+    server.failures = [None] * 2 + ["cut"] * 6
     with pytest.raises(OSError, match="transfer failed"):
         lazy[0]
     assert not os.listdir(tmp_path)

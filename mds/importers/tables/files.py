@@ -88,7 +88,7 @@ class TableFile(NamedTuple):
 
 def open_file(location: Location, is_csv: bool) -> TableFile:
     """`is_csv` is for text whose separator or columns the user has named."""
-    file = location.versioned().file()
+    file = location.file()
     head = file.read(0, magic.HEAD_BYTES)
     if kind := _KINDS_BY_MAGIC.get(magic.identify(head)):  # type: ignore[arg-type]
         return TableFile(location, file, file.size(), kind)

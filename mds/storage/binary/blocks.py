@@ -16,7 +16,7 @@ from mds.storage.io.maps import MemoryMap
 from mds.storage.io.readers import ByteFile
 from mds.storage.layout.checksums import checksum
 from mds.storage.layout.codecs import Codec, decode_frames
-from mds.storage.read.blocks import BlockReader
+from mds.storage.read.blocks import BlockError, BlockReader
 from mds.storage.read.context import ReadContext
 
 # The most that one request fetches. Larger ones would leave the other connections idle.
@@ -46,6 +46,14 @@ class FileBlockReader(BlockReader):
             for (a, b), piece in zip(groups, pieces, strict=True)
             for block in range(a, b)
         ]
+
+    def check(self, blocks: Ints, stored: Sequence[Bytes | memoryview]) -> None:
+        try:
+            super().check(blocks, stored)
+        except BlockError:
+            sizes = self.index.blocks.stored[blocks].tolist()
+            self._file.forget(list(zip(self._offsets[blocks].tolist(), sizes, strict=True)))
+            raise
 
     def load_joined(self, blocks: Ints, out: Bytes) -> None:
         table = self.index.blocks

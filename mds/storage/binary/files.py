@@ -79,6 +79,7 @@ class BinaryFile(Stored):
                 reader = reader or ManifestReader(self.file, self.context.limits)
                 return Manifest(self.schema, reader.commits(self.trailer))
         except CorruptFileError:
+            self.file.forget([(0, self.trailer.end)])
             self.file.check_unchanged()
             raise
 

@@ -27,7 +27,6 @@ class BinaryFormat(SavedFormat):
 
     def open(self, location: Location, context: ReadContext) -> Sequence[Source] | None:
         with suppress(FileNotFoundError, IsADirectoryError):
-            location = location.versioned()
             return [BinaryFile(location.file(), location, context)]
         return None
 

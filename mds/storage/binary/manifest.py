@@ -28,6 +28,9 @@ from mds.storage.layout.index import MAX_COUNT
 from mds.storage.layout.limits import Limits, check_limit
 from mds.storage.layout.schema_json import decode_schema
 
+# It holds the manifest of a 100 MB file. Every rank fetches it, for each file that it reads from.
+_TAIL_BYTES = 32 << 10
+
 
 class Commit(NamedTuple):
     trailer: Trailer
@@ -55,6 +58,7 @@ class ManifestReader:
     def __init__(self, file: ByteFile, limits: Limits, look_behind: int | None = None) -> None:
         self._file, self._limits = file, limits
         usual = 256 << 10 if file.access == Access.NETWORK else 4096
+        usual = TRAILER_SIZE if file.is_cached else usual  # The cache will have the rest.
         self._look_behind = usual if look_behind is None else look_behind
         self._window, self._window_start = b"", 0
 
@@ -82,7 +86,7 @@ class ManifestReader:
             trailer = self.trailer(slot.end)
             require(trailer.rows == slot.rows, "the header and the trailer count different rows")
         elif size is None:
-            self._window = file.tail(self._look_behind)
+            self._window = file.tail(min(self._look_behind, _TAIL_BYTES))
             end = Trailer.decode(self._window[-TRAILER_SIZE:]).end
             self._window_start = end - len(self._window)
             require(0 <= self._window_start < MAX_COUNT, "a trailer is not where it says it is")
@@ -118,6 +122,7 @@ class ManifestReader:
         check_limit(self._limits, "manifest_bytes", trailer.schema_size, "the size of the schema")
         data = self._read(trailer.schema_offset, trailer.schema_offset + trailer.schema_size)
         if checksum(data) != trailer.schema_checksum:
+            self._file.forget([(trailer.schema_offset, trailer.schema_size)])
             self._file.check_unchanged()
             raise damaged("the schema fails its checksum")
         return data

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, suppress
 
 from mds.base.errors import RefusedError
 from mds.sources.base import Access
+from mds.storage.io.cache.cache import Cache
 from mds.storage.io.readers import ByteFile
 from mds.storage.io.sinks import Sink
 from mds.storage.io.syscalls import Buffer
@@ -58,13 +59,10 @@ class Location(ABC):
         """Whether writing here would replace something."""
         return self.exists()
 
-    def versioned(self, version: str | None = None) -> Location:
-        """This location, with the version that a disk cache keeps its files under.
-
-        The files must not change while `version` stays the same. Without `version`, the location
-        must be one file, and its last bytes serve as the version.
-        """
-        return self
+    @property
+    def cache(self) -> Cache | None:
+        """The disk cache to keep its contents in. `file()` does so by itself."""
+        return None
 
     def read_optional(self, name: str) -> bytes | None:
         """A file in this folder, or None. Some stores deny access to a file that is missing."""

@@ -26,6 +26,7 @@ class ByteFile(ABC):
 
     name: str
     access = Access.DISK
+    is_cached = False
     _expected_tail: tuple[int, bytes] | None = None
 
     @abstractmethod
@@ -64,6 +65,9 @@ class ByteFile(ABC):
 
     def close(self) -> None:  # noqa: B027 (only local files hold a descriptor)
         """Release the descriptor. The next read opens the file again."""
+
+    def forget(self, spans: Sequence[tuple[int, int]]) -> None:  # noqa: B027 (only a cache must)
+        """These spans were found damaged, so no copy of them may be kept."""
 
     def expect_tail(self, end: int, last_bytes: bytes) -> None:
         """Remember the bytes that end at `end`. If they change, the file was replaced."""

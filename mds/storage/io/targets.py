@@ -8,6 +8,7 @@ from typing import IO, Any, TypeAlias, TypeGuard
 from urllib.parse import unquote
 
 from mds.storage.io.atomic import not_a_file
+from mds.storage.io.cache.cache import Cache
 from mds.storage.io.file_objects import FileObject
 from mds.storage.io.local import LocalLocation
 from mds.storage.io.locations import Location
@@ -25,7 +26,9 @@ def is_file_object(target: object) -> TypeGuard[IO[bytes]]:
     )
 
 
-def to_location(path: Any, storage_options: StorageOptions = None) -> Location:
+def to_location(
+    path: Any, storage_options: StorageOptions = None, cache: Cache | None = None
+) -> Location:
     if is_file_object(path):
         return FileObject(path)
     if isinstance(path, bytes) and b"\0" in path:
@@ -36,7 +39,7 @@ def to_location(path: Any, storage_options: StorageOptions = None) -> Location:
     if name.startswith("local://"):
         name = name.replace(os.sep, "/")
     if is_url(name):
-        return remote_location(name, storage_options or {})
+        return remote_location(name, storage_options or {}, cache)
     return LocalLocation(str(Path(os.path.expanduser(name)).absolute()))
 
 

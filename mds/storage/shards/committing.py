@@ -103,7 +103,7 @@ def append(
         if last is None:
             return rows
         both = snapshot_of(location, last, last.head.number, context), rows
-        # Behind a view, a set stays one input of the merge, however many files it has.
+        # As `as_one_input`, which would first list the files of the version.
         return merge([SideBySide(each.schema, each.length, origins_in(each)) for each in both])
 
     _check_message(message)

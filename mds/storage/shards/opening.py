@@ -76,7 +76,7 @@ class ShardOpener(Opener):
         return self.subfolder.child(shard_name(self.shard.number))
 
     def open(self) -> BinaryFile:
-        shard, location = self.shard, self.located().versioned(self.shard.digest)
+        shard, location = self.shard, self.located()
         file: BinaryFile | None = self.context.open_files.get(location.name)
         try:
             file = file or BinaryFile(location.file(), location, self.context)

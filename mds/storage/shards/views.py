@@ -165,7 +165,7 @@ class ViewedFileOpener(Opener):
 
     def _file(self) -> Stored | None:
         """A `Writer` may have appended to it, which leaves the earlier commits as they were."""
-        location = self.location.versioned(self.file.digest)
+        location = self.location
         with suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
             newest = BinaryFile(location.file(), location, self.context)
             if newest.digest != self.file.digest:

@@ -22,6 +22,7 @@ from mds.core.dtypes import Bytes, Ints
 from mds.core.rows import ceil_divide, offsets_of
 from mds.core.schema import Key
 from mds.sources.base import Access
+from mds.storage.io.cache.cache import Span, read_through
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import source_changed
 from mds.storage.layout.checksums import checksum_of_pieces, hex_checksum
@@ -79,8 +80,7 @@ class _Snapshot:
     def __init__(self, found: FoundRoot, name: str) -> None:
         self._folder, self._path, data = found
         self.root, self._name = Root.decode(data), name
-        folder = self._folder.child(self.root.staged) if self.root.staged else self._folder
-        self.folder = folder.versioned(f"{self.root.checksum} {self.root.save}")
+        self.folder = self._folder.child(self.root.staged) if self.root.staged else self._folder
 
     def check_unchanged(self) -> None:
         (data,) = self._folder.read_children([self._path])
@@ -230,6 +230,21 @@ class ChunkReader(BlockReader):
         return self._chunkings[run], self._chunkings[run].chunk_path(block - int(starts[run]))
 
     def fetch(self, blocks: Ints) -> Sequence[Bytes]:
+        if not (cache := (folder := self._snapshot.folder).cache):
+            return self._read_chunks(blocks)
+        table = self.index.blocks
+        named = {f"{folder.name} {b} {table.checksums[b]}": b for b in blocks.tolist()}
+
+        def download(spans: list[Span]) -> list[bytes]:
+            missing = np.unique([named[span.identity] for span in spans])
+            self.check(missing, chunks := self._read_chunks(missing))
+            by_block = dict(zip(missing.tolist(), chunks, strict=True))
+            return [by_block[named[name]][start:][:size].tobytes() for name, start, size in spans]
+
+        whole = [Span(identity, 0, table.stored.item(block)) for identity, block in named.items()]
+        return [np.frombuffer(chunk, np.uint8) for chunk in read_through(cache, whole, download)]
+
+    def _read_chunks(self, blocks: Ints) -> list[Bytes]:
         numbers = blocks.tolist()
         chunks = self._snapshot.folder.read_children([self._locate(each)[1] for each in numbers])
         for block, chunk in zip(numbers, chunks, strict=True):

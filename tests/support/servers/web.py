@@ -19,6 +19,8 @@ class Server(ThreadingHTTPServer):
     """Or "home", as a single-page site does."""
     signature = None
     """The query that every request must have, to the letter. HEAD is then refused."""
+    tells_times = False
+    """Whether it sends Last-Modified."""
 
     def __init__(self, folder, handler=None):
         super().__init__(("127.0.0.1", 0), partial(handler or Handler, directory=folder))
@@ -47,7 +49,7 @@ class Handler(SimpleHTTPRequestHandler):
         elif server.signature and self.path.partition("?")[2] != server.signature:
             self.send_error(403)
         elif path.is_file():
-            self._send_file(path.read_bytes(), failure)
+            self._send_file(path, failure)
         elif (answer := server.for_folder if path.is_dir() else server.for_missing) == "index":
             super().do_GET()
         elif answer == "home":
@@ -55,19 +57,22 @@ class Handler(SimpleHTTPRequestHandler):
         else:
             self.send_error(answer)
 
-    def _send_file(self, data, failure):
+    def _send_file(self, path, failure):
         asked = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", ""))
         if failure == "hang up":
             return
+        headers = {"Last-Modified": self.date_time_string(path.stat().st_mtime)}
+        headers = headers if self.server.tells_times else {}
         if not (asked and self.server.takes_ranges):
-            self._send(200, data, failure)
+            self._send(200, path.read_bytes(), failure, **headers)
             return
-        start = int(asked[1]) if asked[1] else max(0, len(data) - int(asked[2]))
-        piece = data[start : int(asked[2]) + 1 if asked[1] and asked[2] else None]
+        with path.open("rb") as file:
+            size = file.seek(0, 2)
+            file.seek(start := int(asked[1]) if asked[1] else max(0, size - int(asked[2])))
+            piece = file.read(min(size, int(asked[2]) + 1 - start) if asked[1] and asked[2] else -1)
         span = f"{start}-{start + len(piece) - 1}" if piece else "*"
-        self._send(
-            206 if piece else 416, piece, failure, **{"Content-Range": f"bytes {span}/{len(data)}"}
-        )
+        headers["Content-Range"] = f"bytes {span}/{size}"
+        self._send(206 if piece else 416, piece, failure, **headers)
 
     def _send(self, status, body, failure=None, **headers):
         self.send_response(status)

@@ -11,16 +11,15 @@ from functools import partial
 from typing import Any, NoReturn, Self, SupportsIndex, TypeVar
 from weakref import WeakSet
 
-from xxhash import xxh3_64_hexdigest
-
 from mds.base.errors import SchemaError
 from mds.base.pickling import _restore, picklable
-from mds.base.threads import NETWORK_THREADS, ordered_map, run_all
+from mds.base.threads import NETWORK_THREADS, run_all
 from mds.sources.base import Access
+from mds.storage.io.cache.cache import Cache, own_or_shared, require_usable
 from mds.storage.io.globs import for_glob, is_pattern
 from mds.storage.io.locations import Location
-from mds.storage.io.readers import ByteFile, LocalFile
 from mds.storage.io.remote import secrets, web
+from mds.storage.io.remote.cache_links import split_off_cache
 from mds.storage.io.remote.connection import (
     MISSING,
     Connection,
@@ -28,7 +27,6 @@ from mds.storage.io.remote.connection import (
     is_asynchronous,
     protocols_of,
 )
-from mds.storage.io.remote.disk_cache import DiskCache, split_off_cache
 from mds.storage.io.remote.files import DriverFile, RemoteFile, WebFile
 from mds.storage.io.remote.uploads import ObjectUpload, RenamedUpload
 from mds.storage.io.remote.urls import Url
@@ -37,15 +35,15 @@ from mds.storage.io.syscalls import Buffer, shared_state_lock
 
 R = TypeVar("R")
 
-# A file's last bytes hold its digest, so they serve as its version.
-_VERSION_BYTES = 4096
 # The drivers whose `mode="create"` is a single step.
 _HAVE_CREATE = {"s3", "gcs", "abfs", "memory"}
 _refuse_to_overwrite = WeakSet[Any]()
 
 
-def remote_location(text: str, options: Mapping[str, Any]) -> RemoteLocation:
-    text, options, cache = split_off_cache(text, options)
+def remote_location(text: str, options: Mapping[str, Any], cache: Cache | None) -> RemoteLocation:
+    text, options, cache = split_off_cache(text, options, cache)
+    if cache:
+        require_usable(cache)
     url = Url.parse(text)
     if not (url.before or url.after):
         # A chained URL takes its options by protocol. Accept that form also after the cache link is
@@ -59,7 +57,7 @@ def remote_location(text: str, options: Mapping[str, Any]) -> RemoteLocation:
 
 @picklable
 class RemoteLocation(Location):
-    """A URL. With both a cache and a version, files are read through the cache."""
+    """A URL. Only pickles of 1.1 give a `version`, which is of no use any more."""
 
     access = Access.NETWORK
 
@@ -67,13 +65,13 @@ class RemoteLocation(Location):
         self,
         text: str,
         options: Mapping[str, Any],
-        cache: DiskCache | None = None,
+        cache: Cache | None = None,
         version: str | None = None,
         lacks_secrets: bool = False,
     ) -> None:
         if lacks_secrets:
             text, options = secrets.recalled(text, options)
-        self._text, self._options, self._cache, self._version = text, options, cache, version
+        self._text, self._options, self._cache = text, options, cache
         self._url = Url.parse(text)
         self.name, self._connection = str(self._url), Connection(self._url, options)
 
@@ -85,13 +83,10 @@ class RemoteLocation(Location):
             if (self.name, public) != (self._text, self._options):
                 secrets.remember(self.name, public, self._text, self._options)
                 kept = {"text": self.name, "options": public, "lacks_secrets": True}
-        return _restore, (
-            type(self).__name__,
-            kept | {"cache": self._cache, "version": self._version},
-        )
+        return _restore, (type(self).__name__, kept | {"cache": self._cache})
 
-    def _at(self, url: Url, version: str | None) -> Self:
-        location = type(self)(url.in_full, self._options, self._cache, version)
+    def _at(self, url: Url) -> Self:
+        location = type(self)(url.in_full, self._options, self._cache)
         location._connection = self._connection
         return location
 
@@ -116,19 +111,18 @@ class RemoteLocation(Location):
         return self._url.path
 
     def child(self, name: str) -> Self:
-        return self._at(self._url.child(name), self._version)
+        return self._at(self._url.child(name))
 
     def parent(self) -> Self:
-        return self._at(self._url.parent(), None)
+        return self._at(self._url.parent())
 
     def resolved(self) -> str:
         own = self.call(lambda driver, path: f"{min(protocols_of(driver))}://{path.strip('/')}")
         return self._url.after + own
 
-    def versioned(self, version: str | None = None) -> Self:
-        if self._cache is None or self._version is not None:
-            return self
-        return self._at(self._url, version or xxh3_64_hexdigest(self.file().tail(_VERSION_BYTES)))
+    @property
+    def cache(self) -> Cache | None:
+        return own_or_shared(self._cache)
 
     def _type(self) -> str | None:
         """The driver's own `exists` would report a dropped connection as a missing object."""
@@ -161,7 +155,7 @@ class RemoteLocation(Location):
         # Leading folders that exist are taken literally, even with brackets in their names.
         segments = self.path.strip("/").split("/")
         start = self._url.link.rstrip("/").removesuffix("/".join(segments))
-        root = self._at(replace(self._url, link=start), None)
+        root = self._at(replace(self._url, link=start))
         while len(segments) > 1:
             if is_pattern(segments[0]) and not root.child(segments[0]).exists():
                 break
@@ -174,37 +168,13 @@ class RemoteLocation(Location):
 
         return [root.child(name) for name in root._call_uncached(below_root)]
 
-    def file(self) -> ByteFile:
-        if self._cache is None or self._version is None:
-            return self._remote_file()
-        return LocalFile(self._cached(lambda sink: self._remote_file().download(sink)), self.name)
-
-    def _cached(self, download: Callable[[Sink], None]) -> str:
-        assert self._cache is not None
-        return self._cache.path_of(f"{self.name} {self._version}", download)
-
-    def _remote_file(self) -> RemoteFile:
+    def file(self) -> RemoteFile:
         # Each driver fails in its own way when it opens a folder, so check first.
         if self.call(lambda driver, path: not is_asynchronous(driver) and driver.isdir(path)):
             raise IsADirectoryError(errno.EISDIR, "Is a folder", self.name)
-        return DriverFile(self._connection, self._url)
+        return DriverFile(self._connection, self._url, self._cache)
 
     def read_children(self, names: Sequence[str]) -> list[bytes | None]:
-        if self._cache is None or self._version is None:
-            return self._read_children(names)
-        return list(ordered_map(self._read_cached, names, NETWORK_THREADS))
-
-    def _read_cached(self, name: str) -> bytes | None:
-        def download(sink: Sink) -> None:
-            if (data := self._read_children([name])[0]) is None:
-                raise FileNotFoundError
-            sink.write(data)
-
-        with suppress(FileNotFoundError), open(self.child(name)._cached(download), "rb") as copy:
-            return copy.read()
-        return None
-
-    def _read_children(self, names: Sequence[str]) -> list[bytes | None]:
         def read(driver: Any, path: str) -> list[bytes | None]:
             paths = [f"{path.rstrip('/')}/{name}" for name in names]
             results = driver.cat_ranges(paths, [0] * len(paths), [None] * len(paths))
@@ -289,17 +259,17 @@ class WebLocation(RemoteLocation):
 
     def _type(self) -> str | None:
         try:
-            self._remote_file().read(0, 1)
+            self.file().read(0, 1)
         except FileNotFoundError:
             return None
         except IsADirectoryError:
             return "directory"
         return "file"
 
-    def _remote_file(self) -> RemoteFile:
-        return WebFile(self._connection, self._url)
+    def file(self) -> RemoteFile:
+        return WebFile(self._connection, self._url, self._cache)
 
-    def _read_children(self, names: Sequence[str]) -> list[bytes | None]:
+    def read_children(self, names: Sequence[str]) -> list[bytes | None]:
         urls = [self._url.child(name).in_full for name in names]
         return self.call(lambda driver, _: web.read_files(driver, urls))
 
@@ -320,7 +290,7 @@ class PinnedLocation(RemoteLocation):
     def matches(self) -> list[Location]:
         return []
 
-    def _read_children(self, names: Sequence[str]) -> list[bytes | None]:
+    def read_children(self, names: Sequence[str]) -> list[bytes | None]:
         return [None] * len(names)
 
     def require_writable(self) -> NoReturn:

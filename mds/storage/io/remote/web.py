@@ -14,6 +14,8 @@ from mds.base.errors import import_extra
 
 R = TypeVar("R")
 
+TICK_SECONDS = 2
+"""A file's time may be this coarse, so a younger file can still change and keep its time."""
 TRIES = 6
 FIRST_WAIT_SECONDS = 0.25
 # No wait is longer, whatever a server's Retry-After asks for.
@@ -28,6 +30,7 @@ class RangeResponse(NamedTuple):
 
     data: bytes
     file_size: int | None
+    stamp: str | None
     temporary_file: str | None = None
     """If the server ignored the range, the path of a copy of the whole file."""
 
@@ -57,13 +60,13 @@ def read_spans(driver: Any, url: str, spans: Sequence[tuple[int, int]]) -> list[
         total = response.headers.get("Content-Range", "").rpartition("/")[2]
         size = int(total) if total.isdecimal() else None
         if response.status == 416:
-            return RangeResponse(b"", size)
+            return RangeResponse(b"", size, _stamp(response.headers))
         if response.status != 206:
             return await _download(response)
         data = await response.read()
         if response.headers.get("Content-Range", "").startswith("bytes 0-"):
             _refuse_html(response, data)
-        return RangeResponse(data, size)
+        return RangeResponse(data, size, _stamp(response.headers))
 
     ranges = [{"Range": f"bytes={start}-{start + size - 1}"} for start, size in spans]
     return _get_all(driver, [(url, each) for each in ranges], read_range)
@@ -92,7 +95,22 @@ async def _download(response: Any) -> RangeResponse:
             copy.close()
             os.unlink(copy.name)
             raise
-        return RangeResponse(b"", copy.tell(), copy.name)
+        return RangeResponse(b"", copy.tell(), _stamp(response.headers), copy.name)
+
+
+def _stamp(headers: Mapping[str, str]) -> str | None:
+    """Many servers make their ETag of the time too, so neither counts for a file just written."""
+    from email.utils import parsedate_to_datetime
+
+    tag, when = headers.get("ETag", ""), headers.get("Last-Modified", "")
+    if when:
+        try:
+            age = parsedate_to_datetime(headers["Date"]) - parsedate_to_datetime(when)
+        except (KeyError, ValueError, TypeError):
+            return None
+        if age.total_seconds() <= TICK_SECONDS:
+            return None
+    return f"{tag} {when}".strip() or None
 
 
 def _is_html(response: Any, start: bytes) -> bool:

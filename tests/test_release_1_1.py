@@ -34,6 +34,11 @@ def test_the_fingerprint_and_seeded_orders_stay():
 @pytest.mark.parametrize("name", make.FEEDS)
 def test_a_feed_resumes_to_the_same_rows_crops_and_generators(name):
     kept = FACTS["feeds"][name]
+    if make.FEEDS[name].get("shuffle") == "blocks":  # Its next epoch has the new order.
+        fresh = make.feed(DATA, name, rank=1, world_size=2)
+        fresh.set_epoch(1)
+        assert make.rest(DATA, name, kept["state"]) == kept["rest"][: -len(fresh)] + list(fresh)
+        return
     for state in (kept["state"], make.state_after_two_steps(DATA, name)):
         assert make.rest(DATA, name, state) == kept["rest"]
 

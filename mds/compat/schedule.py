@@ -13,12 +13,12 @@ import numpy as np
 from mds.base.cached import cached
 from mds.base.errors import SchemaError
 from mds.base.pickling import picklable
+from mds.compat.blocks import WindowShuffle
 from mds.core.dtypes import Ints
 from mds.core.rows import Rows, as_array, ceil_divide
 from mds.sampling import orders
 from mds.sampling.plans.mixture import Mixture
 from mds.sampling.plans.plan import BatchKey, Plan, Position, Ranking, RoundGroup
-from mds.sampling.plans.source_orders import WindowShuffle
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)]

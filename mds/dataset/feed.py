@@ -21,7 +21,9 @@ from mds.dataset.options import FeedOptions
 from mds.dataset.sets import DataSet, MultiDataSet, in_memory, source_of
 from mds.loader.engine import Engine
 from mds.loader.iterators import EpochIterator
+from mds.loader.launchers import torch_ranking
 from mds.loader.planning import WINDOW_BYTES, EngineOptions, Shuffle
+from mds.sampling.plans.plan import Ranking
 from mds.sources.base import Source
 from mds.sources.memory import Memory, read_batch
 
@@ -55,6 +57,24 @@ class Resumable:
         """
         self._engine.tracker.restore(state, check("strict", strict, bool))
 
+    @checked
+    def rows_at(self, step: Count, *, epoch: Count = 0) -> Any:
+        """The rows of a step on all ranks, unread: an array, or for a mix a dict of them by name.
+
+        Steps count from 0 at the start of `epoch`, and go on into later epochs.
+        """
+        rows = self._engine.tracker.rows_at(self._ranking[1], epoch, step)
+        return rows[""] if list(rows) == [""] else rows
+
+    @checked
+    def skip(self, steps: Count) -> None:
+        """Move on from the last batch consumed, as if so many more had been. All ranks must."""
+        self._engine.tracker.skip(self._ranking[1], steps)
+
+    @property
+    def _ranking(self) -> Ranking:
+        return self._engine.ranking or torch_ranking() or (0, 1)
+
 
 class Feed(Resumable, Generic[B]):
     """Batches for any number of ranks, which resume exactly. Each iteration is the next epoch.
@@ -68,6 +88,7 @@ class Feed(Resumable, Generic[B]):
         shuffle: `True` gives each epoch its own order. `"blocks"` mixes about `window_bytes` at a
             time, for compressed or remote sets that are larger than the cache.
         weights: Each set's share of the rows, by name.
+        weigh_by: A field of whose steps, after any crop, the weights are shares instead.
         balance: A column whose values are drawn equally often.
         bucket_by: A sequence field, a metadata key or an array: batch rows of like length.
         crop: `{field: n}`: at most `n` steps, from a random start if shuffled.
@@ -76,8 +97,10 @@ class Feed(Resumable, Generic[B]):
         transform: `fn(batch, rng)` returns the batch to use, or a dict of arrays.
         last: If the rows do not fill a last batch on every rank: make those batches smaller and
             `"repeat"` a row only where one would be empty, `"drop"` them, or `"fill"` them with
-            rows whose masks are zero.
+            rows whose masks are zero. To evaluate, `"keep"` each row once, so that some ranks may
+            have one batch fewer.
         on_damage: `"mask"` turns damaged rows into such rows, with a warning.
+        with_rows: Add the feature `mds.row`, and in a mix `mds.source`.
         rank, world_size: By default one process, or under the torch loader `torch.distributed`'s.
     """
 
@@ -123,14 +146,16 @@ class Feed(Resumable, Generic[B]):
         shuffle: Shuffle = True,
         seed: Seed = 0,
         weights: Mapping[str, Amount] | None = None,
+        weigh_by: str | None = None,
         balance: Any = None,
         bucket_by: Any = None,
         crop: Mapping[str, Positive] | None = None,
         pad: Pad = True,
         pad_multiple: Positive = 1,
         transform: Callable[[Any, Any], Any] | None = None,
-        last: Literal["repeat", "drop", "fill"] = "repeat",
+        last: Literal["repeat", "drop", "fill", "keep"] = "repeat",
         on_damage: Literal["error", "mask"] = "error",
+        with_rows: bool = False,
         rank: Count | None = None,
         world_size: Positive | None = None,
         window_bytes: Positive = WINDOW_BYTES,
@@ -154,6 +179,8 @@ class Feed(Resumable, Generic[B]):
             transform=Transform(transform) if transform else None,
             last=last,
             on_damage=on_damage,
+            weigh_by=weigh_by,
+            with_rows=with_rows,
             window_bytes=window_bytes,
         )
         ranking = None if rank is None or world_size is None else (rank, world_size)

@@ -51,11 +51,13 @@ class FeedOptions(TypedDict, total=False):
     shuffle: Shuffle
     seed: int
     weights: Mapping[str, float] | None
+    weigh_by: str | None
+    with_rows: bool
     balance: Any
     bucket_by: Any
     crop: Mapping[str, int] | None
     pad_multiple: int
-    last: Literal["repeat", "drop", "fill"]
+    last: Literal["repeat", "drop", "fill", "keep"]
     on_damage: Literal["error", "mask"]
     rank: int | None
     world_size: int | None

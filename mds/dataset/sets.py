@@ -609,14 +609,20 @@ class DataSet(ABC, Generic[AnyV]):
         length: Positive,
         *,
         overlong: Overlong = "error",
+        keep: str | None = None,
+        strip_steps: Positive | None = packed.STRIP_STEPS,
         progress: Progress | None = None,
     ) -> Self:
         """These ragged fields packed into masked rows, with `position_ids` and `segment_ids`.
 
         Args:
             overlong: A sequence past `length` is an `"error"`; or `"split"` or `"truncate"` it.
+            keep: A column, such as an id, to add as a ragged field: the sequences in each row.
+            strip_steps: Sequences share a row only within a run of about so many steps, so that
+                the rows can be read by blocks. `None` packs the set as a whole.
         """
-        return self._view(packed.packed(self._source, listed(fields), length, overlong, progress))
+        options = overlong, keep, strip_steps, progress
+        return self._view(packed.packed(self._source, listed(fields), length, *options))
 
     # Comparing
 

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, wait
 from contextlib import AbstractContextManager, closing, suppress
+from functools import partial
 from itertools import islice
 from types import ModuleType
 from typing import Any, Generic, Literal, NoReturn, Protocol, TypeAlias, TypeVar
@@ -255,6 +256,19 @@ def _receive(token: str, pickled: bytes | None) -> Shipped:
         for old in list(_received)[:-_MOST_RECEIVED]:
             _received.pop(old, None)
     return shipped
+
+
+def picklable_call(function: Callable[..., Any], what: str) -> Callable[..., Any]:
+    """The function itself, or if `pickle` cannot name it, as a lambda, one that is sent whole."""
+    try:
+        pickle.dumps(function)
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
+        return partial(_call_shipped, Shipped(function, what))
+    return function
+
+
+def _call_shipped(function: Shipped, *arguments: Any) -> Any:
+    return function.value(*arguments)
 
 
 class Failure:

@@ -121,7 +121,9 @@ class _KerasBatches(keras.utils.PyDataset):
         if not self._are_processes:
             return ordered_map(self._reader.result, tasks, self._own_workers, patience=0)
         reader = Shipped(self._reader, "transform")
-        calls = (partial(read_shipped, reader, task) for task in tasks)
+        calls = (
+            partial(read_shipped, reader, self._fit.engine.for_workers(task)) for task in tasks
+        )
         return results_in_order(calls, self._own_workers, None, [reader])
 
     def _second_unlike_the_first(self, batches: BatchIndex) -> Any:

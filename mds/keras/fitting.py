@@ -3,6 +3,7 @@
 from threading import get_ident
 from typing import Any
 
+from mds.base.errors import MisuseError
 from mds.keras.calls import Call, call_on, is_read_endlessly, sharding_of
 from mds.keras.rounds import NumberedRounds
 from mds.loader.engine import Engine
@@ -16,7 +17,12 @@ class BatchIndex:
     def __init__(self, engine: Engine, start: Position, call: Call) -> None:
         self._sharding = _, world_size, is_by_keras = sharding_of(engine)
         tracker = engine.tracker
-        self._rounds = NumberedRounds(tracker, start, world_size)
+        if tracker.plan.last == "keep" and world_size > 1:
+            raise MisuseError(
+                'last="keep" may give some ranks one batch fewer, for which Keras would wait',
+                'use last="fill", and evaluate by weighted_metrics',
+            )
+        self._rounds = NumberedRounds(engine, start, world_size)
         self.count = (
             tracker.rounds(world_size) if call.is_fit else tracker.rounds_left(world_size, start)
         )
@@ -54,7 +60,7 @@ class FitTracker:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._tracker = engine, engine.tracker
+        self.engine, self._tracker = engine, engine.tracker
         self._call: Call | None = None
         self._thread: int | None = None
         """The thread of the call under way. TensorFlow's own threads cannot see that call."""
@@ -62,7 +68,7 @@ class FitTracker:
         """By whether the call is `fit`: the latest index, after the key that it is valid for."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(FitTracker(self._engine))
+        return vars(FitTracker(self.engine))
 
     def batch_index(self, dataset: object) -> BatchIndex:
         """The index for whichever call is asking."""
@@ -84,7 +90,7 @@ class FitTracker:
         is_fit, start, key = bool(call and call.is_fit), self._tracker.next_start, self._key(call)
         if is_fit not in self._cache or self._cache[is_fit][0] != key:
             start = Position(start.epoch) if call and not is_fit else start
-            self._cache[is_fit] = key, BatchIndex(self._engine, start, call or Call())
+            self._cache[is_fit] = key, BatchIndex(self.engine, start, call or Call())
         return self._cache[is_fit][1]
 
     def _key(self, call: Call | None) -> object:
@@ -97,7 +103,7 @@ class FitTracker:
         if call and call.epoch and self._tracker.next_start == Position(0):
             # A new feed skips the rounds before `initial_epoch`.
             epochs, rounds = divmod(call.epoch * index.per_epoch, max(1, index.count))
-            self._tracker.move_to(BatchIndex(self._engine, Position(epochs), call).consume(rounds))
+            self._tracker.move_to(BatchIndex(self.engine, Position(epochs), call).consume(rounds))
             index = self._index_for(call)
         index.begin_epoch()
 

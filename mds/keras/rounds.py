@@ -4,16 +4,17 @@ from bisect import bisect_right
 from collections.abc import Iterator
 
 from mds.base.locks import Lock
+from mds.loader.engine import Engine
 from mds.loader.reading import BatchTask
-from mds.loader.tracker import Tracker
 from mds.sampling.plans.plan import Position, RoundGroup
 
 
 class NumberedRounds:
     """The rounds from a position on, epoch after epoch. TensorFlow asks from its own thread."""
 
-    def __init__(self, tracker: Tracker, start: Position, world_size: int) -> None:
-        self._tracker, self._start, self._world_size = tracker, start, world_size
+    def __init__(self, engine: Engine, start: Position, world_size: int) -> None:
+        self._reader, self._tracker = engine.reader, engine.tracker
+        self._start, self._world_size = start, world_size
         self._unplanned, self._lock = self._all_groups(), Lock()
         self._groups: list[RoundGroup] = []
         self._firsts = [0]
@@ -27,7 +28,7 @@ class NumberedRounds:
 
     def task(self, number: int, rank: int) -> BatchTask:
         group, within = self._lock.call(lambda: self._find(number))
-        return BatchTask(group.batch(within, rank), group.key(within, rank))
+        return self._reader.task(group, within, rank)
 
     def consume(self, count: int) -> Position:
         """The position after the first `count` rounds. Earlier ones can no longer be asked for."""

@@ -8,16 +8,21 @@ from mds.base.errors import concerning
 from mds.base.pickling import picklable
 from mds.base.threads import ordered_map
 from mds.loader import launchers, planning
+from mds.loader.numbering import with_row_numbers
 from mds.loader.planning import EngineOptions
 from mds.loader.prefetch import prefetched
-from mds.loader.reading import BatchReader, BatchTask, DamageWatch, tasks_of
+from mds.loader.reading import BatchReader, BatchTask, DamageWatch
 from mds.loader.shapes import Shapes
-from mds.loader.strips import by_strips
 from mds.loader.tracker import Tracker
 from mds.sampling.plans.plan import Ranking, RoundGroup
+from mds.sampling.plans.windows import WindowPlan
 from mds.sources.base import Access, Source
 from mds.sources.memory import Memory, read_batch
-from mds.sources.merging import merged
+from mds.sources.merging import as_one_input, merged
+from mds.storage.io.cache.cache import Cache, temporary_cache
+
+# Workers are at most a window apart, and the edges of strips add to each.
+_CACHED_WINDOWS = 4
 
 
 @picklable
@@ -27,24 +32,39 @@ class Engine:
     def __init__(self, tracker: Tracker, reader: BatchReader, ranking: Ranking | None) -> None:
         self.tracker, self.reader, self.ranking = tracker, reader, ranking
         self.damage_watch = DamageWatch()
+        self._worker_caches: dict[int, Cache] = {}
 
     @classmethod
     def of(
         cls, sources: Mapping[str, Source], options: EngineOptions, ranking: Ranking | None
     ) -> "Engine":
         """An engine before its first batch. A lone set has the name `""`."""
-        whole = _merged(sources, options)
+        whole = _merged(sources)
         shapes = Shapes.of(whole, options.crop, options.pad, options.pad_multiple)
+        tracker = planning.tracker(sources, whole, shapes, options)
+        is_remote_by_blocks = whole.access == Access.NETWORK and isinstance(
+            tracker.plan, WindowPlan
+        )
         reader = BatchReader(
-            whole,
+            with_row_numbers(whole, sources) if options.with_rows else whole,
             shapes,
             options.transform,
             options.seed,
             crops_at_random=bool(options.shuffle),
             fills=options.last == "fill",
             masks_damage=options.on_damage == "mask",
+            window_bytes=options.window_bytes * is_remote_by_blocks,
         )
-        return cls(planning.tracker(sources, whole, shapes, options), reader, ranking)
+        return cls(tracker, reader, ranking)
+
+    def for_workers(self, task: BatchTask) -> BatchTask:
+        """A rank's workers all read each of its windows, so they fetch it through one cache."""
+        if not self.reader.window_bytes:
+            return task
+        if (process := os.getpid()) not in self._worker_caches:
+            cache = temporary_cache(self, _CACHED_WINDOWS * self.reader.window_bytes)
+            self._worker_caches[process] = cache
+        return task._replace(worker_cache=self._worker_caches[process])
 
     def checked_ranking(self, found: Ranking | None = None) -> Ranking:
         """The ranking that was given, else the one that a framework has `found`."""
@@ -59,14 +79,14 @@ class Engine:
 
         In a forked child they end early, because the child lacks the thread that reads ahead.
         """
-        reader = self.reader
+        reader, source = self.reader, self.reader.source
+        tasks = reader.tasks(groups, range(rank, rank + 1))
         if reader.transform or not reader.is_plain:
-            return self._read_tasks(wrap, tasks_of(groups, range(rank, rank + 1)))
-        source, pad = reader.source, reader.shapes.pads
+            return self._read_tasks(wrap, tasks)
+        if source.access != Access.MEMORY:
+            return map(wrap, prefetched(reader, tasks))
         rows = (group.batch(number, rank) for group in groups for number in range(group.rounds))
-        if source.access == Access.MEMORY:
-            return (wrap(read_batch(source, each, pad)) for each in rows)
-        return map(wrap, prefetched(source, rows, pad))
+        return (wrap(read_batch(source, each, reader.shapes.pads)) for each in rows)
 
     def _read_tasks(
         self, wrap: Callable[[Memory], Any], tasks: Iterator[BatchTask]
@@ -82,12 +102,9 @@ class Engine:
                 return
 
 
-def _merged(sources: Mapping[str, Source], options: EngineOptions) -> Source:
-    """The source that batches are read from."""
-    parts = list(sources.values())
-    if options.shuffle == "blocks" and options.balance is None:  # Balanced rows come from anywhere.
-        parts = [by_strips(each, planning.windows(each, options.window_bytes)) for each in parts]
-    if len(parts) == 1:
+def _merged(sources: Mapping[str, Source]) -> Source:
+    if len(parts := list(sources.values())) == 1:
         return parts[0]
     with concerning("data"):
-        return merged(parts, drop_attrs=True, names=[repr(name) for name in sources])
+        names = [repr(name) for name in sources]
+        return merged(list(map(as_one_input, parts)), drop_attrs=True, names=names)

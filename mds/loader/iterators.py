@@ -70,7 +70,8 @@ class EpochIterator(Iterator[T]):
     def __next__(self) -> T:
         tracker = self._tracker
         if tracker.generation != self._generation:
-            self._begin()
+            is_skipping = self._generation is not None and tracker.skipped_in == self._generation
+            self._go_on_after_skip() if is_skipping else self._begin()
         elif self._is_peek and self._after_first:
             self._end_peek()
         before = self._latest, self._first, self._after_first
@@ -100,6 +101,15 @@ class EpochIterator(Iterator[T]):
         site = hash(tuple((frame.f_code.co_filename, frame.f_lineno) for _, frame in callers()))
         self._start, self._first = self._tracker.begin(self._ranking, site)
         self._latest, self._generation = self._first, self._tracker.generation
+
+    def _go_on_after_skip(self) -> None:
+        tracker = self._tracker
+        if tracker.position.epoch != self._start.epoch:
+            self._stream = iter(())
+            raise StopIteration
+        self._start, self._first = tracker.begin(self._ranking)
+        self._latest, self._generation, self._stream = self._first, tracker.generation, iter(())
+        self._end_peek()
 
     def _end_peek(self) -> None:
         """Go back for the batches that earlier peeks took, so that the epoch is whole."""
@@ -215,7 +225,6 @@ class Batches(Iterator[T]):
         settings, (rank, world_size) = tracker.description.settings, self._ranking
         own = {
             "seed": settings["seed"] if settings["shuffle"] else None,
-            "window": tracker.description.source_facts[""].get("window"),
             "last": tracker.plan.last,
             "rank": rank,
             "world_size": world_size,

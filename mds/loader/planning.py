@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, pairwise, starmap
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,7 +14,8 @@ import xxhash
 from mds.base.errors import ArgumentError, SchemaError, concerning, warn
 from mds.core.dtypes import Ints
 from mds.loader.shapes import Shapes, require_ragged
-from mds.loader.state import Description, Facts
+from mds.loader.state import STRIPS, Description, Facts
+from mds.loader.strips import Strips
 from mds.loader.tracker import Tracker
 from mds.ops import row_lengths
 from mds.ops.columns import row_values
@@ -23,10 +24,10 @@ from mds.ops.identity import digest_of_integers
 from mds.sampling.plans.mixture import Mixture, WeightedSource
 from mds.sampling.plans.plan import Last, Plan, SequentialPlan
 from mds.sampling.plans.pools import MOST_POOL_ROWS, PooledPlan
-from mds.sampling.plans.source_orders import BalancedOrder, BlockOrder, SourceOrder, WindowShuffle
+from mds.sampling.plans.source_orders import BalancedOrder, SourceOrder, StripOrder
+from mds.sampling.plans.windows import WindowPlan
 from mds.sources.base import Source
 from mds.sources.memory import Memory
-from mds.sources.streaming import total_bytes
 
 Shuffle: TypeAlias = bool | Literal["blocks"]
 
@@ -54,6 +55,8 @@ class EngineOptions(NamedTuple):
     pad_multiple: int = 1
     transform: "Callable[[Memory, np.random.Generator], Any] | None" = None
     on_damage: Literal["error", "mask"] = "error"
+    weigh_by: str | None = None
+    with_rows: bool = False
 
 
 def tracker(
@@ -61,20 +64,31 @@ def tracker(
 ) -> Tracker:
     """A tracker before the first batch. `whole` is the merge of the sources."""
     _check(options)
-    plan, settings, by_row = _plan(whole, shapes, options)
-    if options.balance is not None:
-        by_row["balance"] = _groups(whole, options.balance)
     lengths = [source.length for source in sources.values()]
-    starts = dict(zip(sources, accumulate(lengths, initial=0), strict=False))
-    weights, mixed, facts = _weights(sources, options.weights), [], {}
+    spans = dict(
+        zip(sources, starmap(slice, pairwise(accumulate(lengths, initial=0))), strict=True)
+    )
+    weights, strips, groups = _weights(sources, options.weights), {}, {}
+    if options.shuffle == "blocks":
+        strips = {name: Strips.of(each, options.window_bytes) for name, each in sources.items()}
+    if options.balance is not None:
+        found = _groups(whole, options.balance)
+        groups = {name: _renumbered(found[spans[name]], name, weights[name]) for name in sources}
+    orders = {
+        name: _order(name, source.length, groups.get(name), strips.get(name), options)
+        for name, source in sources.items()
+    }
+    if options.weigh_by is not None:
+        steps = _steps_of_rows(whole, shapes, options.weigh_by)
+        if options.weights is not None:
+            means = {n: _mean_steps(steps[spans[n]], orders[n], n) for n in sources if weights[n]}
+            weights = _weights(sources, {n: weights[n] / means.get(n, 1) for n in sources})
+    plan, settings, by_row = _plan(whole, shapes, _window_rows(strips, weights, options), options)
+    mixed, facts = [], {}
     for name in sorted(sources):  # So that the order of a dict decides nothing.
-        source, first = sources[name], starts[name]
-        own = {what: values[first : first + source.length] for what, values in by_row.items()}
-        if "balance" in own:
-            own["balance"] = _renumbered(own["balance"], name, weights[name])
-        order = _order(name, source, own.get("balance"), options)
-        mixed.append(WeightedSource(order, first, weights[name]))
-        facts[name] = _facts(order, own)
+        own = {what: values[spans[name]] for what, values in by_row.items()}
+        mixed.append(WeightedSource(orders[name], spans[name].start, weights[name]))
+        facts[name] = _facts(orders[name], own | ({"balance": groups[name]} if groups else {}))
     settings |= {"shuffle": options.shuffle, "seed": options.seed}
     description = Description(settings, facts, sources, whole.schema)
     return Tracker(plan, Mixture(mixed, (0,) * len(mixed)), description)
@@ -91,21 +105,44 @@ def reseeded(old: Tracker, seed: int) -> Tracker:
     return Tracker(plan, Mixture(mixed, (0,) * len(mixed)), description)
 
 
-def windows(source: Source, window_bytes: int) -> WindowShuffle:
-    return WindowShuffle.fitting(window_bytes, _mean_row_bytes(source))
+def _window_rows(
+    strips: Mapping[str, Strips], weights: Mapping[str, int], options: EngineOptions
+) -> int | None:
+    """How many draws of the mix fit a window. None unless it is shuffled by blocks."""
+    if not strips:
+        return None
+    total = sum(weights[name] * each.row_bytes for name, each in strips.items())
+    return options.window_bytes // max(1, total // max(1, sum(weights.values()))) + 1
 
 
-def _mean_row_bytes(source: Source) -> int:
-    """The mean size in memory, not in a file, so that equal sets get equal orders."""
-    return max(1, total_bytes(source) // max(1, source.length))
+def _steps_of_rows(whole: Source, shapes: Shapes, name: str) -> Ints:
+    with concerning("weigh_by"):
+        (field,) = whole.schema.only([name]).fields
+        if not (field.depth or field.time_axis):
+            raise SchemaError(
+                f"field {name!r}, {field.column}, has no steps",
+                "name a ragged field or one with a time_axis",
+            )
+    if field.depth or field.masks_steps:
+        return shapes.lengths(whole, name)
+    return np.full(whole.length, min(field.steps, shapes.crop.get(name, field.steps)))
+
+
+def _mean_steps(steps: Ints, order: SourceOrder, name: str) -> float:
+    chances = order.chances()
+    mean = int(steps.sum()) / len(steps) if chances is None else math.fsum(steps * chances)
+    if not mean:
+        raise SchemaError(f"weigh_by: the set {name!r} has no steps", "give it the weight 0")
+    return mean
 
 
 def _check(options: EngineOptions) -> None:
     if not (options.batch_size or options.max_tokens):
         raise ArgumentError("a Feed needs the size of a batch", "give batch_size or max_tokens")
-    if options.last == "fill" and not (options.weights is None and options.balance is None):
+    is_weighted = not (options.weights is None and options.balance is None)
+    if options.last in ("fill", "keep") and is_weighted:
         raise ArgumentError(
-            'last="fill" gives each row exactly once, which weights and balance do not',
+            f'last="{options.last}" gives each row exactly once, which weights and balance do not',
             "leave one out",
         )
 
@@ -131,31 +168,38 @@ def _seed_of_source(name: str, seed: int) -> int:
     return xxhash.xxh3_64_intdigest(name.encode(), seed) >> 1
 
 
-def _order(name: str, source: Source, groups: Ints | None, options: EngineOptions) -> SourceOrder:
+def _order(
+    name: str, length: int, groups: Ints | None, strips: Strips | None, options: EngineOptions
+) -> SourceOrder:
     seed = _seed_of_source(name, options.seed) if options.shuffle else None
     if groups is not None:
         return BalancedOrder.of(groups, seed)
-    if options.shuffle == "blocks":
-        return BlockOrder(source.length, seed, windows(source, options.window_bytes))
-    return SourceOrder(source.length, seed)
+    return StripOrder(length, seed, strips.rows) if strips else SourceOrder(length, seed)
 
 
 def _facts(order: SourceOrder, by_row: Mapping[str, Ints]) -> Facts:
     facts: Facts = {"length": order.length}
     facts |= {what: digest_of_integers(values) for what, values in by_row.items()}
-    if isinstance(order, BlockOrder):
-        facts["window"] = list(order.windows)
+    if isinstance(order, StripOrder):
+        strips = order.strips
+        facts[STRIPS] = strips if isinstance(strips, int) else digest_of_integers(strips)
     return facts
 
 
 def _plan(
-    whole: Source, shapes: Shapes, options: EngineOptions
+    whole: Source, shapes: Shapes, window_rows: int | None, options: EngineOptions
 ) -> tuple[Plan, Facts, dict[str, Ints]]:
     """The plan, and what a state must agree on: its settings, and its numbers for each row."""
     batch_size, max_tokens, bucket_by = options.batch_size, options.max_tokens, options.bucket_by
+    has_windows = window_rows and options.balance is None  # Balanced rows come from anywhere.
+    seed = options.seed if options.shuffle else None
     if bucket_by is None and not max_tokens:
         assert batch_size
-        return SequentialPlan(options.last, batch_size), {}, {}
+        if not has_windows:
+            return SequentialPlan(options.last, batch_size), {}, {}
+        no_lengths = np.empty(0, np.int64)
+        plan = WindowPlan(options.last, batch_size, no_lengths, seed, window_rows, keeps_order=True)
+        return plan, {"last": options.last}, {}
     require_ragged(whole.schema, max_tokens, "max_tokens")
     widths = {name: shapes.widths(name, shapes.lengths(whole, name)) for name in sorted(max_tokens)}
     by_row = {f"widths in {name!r}": each for name, each in widths.items()}
@@ -163,17 +207,16 @@ def _plan(
         lengths = next(iter(widths.values()))
     else:
         lengths = by_row["bucket_by"] = _bucket_lengths(whole, shapes, bucket_by)
-    is_by_blocks = options.shuffle == "blocks"
-    plan = PooledPlan(
+    pooled = (WindowPlan if has_windows else PooledPlan)(
         options.last,
         _capacities(widths, options) if widths else int(batch_size or 0),
         lengths,
-        seed=options.seed if options.shuffle else None,
-        most_rows=options.window_bytes // _mean_row_bytes(whole) + 1 if is_by_blocks else None,
+        seed,
+        most_rows=window_rows,
         keeps_order=not options.shuffle and bucket_by is None,
     )
     settings = {"batch_size": batch_size, "max_tokens": dict(max_tokens), "last": options.last}
-    return plan, settings, by_row
+    return pooled, settings, by_row
 
 
 def _bucket_lengths(whole: Source, shapes: Shapes, bucket_by: Any) -> Ints:

@@ -4,13 +4,14 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
 from mds.base.threads import ordered_map
 from mds.core.dtypes import Ints
 from mds.core.rows import in_budgets, offsets_of
+from mds.loader.reading import BatchReader, BatchTask
 from mds.sources.base import Access, Source
 from mds.sources.memory import Memory, read, read_batch
 from mds.sources.streaming import row_bytes
@@ -23,11 +24,14 @@ _MEASURED_ROWS = 1 << 16
 _LARGE_BYTES = 30 << 20  # glibc adapts to arrays of up to 32 MiB.
 
 
-def prefetched(source: Source, rows: Iterator[Ints], pad: bool) -> Iterator[Memory]:
-    """The batches with these rows. In a forked child they end early, as it has no thread."""
+def prefetched(reader: BatchReader, tasks: Iterator[BatchTask]) -> Iterator[Memory]:
+    """A plain reader's batches. In a forked child they end early, as it has no thread."""
+    source, pad = reader.source, reader.shapes.pads
 
-    def fetch(batches: list[Ints]) -> tuple[list[Ints], Memory | None]:
+    def fetch(some: list[BatchTask]) -> tuple[list[Ints], Memory | None]:
+        batches = [task.rows for task in some]
         with suppress(Exception):
+            reader.fetch_window(some[0])
             if len(batches) == 1:
                 return batches, read_batch(source, batches[0], pad)
             return batches, read(source, np.concatenate(batches))
@@ -37,7 +41,7 @@ def prefetched(source: Source, rows: Iterator[Ints], pad: bool) -> Iterator[Memo
     # Two threads that decode would often decode the same block, and padding holds Python's lock.
     only_copies = source.access == Access.MAP and not (pad and source.schema.ragged_fields)
     threads, process = 2 if only_copies else 1, os.getpid()
-    for batches, fetched in ordered_map(fetch, _prefetches(source, rows), threads, patience=0):
+    for batches, fetched in ordered_map(fetch, _prefetches(source, tasks), threads, patience=0):
         if fetched is None:
             # Reread each batch alone, so that the error is raised at the batch that causes it.
             yield from (read_batch(source, each, pad) for each in batches)
@@ -60,22 +64,24 @@ def _keep_freed_buffers() -> None:
     np.empty(_LARGE_BYTES, np.uint8)
 
 
-def _prefetches(source: Source, rows: Iterator[Ints]) -> Iterator[list[Ints]]:
-    """The batches, in lists that are each read in one call."""
-    while batches := _next_batches(rows):
-        try:
-            sizes = row_bytes(source, source.schema.columns, np.concatenate(batches))
-        except Exception:  # The batch with the damaged lengths raises this again when it is read.
-            yield from ([each] for each in batches)
-            continue
-        batch_bytes = np.add.reduceat(sizes, offsets_of(list(map(len, batches)))[:-1])
-        for some in in_budgets(batch_bytes, _PREFETCH_BYTES[source.access]):
-            yield batches[some.start : some.stop]
+def _prefetches(source: Source, tasks: Iterator[BatchTask]) -> Iterator[list[BatchTask]]:
+    """The batches, in lists that are each read in one call, and lie in one window."""
+    for _, of_window in groupby(tasks, lambda task: id(task.window)):
+        while some := _next_tasks(of_window):
+            batches = [task.rows for task in some]
+            try:
+                sizes = row_bytes(source, source.schema.columns, np.concatenate(batches))
+            except Exception:  # The batch with the damaged lengths raises it when it is read.
+                yield from ([each] for each in some)
+                continue
+            batch_bytes = np.add.reduceat(sizes, offsets_of(list(map(len, batches)))[:-1])
+            for chosen in in_budgets(batch_bytes, _PREFETCH_BYTES[source.access]):
+                yield some[chosen.start : chosen.stop]
 
 
-def _next_batches(upcoming: Iterator[Ints]) -> list[Ints]:
-    batches, count = [], 0
-    while count < _MEASURED_ROWS and (rows := next(upcoming, None)) is not None:
-        batches.append(rows)
-        count += len(rows)
-    return batches
+def _next_tasks(upcoming: Iterator[BatchTask]) -> list[BatchTask]:
+    tasks, count = [], 0
+    while count < _MEASURED_ROWS and (task := next(upcoming, None)) is not None:
+        tasks.append(task)
+        count += len(task.rows)
+    return tasks

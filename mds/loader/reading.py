@@ -1,5 +1,6 @@
 """From row numbers to a batch. Workers get only this part of the engine, and no plan."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,15 +11,18 @@ from mds.base.cached import cached
 from mds.base.errors import CorruptFileError, MisuseError, problem_of, warn
 from mds.base.pickling import picklable
 from mds.core.dtypes import Array, Ints
+from mds.core.ranges import Ranges
 from mds.core.rows import as_array, pick
-from mds.core.schema import FieldSchema, Schema
+from mds.core.schema import FieldSchema, Key, Schema
 from mds.distributed.workers import Shipped
 from mds.loader.shapes import Shapes
+from mds.loader.strips import fetch_ahead
 from mds.sampling.plans.permutation import hashed
 from mds.sampling.plans.plan import FILLER, BatchKey, RoundGroup
 from mds.sources.base import Source
 from mds.sources.memory import Memory, read_batch
 from mds.sources.merging import with_blank_row
+from mds.storage.io.cache.cache import Cache, share_with_other_workers
 
 _MOST_LOST_BATCHES = 100
 
@@ -28,13 +32,10 @@ class BatchTask(NamedTuple):
 
     rows: Ints
     key: BatchKey
-
-
-def tasks_of(groups: Iterator[RoundGroup], ranks: range) -> Iterator[BatchTask]:
-    for rounds, batch, key, _ in groups:
-        for number in range(rounds):
-            for rank in ranks:
-                yield BatchTask(batch(number, rank), key(number, rank))
+    window: Ranges | None = None
+    """The rows to fetch ahead, which are those of the batches around it."""
+    worker_cache: Cache | None = None
+    """Where the workers of its rank share what they fetch."""
 
 
 class Damage(NamedTuple):
@@ -55,6 +56,33 @@ class BatchReader:
     crops_at_random: bool
     fills: bool
     masks_damage: bool
+    window_bytes: int = 0
+    """Not 0 only for a remote set that is shuffled by blocks."""
+    _fetched: Ranges | None = dataclasses.field(default=None, init=False)
+
+    def task(self, group: RoundGroup, number: int, rank: int) -> BatchTask:
+        window = group.window(rank) if self._fetched_keys else None
+        return BatchTask(group.batch(number, rank), group.key(number, rank), window)
+
+    def tasks(self, groups: Iterator[RoundGroup], ranks: range) -> Iterator[BatchTask]:
+        for group in groups:
+            for number in range(group.rounds):
+                for rank in ranks:
+                    yield self.task(group, number, rank)
+
+    @cached
+    def _fetched_keys(self) -> list[Key]:
+        """Not what is cropped, of which little is needed, nor what would be decoded twice."""
+        if not self.window_bytes or any(each.decodes_files for each in self.source.walk()):
+            return []
+        cropped = {name for name in self.shapes.crop if self.source.schema[name].depth}
+        return [key for key in self.source.schema.columns if key.field not in cropped]
+
+    def fetch_window(self, task: BatchTask) -> None:
+        """It needs no lock: a race only repeats a fetch, or goes without one."""
+        if task.window is not None and task.window != self._fetched:
+            self._fetched = task.window
+            fetch_ahead(self.source, task.window, self._fetched_keys)
 
     @property
     def is_plain(self) -> bool:
@@ -85,16 +113,20 @@ class BatchReader:
             or np.ptp(shapes.widths(field.name, shapes.lengths(self.source, field.name)))
         ]
 
+    @property
+    def _keeps_view(self) -> bool:
+        return self.masks_damage or bool(self._fetched_keys)
+
     def without_view(self) -> "BatchReader":
         """A reader of the set beneath a view, so that workers need not hold its row numbers.
 
-        One that masks damage keeps the view, since its warnings name rows by their numbers in it.
+        Warnings of damage and windows name rows by their numbers in the view, so those keep it.
         """
-        return self if self.masks_damage else replace(self, source=self.source.as_selection()[0])
+        return self if self._keeps_view else replace(self, source=self.source.as_selection()[0])
 
     def beneath_view(self, task: BatchTask) -> BatchTask:
         """The same task for the reader that `without_view` gives."""
-        if self.masks_damage:
+        if self._keeps_view:
             return task
         rows = as_array(pick(self.source.as_selection()[1], task.rows))
         return task._replace(
@@ -106,6 +138,7 @@ class BatchReader:
         return self.transformed(batch, task.key), damage
 
     def read(self, task: BatchTask) -> tuple[Memory, Damage | None]:
+        self.fetch_window(task)
         if self.is_plain:
             return read_batch(self.source, task.rows, self.shapes.pads), None
         rows, fractions, damage = task.rows, self._fractions(task), None
@@ -175,6 +208,7 @@ def called(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
 
 def read_shipped(reader: Shipped, task: BatchTask) -> tuple[Any, Damage | None]:
     """For worker processes. It is here so that they need not import a framework."""
+    share_with_other_workers(task.worker_cache)
     result: tuple[Any, Damage | None] = reader.value.result(task)
     return result
 

@@ -10,15 +10,17 @@ import xxhash
 from mds.base.cached import cached
 from mds.base.errors import SchemaError
 from mds.base.pickling import picklable
+from mds.compat.blocks import OldPassesFirst, WindowShuffle
 from mds.compat.schedule import is_old_state
 from mds.core import messagepack
 from mds.core.dtypes import Classes
 from mds.core.rows import ceil_divide
 from mds.core.schema import Schema
 from mds.ops.identity import RowRecord, SourceRows, StoredCount
+from mds.ops.views.packed import may_be_packed_otherwise
 from mds.sampling.plans.mixture import Counts, Mixture
 from mds.sampling.plans.plan import PoolAssignment, Position
-from mds.sampling.plans.source_orders import SourceOrder
+from mds.sampling.plans.source_orders import SourceOrder, StripOrder
 from mds.sources.base import Source
 from mds.sources.compare import schema_digest
 
@@ -32,6 +34,7 @@ Facts: TypeAlias = dict[str, Any]
 
 # All that a state of version 1 knows of the rows is this fact: a digest of a view's row numbers.
 _VIEW = "view"
+STRIPS, _OLD_WINDOW = "the strips by window_bytes", "window"
 _SAME = "use the same sets and settings"
 _OVERRULE = "to go on all the same, pass strict=False"
 
@@ -71,6 +74,9 @@ class Description:
         return {name: (len(each), _digest(each)) for name, each in self.classes.items()}
 
 
+_Positive: TypeAlias = Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)]
+
+
 class _SourceState(msgspec.Struct):
     facts: Facts
     weight: StoredCount
@@ -82,14 +88,22 @@ class _SourceState(msgspec.Struct):
     """The source's own. It is there to be seen, as `rows` decides."""
     opened: list[tuple[StoredCount, str]] = []
     """The number and `version` of each shard set that it reads from."""
+    old_order: tuple[_Positive, _Positive, StoredCount] | None = None
+    """The `WindowShuffle` of a state of 1.1, and the number of passes that still have its order."""
 
     @property
     def length(self) -> int:
         return int(self.facts.get("length", 0))
 
 
-_Assignment: TypeAlias = tuple[Annotated[int, msgspec.Meta(ge=1)], StoredCount, StoredCount]
-"""The world size, the rounds, and how many of them are done."""
+class _Assignment(msgspec.Struct, array_like=True):
+    """A `PoolAssignment` without its counts."""
+
+    world_size: _Positive
+    rounds: StoredCount
+    done: StoredCount
+    rows: StoredCount = 0
+    batch_size: StoredCount = 0
 
 
 class _FeedState(msgspec.Struct, rename={"version": "mds_feed", "assignments": "deals"}):
@@ -117,6 +131,7 @@ def encode(own: Description, mixture: Mixture, at: Position, version: int) -> di
             mixture.origin[number],
             [counts[number] for counts in pool],
             *_rows_in_state(own.rows.get(name)),
+            _old_order_of(mixture.sources[number].order),
         )
         for number, (name, facts) in enumerate(own.source_facts.items())
     }
@@ -127,16 +142,20 @@ def encode(own: Description, mixture: Mixture, at: Position, version: int) -> di
         mixture.since,
         at.epoch,
         at.offset,
-        [(each.world_size, each.rounds, each.done) for each in at.assignments],
+        [_Assignment(*each[1:]) for each in at.assignments],
         own.class_digests,
     )
     return dict(msgspec.json.decode(msgspec.json.encode(state)))
 
 
-def _rows_in_state(rows: SourceRows | None) -> tuple[Any, ...]:
+def _rows_in_state(rows: SourceRows | None) -> tuple[Any, Any, Any]:
     if rows is None:
-        return ()
+        return None, None, []
     return rows.record(), rows.version, [(each.number, each.version) for each in rows.checkouts]
+
+
+def _old_order_of(order: SourceOrder) -> tuple[int, int, int] | None:
+    return (*order.windows, order.old_passes) if isinstance(order, OldPassesFirst) else None
 
 
 def decode(
@@ -144,8 +163,11 @@ def decode(
 ) -> tuple[Mixture, Position, int]:
     """The mixture to go on with, which keeps its weights; the position; and the state's version."""
     saved, facts = _parsed(state), own.source_facts
+    _take_over_old_windows(saved, own)
     _check_settings(saved, own)
     if strict:
+        if saved.is_mid_epoch and not any(each.rows for each in saved.sources.values()):
+            require_old_packing(own)
         _check_sources(saved, own)
         _check_classes(saved, own)
     elif any(_changes(source, facts[name]) for name, source in saved.sources.items()):
@@ -154,7 +176,7 @@ def decode(
     entries = [saved.sources.get(name, absent) for name in facts]
     pool: list[Counts] = list(zip(*(each.pool for each in entries), strict=False))
     assignments = tuple(
-        PoolAssignment(counts, *each)
+        PoolAssignment(counts, *msgspec.structs.astuple(each))
         for counts, each in zip(pool[1:], saved.assignments, strict=True)
     )
     if saved.offset > mixture.per_epoch:
@@ -162,7 +184,47 @@ def decode(
             f"its offset is {saved.offset}, past the {mixture.per_epoch} rows of an epoch"
         )
     position = Position(saved.epoch, saved.offset, pool[0] if assignments else (), assignments)
-    return _continued(mixture, saved, list(facts)), position, saved.version
+    continued = _continued(mixture, saved, list(facts))
+    return _with_old_orders(continued, saved, entries), position, saved.version
+
+
+def _take_over_old_windows(saved: _FeedState, own: Description) -> None:
+    """Change a state of 1.1 with `shuffle="blocks"`, so that it brings its own order."""
+    for name, source in saved.sources.items():
+        if _OLD_WINDOW in source.facts and STRIPS in (facts := own.plan_facts.get(name, {})):
+            try:
+                order = [*source.facts.pop(_OLD_WINDOW), 0]
+                source.old_order = msgspec.convert(order, tuple[_Positive, _Positive, int])
+            except (msgspec.ValidationError, TypeError) as error:
+                raise SchemaError(f"state must be what state_dict() returned ({error})") from None
+            source.facts[STRIPS] = facts[STRIPS]
+            saved.settings.setdefault("last", own.settings["last"])
+
+
+def _with_old_orders(mixture: Mixture, saved: _FeedState, entries: list[_SourceState]) -> Mixture:
+    """A pass that has begun, or that an epoch of version 1 will begin, keeps its old order."""
+    is_old_epoch = saved.version == 1 and saved.is_mid_epoch
+    counts, sources = mixture.counts(saved.epoch + is_old_epoch, 0), []
+    for now, was, count in zip(mixture.sources, entries, counts, strict=True):
+        if isinstance(order := now.order, StripOrder):
+            arguments = order.length, order.seed, order.strips
+            order = StripOrder(*arguments)
+            if was.old_order and was.length == order.length:
+                *windows, passes = was.old_order
+                passes = ceil_divide(count, max(1, order.length)) if saved.version == 1 else passes
+                order = OldPassesFirst(*arguments, WindowShuffle(*windows), passes)
+        sources.append(now._replace(order=order))
+    return replace(mixture, sources=sources)
+
+
+def require_old_packing(own: Description) -> None:
+    """For a state of 1.1, which knows too little of its rows to tell."""
+    if any(map(may_be_packed_otherwise, own.sources.values())):
+        raise SchemaError(
+            "the state is from before 2.0, when `packed` gave other rows for a set this large",
+            "pack with strip_steps=None, which gives those rows; if the set is in memory, also "
+            "pass strict=False",
+        )
 
 
 def seed_in(state: Any) -> int | None:

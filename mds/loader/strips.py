@@ -1,71 +1,96 @@
-"""Fetching whole strips of a remote set, as `shuffle="blocks"` soon asks for all of their rows."""
+"""How `shuffle="blocks"` divides a set into strips, and fetches a window of them ahead."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from mds.base.errors import MdsError
 from mds.core.dtypes import Ints
-from mds.core.ragged import Ragged
-from mds.core.rows import Rows, Steps, expand
+from mds.core.ranges import Ranges
+from mds.core.rows import as_array, expand, offsets_of
 from mds.core.schema import Key
-from mds.sampling.plans.source_orders import WindowShuffle
-from mds.sources.base import Access, Source, Table
+from mds.ops.views.packed import PackedRows
+from mds.sources.base import Source
+from mds.sources.merging import Concat
+from mds.sources.streaming import portions, row_bytes
+from mds.storage.layout.narrowing import saved_bytes
 
-# Requests for so many rows take about as long as one for their strip. One of very many ranks gets
-# fewer rows of each strip, and so fetches only those.
-_ROWS_WORTH_A_STRIP = 4
-_REMEMBERED_WINDOWS = 2
+# Enough strips in a window to mix well, each long enough to use most of the blocks that it touches.
+_STRIPS_IN_A_WINDOW, _LONGEST_STRIP_BYTES = 32, 2 << 20
+# The size of a row is estimated from so many runs of so many rows, so that few shards are opened.
+_SAMPLED_RUNS, _RUN_ROWS = 4, 256
+# A window takes about this much for each row, however little the row itself does.
+_LEAST_ROW_BYTES = 32
+# What one round of parallel requests fetches.
+_FETCH_BYTES = 16 << 20
 
 
-def by_strips(source: Source, windows: WindowShuffle) -> Source:
-    is_worth_it = source.access == Access.NETWORK and windows.strip_rows > _ROWS_WORTH_A_STRIP
-    # To fetch a strip of decoded files would be to decode each of them twice.
-    if is_worth_it and not any(each.decodes_files for each in source.walk()):
-        return ByStrips(source, *windows)
-    return source
+class Strips(NamedTuple):
+    rows: int | Ints
+    """The rows of each strip but the last; or the edges between strips."""
+    row_bytes: int
+
+    @classmethod
+    def of(cls, source: Source, window_bytes: int) -> "Strips":
+        size = max(_LEAST_ROW_BYTES, round(_stored_row_bytes(source)))
+        if (edges := _edges_of_packing(source)) is not None and len(edges) > 2:
+            return cls(edges, size)
+        strip_bytes = min(_LONGEST_STRIP_BYTES, window_bytes // _STRIPS_IN_A_WINDOW)
+        return cls(max(1, strip_bytes // size), size)
 
 
-class ByStrips(Source):
-    """The same rows. Once a strip is in demand, all of it is read into the block cache."""
+def _stored_row_bytes(whole: Source) -> float:
+    """What a row costs to read, uncompressed, so that a set has one order in any format."""
 
-    def __init__(self, source: Source, strip_rows: int, window_strips: int) -> None:
-        self._source, self._strip_rows, self._window_strips = source, strip_rows, window_strips
-        self.schema, self.length, self.access = source.schema, source.length, source.access
-        self._asked: dict[frozenset[Key], dict[int, int]] = {}
-        """For columns that are read together: how many rows were asked of each recent strip."""
+    @cache
+    def expands(source: Source) -> bool:
+        return source.expands_rows or any(map(expands, source.children()))
 
-    def children(self) -> Sequence[Source]:
-        return [self._source]
+    @cache
+    def mean(source: Source) -> float:
+        if not (source.length and expands(source)):
+            return _sampled_row_bytes(source)
+        if (base := source.as_selection()[0]) is not source:
+            return mean(base)
+        return sum(mean(child) * child.length for child in source.children()) / source.length
 
-    def take(self, rows: Rows, keys: Collection[Key]) -> Table:
-        if not isinstance(rows, range) and len(strips := self._newly_in_demand(rows, keys)):
-            starts = strips * self._strip_rows
-            whole = expand(starts, np.minimum(self._strip_rows, self.length - starts))
-            # Ignore prefetch errors; the batch that needs those rows raises them.
+    return mean(whole)
+
+
+def _sampled_row_bytes(source: Source) -> float:
+    rows = np.arange(min(source.length, _SAMPLED_RUNS * _RUN_ROWS))
+    if source.length > len(rows):
+        middles = (2 * np.arange(_SAMPLED_RUNS) + 1) * source.length // (2 * _SAMPLED_RUNS)
+        rows = expand(middles - _RUN_ROWS // 2, np.full(_SAMPLED_RUNS, _RUN_ROWS))
+    total = int(row_bytes(source, source.schema.columns, rows).sum())
+    return total // max(1, len(rows)) - saved_bytes(source.schema)
+
+
+def _edges_of_packing(source: Source) -> Ints | None:
+    """Packed rows draw on all of the strip that they were packed in, so it must not be cut."""
+    if isinstance(source, PackedRows):
+        return source.strip_edges
+    if not any(isinstance(each, PackedRows) for each in source.walk()):
+        return None
+    base, rows = source.as_selection()
+    if base is not source:
+        edges, chosen = _edges_of_packing(base), as_array(rows)
+        is_rising = edges is not None and (np.diff(chosen) >= 0).all()
+        return np.unique(chosen.searchsorted(edges)) if is_rising else None  # type: ignore[arg-type]
+    found = [_edges_of_packing(child) for child in source.children()]
+    if isinstance(source, Concat):
+        starts = offsets_of([child.length for child in source.children()])
+        shifted = [e + start for e, start in zip(found, starts, strict=False) if e is not None]
+        return np.unique(np.concatenate(shifted)) if len(shifted) == len(found) else None
+    return next((e for e in found if e is not None and e[-1] == source.length), None)
+
+
+def fetch_ahead(source: Source, window: Ranges, keys: Collection[Key]) -> None:
+    """Read a window into the block cache, in far fewer requests than its batches would make."""
+    with suppress(MdsError):  # The batch that needs those rows raises it again.
+        for rows in portions(source, keys, expand(window.starts, window.counts), _FETCH_BYTES):
             with suppress(MdsError):
-                self._source.take(whole, keys)
-        return self._source.take(rows, keys)
-
-    def _newly_in_demand(self, rows: Ints, keys: Collection[Key]) -> Ints:
-        """The strips to fetch now. It needs no lock: a race only repeats or skips a prefetch."""
-        asked = self._asked.setdefault(frozenset(keys), {})
-        strips, counts = np.unique(rows // self._strip_rows, return_counts=True)
-        before = np.array([asked.get(strip, 0) for strip in strips.tolist()], np.int64)
-        asked.update(zip(strips.tolist(), (before + counts).tolist(), strict=True))
-        for old in list(asked)[: -_REMEMBERED_WINDOWS * self._window_strips]:
-            asked.pop(old, None)
-        is_new = (before < _ROWS_WORTH_A_STRIP) & (before + counts >= _ROWS_WORTH_A_STRIP)
-        # A batch touches at most two windows. A wider read must not fetch the whole set.
-        wanted: Ints = strips[is_new][: _REMEMBERED_WINDOWS * self._window_strips]
-        return wanted
-
-    def take_steps(self, steps: Steps, key: Key) -> Ragged:
-        return self._source.take_steps(steps, key)
-
-    def lengths(self, rows: Rows, key: Key) -> Ints:
-        return self._source.lengths(rows, key)
-
-    def sizes(self, rows: Rows, key: Key) -> list[int]:
-        return self._source.sizes(rows, key)
+                source.take(rows, keys)

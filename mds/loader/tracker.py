@@ -1,11 +1,15 @@
 """Where a run stands in its plan, and where its next iteration starts."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from mds.base.errors import MisuseError, SchemaError, concerning
 from mds.base.pickling import picklable
 from mds.compat.schedule import Schedule, is_old_state
+from mds.core.dtypes import Ints
 from mds.loader import state
 from mds.loader.state import Description
 from mds.sampling.plans.mixture import Mixture
@@ -42,6 +46,7 @@ class Tracker:
         is_delegated: Whether another library's loader has taken an unknown number of batches.
         version_1_epoch: The epoch that a loaded state of version 1 is in the middle of.
         schedule: Replaces the plan, if a loaded state is one that `batches` gave before 2.0.
+        resumed_at: The position of the last state that was loaded.
     """
 
     def __init__(
@@ -55,13 +60,16 @@ class Tracker:
         is_delegated: bool = False,
         version_1_epoch: int | None = None,
         schedule: Schedule | None = None,
+        resumed_at: Position = _START,
     ) -> None:
         self.plan, self.mixture, self.description = plan, mixture, description
         self.latest: LazyPosition = position
         self.next_start, self.loaded, self.is_delegated = next_start, loaded, is_delegated
         self._version_1_epoch, self._schedule = version_1_epoch, schedule
-        self.generation = 0
+        self._resumed_at, self.generation = resumed_at, 0
         """Rises with each iteration and each loaded state, which outdate all earlier iterators."""
+        self.skipped_in: int | None = None
+        """The generation whose iterator may go on, since only skips have come after it."""
         self._peeks: _Peeks | None = None
 
     @property
@@ -78,7 +86,55 @@ class Tracker:
         return (self._schedule or self.plan).rounds_of_rank(self.mixture, ranking)
 
     def rounds_left(self, world_size: int, start: Position) -> int:
-        return sum(group.rounds for group in self.groups(world_size, start))
+        start, rounds = self._plan_of(start.epoch).leap(
+            self.mixture, world_size, start, sys.maxsize
+        )
+        return rounds + sum(group.rounds for group in self.groups(world_size, start))
+
+    def advanced(self, world_size: int, at: Position, rounds: int) -> Position:
+        """The position so many rounds later, in whichever epoch."""
+        while rounds and (per_epoch := self.rounds(world_size)):
+            if not at.is_mid_epoch:
+                epochs, rounds = divmod(rounds, per_epoch)
+                at = Position(at.epoch + epochs)
+            at, leapt = self._plan_of(at.epoch).leap(self.mixture, world_size, at, rounds)
+            if not (rounds := rounds - leapt):
+                break
+            for group in self.groups(world_size, at):
+                if rounds <= group.rounds:
+                    return group.after(rounds)
+                rounds -= group.rounds
+            at = Position(at.epoch + 1)
+        return at
+
+    def rows_at(self, world_size: int, epoch: int, step: int) -> dict[str, Ints]:
+        """For each source, the rows of a round. A step past the epoch's end is in a later one."""
+        if not (per_epoch := self.rounds(world_size)):
+            raise SchemaError("the feed has no batches", "give it more rows, or smaller batches")
+        at = self._before(world_size, epoch + step // per_epoch, step % per_epoch)
+        group = next(self.groups(world_size, at))
+        rows = np.concatenate([group.batch(0, rank) for rank in range(world_size)])
+        sources = zip(self.description.plan_facts, self.mixture.sources, strict=True)
+        return {
+            name: rows[(first <= rows) & (rows < first + order.length)] - first
+            for name, (order, first, _) in sources
+        }
+
+    def _before(self, world_size: int, epoch: int, step: int) -> Position:
+        """After a resume with other ranks or weights, an epoch is not that of an unbroken run."""
+        start, resumed = Position(epoch), self._resumed_at
+        is_known = self.mixture.since <= (epoch, 0)
+        if resumed.epoch == epoch and resumed.is_mid_epoch:
+            done = self.rounds(world_size) - self.rounds_left(world_size, resumed)
+            if step >= done:
+                return self.advanced(world_size, resumed, step - done)
+            is_known = is_known and self.advanced(world_size, start, done) == resumed
+        if not is_known:
+            raise SchemaError(
+                f"step {step} of epoch {epoch} came before a resume with other ranks or weights",
+                "ask a feed that has the ranks and weights of that time",
+            )
+        return self.advanced(world_size, start, step)
 
     def groups(self, world_size: int, start: Position) -> Iterator[RoundGroup]:
         return self._plan_of(start.epoch).groups(self.mixture, world_size, start)
@@ -110,7 +166,7 @@ class Tracker:
             start = first
         self._peeks = peeks._replace(call_sites=peeks.call_sites | {call_site})
         self.latest, self.next_start = first, start
-        self.is_delegated, self.generation = False, self.generation + 1
+        self.is_delegated, self.generation, self.skipped_in = False, self.generation + 1, None
         return start, first
 
     def note_first_batch(self, first: Position) -> None:
@@ -127,6 +183,12 @@ class Tracker:
     def move_to(self, position: Position) -> None:
         self.latest, self.next_start, self._peeks = position, position, None
 
+    def skip(self, world_size: int, rounds: int) -> None:
+        self._require_position()
+        self.move_to(position := self.advanced(world_size, self.position, rounds))
+        self.skipped_in = self.generation if self.skipped_in is None else self.skipped_in
+        self.loaded, self.generation = position, self.generation + 1
+
     def set_epoch(self, epoch: int) -> None:
         """Whatever is already in this epoch, the position or the next start, stays where it is."""
         start, latest = self.next_start, self.latest
@@ -136,13 +198,16 @@ class Tracker:
 
     # States.
 
-    def state(self) -> dict[str, Any]:
+    def _require_position(self) -> None:
         if self.is_delegated:
             raise MisuseError(
                 "another library rebuilt this loader, as Accelerate's prepare does, and only the "
                 "rebuilt loader knows how many batches were taken",
-                "to resume with state_dict, leave the loader out of prepare",
+                "to resume or skip, leave the loader out of prepare",
             )
+
+    def state(self) -> dict[str, Any]:
+        self._require_position()
         if self._schedule:
             return self._schedule.state_at(self.position)
         version = self._version_of(self.position.epoch)
@@ -151,8 +216,9 @@ class Tracker:
     def restore(self, saved: Any, strict: bool) -> None:
         """Go to a state's position. A refusal changes nothing."""
         with concerning("cannot resume"):
-            position = self._adopt_old(saved) if is_old_state(saved) else self._adopt(saved, strict)
+            position = (self._adopt_old if is_old_state(saved) else self._adopt)(saved, strict)
         self.move_to(position)
+        self._resumed_at, self.skipped_in = position, None
         self.loaded, self.generation, self.is_delegated = position, self.generation + 1, False
 
     def _adopt(self, saved: Any, strict: bool) -> Position:
@@ -162,19 +228,22 @@ class Tracker:
                 "this feed was pickled by an older release than the one that saved the state",
                 "make a new Feed, and load the state into that",
             )
-        if self.plan.last == "fill" and not mixture.draws_each_row_once:
+        if self.plan.last in ("fill", "keep") and not mixture.draws_each_row_once:
             raise SchemaError(
                 "the state has other weights or sources, so an epoch would no longer be one whole "
-                'pass over each set, and last="fill" could not give each row exactly once',
+                f'pass over each set, and last="{self.plan.last}" could not give each row '
+                "exactly once",
                 "to evaluate, use a feed that has loaded no state",
             )
         self.mixture, self._schedule = mixture, None
         self._version_1_epoch = position.epoch if position.is_mid_epoch and version == 1 else None
         return position
 
-    def _adopt_old(self, saved: Any) -> Position:
+    def _adopt_old(self, saved: Any, strict: bool) -> Position:
         """Such a state brings its own seed, windows and `last`."""
-        plan, description = self.plan, self.description
+        plan, description = self.plan.in_version_1(), self.description
+        if strict:
+            state.require_old_packing(description)
         schedule = Schedule.of(saved, plan.lengths if isinstance(plan, PooledPlan) else None)
         own = description.source_facts.get("", {}) | description.settings
         if isinstance(plan, SequentialPlan):

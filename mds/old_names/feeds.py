@@ -6,6 +6,7 @@ Such a pickle names the classes below, and holds their attributes. They collect 
 
 from typing import Any, NamedTuple
 
+from mds.compat import blocks
 from mds.core.dtypes import Ints
 from mds.dataset import feed
 from mds.dataset.sets import in_memory
@@ -16,10 +17,10 @@ from mds.loader.reading import BatchReader
 from mds.loader.state import Description
 from mds.loader.tracker import Tracker
 from mds.ops.identity import digest_of_integers
-from mds.sampling.plans import mixture, source_orders
+from mds.sampling.plans import mixture
 from mds.sampling.plans.plan import Plan, PoolAssignment, Position, Ranking, SequentialPlan
 from mds.sampling.plans.pools import PooledPlan
-from mds.sampling.plans.source_orders import BalancedOrder, BlockOrder, SourceOrder
+from mds.sampling.plans.source_orders import BalancedOrder, SourceOrder
 from mds.sources.base import Source
 from mds.sources.compare import schema_digest
 
@@ -33,7 +34,7 @@ Reader = Shapes = DamageWatch = Mixture = Cursor = Epoch = OldObject
 InOrder = Pooled = Laps = BlockLaps = BalancedLaps = batches = OldObject
 # These were tuples, and today's have the same entries in the same order.
 Place, Deal = Position, PoolAssignment
-Ingredient, WindowShuffle = mixture.WeightedSource, source_orders.WindowShuffle
+Ingredient, WindowShuffle = mixture.WeightedSource, blocks.WindowShuffle
 
 
 class Buckets(NamedTuple):
@@ -135,7 +136,7 @@ def _plan(old: Any) -> Plan:
 
 def _order(old: Any) -> SourceOrder:
     if hasattr(old, "windows"):
-        return BlockOrder(old.length, old.key, old.windows)
+        return blocks.BlockOrder(old.length, old.key, old.windows)
     if hasattr(old, "_members"):
         return BalancedOrder(old.length, old.key, old._sizes, old._members)
     return SourceOrder(old.length, old.key)

@@ -1,6 +1,7 @@
 """Best-fit packing, longest first: each piece goes to the fullest bin that has room for it."""
 
 from bisect import bisect_left, insort
+from itertools import pairwise
 
 import numpy as np
 
@@ -24,6 +25,21 @@ def best_fit(sizes: Ints, capacity: int) -> tuple[Ints, Ints]:
     leaders = np.full(bins.count, len(sizes))
     np.minimum.at(leaders, bin_of, np.arange(len(sizes)))
     return stable_order(leaders[bin_of]), offsets_of(np.bincount(bin_of)[leaders.argsort()])
+
+
+def best_fit_in_strips(sizes: Ints, capacity: int, strip_size: int) -> tuple[Ints, Ints, Ints]:
+    """As `best_fit`, within runs of pieces of about this size; and each run's first bin."""
+    totals = sizes.cumsum()
+    total = int(totals[-1]) if len(sizes) else 0
+    strips = max(1, total // strip_size)
+    cuts = totals.searchsorted([total * number // strips for number in range(1, strips)], "right")
+    orders, counts = [], []
+    for start, stop in pairwise([0, *cuts.tolist(), len(sizes)]):
+        order, offsets = best_fit(sizes[start:stop], capacity)
+        orders.append(start + order)
+        counts.append(np.diff(offsets))
+    edges = offsets_of(list(map(len, counts)))
+    return np.concatenate(orders), offsets_of(np.concatenate(counts)), edges
 
 
 class _Bins:

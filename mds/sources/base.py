@@ -64,6 +64,8 @@ class Source(ABC):
     """Whether this view itself gives its children's rows out of order."""
     decodes_files = False
     """Whether this view itself decodes images or audio, which costs more than reading them."""
+    expands_rows = False
+    """Whether this view's rows take far more bytes than it reads for them."""
     is_flat = False
     """Whether the views below this one have a fixed depth, so that flattening leaves them alone."""
     operation = "a computation"

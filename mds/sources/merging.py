@@ -25,6 +25,7 @@ from mds.sources.base import Access, Source, SubRead, Table, crop
 from mds.sources.copying import copy_dense, copy_rows, join_ragged, order_of
 from mds.sources.memory import BlankRow, no_rows
 from mds.sources.selection import excerpt
+from mds.sources.side_by_side import SideBySide, origins_in
 from mds.sources.streaming import lengths_by_reading
 
 Read = TypeVar("Read", bound=Callable[..., Any])
@@ -82,7 +83,15 @@ def with_blank_row(source: Source) -> Source:
     """The source with a mask on every field, followed by one row that is wholly masked."""
     fields = tuple(replace(f, mask=f.mask or Column(BOOL, ())) for f in source.schema.fields)
     schema = replace(source.schema, fields=fields)
-    return Concat([source if source.length else no_rows(schema), BlankRow(Schema(fields))], schema)
+    rows = as_one_input(source) if source.length else no_rows(schema)
+    return Concat([rows, BlankRow(Schema(fields))], schema)
+
+
+def as_one_input(source: Source) -> Source:
+    """A view that a merge does not take apart, so that many files keep their one reader."""
+    if len(source.inputs()) == 1:
+        return source
+    return SideBySide(source.schema, source.length, origins_in(source))
 
 
 def _from_multi_file_if_faster(read: Read) -> Read:

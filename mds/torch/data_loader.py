@@ -13,12 +13,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal, TypeAlias, overload
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader, Sampler, get_worker_info
 from typing_extensions import TypeVar
 
 from mds.base.arguments import Count, Positive, check, checked
@@ -27,12 +28,14 @@ from mds.core.dtypes import Array
 from mds.core.ragged import Ragged
 from mds.dataset.feed import FEED_OPTIONS, Feed, Resumable, as_memory, engine_for
 from mds.dataset.sets import DataSet, MultiDataSet
+from mds.distributed.workers import picklable_call
 from mds.loader.engine import Engine
 from mds.loader.iterators import EpochIterator
 from mds.loader.launchers import torch_ranking
-from mds.loader.reading import BatchReader, BatchTask, Damage, DamageWatch, called, tasks_of
+from mds.loader.reading import BatchReader, BatchTask, Damage, DamageWatch, called
 from mds.sampling.plans.permutation import hashed
 from mds.sampling.plans.plan import Ranking, RoundGroup
+from mds.storage.io.cache.cache import share_with_other_workers
 from mds.torch import lightning
 from mds.torch.batches import Batch, RaggedTensor, to_batch, to_torch
 
@@ -123,7 +126,11 @@ class Loader(Resumable, DataLoader[B]):
         return {**vars(self), "_inner": None}
 
     def __len__(self) -> int:
-        return self._engine.tracker.rounds(self._all_ranks.world_size)
+        return self._engine.tracker.rounds_of_rank(self._ranking)
+
+    @property
+    def _ranking(self) -> Ranking:
+        return self._all_ranks.ranking
 
     def __iter__(self) -> Iterator[B]:  # type: ignore[override, unused-ignore]
         return EpochIterator(self._engine.tracker, self._all_ranks.checked_ranking, self._read)
@@ -176,8 +183,12 @@ class _AllRanksSampler(Sampler[BatchTask]):
         self.engine, self._found = engine, found
 
     @property
+    def ranking(self) -> Ranking:
+        return self.engine.ranking or self._found or torch_ranking() or (0, 1)
+
+    @property
     def world_size(self) -> int:
-        return (self.engine.ranking or self._found or torch_ranking() or (0, 1))[1]
+        return self.ranking[1]
 
     def checked_ranking(self) -> Ranking:
         return self.engine.checked_ranking(self._found or torch_ranking())
@@ -200,13 +211,20 @@ class _AllRanksSampler(Sampler[BatchTask]):
                 f"epoch {tracker.next_start.epoch}, so it would not go on from the loaded state",
                 "to resume with load_state_dict, leave the loader out of prepare",
             )
+        if tracker.plan.last == "keep" and world_size > 1:
+            raise MisuseError(
+                "another library rebuilt this loader, as Accelerate's prepare does, and would even "
+                'out the ranks\' batches, which last="keep" forbids',
+                "leave the loader out of prepare",
+            )
         start, _ = tracker.begin(ranking)
         tracker.note_more_than_a_peek()
         tracker.is_delegated = True
         yield from self.tasks(tracker.groups(world_size, start), range(world_size))
 
     def tasks(self, groups: Iterator[RoundGroup], ranks: range) -> Iterator[BatchTask]:
-        return map(self.engine.reader.beneath_view, tasks_of(groups, ranks))
+        reader = self.engine.reader
+        return map(self.engine.for_workers, map(reader.beneath_view, reader.tasks(groups, ranks)))
 
 
 class _InnerSampler:
@@ -227,10 +245,16 @@ class _TaskDataset:
     def __init__(self, reader: BatchReader) -> None:
         self._reader, self._length = reader.without_view(), reader.source.length
 
+    def __getstate__(self) -> dict[str, Any]:
+        transform = self._reader.transform and picklable_call(self._reader.transform, "transform")
+        return vars(self) | {"_reader": replace(self._reader, transform=transform)}
+
     def __len__(self) -> int:
         return self._length
 
     def __getitem__(self, task: BatchTask) -> tuple[Any, Damage | None]:
+        if (worker := get_worker_info()) and worker.num_workers > 1:
+            share_with_other_workers(task.worker_cache)
         result, damage = self._reader.result(task)
         if isinstance(result, Mapping):
             return {name: _as_tensor(value) for name, value in result.items()}, damage
@@ -248,6 +272,11 @@ class _Collate:
 
     def __init__(self, collate: Callable[[Any], Any] | None) -> None:
         self._collate, self._watch = collate, DamageWatch()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {
+            "_collate": self._collate and picklable_call(self._collate, "collate_fn")
+        }
 
     def keeping_damage(self, read: tuple[Any, Damage | None]) -> tuple[Any, Damage | None]:
         """For the inner loader, whose warnings must come from the main process."""

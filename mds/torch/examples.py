@@ -20,6 +20,7 @@ from mds.core.schema import METADATA, FieldSchema
 from mds.dataset.sets import DataSet, MultiDataSet, source_of
 from mds.ops.reading import with_masks_by_name
 from mds.sources.memory import read
+from mds.storage.layout.narrowing import POSITIONS, SEGMENTS
 from mds.torch.batches import GROUPS, Batch, RaggedTensor, _Tensors, columns_of, to_torch
 
 Example: TypeAlias = dict[str, Any]
@@ -39,6 +40,12 @@ class Dataset(torch.utils.data.Dataset[Example]):
     def __init__(self, ds: DataSet, *, metadata: bool = False, flat: bool = False) -> None:
         self._source, self._flat = source_of(ds), flat
         self._metadata = metadata and self._source.schema.has_metadata
+        if flat and POSITIONS in ds.schema and SEGMENTS in ds.schema:
+            raise SchemaError(
+                "the rows are packed, and a stock collator would let their documents attend to "
+                "each other, and train on their padding",
+                "give the set to mds.transformers.Trainer",
+            )
         if flat and self._metadata and "metadata" in self._source.schema:
             raise SchemaError(
                 "a flat example cannot hold both the metadata and a field of that name",

@@ -405,7 +405,6 @@ class TestDecoding:
         assert 200 < decodes(256 << 10, shuffle="blocks") <= 256
         assert decodes(256 << 10, shuffle="blocks", rank=1, world_size=4) <= 256
 
-    @pytest.mark.xfail(reason="ranks take batches in turn, so they share each window", strict=True)
     def test_a_rank_decodes_only_its_share(self, decodes):
         assert decodes(256 << 10, shuffle="blocks", rank=1, world_size=4) <= 64
 

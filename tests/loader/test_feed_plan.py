@@ -13,7 +13,7 @@ import mds
 from mds import Feed, MultiDataSet, Ragged, SchemaError
 from mds.sampling.plans import pools
 from mds.sampling.plans.permutation import hashed, permuted
-from tests.support import sampled
+from tests.support import peak_bytes, sampled
 
 BUDGET = 24
 
@@ -161,6 +161,11 @@ def test_new_weights_and_sources_go_on_where_each_source_was(chosen, count, worl
     assert not any(row // 1000 == 1 for row in later)
     for number, (name, data) in enumerate(sorted(new["data"].items()) if world_size == 1 else ()):
         own = Counter(row for row in rows + later if row // 1000 == number)
+        if (
+            chosen["shuffle"] == "blocks" and not chosen["balance"]
+        ):  # Windows hide the draws' order.
+            assert np.ptp([own[row] for row in data.features["id"]]) <= 1
+            continue
         alone = Feed(
             {name: data}, 1000, **{key: chosen[key] for key in ("seed", "shuffle", "balance")}
         )
@@ -192,6 +197,139 @@ def test_without_buckets_any_batch_size_resumes():
     rows = drawn(first.epoch(3))
     rows += drawn(Ranks(3, first.state(), data=sequences(50), batch_size=7).epoch())
     assert rows == drawn(Ranks(1, data=sequences(50), batch_size=1).epoch())
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from([1, 2, 3, 9]), st.integers(1, 5)), min_size=2, max_size=5),
+    st.data(),
+)
+def test_windows_resume_on_any_ranks_and_batch_size(stages, choices):
+    sets, state, rows = {"a": sequences(400), "b": sequences(90, 1000)}, None, []
+    for number, (world_size, size) in enumerate(stages, 1):
+        ranks = Ranks(world_size, state, data=sets, batch_size=size, shuffle="blocks")
+        rows += drawn(
+            ranks.epoch(choices.draw(st.integers(0, 12)) if number < len(stages) else None)
+        )
+        if (state := ranks.state())["epoch"]:
+            break
+    assert set(rows) == {*range(400), *range(1000, 1090)}
+    assert len(rows) - 490 < world_size
+
+
+def test_windows_keep_a_mix_even_on_each_rank():
+    sets = {"a": sequences(900), "b": sequences(900, 1000)}
+    options = {"weights": {"a": 3, "b": 1}, "shuffle": "blocks", "window_bytes": 10_000}
+    batches = [
+        batch for step in Ranks(3, data=sets, batch_size=20, **options).epoch() for batch in step
+    ]
+    assert {int((batch.features["id"] >= 1000).sum()) for batch in batches} <= {4, 5, 6}
+
+
+def test_one_of_1024_ranks_plans_only_its_own_window_of_a_billion_rows():
+    data = MultiDataSet({"x": np.broadcast_to(np.int8(1), (10**9, 1000))})
+    options = {"shuffle": "blocks", "with_rows": True, "window_bytes": 64 << 20}
+    with peak_bytes() as peak:
+        batch = next(iter(Feed(data, 256, rank=1000, world_size=1024, **options)))
+    assert peak() < 50e6
+    assert 25 < len(set(batch.features["mds.row"] // 2097)) <= 34
+
+
+@settings(max_examples=2 * settings().max_examples)
+@given(options(), st.integers(1, 4))
+def test_keep_gives_each_row_once(chosen, world_size):
+    chosen |= {"last": "keep", "weights": None, "balance": None}
+    feeds = Ranks(world_size, **chosen).feeds
+    for epoch in range(2):
+        batches = list(map(list, feeds))
+        assert list(map(len, batches)) == list(map(len, feeds))
+        assert np.ptp(list(map(len, batches))) <= 1
+        assert Counter(drawn(batches)) == draws_of(chosen, epoch)
+
+
+def ids_at(feed, data, step, **options):
+    rows = feed.rows_at(step, **options)
+    if isinstance(data, dict):
+        return sorted(id for name in data for id in data[name].features["id"][rows[name]])
+    return sorted(data.features["id"][rows])
+
+
+@given(options(), st.integers(1, 3), st.integers(0, 40))
+def test_rows_at_and_skip_agree_with_the_batches(chosen, world_size, count):
+    whole = Ranks(world_size, **chosen, with_rows=True)
+    assume(length := len(feed := whole.feeds[0]))
+    steps = [step for _ in range(2) for step in whole.epoch()]
+    count, data = count % len(steps), chosen["data"]
+    assert ids_at(feed, data, count) == sorted(drawn([steps[count]]))
+    assert ids_at(feed, data, count % length, epoch=count // length) == ids_at(feed, data, count)
+    for batch in steps[count]:
+        names = batch.column("mds.source") if isinstance(data, dict) else [None] * len(batch)
+        pairs = zip(names, batch.features["mds.row"], strict=True)
+        found = [
+            (data[name] if name else data).features["id"][row] for name, row in pairs if row >= 0
+        ]
+        assert found == ids_of(batch)
+    skipping = Ranks(world_size, **chosen, with_rows=True)
+    for each in skipping.feeds:
+        each.skip(count)
+    assert skipping.epoch() == steps[count : (count // length + 1) * length]
+
+
+@pytest.mark.parametrize("plan", [{}, {"shuffle": "blocks"}, {"bucket_by": "tokens"}], ids=str)
+def test_a_loop_may_skip_as_it_runs(plan):
+    feed, whole = Feed(sequences(40), 4, **plan), Feed(sequences(40), 4, **plan)
+    expected, seen = [*whole, *whole], []
+    for _ in range(2):
+        for batch in feed:
+            seen.append(batch)
+            for steps in {1: [2], 3: [1, 1], 5: [3]}.get(len(seen), []):
+                feed.skip(steps)
+    assert seen == [expected[step] for step in (0, 3, 4, 7, 8, *range(12, 20))]
+    assert feed.epochs_completed == 2
+
+
+def test_rows_at_follows_a_resume_and_refuses_what_it_cannot_know():
+    chosen = {"data": sequences(200), "batch_size": 4, "shuffle": "blocks"}
+    steps = (first := Ranks(2, **chosen)).epoch(3)
+    same, other = Ranks(2, first.state(), **chosen), Ranks(3, first.state(), **chosen)
+    assert sorted(same.feeds[0].rows_at(1)) == sorted(drawn(steps[1:2]))
+    feed, rest = other.feeds[0], other.epoch()
+    for step, batches in enumerate(rest, len(feed) - len(rest)):
+        assert sorted(feed.rows_at(step)) == sorted(drawn([batches]))
+    with pytest.raises(SchemaError, match="before a resume with other ranks"):
+        feed.rows_at(0)
+
+
+def test_a_step_among_a_trillion_rows_is_found_at_once():
+    feed = Feed(MultiDataSet({"id": np.broadcast_to(np.int8(1), 10**12)}), 4, with_rows=True)
+    feed.skip(step := 10**11)
+    assert next(iter(feed)).features["mds.row"].tolist() == feed.rows_at(step).tolist()
+
+
+@pytest.mark.parametrize("more", [{}, {"crop": {"tokens": 20}}, {"balance": "kind"}], ids=str)
+def test_weigh_by_makes_weights_shares_of_steps(more):
+    def with_lengths(*lengths):
+        rows = [np.ones(lengths[row % 10 == 0], np.int8) for row in range(2000)]
+        return MultiDataSet({"tokens": Ragged.from_rows(rows), "kind": np.arange(2000) % 10 == 0})
+
+    sets = {"a": with_lengths(2, 9), "b": with_lengths(10, 10), "c": with_lengths(40, 5)}
+    weights, steps = {"a": 60, "b": 30, "c": 10}, np.zeros(3)
+    for batch in Feed(sets, 500, weights=weights, weigh_by="tokens", with_rows=True, **more):
+        steps += np.bincount(batch.features["mds.source"], batch.features_masks["tokens"].sum(1), 3)
+    assert steps / steps.sum() == pytest.approx([0.6, 0.3, 0.1], abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "problem"),
+    [
+        ({"weigh_by": "id"}, "weigh_by: field 'id'.* has no steps"),
+        ({"weigh_by": "token"}, "weigh_by: .*'token'"),
+        ({"last": "keep", "balance": "kind"}, "each row exactly once"),
+        ({"with_rows": True, "data": sequences(3).rename({"id": "mds.row"})}, "rename it"),
+    ],
+)
+def test_options_that_cannot_be_served_are_refused(chosen, problem):
+    with pytest.raises(SchemaError, match=problem):
+        Feed(**{"data": sequences(9), "batch_size": 2} | chosen)
 
 
 def test_any_span_is_near_the_weights():
@@ -272,7 +410,7 @@ def test_orders_never_change():
         drawn(Ranks(2, data=sets, batch_size=4, seed=1, **plan).epoch())[:6] for plan in plans
     ] == [
         [17, 104, 8, 3, 107, 10],
-        [19, 108, 3, 2, 105, 13],
+        [9, 107, 11, 16, 17, 3],
         [15, 106, 12, 0, 104, 8],
         [17, 100, 106, 107, 3, 103],
     ]

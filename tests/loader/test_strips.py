@@ -1,12 +1,17 @@
 """What `shuffle="blocks"` fetches of a remote set."""
 
 import pickle
+import sys
+from collections import deque
+from itertools import islice
 
 import numpy as np
 import pytest
 
 import mds
-from tests.support import flip
+from mds.sampling.plans import source_orders
+from mds.storage.binary.files import BinaryFile
+from tests.support import flip, sampled
 from tests.support.servers import web
 
 # Three strips, of 32 blocks each.
@@ -58,6 +63,106 @@ def test_one_of_many_ranks_fetches_only_its_rows(server, tmp_path):
     feed = mds.Feed(opened(DENSE, server, tmp_path), 1, shuffle="blocks", rank=0, world_size=64)
     assert len(list(feed)) == 3
     assert server.sent <= 3 * 65536
+
+
+# A corpus and its settings at a thirty-second of their usual sizes.
+BLOCK_BYTES, WINDOW_BYTES, STRIP_STEPS = 2048, 2 << 20, 1 << 15
+
+
+def documents(count=25_000, seed=0):
+    random = np.random.RandomState(seed)
+    offsets = np.cumsum([0, *random.randint(200, 800, count)])
+    tokens = mds.Ragged(random.randint(50_000, size=offsets[-1]).astype(np.uint16), offsets)
+    return mds.MultiDataSet({"tokens": tokens}, {"id": np.arange(count)})
+
+
+def fetched(server, make, world_size, state=None, steps=None):
+    """The bytes that all ranks fetch, each with its own memory, and the state that they end in."""
+    server.sent = 0
+    for rank in range(world_size):
+        limits = mds.Limits(cache_bytes=4 * WINDOW_BYTES)
+        feed = make(
+            lambda name: mds.open(f"{server.url}/{name}", limits=limits),  # noqa: B023
+            shuffle="blocks",
+            window_bytes=WINDOW_BYTES,
+            rank=rank,
+            world_size=world_size,
+        )
+        if state:
+            feed.load_state_dict(state)
+        deque(islice(feed, steps), 0)
+    return server.sent, feed.state_dict()
+
+
+def packed(data):
+    return data.packed("tokens", 512, strip_steps=STRIP_STEPS)
+
+
+JOBS = {
+    "plain": lambda at, **more: mds.Feed(at("a"), 64, **more),
+    "packed": lambda at, **more: mds.Feed(packed(at("a")), 32, **more),
+    "budget": lambda at, **more: mds.Feed(at("a"), max_tokens={"tokens": 16_384}, **more),
+    "mix": lambda at, **more: mds.Feed({"a": at("a"), "b": at("b")}, 64, **more),
+    "part of packed": lambda at, **more: mds.Feed(
+        packed(at("a")).split([0.99, 0.01])[0], 32, **more
+    ),
+    "saved packed": lambda at, **more: mds.Feed(at("packed"), 32, **more),
+    "transform": lambda at, **more: mds.Feed(at("a"), 64, transform=unchanged, **more),
+}
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    sets = {"a": documents(), "b": documents(6000, 1), "packed": packed(documents(9000))}
+    for name, data in sets.items():
+        data.save(folder / name, block_bytes=BLOCK_BYTES, sync=False)
+    with web.server(folder) as running:
+        yield running, {name: (folder / name).stat().st_size for name in sets}
+
+
+@pytest.mark.parametrize("job", sampled(JOBS, every=7))
+def test_eight_ranks_together_fetch_little_more_than_the_set(corpus, job, monkeypatch):
+    monkeypatch.setattr("mds.storage.binary.manifest._TAIL_BYTES", 1024)
+    server, sizes = corpus
+    size = sizes["packed"] if job == "saved packed" else sizes["a"] + sizes["b"] * (job == "mix")
+    # Each rank also reads the table of blocks, which is 32 times its usual share of the file.
+    assert 0.98 * size < fetched(server, JOBS[job], 8)[0] < 1.25 * size
+
+
+@pytest.mark.sweep
+def test_a_resume_on_fewer_ranks_fetches_each_window_about_once(corpus):
+    server, sizes = corpus
+    _, state = fetched(server, JOBS["plain"], 8, steps=2)
+    assert fetched(server, JOBS["plain"], 1, state)[0] < 1.25 * sizes["a"]
+
+
+def test_building_a_feed_opens_few_shards(server, tmp_path):
+    mds.reshard(documents(20_000), tmp_path / "set", shards=40, sync=False)
+    mds.Feed(mds.open(f"{server.url}/set"), 8, shuffle="blocks")
+    assert len({path for path in server.requests if path.endswith(".mds")}) <= 8
+
+
+def test_a_tiny_set_in_a_mix_is_not_shuffled_pass_by_pass(monkeypatch):
+    calls, permuted = [], source_orders.permuted
+    monkeypatch.setattr(source_orders, "permuted", lambda *a: calls.append(a) or permuted(*a))
+    sets, weights = {"a": documents(3000), "b": documents(3)}, {"a": 1, "b": 1}
+    next(iter(mds.Feed(sets, max_tokens={"tokens": 4096}, weights=weights, shuffle="blocks")))
+    assert 0 < len(calls) < 10
+
+
+@pytest.mark.parametrize(
+    "options", [{"on_damage": "mask"}, {"last": "fill"}, {"with_rows": True}, None], ids=str
+)
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, files are not mapped together")
+def test_many_shards_keep_their_one_reader(tmp_path, monkeypatch, options):
+    data = mds.reshard(documents(2000), tmp_path / "set", shards=50, sync=False)
+    feed = (
+        mds.Feed(data, 99, **options) if options else mds.Feed({"a": data, "b": documents(9)}, 99)
+    )
+    list(feed)
+    monkeypatch.setattr(BinaryFile, "take", None)
+    assert len(list(feed)) == 21
 
 
 def test_damage_in_a_strip_costs_only_the_rows_of_its_block(server, tmp_path):

@@ -3,13 +3,15 @@
 What is packed is a *piece*: a whole sequence, or a part of one that is longer than a row.
 """
 
+import math
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from mds.base.errors import SchemaError
+from mds.base.errors import SchemaError, concerning
 from mds.base.progress import Progress
 from mds.core import ragged
 from mds.core.dtypes import BOOL, INT64, Array, Ints
@@ -17,20 +19,31 @@ from mds.core.rows import Rows, Steps, as_array, expand, offsets_of
 from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.core.spans import step_mask
 from mds.ops import row_lengths
-from mds.ops.columns import chosen_fields
-from mds.sampling.best_fit import best_fit
+from mds.ops.columns import chosen_fields, row_values
+from mds.ops.views.grouped import Grouped
+from mds.sampling.best_fit import best_fit_in_strips
 from mds.sources.base import Source, Table, crop
-from mds.sources.selection import excerpt
-from mds.sources.side_by_side import with_schema
+from mds.sources.memory import Memory
+from mds.sources.selection import Selection, excerpt
+from mds.sources.side_by_side import SideBySide, origins_in, with_schema
 from mds.sources.streaming import lengths_by_reading
+from mds.storage.layout.narrowing import POSITIONS, SEGMENTS
 
 Overlong: TypeAlias = Literal["error", "split", "truncate"]
 
-POSITIONS, SEGMENTS = "position_ids", "segment_ids"
+STRIP_STEPS = 1 << 20
+# The last row of a strip is about half empty, which must be little beside the others.
+_FEWEST_STRIP_ROWS = 64
 
 
 def packed(
-    source: Source, names: list[str], width: int, overlong: Overlong, progress: Progress | None
+    source: Source,
+    names: list[str],
+    width: int,
+    overlong: Overlong,
+    keep: str | None,
+    strip_steps: int | None,
+    progress: Progress | None,
 ) -> Source:
     row_lengths.check_step_counts(length=width)
     fields = chosen_fields(source.schema, names)
@@ -44,9 +57,42 @@ def packed(
                 f"fields: packing makes its own {field.name!r}", "leave it out, or rename it"
             )
     pieces = _pieces(row_lengths.common_lengths(source, fields, progress), width, overlong)
-    order, offsets = best_fit(pieces.counts, width)
+    strip_size = max(strip_steps or sys.maxsize, _FEWEST_STRIP_ROWS * width)
+    order, offsets, edges = best_fit_in_strips(pieces.counts, width, strip_size)
     schema = Schema(fields, False, source.schema.encoded_attrs)
-    return PackedRows(with_schema(source, schema), width, pieces.at(order), offsets)
+    rows = PackedRows(with_schema(source, schema), width, pieces.at(order), offsets, edges)
+    if keep is None:
+        return rows
+    with concerning("keep"):
+        kept = Grouped(Selection(_column(source, keep, rows.schema), pieces.rows[order]), offsets)
+    all_fields = sorted([*rows.schema.fields, *kept.schema.fields], key=lambda field: field.role)
+    schema = replace(rows.schema, fields=tuple(all_fields))
+    return SideBySide(schema, rows.length, origins_in(rows) | origins_in(kept))
+
+
+def _column(source: Source, name: str, taken: Schema) -> Source:
+    """A column as a set of one field, with one value for each row."""
+    if name in taken:
+        raise SchemaError(f"the packed rows have {name!r} already", "name a column such as an id")
+    own, field, names = row_values(source, name)
+    if field.depth or field.time_axis or (field.mask and field.mask.shape):
+        raise SchemaError(f"{name!r} has steps", "name a column with one value for each row")
+    if names is not None and field.classes is None:
+        raise SchemaError(f"no one dtype holds the values of {name!r}", "name another column")
+    renamed = replace(field, name=name)
+    origins = {renamed.values_key: (own, field.values_key), renamed.mask_key: (own, field.mask_key)}
+    return SideBySide(Schema((renamed,)), source.length, origins)
+
+
+def may_be_packed_otherwise(source: Source) -> bool:
+    """Whether release 1.1, which packed a set as a whole, may have given other rows."""
+    return any(map(_may_have_strips, source.walk()))
+
+
+def _may_have_strips(source: Source) -> bool:
+    if isinstance(source, Memory) and POSITIONS in source.schema and SEGMENTS in source.schema:
+        return source.length * math.prod(source.schema[POSITIONS].shape) >= 2 * STRIP_STEPS
+    return isinstance(source, PackedRows) and len(source.strip_edges) > 2
 
 
 def _pieces(lengths: Ints, width: int, overlong: Overlong) -> Steps:
@@ -62,12 +108,23 @@ def _pieces(lengths: Ints, width: int, overlong: Overlong) -> Steps:
 
 
 class PackedRows(Source):
-    """Row `i` holds the pieces from `offsets[i]` to `offsets[i + 1]`, of each field."""
+    """Row `i` holds the pieces from `offsets[i]` to `offsets[i + 1]`, of each field.
+
+    The rows between two `strip_edges` hold adjacent sequences.
+    """
 
     operation = "packed"
-    reorders_rows = True
+    reorders_rows = expands_rows = True
 
-    def __init__(self, source: Source, width: int, pieces: Sequence[Ints], offsets: Ints) -> None:
+    def __init__(
+        self,
+        source: Source,
+        width: int,
+        pieces: Sequence[Ints],
+        offsets: Ints,
+        strip_edges: Ints | None = None,
+    ) -> None:
+        self.strip_edges = np.array([0, len(offsets) - 1]) if strip_edges is None else strip_edges
         self._source, self._width, self._offsets = source, width, offsets
         self._pieces = tuple(pieces)
         fields = [_packed(field, width) for field in source.schema.fields]

@@ -52,6 +52,7 @@ class Windows(Source):
     """Row `i` of the source has `counts[i]` windows. Its other fields are repeated for each."""
 
     operation = "windows"
+    expands_rows = True
 
     def __init__(
         self, source: Source, names: Sequence[str], size: int, stride: int, counts: Ints

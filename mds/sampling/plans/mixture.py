@@ -107,7 +107,9 @@ class Mixture:
     def rows(self, epoch: int, offset: int, count: int) -> Ints:
         """The rows of `count` draws, numbered through all sources."""
         if len(self.sources) == 1:
-            return self.sources[0].order.rows(self.origin[0] + self._number(epoch, offset), count)
+            ((order, first_row, _),) = self.sources
+            rows = order.rows(self.origin[0] + self._number(epoch, offset), count)
+            return first_row + rows if first_row else rows
         counts = self.counts(epoch, offset)
         owners = _owners(self.weights, self._number(epoch, offset), count)
         rows = np.empty(count, np.int64)
@@ -122,6 +124,16 @@ class Mixture:
             return self._by_source(start, stop)
         times = [(np.arange(b - a) + 0.5) / max(1, b - a) for a, b in zip(start, stop, strict=True)]
         return self._by_source(start, stop)[np.concatenate(times).argsort(kind="stable")]
+
+    def only_between(self, start: Counts, stop: Counts) -> "Mixture":
+        """A mixture whose first draws are those from one count to another, as many as it weighs."""
+        spans = [each for each in zip(self.sources, start, stop, strict=True) if each[2] > each[1]]
+        sources = [each._replace(weight=b - a) for each, a, b in spans]
+        return Mixture(sources, tuple(a for _, a, _ in spans))
+
+    def owners_of(self, rows: Ints) -> Ints:
+        """For each row, a number that the rows of one source share."""
+        return np.sort([each.first_row for each in self.sources]).searchsorted(rows, "right")
 
     def _by_source(self, start: Counts, stop: Counts) -> Ints:
         spans = zip(self.sources, start, stop, strict=True)

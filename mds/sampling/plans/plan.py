@@ -10,6 +10,7 @@ import numpy as np
 
 from mds.base.pickling import picklable
 from mds.core.dtypes import Array, Ints
+from mds.core.ranges import Ranges
 from mds.core.rows import ceil_divide
 from mds.sampling.plans.mixture import Counts, Mixture
 from mds.sampling.plans.permutation import hashed
@@ -37,6 +38,10 @@ class PoolAssignment(NamedTuple):
     world_size: int
     rounds: int
     done: int
+    rows: int = 0
+    """For windows: how many of the waiting rows it divides."""
+    batch_size: int = 0
+    """For windows; 0 under a budget."""
 
 
 @picklable
@@ -64,6 +69,8 @@ class RoundGroup(NamedTuple):
     key: Callable[[int, int], BatchKey]
     after: Callable[[int], Position]
     """The position once so many of the rounds are consumed."""
+    window: Callable[[int], Ranges | None] = lambda rank: None
+    """All rows of a rank's batches, if they are best fetched at once."""
 
     def rotated(self, random_bits: Array, world_size: int) -> "RoundGroup":
         """With each round's batches moved on by a random number of ranks."""
@@ -91,6 +98,12 @@ class Plan(ABC):
     @abstractmethod
     def groups(self, mixture: Mixture, world_size: int, start: Position) -> Iterator[RoundGroup]:
         """The rounds from a position to the end of its epoch."""
+
+    def leap(
+        self, mixture: Mixture, world_size: int, start: Position, most: int
+    ) -> tuple[Position, int]:
+        """As far as arithmetic alone leads in an epoch: a position, and the rounds up to it."""
+        return start, 0
 
     def in_version_1(self) -> "Plan":
         """The plan by which release 1.1 ordered the same feed."""
@@ -162,6 +175,14 @@ class SequentialPlan(Plan):
                 group = group.rotated(hashed(epoch, offsets), world_size)
             yield group
             offset += draws
+
+    def leap(
+        self, mixture: Mixture, world_size: int, start: Position, most: int
+    ) -> tuple[Position, int]:
+        per_round = self.batch_size * world_size
+        # The last two rounds may be short.
+        rounds = max(0, min(most, (mixture.per_epoch - start.offset) // per_round - 2))
+        return Position(start.epoch, start.offset + rounds * per_round), rounds
 
     def _spans(
         self, mixture: Mixture, world_size: int, start: Position

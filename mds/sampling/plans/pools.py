@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -33,7 +34,7 @@ from mds.sampling.sorting import stable_order
 # A larger pool pads less, but its batches vary less between epochs.
 _POOL_BATCHES, _FEWEST_POOL_ROUNDS, MOST_POOL_ROWS = 1024, 32, 1 << 21
 # A quota is what a typical pool needs, plus so many standard deviations and batches.
-_SPARE_DEVIATIONS, _SPARE_BATCHES = 5, 2
+SPARE_DEVIATIONS, _SPARE_BATCHES = 5, 2
 
 
 @picklable
@@ -53,7 +54,7 @@ class PooledPlan(Plan):
     _spreads: dict[tuple[int, ...], tuple[Ints, Array]] = field(default_factory=dict, init=False)
     _totals: dict[tuple[Mixture, int], int] = field(default_factory=dict, init=False)
 
-    def in_version_1(self) -> "PooledPlan":
+    def in_version_1(self) -> Plan:
         return replace(self, keeps_order=False, rotates=False)
 
     def rounds(self, mixture: Mixture, world_size: int) -> int:
@@ -67,7 +68,7 @@ class PooledPlan(Plan):
         at, epoch = start, start.epoch
         quotas = self._uneven_quotas(mixture, world_size, epoch) if self._is_uneven else None
         while at.epoch == epoch and (at.assignments or at.offset < mixture.per_epoch):
-            if not at.assignments or at.assignments[-1].world_size != world_size:
+            if not at.assignments or not self._goes_on(at.assignments[-1], world_size):
                 at = self._assigned(mixture, world_size, at, quotas)
             group = self._group(mixture, at)
             if group.rounds:
@@ -75,6 +76,9 @@ class PooledPlan(Plan):
             at = group.after(group.rounds)
 
     # From a pool to its batches.
+
+    def _goes_on(self, assignment: PoolAssignment, world_size: int) -> bool:
+        return assignment.world_size == world_size
 
     def _assigned(
         self, mixture: Mixture, world_size: int, at: Position, quotas: Mapping[int, int] | None
@@ -109,38 +113,35 @@ class PooledPlan(Plan):
         """The rest of the open pool."""
         *earlier, assignment = at.assignments
         world_size, first = assignment.world_size, assignment.done
-
-        def with_done(done: int) -> Position:
-            return at._replace(assignments=(*earlier, assignment._replace(done=done)))
-
-        rows = self._rows_left(mixture, with_done(0))
+        rows = self._rows_left(mixture, _with_done(at, 0))
         pool_key = at.epoch, sum(assignment.counts), len(earlier)
         batches = self._batches(rows, assignment, pool_key)
-        if first > (rounds := len(batches) // world_size):
-            raise SchemaError(
-                f"the loaded state is at round {first} of a pool that has only {rounds}",
-                "load what state_dict() returned, unchanged",
-            )
+        rounds = len(batches) // world_size
 
         def batch(number: int, rank: int) -> Ints:
-            own = rows[batches[(first + number) * world_size + rank]]
-            if self.last != "fill":
-                return own
-            return filled(own, int(self._capacities_of(own).min()) if len(own) else self._unit(1))
+            return self._topped_up(rows[batches[(first + number) * world_size + rank]])
 
         def key(number: int, rank: int) -> BatchKey:
             return *pool_key, first + number, rank, 0
 
-        def after(done: int) -> Position:
-            if first + done < rounds:
-                return with_done(first + done)
-            is_last = at.offset >= mixture.per_epoch
-            return Position(at.epoch + 1) if is_last else Position(at.epoch, at.offset)
-
-        group = RoundGroup(rounds - first, batch, key, after)
+        after = partial(after_rounds, mixture, at, rounds)
+        group = RoundGroup(self._rounds_left(assignment, rounds), batch, key, after)
         if self._needs_rotation(mixture, world_size):
             return group.rotated(hashed(*pool_key, np.arange(first, rounds)), world_size)
         return group
+
+    def _rounds_left(self, assignment: PoolAssignment, rounds: int) -> int:
+        if assignment.done > rounds:
+            raise SchemaError(
+                f"the loaded state is at round {assignment.done} of a pool that has only {rounds}",
+                "load what state_dict() returned, unchanged",
+            )
+        return rounds - assignment.done
+
+    def _topped_up(self, rows: Ints) -> Ints:
+        if self.last != "fill":
+            return rows
+        return filled(rows, int(self._capacities_of(rows).min()) if len(rows) else self._unit(1))
 
     def _needs_rotation(self, mixture: Mixture, world_size: int) -> bool:
         if not (self.rotates and self.seed is None and mixture.is_mix):
@@ -182,7 +183,7 @@ class PooledPlan(Plan):
         if isinstance(self.capacities, int):
             edges = [*range(0, len(order), self.capacities), len(order)]
         else:
-            cut = _batches_in_order if self.keeps_order else _full_batches
+            cut = _batches_in_order if self.keeps_order else full_batches
             edges = cut(self.capacities[rows[order]])
         if self.last == "overlap" and len(order) % unit:
             full = pairwise(edges[: len(order) // unit * world_size + 1])
@@ -207,14 +208,22 @@ class PooledPlan(Plan):
 
     def _pool_size(self, mixture: Mixture, world_size: int, left: int) -> int:
         """The draws of the next pool, when the epoch has `left` more."""
+        wanted = min(_POOL_BATCHES * self._typical_batch(mixture), self.most_rows or MOST_POOL_ROWS)
+        fewest = min(world_size * self._fewest_to_sort(mixture), MOST_POOL_ROWS)
+        return self._even_pool(left, max(wanted, fewest), world_size)
+
+    def _fewest_to_sort(self, mixture: Mixture) -> int:
+        """The rows that each rank needs in a pool, for sorting to be of use."""
+        return _FEWEST_POOL_ROUNDS * self._typical_batch(mixture)
+
+    def _typical_batch(self, mixture: Mixture) -> int:
         capacities, chances = self._spread(mixture)
-        per_batch = round(1 / math.fsum(chances / capacities))
-        wanted = min(_POOL_BATCHES * per_batch, self.most_rows or MOST_POOL_ROWS)
-        pools = ceil_divide(
-            left, max(wanted, min(_FEWEST_POOL_ROUNDS * world_size * per_batch, MOST_POOL_ROWS))
-        )
+        return round(1 / math.fsum(chances / capacities))
+
+    def _even_pool(self, left: int, wanted: int, world_size: int) -> int:
+        """The size of equal pools of whole rounds, each within about `wanted`."""
         unit = self._unit(world_size)
-        size = ceil_divide(left, pools * unit) * unit
+        size = ceil_divide(left, ceil_divide(left, wanted) * unit) * unit
         return left if left < size + unit else size
 
     def _pool_sizes(self, mixture: Mixture, world_size: int) -> dict[int, int]:
@@ -242,7 +251,7 @@ class PooledPlan(Plan):
         if self.keeps_order:
             wanted = ceil_divide(self._most_batches_in_order(mixture) + sizes.total(), world_size)
         else:
-            excess = mixture.excess(1 / np.asarray(self.capacities), _SPARE_DEVIATIONS)
+            excess = mixture.excess(1 / np.asarray(self.capacities), SPARE_DEVIATIONS)
             wanted = typical + math.ceil(excess / world_size)
         wanted += sizes.total()  # Each pool may lose a round, as its batches fill whole rounds.
         return min(wanted, sum(n * self._rounds_for(size, world_size) for size, n in sizes.items()))
@@ -265,7 +274,7 @@ class PooledPlan(Plan):
                 mixture.counts(epoch, offset), mixture.counts(epoch, offset + size)
             )
             own = self._capacities_of(rows)
-            edges = _batches_in_order(own) if self.keeps_order else _full_batches(np.sort(own))
+            edges = _batches_in_order(own) if self.keeps_order else full_batches(np.sort(own))
             rounds = ceil_divide(len(edges) - 1, world_size)
             needs[offset] = min(rounds, self._rounds_for(size, world_size))
         return needs
@@ -292,8 +301,8 @@ class PooledPlan(Plan):
         variance = math.fsum(chances * (1 / capacities - math.fsum(chances / capacities)) ** 2)
         if mixture.draws_each_row_once:
             variance *= 1 - size / mixture.per_epoch
-        spare = _SPARE_DEVIATIONS * math.sqrt(size * variance) + _SPARE_BATCHES * (variance > 1e-20)
-        wanted = ceil_divide(len(_full_batches(typical)) - 1 + round(spare), world_size)
+        spare = SPARE_DEVIATIONS * math.sqrt(size * variance) + _SPARE_BATCHES * (variance > 1e-20)
+        wanted = ceil_divide(len(full_batches(typical)) - 1 + round(spare), world_size)
         return min(wanted, self._rounds_for(size, world_size))
 
     def _spread(self, mixture: Mixture) -> tuple[Ints, Array]:
@@ -309,7 +318,19 @@ class PooledPlan(Plan):
         return self._spreads[weights]
 
 
-def _full_batches(capacities: Ints) -> list[int]:
+def _with_done(at: Position, done: int) -> Position:
+    return at._replace(assignments=(*at.assignments[:-1], at.assignments[-1]._replace(done=done)))
+
+
+def after_rounds(mixture: Mixture, at: Position, last_round: int | None, rounds: int) -> Position:
+    """The position after so many more rounds of the open pool, which ends with `last_round`."""
+    if (done := at.assignments[-1].done + rounds) != last_round:
+        return _with_done(at, done)
+    is_last = at.offset >= mixture.per_epoch
+    return Position(at.epoch + 1) if is_last else Position(at.epoch, at.offset)
+
+
+def full_batches(capacities: Ints) -> list[int]:
     """The edges of full batches, for rising capacities. Only the last may be short."""
     edges = [0]
     while edges[-1] < len(capacities):
@@ -334,7 +355,7 @@ def _split(edges: list[int], count: int) -> list[int]:
         return edges
     largest = [(start - stop, start) for start, stop in pairwise(edges)]
     heapq.heapify(largest)
-    while len(largest) < count and largest[0][0] < -1:
+    while 0 < len(largest) < count and largest[0][0] < -1:
         size, start = heapq.heappop(largest)
         half = -size // 2
         heapq.heappush(largest, (-half, start))

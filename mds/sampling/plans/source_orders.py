@@ -2,20 +2,17 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from mds.base.cached import cached
 from mds.base.pickling import picklable
 from mds.core.dtypes import Array, Ints
-from mds.core.rows import ceil_divide, expand, offsets_of
-from mds.sampling.plans.permutation import hashed, hashed_generator, permuted
+from mds.core.rows import as_array, offsets_of
+from mds.sampling.plans.permutation import hashed, permuted
 from mds.sampling.sorting import stable_order
 
-# Enough strips in a window to mix well, each long enough to use most of the blocks that it touches.
-_STRIPS_IN_A_WINDOW = 32
-_LONGEST_STRIP_BYTES = 2 << 20
+_FEW_STRIPS = 32
 
 
 @picklable
@@ -57,59 +54,56 @@ class SourceOrder:
 
 
 @picklable
-class WindowShuffle(NamedTuple):
-    """A shuffle of strips of adjacent rows, then of the rows within each window of a few strips."""
-
-    strip_rows: int
-    window_strips: int
-
-    @classmethod
-    def fitting(cls, window_bytes: int, row_bytes: int) -> "WindowShuffle":
-        strip_bytes = min(_LONGEST_STRIP_BYTES, window_bytes // _STRIPS_IN_A_WINDOW)
-        strip_rows = max(1, strip_bytes // row_bytes)
-        return cls(strip_rows, max(1, window_bytes // (strip_rows * row_bytes)))
-
-    def permutation(self, length: int, random: "np.random.RandomState") -> Ints:
-        starts = random.permutation(np.arange(0, length, self.strip_rows, dtype=np.int64))
-        rows, done = np.empty(length, np.int64), 0
-        for strips in np.array_split(starts, ceil_divide(len(starts), self.window_strips)):
-            window = expand(strips, np.minimum(self.strip_rows, length - strips))
-            rows[done : done + len(window)] = random.permutation(window)
-            done += len(window)
-        return rows
-
-
-@picklable
 @dataclass(eq=False)
-class BlockOrder(SourceOrder):
-    """The order of `shuffle="blocks"`. It holds the latest pass, in 8 bytes a row."""
+class StripOrder(SourceOrder):
+    """Strips of adjacent rows in a random order, each from its first row to its last.
 
-    windows: WindowShuffle
-    _latest: dict[int, Ints] = field(default_factory=dict, init=False)
+    A pass over few strips starts at a random row, so that ranks do not always get the same rows.
+    """
+
+    strips: int | Ints
+    """The rows of each strip but the last; or the edges between strips."""
+    _latest: dict[range, tuple[Ints, Ints]] = field(default_factory=dict, init=False)
+
+    @cached
+    def _edges(self) -> Ints:
+        if isinstance(self.strips, int):
+            return np.append(np.arange(0, self.length, self.strips, dtype=np.int64), self.length)
+        return self.strips
 
     def _at(self, indices: Ints, passes: Ints) -> Ints:
-        if len(passes) == 1:
-            return self._pass(int(passes[0]))[indices]
-        rows = np.empty_like(indices)
-        for number in np.unique(passes).tolist():
-            own = passes == number
-            rows[own] = self._pass(number)[indices[own]]
+        first = int(passes[0])
+        ends, shifts = self._laid_out(range(first, int(passes[-1]) + 1))
+        if len(self._edges) <= _FEW_STRIPS:
+            starts = hashed(self.seed, passes, 0) % np.uint64(self.length)
+            indices = (indices + starts.astype(np.int64)) % self.length
+        places = indices + (passes - first) * self.length
+        rows: Ints = places + shifts[ends.searchsorted(places, "right")]
         return rows
+
+    def _laid_out(self, passes: range) -> tuple[Ints, Ints]:
+        """For the strips of these passes in turn: where each ends, and how far off its rows are."""
+        if (found := self._latest.get(passes)) is None:
+            count, keys = len(self._edges) - 1, hashed(self.seed, as_array(passes))
+            numbers = np.tile(np.arange(count, dtype=np.int64), len(passes))
+            strips = permuted(numbers, count, keys.repeat(count) if len(keys) > 1 else keys)
+            ends = np.diff(self._edges)[strips].cumsum()
+            self._latest = {passes: (found := (ends, self._edges[strips + 1] - ends))}
+        return found
 
     def excess(self, costs: Array, draws: int, deviations: float) -> float:
-        starts = np.arange(0, self.length, self.windows.strip_rows)
-        strips = np.add.reduceat(costs - costs.mean(), starts)
-        # Whole passes always cost the same. Only one at each end is drawn in part.
-        drawn = min(draws / self.length, 0.5)
-        return deviations * math.sqrt(drawn * math.fsum(strips**2)) + float(strips.max())
+        sums = np.append(0, (costs - costs.mean()).cumsum())
+        # The draws start and end within a strip, at each end of the two passes that they cut.
+        within = np.maximum.reduceat(sums, self._edges[:-1]) - np.minimum.reduceat(
+            sums, self._edges[:-1]
+        )
+        whole = excess_of_strips(np.diff(sums[self._edges]), draws / self.length, deviations)
+        return whole + 2 * float(within.max() + costs.max())
 
-    def _pass(self, number: int) -> Ints:
-        if (rows := self._latest.get(number)) is None:
-            assert self.seed is not None
-            self._latest = {}  # Free the old pass before the new one is made.
-            rows = self.windows.permutation(self.length, hashed_generator(self.seed, number))
-            self._latest = {number: rows}
-        return rows
+
+def excess_of_strips(costs: Array, passes: float, deviations: float) -> float:
+    """Whole passes always cost the same. Only one at each end is drawn in part."""
+    return deviations * math.sqrt(min(passes, 0.5) * math.fsum(costs**2))
 
 
 @picklable

@@ -33,6 +33,7 @@ from mds.storage.layout import codecs
 from mds.storage.layout.checksums import checksum
 from mds.storage.layout.codecs import Codec, Encoding
 from mds.storage.layout.limits import SPARE_FROM_BYTES
+from mds.storage.layout.narrowing import narrowed
 from mds.storage.layout.schema_json import encode_layout, encode_schema, version_of
 from mds.storage.layout.serialize import Run, in_multiples, serialize
 
@@ -137,6 +138,7 @@ class Encoder:
     def add_source(self, source: Source, meter: Meter) -> None:
         """Write all rows of a source as one part."""
         if source.length:
+            source = narrowed(source)
             with self.part(source.schema, source.length):
                 for key in source.schema.columns:
                     self.add_column(source, key, meter)

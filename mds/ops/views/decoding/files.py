@@ -167,6 +167,7 @@ class Decoding(Source):
     """
 
     operation = "decode_images or decode_audio"
+    expands_rows = True
     decodes_files = True
 
     def __init__(

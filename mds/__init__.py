@@ -10,7 +10,9 @@ __version__ = "1.1.0"
 __getattr__, _, _names = _lazy_loader.attach_stub(__name__, __file__)
 
 # Without the frameworks: `help` and `import *` fetch every name, and those may not be installed.
-__all__ = [name for name in _names if name not in ("keras", "ray", "torch", "_restore")]
+__all__ = [
+    name for name in _names if name not in ("keras", "ray", "torch", "transformers", "_restore")
+]
 
 _old_names.install()
 

@@ -3,6 +3,7 @@
 from . import keras as keras
 from . import ray as ray
 from . import torch as torch
+from . import transformers as transformers
 from .base.errors import CorruptFileError as CorruptFileError
 from .base.errors import FormatError as FormatError
 from .base.errors import LimitError as LimitError
@@ -44,6 +45,7 @@ from .importers.tables import from_table as from_table
 from .importers.tables import read_table as read_table
 from .importers.tokens import read_tokens as read_tokens
 from .importers.vectors import read_vectors as read_vectors
+from .storage.io.cache.cache import Cache as Cache
 from .storage.layout.limits import Limits as Limits
 
 __version__: str

@@ -1,3 +1,4 @@
+import gc
 import io
 import multiprocessing
 import os
@@ -16,6 +17,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 import mds
 from tests.support import flip, speech, text
 from tests.support.damage.interrupts import Breaker, in_own_thread, moments
+from tests.support.servers import web
 
 GROUPS = ("features", "labels", "features_masks", "labels_masks")
 
@@ -328,3 +330,36 @@ def test_a_loader_is_refused_under_torchrun_with_no_process_group(monkeypatch):
     assert isinstance(loader, mds.torch.Loader)
     with pytest.raises(RuntimeError, match="init_process_group"):
         list(loader)
+
+
+@pytest.mark.parametrize("start", ["fork", "forkserver"])
+def test_two_ranks_of_two_workers_fetch_the_set_about_once(tmp_path, monkeypatch, start):
+    data = mds.MultiDataSet({"x": np.arange(8 << 20, dtype=np.int32).reshape(-1, 1024)})
+    data.save(tmp_path / "set.mds", sync=False)
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    rows = []
+    with web.server(tmp_path) as server:
+        for rank in range(2):
+            feed = mds.Feed(
+                mds.open(f"{server.url}/set.mds"),
+                64,
+                shuffle="blocks",
+                transform=lambda batch, rng: {"first": batch.features["x"][:, 0] // 1024},
+                rank=rank,
+                world_size=2,
+            )
+            options = {"multiprocessing_context": start, "collate_fn": lambda batch: batch["first"]}
+            rows += list(mds.torch.loader(feed, num_workers=2, **options))
+        assert server.sent < 1.05 * data.nbytes
+    assert sorted(torch.cat(rows).tolist()) == list(range(len(data)))
+    assert list(scratch.glob("mds-cache-*"))
+    del feed
+    gc.collect()
+    assert not list(scratch.glob("mds-cache-*"))
+
+
+def test_keep_gives_each_rank_its_own_length():
+    data = mds.MultiDataSet(np.arange(5))
+    loaders = [mds.torch.loader(data, 1, last="keep", rank=r, world_size=3) for r in range(3)]
+    assert [(len(each), len(list(each))) for each in loaders] == [(2, 2), (2, 2), (1, 1)]

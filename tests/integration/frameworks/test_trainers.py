@@ -73,6 +73,16 @@ def test_accelerate_and_the_trainer(run):
     run("hugging_face")
 
 
+def test_the_trainer_on_other_numbers_of_processes(run, tmp_path):
+    for stage, size in [("first", 1), ("second", 2), ("last", 1)]:
+        run("hugging_face_devices", stage, size=size)
+    for plan in ("plain", "blocks", "budget"):
+        seen = [each for p in tmp_path.glob(f"seen-{plan}-*") for each in json.loads(p.read_text())]
+        for epoch in range(2):
+            rows = [row for own, batch in seen if own == epoch for row in batch]
+            assert sorted(rows) == list(range(46)), (plan, epoch)
+
+
 def test_lightning_on_other_devices(run):
     for phase, size in [("first", 1), ("second", 2), ("last", 1)]:
         run("lightning_devices", phase, size=size)

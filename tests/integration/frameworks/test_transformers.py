@@ -1,4 +1,6 @@
-"""`map` with a real tokenizer, and packed rows in a real causal model."""
+"""`map` with a real tokenizer, and real models in our Trainer and in a plain loop."""
+
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,6 +8,7 @@ import torch
 import transformers
 
 import mds
+from tests.integration.frameworks.trainers import causal
 from tests.support import ROOT
 
 
@@ -24,32 +27,119 @@ def test_workers_do_not_hang_once_torch_and_the_tokenizer_have_threads(tmp_path)
     assert tokens == mds.from_table(dict(expected))
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_each_token_has_the_same_loss_packed_as_alone(attention):
-    def losses(input_ids, labels, **options):
-        logits = model(input_ids, use_cache=False, **options).logits
-        return torch.nn.functional.cross_entropy(logits[0, :-1], labels[0, 1:], reduction="none")
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("kind", causal.KINDS)
+def test_the_trainers_loss_and_step_are_those_of_each_document_alone(tmp_path, kind, is_packed):
+    causal.check_one_step(tmp_path, kind, is_packed)
 
+
+@pytest.mark.parametrize("kind", [transformers.LlamaConfig, transformers.GPT2Config])
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_plain_loop_has_that_loss_too(kind, attention, is_packed):
+    model, data = causal.model(kind, attention).eval(), causal.documents("mask", is_packed)
+    expected = causal.loss_alone(model, "mask")
+    as_dict = mds.Feed(data, 32, last="fill", transform=lambda batch, rng: batch.to_dict())
+    for (batch,) in (mds.torch.loader(data, 32), mds.Feed(data, 32, pad_multiple=8), as_dict):
+        loss = model(**mds.transformers.causal_lm(batch)).loss
+        torch.testing.assert_close(loss, expected, atol=1e-4, rtol=0)
+
+
+def test_stored_padding_is_not_learnt_and_classes_pad_to_a_token():
+    table = {"input_ids": np.array([[9, 9, 5, 6], [7, 8, 9, 9]], np.uint8)}
+    table["attention_mask"] = np.array([[0, 0, 1, 1], [1, 1, 0, 0]])
+    inputs = mds.transformers.causal_lm(mds.MultiDataSet(table))
+    assert inputs["labels"].tolist() == [[-100, -100, -100, 6], [-100, 8, -100, -100]]
+    assert inputs["attention_mask"].tolist() == table["attention_mask"].tolist()
+    words = mds.Field(mds.Ragged.from_rows([[1, 1], [1]]), classes=["a", "b"])
+    inputs = mds.transformers.causal_lm(mds.MultiDataSet({"input_ids": words}).padded())
+    assert inputs["input_ids"].tolist() == [[1, 1], [1, 0]]
+
+
+def test_flash_attention_is_given_the_edges_that_it_would_find_in_one_row():
+    from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
+
+    inputs = mds.transformers.causal_lm(causal.documents("tokens", is_packed=True))
+    (edges, _), (longest, _) = prepare_fa_kwargs_from_position_ids(inputs["position_ids"])
+    assert (inputs["cu_seq_lens_q"].tolist(), inputs["max_length_q"]) == (edges.tolist(), longest)
+
+
+@pytest.mark.parametrize(
+    "data", [lambda ds: ds, lambda ds: mds.Feed(ds, max_tokens={"input_ids": 30}, shuffle=False)]
+)
+def test_predictions_line_up_with_the_rows(tmp_path, data):
+    causal.check_predictions(tmp_path, data)
+
+
+def test_a_classifier_sees_no_padding_and_no_masked_label(tmp_path):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(
-        vocab_size=50, num_hidden_layers=2, initializer_range=0.5, **sizes
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        vocab_size=50, initializer_range=0.5, num_hidden_layers=1, **sizes
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-    random = np.random.RandomState(0)
-    rows = [random.randint(50, size=n) for n in random.randint(1, 14, 20)]
-    packed = mds.MultiDataSet({"input_ids": mds.Ragged.from_rows(rows)}).packed("input_ids", 16)
-    compared = 0
-    for batch in mds.torch.loader(packed, 1):
-        ids, positions, segments = batch.features.values()
-        together = losses(ids, ids.masked_fill(positions == 0, -100), position_ids=positions)
-        assert not together[positions[0, 1:] == 0].any()
-        for segment in range(1, segments.max() + 1):
-            own = ids[segments == segment][None]
-            is_predicted = (segments[0, 1:] == segment) & (positions[0, 1:] > 0)
-            torch.testing.assert_close(together[is_predicted], losses(own, own), atol=1e-4, rtol=0)
-            compared += own.numel()
-    assert compared == sum(map(len, rows))
+    model = transformers.BertForSequenceClassification(config).eval()
+    label = mds.Field(np.arange(23, dtype=np.uint8) % 2, mask=np.arange(23) % 3 > 0)
+    data = causal.documents("tokens").replace(labels={"label": label, "text": ["unused"] * 23})
+    alone = [
+        model(torch.tensor(causal.DOCUMENTS[row].astype(int))[None], labels=torch.tensor([row % 2]))
+        for row in range(23)
+        if row % 3
+    ]
+    trainer = mds.transformers.Trainer(model, causal.arguments(tmp_path), None, data, {"a": data})
+    expected = np.mean([each.loss.item() for each in alone])
+    assert trainer.evaluate()["eval_a_loss"] == pytest.approx(expected, abs=1e-4)
+    assert np.isfinite(trainer.train().training_loss)
+    with pytest.raises(mds.SchemaError, match="only a causal model"):
+        trainer.evaluate(causal.documents("tokens", is_packed=True))
+
+
+def test_a_model_that_cannot_keep_documents_apart_is_refused(tmp_path):
+    model = causal.model(transformers.BloomConfig, "eager")
+    trainer = mds.transformers.Trainer(model, causal.arguments(tmp_path))
+    with pytest.raises(mds.SchemaError, match="lets packed documents attend to each other"):
+        trainer.evaluate(causal.documents("tokens", is_packed=True))
+    loss = trainer.evaluate(mds.Feed(causal.documents("tokens"), max_tokens={"input_ids": 40}))
+    assert loss["eval_loss"] == pytest.approx(causal.loss_alone(model, "tokens").item(), abs=1e-4)
+
+
+def test_a_callback_steps_over_batches(tmp_path):
+    class Skip(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                feed.skip(5)
+
+    def noting(batch):
+        seen.append(batch.features["mds.row"].tolist())
+        return mds.transformers.causal_lm(batch)
+
+    feed, seen = mds.Feed(causal.documents("tokens"), 4, with_rows=True), []
+    arguments = causal.arguments(tmp_path, num_train_epochs=2)
+    mds.transformers.Trainer(causal.model(), arguments, noting, feed, callbacks=[Skip]).train()
+    assert seen == [feed.rows_at(step).tolist() for step in (0, 1, *range(7, 12))]
+
+
+def test_the_wrong_route_names_the_right_one(tmp_path):
+    data, packed = causal.documents("tokens"), causal.documents("tokens", is_packed=True)
+    arguments = causal.arguments(tmp_path, save_strategy="steps", save_steps=1, max_steps=1)
+    trainer = partial(mds.transformers.Trainer, causal.model(), arguments)
+    stock = mds.torch.Dataset(data, flat=True)
+    transformers.Trainer(
+        causal.model(), arguments, transformers.DataCollatorWithFlattening(), stock
+    ).train()
+    for call, problem in [
+        (lambda: mds.torch.Dataset(packed, flat=True), "mds.transformers.Trainer"),
+        (lambda: trainer(transformers.DataCollatorWithFlattening()), "leave it out"),
+        (lambda: trainer(None, stock).train(), "train_dataset must be a Feed or a set"),
+        (lambda: trainer(None, data).train(True), "trainer_state.json: .*ignore_data_skip=True"),
+        (lambda: trainer().predict(mds.Feed(data, 4)), "shuffle=False"),
+        (lambda: mds.transformers.causal_lm([stock[0]]), "give it to mds.transformers.Trainer"),
+        (lambda: mds.transformers.causal_lm(data), "not padded"),
+        (lambda: mds.transformers.causal_lm({"tokens": np.ones(2)}), "rename the field"),
+    ]:
+        with pytest.raises(mds.SchemaError, match=problem):
+            call()
+    arguments.ignore_data_skip, arguments.max_steps = True, 2
+    assert trainer(None, data).train(True).global_step == 2
 
 
 def test_flat_examples_suit_the_stock_collators():

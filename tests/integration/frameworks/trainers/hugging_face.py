@@ -1,14 +1,11 @@
-"""Accelerate, and the Trainer in both of its ways."""
-
-import re
+"""Accelerate, and our Trainer."""
 
 import accelerate
 import pytest
 import transformers
 
 import mds
-from tests.integration.frameworks.trainers import common
-from tests.support import ROOT
+from tests.integration.frameworks.trainers import causal, common
 
 common.join_group()
 accelerator = accelerate.Accelerator(cpu=True)
@@ -29,6 +26,8 @@ for options in ({}, {"bucket_by": "x"}):
     common.require_each_row_once(epochs[0])
     with pytest.raises(RuntimeError, match="leave the loader out of prepare"):
         ours.state_dict()
+    with pytest.raises(RuntimeError, match='last="keep" forbids'):
+        rows_of(accelerator.prepare(mds.torch.loader(common.feed(last="keep"))))
     gathered = [accelerator.gather_for_metrics(batch.labels["id"].tolist()) for batch in prepared]
     assert sorted(row for rows in gathered for row in rows) == list(range(common.ROWS))
 
@@ -51,24 +50,18 @@ def arguments(name, **options):
     )
 
 
-def with_examples(name):
-    def collate(examples):
-        return dataset.collate(examples).to_dict()
-
-    dataset = mds.torch.Dataset(mds.open(common.FOLDER / "set.mds"), flat=True)
-    return transformers.Trainer(
-        Noting(), arguments(name, per_device_train_batch_size=1), collate, dataset
-    )
+def with_set(name):
+    data, options = mds.open(common.FOLDER / "set.mds"), {"per_device_train_batch_size": 4}
+    return mds.transformers.Trainer(Noting(), arguments(name, **options), train_dataset=data)
 
 
 def with_feed(name):
     feed = common.feed(None, max_tokens={"x": 32}, transform=common.noisy)
-    return recipe["FeedTrainer"](feed, Noting(), arguments(name, ignore_data_skip=True))
+    options = {"restore_callback_states_from_checkpoint": True}
+    return mds.transformers.Trainer(Noting(), arguments(name, **options), train_dataset=feed)
 
 
-blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/frameworks.md").read_text(), re.DOTALL)
-exec(next(block for block in blocks if "class FeedTrainer" in block), recipe := {"mds": mds})
-for make in (with_examples, with_feed):
+for make in (with_set, with_feed):
     seen = []
     make(make.__name__).train()
     whole, length = seen, len(seen) // 3
@@ -78,7 +71,14 @@ for make in (with_examples, with_feed):
         common.require_each_row_once(rows)
     for step in (2, length, length + 2):
         seen = []
-        make("resumed").train(str(common.FOLDER / make.__name__ / f"checkpoint-{step}"))
-        assert [rows for rows, _ in seen] == [rows for rows, _ in whole[step:]], (make, step)
-        assert seen == whole[step:] or make is with_examples, (make, step)
+        trainer = make("resumed")
+        trainer.train(str(common.FOLDER / make.__name__ / f"checkpoint-{step}"))
+        assert seen == whole[step:], (make, step)
+        assert trainer.state.epoch == 3
+
+for kind in causal.KINDS:
+    for is_packed in (False, True):
+        causal.check_one_step(common.FOLDER, kind, is_packed, world_size=2)
+for rows in (1, 23):
+    causal.check_predictions(common.FOLDER, lambda data: data, rows)
 common.finish()

@@ -415,6 +415,14 @@ def test_a_prune_rewrites_only_the_files_that_hold_something_unused(corpus):
     assert mine.exists()
 
 
+def test_a_prune_names_a_shard_that_is_missing(corpus):
+    (second,) = (path for path in shard_paths(corpus) if len(mds.load(path)) == 6)
+    second.unlink()
+    with pytest.raises(mds.CorruptFileError, match=f"{second.parent.name}.*this shard is missing"):
+        mds.prune(corpus)
+    assert mds.open(corpus, version=1) == speech(12)
+
+
 def test_a_prune_of_a_plain_set_deletes_what_a_killed_job_left(shard_set):
     before = files(shard_set)
     speech().save(shard_set / f"mds-shards-{0:016x}/00000.mds")

@@ -96,14 +96,16 @@ class ShardOpener(Opener):
     def _why_missing(self) -> Exception:
         folder = self.subfolder.parent()
         history = History(folder, self.context).again()
-        number = self.checkout.number if self.checkout else 1
-        files = history.manifest(number).rowmap.files if number in history.numbers else []
+        # `prune` reads the files of all versions, and so has no checkout.
+        numbers = [self.checkout.number] if self.checkout else history.numbers[::-1]
+        kept = [number for number in numbers if number in history.numbers]
         path = f"{self.subfolder.base_name}/{shard_name(self.shard.number)}"
-        if any(file.path == path for file in files):
+        if any(file.path == path for n in kept for file in history.manifest(n).rowmap.files):
             return MissingShardError(f"{self.located().name}: this shard is missing", _REMEDY)
-        if not history.is_kept:
+        if not (history.is_kept and self.checkout):
             return source_changed(folder.name)
-        remedy = f"open it again, with version={number}" if files else "open a version that is left"
+        number = self.checkout.number
+        remedy = f"open it again, with version={number}" if kept else "open a version that is left"
         return SourceChangedError(
             f"{folder.name} was pruned after version {number} was opened", remedy
         )

@@ -289,6 +289,14 @@ def test_the_files_of_a_history_are_not_taken_for_sets(corpus):
     assert mds.open(corpus.parent / "c*") == BOTH
 
 
+def test_the_files_of_a_history_are_not_written_over(corpus):
+    path = shard_paths(corpus)[0]
+    for write in (speech(1).save, mds.open(corpus).save_view, lambda p: mds.Writer(p, "a")):
+        with pytest.raises(mds.SchemaError, match=r"never change.*commit the changed set"):
+            write(path)
+    assert mds.load(corpus) == BOTH
+
+
 def test_reshard_compacts_a_history_as_a_new_version(corpus):
     name = mds.open(corpus).version
     assert reshard(corpus, corpus, 1) == BOTH

@@ -67,6 +67,13 @@ class ShardsFormat(Format):
                     f"{folder.name} is a shard set, which would not include {location.base_name}",
                     "save it elsewhere, or add its rows with mds.append",
                 )
+            if SUBFOLDER.fullmatch(folder.base_name) and location.exists():
+                history = History(folder.parent(), ReadContext())
+                if history.is_kept:
+                    raise SchemaError(
+                        f"{location.name} is part of a history, whose files never change",
+                        f"open the folder {history.folder.name}, and commit the changed set to it",
+                    )
 
     def without_unfinished(self, found: list[Location], context: ReadContext) -> list[Location]:
         """Drop shards that no manifest names. If they are all that matched, raise."""

@@ -77,6 +77,8 @@ class Destination:
         _require_outside_sets(self.location)
         if self.format.marker is None:
             require_file_name(target)
+            for each in FORMATS:
+                each.check_new_file(self.location)
             if not format:
                 _require_own_suffix(self.location)
 

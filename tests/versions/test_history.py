@@ -297,6 +297,14 @@ def test_the_files_of_a_history_are_not_written_over(corpus):
     assert mds.load(corpus) == BOTH
 
 
+def test_a_file_is_not_saved_under_the_name_of_a_remote_history(tmp_path):
+    corpus = speech(3).commit(url := f"memory://{tmp_path.name}/corpus")
+    for write in (speech(1).save, corpus.save_view):
+        with pytest.raises(FileExistsError, match=r"is a shard set.*with commit"):
+            write(url)
+    assert len(mds.append(url, speech(1))) == 4
+
+
 def test_reshard_compacts_a_history_as_a_new_version(corpus):
     name = mds.open(corpus).version
     assert reshard(corpus, corpus, 1) == BOTH

@@ -58,6 +58,9 @@ class Format(ABC):
     def check_new_entry(self, location: Location) -> None:  # noqa: B027
         """Raise if a set saved here would lie inside a set of this format, and be ignored."""
 
+    def check_new_file(self, location: Location) -> None:  # noqa: B027
+        """Raise if a file saved here would share its name with a set of this format."""
+
     def without_unfinished(self, found: list[Location], context: ReadContext) -> list[Location]:
         """A pattern's matches, without the files that a writer has not committed."""
         return found

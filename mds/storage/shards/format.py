@@ -4,7 +4,7 @@ import errno
 from collections.abc import Sequence
 from contextlib import suppress
 
-from mds.base.errors import CorruptFileError, RefusedError, SchemaError, warn
+from mds.base.errors import CorruptFileError, OccupiedError, RefusedError, SchemaError, warn
 from mds.core.display import counted
 from mds.sources.base import Source
 from mds.storage.io.locations import Location
@@ -74,6 +74,17 @@ class ShardsFormat(Format):
                         f"{location.name} is part of a history, whose files never change",
                         f"open the folder {history.folder.name}, and commit the changed set to it",
                     )
+
+    def check_new_file(self, location: Location) -> None:
+        """A disk refuses by itself. An object store would keep both, and one would be hidden."""
+        if location.local_path or location.is_stream():
+            return
+        with suppress(PermissionError):
+            if location.child(MANIFEST).exists():
+                raise OccupiedError(
+                    f"{location.name} is a shard set, which a file does not replace",
+                    "give the file a name of its own, or make the set a version there with commit",
+                )
 
     def without_unfinished(self, found: list[Location], context: ReadContext) -> list[Location]:
         """Drop shards that no manifest names. If they are all that matched, raise."""

@@ -439,6 +439,15 @@ def test_a_prune_names_a_shard_that_is_missing(corpus):
     assert mds.open(corpus, version=1) == speech(12)
 
 
+def test_a_prune_warns_of_the_sets_and_views_that_it_leaves_in_the_folder(tmp_path):
+    speech(3).save(tmp_path / "may.mds")
+    corpus = mds.open(tmp_path).select([0]).commit(tmp_path, **QUICK)
+    corpus.save_view(tmp_path / "test.view")
+    with pytest.warns(mds.MdsWarning, match=r"holds may\.mds and 1 other file.*erases nothing"):
+        mds.prune(tmp_path)
+    assert mds.load(tmp_path / "may.mds") == speech(3)
+
+
 def test_a_prune_of_a_plain_set_deletes_what_a_killed_job_left(shard_set):
     before = files(shard_set)
     speech().save(shard_set / f"mds-shards-{0:016x}/00000.mds")

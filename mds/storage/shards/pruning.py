@@ -13,10 +13,11 @@ from typing import NamedTuple, TypeAlias
 import msgspec
 import numpy as np
 
-from mds.base.errors import CorruptFileError, LockedError, concerning
+from mds.base.errors import CorruptFileError, LockedError, concerning, warn
 from mds.base.progress import Meter, Progress
 from mds.base.threads import NETWORK_THREADS, ordered_map
 from mds.core import messagepack
+from mds.core.display import counted
 from mds.core.ranges import Moves, Ranges
 from mds.core.schema import METADATA, Key, Schema
 from mds.sources.base import Access, Source
@@ -30,6 +31,7 @@ from mds.storage.rowmaps.placements import Placement, placements_of, rowmap_of
 from mds.storage.rowmaps.rowmap import ListedFile, RowMap, edges_of
 from mds.storage.shards import claims, cleanup
 from mds.storage.shards.committing import FileWriter, ShardFolder
+from mds.storage.shards.format import sets_among
 from mds.storage.shards.history import History, version_name
 from mds.storage.shards.manifest import MANIFEST, SPARE, SUBFOLDER, VersionManifest
 from mds.storage.shards.opening import ShardStore
@@ -44,7 +46,26 @@ def prune(folder: ShardFolder, keep: int, progress: Progress | None) -> None:
     history = folder.history()
     if not history.is_kept:
         history.require_some()
-        return _prune_plain(history)
+        _prune_plain(history)
+    else:
+        _prune_history(folder, history, keep, progress)
+    _warn_of_other_sets(folder.location)
+
+
+def _warn_of_other_sets(folder: Location) -> None:
+    """They may hold what the caller takes for erased. A view has the names of its classes."""
+    entries = folder.entries()
+    if names := [*sets_among(entries), *(name for name in entries if name.endswith(".view"))]:
+        others = f" and {counted(len(names) - 1, 'other file')}" if names[1:] else ""
+        warn(
+            f"{folder.name} also holds {min(names)}{others}, from which prune erases nothing",
+            f"move or delete {'them' if others else 'it'}",
+        )
+
+
+def _prune_history(
+    folder: ShardFolder, history: History, keep: int, progress: Progress | None
+) -> None:
     with folder.history_job(history) as job:
         rewriter, lease = _Rewriter(job, folder.context), Lease(lease_folder(job.folder))
         rewriter.cleaned(_newest(history, keep), progress)
@@ -61,7 +82,6 @@ def prune(folder: ShardFolder, keep: int, progress: Progress | None) -> None:
         except BaseException:
             lease.release()
             raise
-    return None
 
 
 def _prune_plain(history: History) -> None:

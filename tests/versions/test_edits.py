@@ -54,6 +54,21 @@ def test_update_takes_a_table_of_corrections_in_the_types_of_the_set(held):
     }
 
 
+def test_update_clears_any_field_with_a_column_of_only_none(held, tmp_path):
+    data = speech(3).replace(features={"text": ["a", "secret", "c"]})
+    names = ["text", "tokens", "audio", "speaker"]
+    result = held(data).update(table(id=[1], **{name: [None] for name in names}), on="id")
+    expected = data.rename({name: f"old {name}" for name in names}).join(
+        data[[0, 2]], on="id", missing="mask"
+    )
+    assert result == data.replace(
+        features={name: expected.fields[name] for name in names[:3]},
+        labels={"speaker": expected.fields["speaker"]},
+    )
+    assert result.column("text").tolist() == ["a", None, "c"]
+    assert result.commit(tmp_path / "corpus", sync=False) == result
+
+
 def test_update_takes_classes_by_name_and_bare_integers_as_codes(held):
     data = held(speech(3))
     for speaker in (mds.Field([0], classes=["cy"]), [2], ["cy"]):

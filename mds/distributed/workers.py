@@ -156,8 +156,7 @@ def _on_ray(tasks: Tasks[R], window: int | None, memory: int) -> Generator[R, No
     ray = connected_ray()
 
     def stop(futures: list[Any]) -> None:
-        for future in futures:
-            ray.cancel(future)
+        # Not `ray.cancel`, which aborts this process if it meets a task that is just being sent.
         ray.wait(futures, num_returns=len(futures), fetch_local=False)
 
     # Ray would wait for ever for a node with more memory than any has.

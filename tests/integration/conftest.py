@@ -12,11 +12,6 @@ class Bucket(NamedTuple):
     port: int
 
 
-def pytest_collection_modifyitems(items):
-    """Ray's tests go last, since their cluster stays until the process ends."""
-    items.sort(key=lambda test: "ray" in test.fixturenames)
-
-
 @pytest.fixture(scope="session")
 def s3_port(tmp_path_factory):
     with s3.server(tmp_path_factory.mktemp("seaweedfs"), "tests") as port:

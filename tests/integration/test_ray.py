@@ -22,8 +22,11 @@ from tests.support.shards import files, shuffled
 
 
 @pytest.fixture(scope="module", autouse=True)
-def ray(request):
-    return ray_cluster.start(request.session, nodes=2)
+def ray():
+    with ray_cluster.cluster(nodes=2):
+        import ray
+
+        yield ray
 
 
 def mortal_job(log, nodes=1):
@@ -231,6 +234,7 @@ def test_a_task_with_no_items_takes_the_others_type(ray, tmp_path):
 
 def test_map_goes_on_after_an_error_and_a_killed_worker(bucket, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("ray.cancel", lambda *_: pytest.fail("it can abort the driver"))
     options, marks = {"storage_options": bucket.options}, str(tmp_path)
     lazy = mds.reshard(speech(40), f"{bucket.url}/in", shards=3, **options)
 

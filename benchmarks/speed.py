@@ -12,7 +12,17 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import mds
-from benchmarks import feeding, media, operations, remote, tables, training, versions, workloads
+from benchmarks import (
+    clusters,
+    feeding,
+    media,
+    operations,
+    remote,
+    tables,
+    training,
+    versions,
+    workloads,
+)
 from benchmarks.measure import compare, drop_from_cache, each_of, remove
 from benchmarks.peers import OTHERS, Npy, Npz, Zarr
 from benchmarks.workloads import arrays_of, epoch
@@ -316,6 +326,10 @@ JOBS = {
     "choosing": operations.choosing,
     "mapping": operations.mapping,
     "packing": operations.packing,
+    "shares": clusters.shares,
+    "cached": clusters.cached,
+    "mixing": clusters.mixing,
+    "many_ranks": clusters.many_ranks,
     "cropping": operations.cropping,
     "budgets": feeding.budgets,
     "starting": feeding.starting,

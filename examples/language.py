@@ -38,10 +38,7 @@ def train(feed, vocabulary):
     model = transformers.LlamaForCausalLM(config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     for step, batch in enumerate(islice(mds.torch.loader(feed), STEPS)):
-        ids, positions = batch.features["input_ids"], batch.features["position_ids"]
-        # With these arguments and no attention_mask, no document attends to or predicts another.
-        labels = ids.masked_fill(positions == 0, -100)
-        loss = model(ids, position_ids=positions, labels=labels, use_cache=False).loss
+        loss = model(**mds.transformers.causal_lm(batch)).loss
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -52,7 +49,9 @@ def main(prose, code, work):
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     sources = {"prose": prose, "code": code}
     sets = {name: prepare(name, files, Path(work), tokenizer) for name, files in sources.items()}
-    train(mds.Feed(sets, 4, weights={"prose": 0.8, "code": 0.2}), len(tokenizer))
+    train(
+        mds.Feed(sets, 4, weights={"prose": 0.8, "code": 0.2}, weigh_by="input_ids"), len(tokenizer)
+    )
 
 
 if __name__ == "__main__":

@@ -5,13 +5,13 @@ the same number of processes. Here the feed's state says where it is.
 """
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import transformers
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import get_last_checkpoint
 
 from mds.base.errors import ArgumentError, SchemaError, concerning
 from mds.core.rows import ceil_divide
@@ -150,12 +150,11 @@ class Trainer(transformers.Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
         checkpoint = resume_from_checkpoint
-        if checkpoint is True:
-            checkpoint = get_last_checkpoint(self.args.output_dir)
-        self._saved = {}
-        if checkpoint and (path := Path(checkpoint, TRAINER_STATE_NAME)).is_file():
-            self._saved = json.loads(path.read_text("utf-8")) | {"path": path}
-        return super().train(resume_from_checkpoint, *more, **options)
+        if checkpoint is True:  # A kill may have cut the last one short.
+            folders = sorted(Path(self.args.output_dir).glob("checkpoint-*"), key=_step_of)
+            checkpoint = next((str(each) for each in folders[::-1] if _saved_in(each)), True)
+        self._saved = _saved_in(Path(checkpoint)) if checkpoint not in (None, False, True) else {}
+        return super().train(checkpoint, *more, **options)
 
     def set_initial_training_values(self, args: Any, dataloader: Loader[Any]) -> Any:
         epochs, per_epoch, *others, steps = super().set_initial_training_values(args, dataloader)
@@ -242,3 +241,16 @@ class Trainer(transformers.Trainer):
         if (name := f"{options.get('metric_key_prefix', 'eval')}_loss") in output.metrics:
             output.metrics[name] = dataloader.mean_loss()
         return output
+
+
+def _step_of(checkpoint: Path) -> int:
+    digits = checkpoint.name.removeprefix("checkpoint-")
+    return int(digits) if digits.isdecimal() else -1
+
+
+def _saved_in(checkpoint: Path) -> dict[str, Any]:
+    """The Trainer's state, which it writes last, with its path. Empty if it is not whole."""
+    path = checkpoint / TRAINER_STATE_NAME
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        return {**json.loads(path.read_text("utf-8")), "path": path}
+    return {}

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import transformers
 from PIL import Image
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
@@ -28,7 +29,12 @@ FORTUNES = Path("/usr/share/games/fortunes")
 
 def start(name, *arguments):
     command = [sys.executable, ROOT / "examples" / f"{name}.py", *arguments]
-    environment = {"KERAS_BACKEND": "torch", "OMP_NUM_THREADS": "1", **os.environ}
+    environment = {
+        "KERAS_BACKEND": "torch",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONUNBUFFERED": "1",
+        **os.environ,
+    }
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=environment, start_new_session=True
     )
@@ -117,3 +123,39 @@ def test_language_learns_from_json_lines_and_parquet(tmp_path):
     assert first.startswith(f"prose: kept {len(set(prose) - {''}):,} of {len(prose):,} ")
     assert second.startswith(f"code: kept {len(code)} of {len(code) + 1} ")
     assert max(map(last_number, steps[-5:])) < last_number(steps[0]) - 2
+
+
+def test_finetuning_learns_only_answers_and_goes_on_after_a_kill(tmp_path):
+    riddles = re.findall(r"(?s)Q:\s*(.*?)\nA:\s*(.*?)\n%", (FORTUNES / "riddles").read_text())
+    chats = [
+        [{"role": "user", "content": q}, {"role": "assistant", "content": a}] for q, a in riddles
+    ]
+    (tmp_path / "chats.jsonl").write_text(
+        "".join(json.dumps({"messages": c}) + "\n" for c in chats)
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role + eos_token + m.content + eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ 'assistant' + eos_token }}{% endif %}"
+    )
+    config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)
+    for each in (tokenizer, transformers.GPT2LMHeadModel(config)):
+        each.save_pretrained(tmp_path / "model")
+
+    def arguments(work):
+        return "finetune", tmp_path / "chats.jsonl", tmp_path / work, tmp_path / "model"
+
+    def losses(lines):
+        return re.findall(r"'loss': '?([\d.]+)", "\n".join(lines))
+
+    whole, tokens = run(*arguments("whole")), mds.load(tmp_path / "whole/tokens.mds")
+    answer = tokens.features[0][0][tokens.features_masks[0][0]]
+    assert tokenizer.decode(answer) == riddles[0][1] + tokenizer.eos_token
+    assert last_number(whole[-1]) < float(losses(whole)[0])
+    with start(*arguments("killed")) as process:
+        list(islice(process.stdout, 12))
+        os.killpg(process.pid, signal.SIGKILL)
+    (tmp_path / "killed/checkpoint-99").mkdir()  # As a kill in the middle of a save leaves it.
+    resumed = run(*arguments("killed"))
+    assert 0 < len(losses(resumed)) <= len(losses(whole)) - 10
+    assert (losses(resumed), resumed[-1]) == (losses(whole)[-len(losses(resumed)) :], whole[-1])

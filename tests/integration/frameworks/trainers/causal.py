@@ -50,7 +50,7 @@ def check_one_step(folder, kind, is_packed, world_size=1, **of_model):
     (expected := loss_alone(theirs, kind)).backward()
     options = {"per_device_train_batch_size": 3, "per_device_eval_batch_size": 2}
     options |= {"gradient_accumulation_steps": 8, "num_train_epochs": 1, "max_grad_norm": 0}
-    options |= {"optim": "sgd", "learning_rate": 1}
+    options |= {"optim": "sgd", "learning_rate": 1, "logging_steps": 1}
     trainer = mds.transformers.Trainer(ours, arguments(folder, **options), None, data, data)
     assert trainer.args.world_size == world_size
     torch.testing.assert_close(trainer.evaluate()["eval_loss"], expected.item(), atol=1e-4, rtol=0)

@@ -1,5 +1,6 @@
 """How `shuffle="blocks"` divides a set into strips, and fetches a window of them ahead."""
 
+import math
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
@@ -19,7 +20,8 @@ from mds.sources.streaming import portions, row_bytes
 from mds.storage.layout.narrowing import saved_bytes
 
 # Enough strips in a window to mix well, each long enough to use most of the blocks that it touches.
-_STRIPS_IN_A_WINDOW, _LONGEST_STRIP_BYTES = 32, 2 << 20
+# Past the usual window, both their number and their length grow.
+_STRIPS_IN_A_WINDOW, _USUAL_STRIP_BYTES = 32, 2 << 20
 # The size of a row is estimated from so many runs of so many rows, so that few shards are opened.
 _SAMPLED_RUNS, _RUN_ROWS = 4, 256
 # A window takes about this much for each row, however little the row itself does.
@@ -38,7 +40,8 @@ class Strips(NamedTuple):
         size = max(_LEAST_ROW_BYTES, round(_stored_row_bytes(source)))
         if (edges := _edges_of_packing(source)) is not None and len(edges) > 2:
             return cls(edges, size)
-        strip_bytes = min(_LONGEST_STRIP_BYTES, window_bytes // _STRIPS_IN_A_WINDOW)
+        longest = window_bytes // _STRIPS_IN_A_WINDOW
+        strip_bytes = min(longest, math.isqrt(longest * _USUAL_STRIP_BYTES))
         return cls(max(1, strip_bytes // size), size)
 
 

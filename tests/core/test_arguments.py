@@ -21,6 +21,7 @@ GOOD = {
     "set_epoch": {"epoch": 1},
     "Field": {"values": [0, 1]},
     "Limits": {},
+    "Cache": {"folder": "cache"},
     "MultiDataSet": ARRAYS,
     "Ragged": {"values": [1, 2], "offsets": [0, 2]},
     "Writer": {"path": "new.mds"},

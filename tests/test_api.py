@@ -23,6 +23,7 @@ FRAMEWORKS = {
     "keras": "mds/keras/__init__.py",
     "ray": "mds/ray/__init__.py",
     "torch": "mds/torch/*.py",
+    "transformers": "mds/transformers/*.py",
 }
 # Users get these from a call, so their constructors are private.
 NEVER_BUILT = {"LazyDataSet", "Loader", "Batch", "Normalizer"}
@@ -132,7 +133,9 @@ def frameworks():
             if isinstance(node, ast.Assign | ast.ClassDef | ast.FunctionDef)
         }
         for name in ast.literal_eval(nodes["__all__"].value):
-            if isinstance(nodes[name], ast.ClassDef):
+            if name == "Trainer":  # Its arguments and methods are Hugging Face's.
+                yield f"mds.{module}.{name}"
+            elif isinstance(nodes[name], ast.ClassDef):
                 yield from sorted(parsed_class(f"mds.{module}.{name}", nodes[name], nodes))
             else:
                 yield f"mds.{module}.{name}{parsed_signature(nodes[name])}"

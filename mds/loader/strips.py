@@ -26,8 +26,8 @@ _STRIPS_IN_A_WINDOW, _USUAL_STRIP_BYTES = 32, 2 << 20
 _SAMPLED_RUNS, _RUN_ROWS = 4, 256
 # A window takes about this much for each row, however little the row itself does.
 _LEAST_ROW_BYTES = 32
-# What one round of parallel requests fetches.
-_FETCH_BYTES = 16 << 20
+# A usual window is read in one call, whose requests run in parallel.
+_FETCH_BYTES = 80 << 20
 
 
 class Strips(NamedTuple):

@@ -21,6 +21,8 @@ GOOD = {
     "set_epoch": {"epoch": 1},
     "Field": {"values": [0, 1]},
     "Limits": {},
+    "rows_at": {"step": 0},
+    "skip": {"steps": 1},
     "Cache": {"folder": "cache"},
     "MultiDataSet": ARRAYS,
     "Ragged": {"values": [1, 2], "offsets": [0, 2]},

@@ -14,6 +14,7 @@ import pytest
 import zarr
 
 import mds
+from mds.base.threads import ordered_map
 from mds.importers.pipeline import Import
 from mds.storage.read.blocks import BlockReader
 from tests.support import ROOT, peak_bytes, sampled, speech
@@ -218,6 +219,8 @@ def test_memory_does_not_grow_with_the_file(name, small_parts, monkeypatch):
     monkeypatch.setattr("mds.importers.tables.json_files._READ_CHARACTERS", 8 << 10)
     monkeypatch.setattr("mds.storage.io.sinks.HUGE_PAGE_BYTES", 8 << 10)
     monkeypatch.setattr(BlockReader.split_into_tasks, "__defaults__", (32 << 10,))
+    # How many blocks the threads hold at the peak is a matter of chance.
+    monkeypatch.setattr("mds.importers.tables.csv.cells.ordered_map", partial(ordered_map, threads=0))
     peaks, sizes = [], []
     for rows in (300, 300, 1500):  # The first run imports modules.
         read = CASES[name](rows)

@@ -95,7 +95,7 @@ def fetched(server, make, world_size, state=None, steps=None):
 
 
 def packed(data):
-    return data.packed("tokens", 512, strip_steps=STRIP_STEPS)
+    return data.packed("tokens", 512, overlong="split", strip_steps=STRIP_STEPS)
 
 
 JOBS = {

@@ -31,7 +31,8 @@ from mds.storage.layout.narrowing import POSITIONS, SEGMENTS
 
 Overlong: TypeAlias = Literal["error", "split", "truncate"]
 
-STRIP_STEPS = 1 << 20
+# As tokens of two or four bytes, about one strip of `shuffle="blocks"`.
+STRIP_STEPS = 1 << 19
 # The last row of a strip is about half empty, which must be little beside the others.
 _FEWEST_STRIP_ROWS = 64
 

@@ -15,6 +15,8 @@ def test_a_wrong_argument_is_named(name, parameter):
         "mds.torch.Batch.to": (next(iter(loader)).to, {"device": "cpu"}),
         "mds.torch.Dataset": (mds.torch.Dataset, {"ds": data}),
         "mds.torch.Dataset.collate": (dataset.collate, {"examples": [dataset[0]]}),
+        "mds.torch.Loader.rows_at": (loader.rows_at, {"step": 0}),
+        "mds.torch.Loader.skip": (loader.skip, {"steps": 1}),
         "mds.torch.Loader.set_epoch": (loader.set_epoch, {"epoch": 1}),
         "mds.torch.Loader.load_state_dict": (
             loader.load_state_dict,

@@ -61,7 +61,7 @@ class _Columns:
         return found.reshape(*found.shape, *[1] * (len(shape) - found.ndim)).expand(shape)
 
     def flags(self, name: str) -> Tensor:
-        found: Tensor = (self[name] != 0) & self.valid(name, 2)
+        found: Tensor = (self[name] != 0) & self.valid(name, self[name].ndim)
         return found
 
     @property
@@ -166,7 +166,9 @@ class ModelInputs:
         return inputs
 
     def _attending(self, columns: _Columns) -> dict[str, Tensor]:
-        values, attends = columns[self.main_input], columns.valid(self.main_input, 2)
+        values = columns[self.main_input]
+        # Tokens may have further axes, such as the choices of a question.
+        attends = columns.valid(self.main_input, values.ndim if self.main_input == TOKENS else 2)
         if ATTENTION in columns:
             attends = columns.flags(ATTENTION)
         elif attends.all():

@@ -152,3 +152,25 @@ def test_flat_examples_suit_the_stock_collators():
     assert padded["labels"].tolist() == [[5, 6, 7], [8, -100, -100]]
     flattened = transformers.DataCollatorWithFlattening()([dataset[0], dataset[1]])
     assert flattened["position_ids"].tolist() == [[0, 1, 2, 0]]
+
+
+def bert_trainer(folder, kind=transformers.BertForSequenceClassification, data=None):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.BertConfig(
+        vocab_size=50, initializer_range=0.5, num_hidden_layers=1, **sizes
+    )
+    return mds.transformers.Trainer(kind(config), causal.arguments(folder), None, data)
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_the_choices_of_a_question_see_no_padding(tmp_path, has_mask):
+    table = {"input_ids": [[[3, 4], [5, 6]], [[7, 8, 9, 3, 4], [5]]]}
+    if has_mask:
+        table["attention_mask"] = [[[1, 1], [1, 1]], [[1] * 5, [1]]]
+    data, trainer = (
+        mds.from_table(table),
+        bert_trainer(tmp_path, transformers.BertForMultipleChoice),
+    )
+    alone = trainer.predict(data[:1]).predictions
+    np.testing.assert_allclose(trainer.predict(data).predictions[:1], alone, atol=1e-4)

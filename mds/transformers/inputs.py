@@ -46,9 +46,10 @@ class _Columns:
         is_integer = torch.is_tensor(value) and not (
             value.is_floating_point() or value.is_complex()
         )
-        return (
-            value.long() if is_integer and value.dtype not in (torch.bool, torch.uint8) else value
-        )
+        if not is_integer or value.dtype == torch.bool:
+            return value
+        is_image = value.dtype == torch.uint8 and value.ndim > 2 and not name.endswith("_ids")
+        return value if is_image else value.long()
 
     def valid(self, name: str, axes: int) -> Tensor:
         """Where a column counts, along its first axes."""

@@ -174,3 +174,8 @@ def test_the_choices_of_a_question_see_no_padding(tmp_path, has_mask):
     )
     alone = trainer.predict(data[:1]).predictions
     np.testing.assert_allclose(trainer.predict(data).predictions[:1], alone, atol=1e-4)
+
+
+def test_bytes_are_tokens_too(tmp_path):
+    table = dict.fromkeys(["input_ids", "token_type_ids"], np.ones((2, 3), np.uint8))
+    assert bert_trainer(tmp_path).predict(mds.MultiDataSet(table)).predictions.shape == (2, 2)

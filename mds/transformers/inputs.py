@@ -140,11 +140,13 @@ class ModelInputs:
 
     Attributes:
         main_input: The field whose mask is the `attention_mask`.
+        targets: The fields that the model's loss takes.
     """
 
     names: Collection[str]
     main_input: str
     is_causal: bool
+    targets: Collection[str]
 
     def __call__(self, batch: AnyBatch) -> dict[str, Any]:
         columns = _Columns(batch)
@@ -162,6 +164,13 @@ class ModelInputs:
             )
         if LABELS in inputs and f"{LABELS}_mask" not in inputs:
             inputs[LABELS] = _ignoring(inputs[LABELS], columns.valid(LABELS, inputs[LABELS].ndim))
+        for name in self.targets:
+            is_unmasked = name != LABELS and name in inputs and f"{name}_mask" not in inputs
+            if is_unmasked and not columns.valid(name, inputs[name].ndim).all():
+                raise SchemaError(
+                    f"{name!r} has masked values or padding, which the model's loss would count",
+                    "fill them in or filter those rows out, or give a data_collator",
+                )
         if (main := self.main_input) in inputs and f"{main}_mask" not in inputs:
             inputs |= self._attending(columns)
         return inputs

@@ -78,6 +78,7 @@ class Trainer(transformers.Trainer):
             {*self._signature_columns} - {"label", "label_ids"} | {*self.label_names},
             getattr(model, "main_input_name", TOKENS),
             is_causal=generates and not model.config.is_encoder_decoder,
+            targets=self.label_names,
         )
 
     # Loaders.

@@ -179,3 +179,14 @@ def test_the_choices_of_a_question_see_no_padding(tmp_path, has_mask):
 def test_bytes_are_tokens_too(tmp_path):
     table = dict.fromkeys(["input_ids", "token_type_ids"], np.ones((2, 3), np.uint8))
     assert bert_trainer(tmp_path).predict(mds.MultiDataSet(table)).predictions.shape == (2, 2)
+
+
+def test_a_missing_answer_is_not_learnt(tmp_path):
+    answers = dict.fromkeys(
+        ["start_positions", "end_positions"], mds.Field(np.ones(2, int), mask=np.arange(2) < 1)
+    )
+    data = mds.MultiDataSet({"input_ids": np.ones((2, 3), int)}, answers)
+    trainer = bert_trainer(tmp_path, transformers.BertForQuestionAnswering)
+    assert np.isfinite(trainer.evaluate(data[:1])["eval_loss"])
+    with pytest.raises(mds.SchemaError, match="_positions' has masked values"):
+        trainer.evaluate(data)

@@ -43,6 +43,9 @@ class _Columns:
             raise SchemaError(f"{name!r} is not padded", "leave pad out of the Feed")
         if isinstance(value, np.ndarray):
             value = to_torch(np.require(value, requirements=["C", "W"]))
+        is_masked = name.endswith("_mask") or f"{name}_mask" in self
+        if is_masked and torch.is_tensor(value) and value.shape[1:2] == (0,):
+            value = value.new_zeros(len(value), 1, *value.shape[2:])  # Few models take no steps.
         is_integer = torch.is_tensor(value) and not (
             value.is_floating_point() or value.is_complex()
         )

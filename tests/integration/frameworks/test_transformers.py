@@ -190,3 +190,13 @@ def test_a_missing_answer_is_not_learnt(tmp_path):
     assert np.isfinite(trainer.evaluate(data[:1])["eval_loss"])
     with pytest.raises(mds.SchemaError, match="_positions' has masked values"):
         trainer.evaluate(data)
+
+
+def test_a_batch_of_empty_documents_changes_nothing(tmp_path):
+    data, model = mds.from_table({"input_ids": [[], [5, 6, 7]]}), causal.model()
+    trainer = mds.transformers.Trainer(model, causal.arguments(tmp_path), None, mds.Feed(data, 1))
+    assert (
+        trainer.evaluate(mds.Feed(data, 1))["eval_loss"] == trainer.evaluate(data[1:])["eval_loss"]
+    )
+    assert np.isfinite(trainer.train().training_loss)
+    assert all(each.isfinite().all() for each in model.parameters())

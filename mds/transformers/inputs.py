@@ -157,6 +157,15 @@ class ModelInputs:
             renames = {"label": LABELS, "label_mask": f"{LABELS}_mask"}
             columns.values = {renames.get(name, name): v for name, v in columns.values.items()}
         inputs = {name: columns[name] for name in columns.values if name in self.names}
+        if not (self.is_causal or inputs.keys() - {LABELS, *self.targets}):
+            raise SchemaError(
+                f"the model's forward names no input among {list(columns.values)}",
+                f"rename a field to {self.main_input!r}, or give a data_collator",
+            )
+        if LABELS in inputs and not torch.is_tensor(inputs[LABELS]):
+            raise SchemaError(
+                "the labels are not numbers", "tokenize them, or give the codes of their classes"
+            )
         if self.is_causal:
             inputs.pop(ATTENTION, None)
             return inputs | causal_lm(columns.values)

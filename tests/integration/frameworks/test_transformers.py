@@ -200,3 +200,12 @@ def test_a_batch_of_empty_documents_changes_nothing(tmp_path):
     )
     assert np.isfinite(trainer.train().training_loss)
     assert all(each.isfinite().all() for each in model.parameters())
+
+
+def test_fields_that_the_model_cannot_take_are_named(tmp_path):
+    for table, problem in [
+        ({"tokens": [[3], [4, 5]], "label": [0, 1]}, "rename a field to 'input_ids'"),
+        ({"input_ids": [[3], [4, 5]], "label": ["no", "yes"]}, "labels are not numbers"),
+    ]:
+        with pytest.raises(mds.SchemaError, match=problem):
+            bert_trainer(tmp_path).evaluate(mds.from_table(table))

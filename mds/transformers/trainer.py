@@ -121,6 +121,11 @@ class Trainer(transformers.Trainer):
                 'last="keep" may give a process one batch fewer, for which the others would wait',
                 "leave it out of the feed that trains",
             )
+        if not engine.tracker.rounds(engine.checked_ranking()[1]):
+            raise SchemaError(
+                f"train_dataset has {engine.reader.source.length} rows, which make no batch",
+                "give it more rows or smaller batches, or do not drop the last batch",
+            )
         self._training = engine
         return self._loader(feed_of(engine))
 

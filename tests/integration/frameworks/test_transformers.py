@@ -209,3 +209,11 @@ def test_fields_that_the_model_cannot_take_are_named(tmp_path):
     ]:
         with pytest.raises(mds.SchemaError, match=problem):
             bert_trainer(tmp_path).evaluate(mds.from_table(table))
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+def test_training_on_no_batch_is_refused(tmp_path, rows):
+    arguments = causal.arguments(tmp_path, max_steps=2, dataloader_drop_last=True)
+    data = causal.documents("tokens")[:rows]
+    with pytest.raises(mds.SchemaError, match=f"{rows} rows, which make no batch"):
+        mds.transformers.Trainer(causal.model(), arguments, None, data).train()

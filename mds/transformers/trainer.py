@@ -149,6 +149,11 @@ class Trainer(transformers.Trainer):
         return self._to_evaluate(engine)
 
     def _to_evaluate(self, engine: Engine) -> Evaluation:
+        if not engine.tracker.mixture.draws_each_row_once:
+            raise ArgumentError(
+                "a feed with weights or balance repeats some rows and misses others",
+                "to evaluate, give the set, or a dict of sets",
+            )
         is_first = self.args.process_index % self._group_size == 0
         return Evaluation(engine, self._loader, self.accelerator, counts_rows=is_first)
 

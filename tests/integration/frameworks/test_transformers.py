@@ -217,3 +217,13 @@ def test_training_on_no_batch_is_refused(tmp_path, rows):
     data = causal.documents("tokens")[:rows]
     with pytest.raises(mds.SchemaError, match=f"{rows} rows, which make no batch"):
         mds.transformers.Trainer(causal.model(), arguments, None, data).train()
+
+
+def test_an_evaluation_takes_each_row_once(tmp_path):
+    data = causal.documents("tokens")
+    trainer = mds.transformers.Trainer(causal.model(), causal.arguments(tmp_path))
+    parts = {"a": data[:3], "b": data[3:]}
+    expected = trainer.evaluate(data)["eval_loss"]
+    assert trainer.evaluate(mds.Feed(parts, 4))["eval_loss"] == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(mds.SchemaError, match="repeats some rows"):
+        trainer.evaluate(mds.Feed(parts, 4, weights={"a": 1, "b": 1}))

@@ -63,6 +63,12 @@ class Trainer(transformers.Trainer):
                 "this data_collator takes a list of examples, but a feed gives whole batches",
                 "leave it out, since the feed pads; do anything else in the feed's transform",
             )
+        can_generate = isinstance(self, transformers.Seq2SeqTrainer)
+        if getattr(args, "predict_with_generate", False) and not can_generate:
+            raise ArgumentError(
+                "predict_with_generate needs a Seq2SeqTrainer",
+                "use `class Both(mds.transformers.Trainer, transformers.Seq2SeqTrainer)`",
+            )
         super().__init__(model, args, data_collator, *more, **options)
         self.data_collator = data_collator or self._default_collator()
         self._feed_state, self._saved = FeedState(), dict[str, Any]()

@@ -227,3 +227,22 @@ def test_an_evaluation_takes_each_row_once(tmp_path):
     assert trainer.evaluate(mds.Feed(parts, 4))["eval_loss"] == pytest.approx(expected, abs=1e-4)
     with pytest.raises(mds.SchemaError, match="repeats some rows"):
         trainer.evaluate(mds.Feed(parts, 4, weights={"a": 1, "b": 1}))
+
+
+def test_generating_needs_their_other_trainer(tmp_path):
+    class Both(mds.transformers.Trainer, transformers.Seq2SeqTrainer):
+        pass
+
+    sizes = {"d_model": 16, "d_ff": 8, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=50, decoder_start_token_id=0, **sizes)
+    model = transformers.T5ForConditionalGeneration(config)
+    arguments = transformers.Seq2SeqTrainingArguments(
+        tmp_path, use_cpu=True, predict_with_generate=True, generation_max_length=5
+    )
+    with pytest.raises(mds.SchemaError, match="needs a Seq2SeqTrainer"):
+        mds.transformers.Trainer(model, arguments)
+    data = mds.from_table({"input_ids": [[3], [4, 5]], "labels": [[6, 7], [8]]})
+    trainer = Both(model, arguments, train_dataset=data)
+    assert trainer.train().global_step == 3
+    alone = model.eval().generate(torch.tensor([[3]]), max_length=5)[0].tolist()
+    assert trainer.predict(data).predictions[0, : len(alone)].tolist() == alone

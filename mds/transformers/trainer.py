@@ -163,6 +163,15 @@ class Trainer(transformers.Trainer):
         is_first = self.args.process_index % self._group_size == 0
         return Evaluation(engine, self._loader, self.accelerator, counts_rows=is_first)
 
+    def _prepare_for_training(self, *arguments: Any, **options: Any) -> Any:
+        """After an evaluation Accelerate takes the model for prepared, and would leave out DDP."""
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        is_bare = self.args.world_size > 1 and not is_sharded and self.model_wrapped is self.model
+        if is_bare and getattr(self.model, "_is_accelerate_prepared", False):
+            self.model._is_accelerate_prepared = False
+            self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        return super()._prepare_for_training(*arguments, **options)
+
     # Resuming.
 
     def train(self, resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:

@@ -195,6 +195,11 @@ class ModelInputs:
             attends = columns.flags(ATTENTION)
         elif attends.all():
             return {}
+        if attends.ndim > 2 and (attends.any(-1).sum(1) % attends.shape[1]).any():
+            raise SchemaError(
+                "the rows differ in their number of choices, and the model would weigh the padding",
+                "give every row equally many, or use a batch size of 1",
+            )
         if ATTENTION not in self.names:
             raise SchemaError(
                 f"{self.main_input!r} has padding, but the model takes no {ATTENTION}",

@@ -118,6 +118,11 @@ class Trainer(transformers.Trainer):
         args = self.args
         seed = args.seed if args.data_seed is None else args.data_seed
         options = {"shuffle": args.train_sampling_strategy != "sequential", "seed": seed}
+        if args.train_sampling_strategy not in ("random", "sequential"):
+            raise ArgumentError(
+                f"a feed has no train_sampling_strategy={args.train_sampling_strategy!r}",
+                "leave it out, and give a Feed with bucket_by or max_tokens",
+            )
         options["last"] = "drop" if args.dataloader_drop_last else "repeat"
         engine = self._engine(
             self.train_dataset, "train_dataset", self._train_batch_size, **options

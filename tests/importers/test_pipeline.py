@@ -220,7 +220,9 @@ def test_memory_does_not_grow_with_the_file(name, small_parts, monkeypatch):
     monkeypatch.setattr("mds.storage.io.sinks.HUGE_PAGE_BYTES", 8 << 10)
     monkeypatch.setattr(BlockReader.split_into_tasks, "__defaults__", (32 << 10,))
     # How many blocks the threads hold at the peak is a matter of chance.
-    monkeypatch.setattr("mds.importers.tables.csv.cells.ordered_map", partial(ordered_map, threads=0))
+    monkeypatch.setattr(
+        "mds.importers.tables.csv.cells.ordered_map", partial(ordered_map, threads=0)
+    )
     peaks, sizes = [], []
     for rows in (300, 300, 1500):  # The first run imports modules.
         read = CASES[name](rows)

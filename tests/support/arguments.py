@@ -9,7 +9,7 @@ import pytest
 import mds
 
 _API = Path(__file__).parents[1] / "api.txt"
-FRAMEWORKS = ("mds.torch.", "mds.keras.", "mds.ray.")
+FRAMEWORKS = ("mds.torch.", "mds.keras.", "mds.ray.", "mds.transformers.")
 
 _FLAGS = {
     *("shuffle", "pad", "sync", "promote", "replace", "by_field", "normalize", "nested"),

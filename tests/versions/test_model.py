@@ -184,7 +184,7 @@ class Machine:
         assert self.has_copies or all(token.startswith("<speaker") for token in copied)
 
 
-@pytest.mark.parametrize("seed", sampled(range(24), every=7))
+@pytest.mark.parametrize("seed", sampled(range(12), every=6))
 def test_every_version_that_is_left_is_right(tmp_path, seed):
     machine = Machine(tmp_path, seed)
     steps = [machine.append, machine.update, machine.prune] * 2

@@ -140,6 +140,9 @@ def test_the_wrong_route_names_the_right_one(tmp_path):
             call()
     arguments.ignore_data_skip, arguments.max_steps = True, 2
     assert trainer(None, data).train(True).global_step == 2
+    arguments.train_sampling_strategy = "group_by_length"
+    with pytest.raises(mds.SchemaError, match="a Feed with bucket_by"):
+        trainer(None, data).train()
 
 
 def test_flat_examples_suit_the_stock_collators():
@@ -174,6 +177,8 @@ def test_the_choices_of_a_question_see_no_padding(tmp_path, has_mask):
     )
     alone = trainer.predict(data[:1]).predictions
     np.testing.assert_allclose(trainer.predict(data).predictions[:1], alone, atol=1e-4)
+    with pytest.raises(mds.SchemaError, match="number of choices"):
+        trainer.predict(mds.from_table({"input_ids": [[[3], [4]], [[5]]]}))
 
 
 def test_bytes_are_tokens_too(tmp_path):

@@ -16,7 +16,7 @@ class _Handler(web.Handler):
         path, root = unquote(url.path), Path(self.directory)
         if found := re.fullmatch("/datasets/u/r/resolve/main/(.*)", path):
             if (root / found[1]).is_file():
-                self._send_file((root / found[1]).read_bytes(), None)
+                self._send_file(root / found[1], None)
             else:
                 self._missing("EntryNotFound")
             return

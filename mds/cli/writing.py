@@ -85,6 +85,9 @@ def split(
     group: Annotated[
         str | None, Option(metavar="NAME", help="A field or metadata key whose rows stay together.")
     ] = None,
+    stable_by: Annotated[
+        str | None, Option(metavar="NAME", help="As --group, but no row moves when the set grows.")
+    ] = None,
     shuffle: Annotated[bool, Option(help="Choose the rows at random, or cut in order.")] = True,
     seed: Annotated[
         int | None, Option(metavar="N", min=0, max=2**32 - 1, help="By default 0.")
@@ -117,7 +120,9 @@ def split(
         dataset = inputs.open()
         for out in outs:
             out.require_apart_from(file_names(dataset))
-        parts = dataset.split(amounts, shuffle=shuffle, seed=seed, stratify=stratify, group=group)
+        parts = dataset.split(
+            amounts, shuffle=shuffle, seed=seed, stratify=stratify, group=group, stable_by=stable_by
+        )
     save_together(outs, parts)
     for out, part in zip(outs, parts, strict=True):
         out.tell_written(len(part), _seed_note(seed))

@@ -28,11 +28,12 @@ from mds.base.arguments import (
     Names,
     Positive,
     Seed,
+    check,
     checked,
     listed,
 )
 from mds.base.cached import computed
-from mds.base.errors import SchemaError, concerning
+from mds.base.errors import ArgumentError, SchemaError, concerning
 from mds.base.pickling import picklable
 from mds.base.progress import Meter, Progress
 from mds.core import display
@@ -52,10 +53,21 @@ from mds.ops import building, finding, identity, reading, selecting, splitting, 
 from mds.ops.building import KEEP
 from mds.ops.mapping import Resume
 from mds.ops.reading import with_masks_by_name
-from mds.ops.views import conforming, joining, packed, stacked, trimming, updating, windows
+from mds.ops.views import (
+    conforming,
+    joining,
+    packed,
+    series,
+    stacked,
+    step_parts,
+    trimming,
+    updating,
+    windows,
+)
 from mds.ops.views.decoding.audio import decoded_audio
 from mds.ops.views.decoding.images import decoded_images
 from mds.ops.views.packed import Overlong
+from mds.ops.views.series import Gap
 from mds.sampling import orders
 from mds.sampling.orders import to_seed
 from mds.sampling.plans.plan import Last
@@ -374,6 +386,7 @@ class DataSet(ABC, Generic[AnyV]):
         seed: Seed | None = 0,
         stratify: Any = None,
         group: Any = None,
+        stable_by: Any = None,
         progress: Progress | None = None,
     ) -> tuple[Self, ...]:
         """Disjoint sets that cover this one. Each keeps its rows in their present order.
@@ -385,9 +398,26 @@ class DataSet(ABC, Generic[AnyV]):
             stratify: A field's name, a metadata key or an array, whose values every part gets in
                 the same proportions.
             group: Likewise; rows with one value stay together, which makes sizes approximate.
+            stable_by: Likewise, but a row's part depends only on this value, the seed and the
+                fractions. So none changes sides when the set grows, shrinks or is reordered.
         """
-        parts = splitting.split_rows(self._source, sizes, shuffle, seed, stratify, group, progress)
-        return tuple(map(self._selected, parts))
+        rule = splitting.SplitRule(seed, stratify, group, stable_by, shuffle)
+        return tuple(map(self._selected, splitting.split_rows(self._source, sizes, rule, progress)))
+
+    @checked
+    def split_steps(
+        self,
+        sizes: Annotated[Sequence[float], OWN_CHECK],
+        *,
+        gap: Count = 0,
+        progress: Progress | None = None,
+    ) -> tuple[Self, ...]:
+        """Each example cut in time by these fractions, with its earlier steps in earlier parts.
+
+        Args:
+            gap: The steps to leave out at the start of each later part.
+        """
+        return tuple(map(self._view, step_parts.split_steps(self._source, sizes, gap, progress)))
 
     @checked
     def folds(
@@ -397,10 +427,12 @@ class DataSet(ABC, Generic[AnyV]):
         seed: Seed | None = 0,
         stratify: Any = None,
         group: Any = None,
+        stable_by: Any = None,
         progress: Progress | None = None,
     ) -> Sequence[tuple[Self, Self]]:
         """`k` pairs of a training and a test set. Each row is tested once. See `split`."""
-        tests = splitting.fold_rows(self._source, k, seed, stratify, group, progress)
+        rule = splitting.SplitRule(seed, stratify, group, stable_by)
+        tests = splitting.fold_rows(self._source, k, rule, progress)
         return splitting.Folds(tests, self._selected)
 
     @checked
@@ -546,19 +578,47 @@ class DataSet(ABC, Generic[AnyV]):
         return LazyDataSet(job.to_file(destination, self._limits, resume), self._limits)
 
     @checked
+    def series(
+        self,
+        by: Any = None,
+        *,
+        time: Any,
+        max_gap: Annotated[Gap | None, OWN_CHECK] = None,
+        progress: Progress | None = None,
+    ) -> Self:
+        """An example for each value of the column `by`, with its rows as steps in order of `time`.
+
+        A null or NaN is a masked step. The metadata is dropped.
+
+        Args:
+            max_gap: A longer time between two rows starts a new example.
+        """
+        return self._view(series.series(self._source, by, time, max_gap, progress))
+
+    @checked
     def windows(
         self,
-        fields: Names,
+        fields: Annotated[Names, OWN_CHECK],
         size: Positive,
         *,
         stride: Positive | None = None,
+        horizon: Count = 0,
         progress: Progress | None = None,
     ) -> LazyDataSet:
         """An example for each whole window of these fields' steps. The other fields repeat.
 
         The result is always lazy, as windows that overlap would take many times the memory.
+
+        Args:
+            horizon: Each field also gives the label `<name>.next`: so many steps that follow.
         """
-        source = windows.windows(self._source, listed(fields), size, stride or size, progress)
+        if isinstance(fields, dict):
+            raise ArgumentError(
+                "fields is a dict, but all fields get windows of one size",
+                "give a list of names; for the steps that follow a window, pass horizon=",
+            )
+        names = listed(check("fields", fields, Names))
+        source = windows.windows(self._source, names, size, stride or size, horizon, progress)
         return LazyDataSet(flatten_if_deep(source), self._limits)
 
     @checked

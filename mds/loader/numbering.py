@@ -1,7 +1,6 @@
 """`with_rows`: features that say where each row of a batch comes from."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from mds.core.dtypes import INT64, Ints
 from mds.core.rows import Rows, as_array, offsets_of
 from mds.core.schema import FieldSchema, Key, Schema
 from mds.sources.base import Access, Source, Table
-from mds.sources.side_by_side import SideBySide, origins_in
+from mds.sources.side_by_side import beside
 
 ROW, SOURCE = "mds.row", "mds.source"
 
@@ -20,9 +19,7 @@ def with_row_numbers(whole: Source, sources: Mapping[str, Source]) -> Source:
     numbers = RowNumbers({name: source.length for name, source in sources.items()})
     for name in filter(whole.schema.__contains__, numbers.schema):
         raise SchemaError(f"with_rows adds the field {name!r}, which the set has", "rename it")
-    fields = sorted([*whole.schema.fields, *numbers.schema.fields], key=lambda field: field.role)
-    schema = replace(whole.schema, fields=tuple(fields))
-    return SideBySide(schema, whole.length, origins_in(whole) | origins_in(numbers))
+    return beside([whole, numbers])
 
 
 class RowNumbers(Source):

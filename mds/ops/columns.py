@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Set, Sized
 from contextlib import suppress
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from numbers import Number
 from typing import Any, NamedTuple, cast
 
@@ -22,7 +22,7 @@ from mds.sources.accessors import Metadata, metadata_items
 from mds.sources.base import Source
 from mds.sources.copying import materialize_rows
 from mds.sources.memory import no_rows
-from mds.sources.side_by_side import with_schema
+from mds.sources.side_by_side import SideBySide, with_schema
 from mds.sources.streaming import portions
 
 
@@ -130,6 +130,16 @@ def as_array(values: RowValues) -> Any:
     return array
 
 
+def as_field(values: RowValues, name: str) -> Source:
+    """The values as a set of this one field."""
+    source, field, names = values
+    if names is not None and field.classes is None:
+        raise SchemaError(f"no one dtype holds the values of {name!r}", "name another column")
+    new = replace(field, name=name)
+    origins = {new.values_key: (source, field.values_key), new.mask_key: (source, field.mask_key)}
+    return SideBySide(Schema((new,)), source.length, origins)
+
+
 def _of_field(source: Source, name: str) -> RowValues:
     field = source.schema[name]
     if field.classes is None:
@@ -166,7 +176,7 @@ def of_array(array: Any) -> RowValues:
         valid = ~np.ma.getmaskarray(array)
         rows = valid.any(axis=tuple(range(1, valid.ndim)))
         array = Field(np.ma.getdata(array), mask=rows if (rows == valid.T).all() else valid)
-    return _as_field(array)
+    return _of_values(array)
 
 
 def _is_array(value: Any) -> bool:
@@ -174,7 +184,7 @@ def _is_array(value: Any) -> bool:
     return has_rows and not isinstance(value, Mapping | Set | bytes)
 
 
-def _as_field(array: Any) -> RowValues:
+def _of_values(array: Any) -> RowValues:
     return _of_field(with_fields(no_rows(Schema()), {"values": array}), "values")
 
 
@@ -182,7 +192,7 @@ def _of_list(values: list[Any]) -> RowValues:
     """Values that no one dtype holds, such as dicts, get a code for each distinct one."""
     with suppress(SchemaError):
         array, present = one_array(values)
-        return _as_field(Field(array, mask=present))
+        return _of_values(Field(array, mask=present))
     present = np.array([value is not None for value in values], np.bool_)
     firsts: dict[Hashable, tuple[int, Any]] = {}
     with concerning("a value"):
@@ -191,7 +201,7 @@ def _of_list(values: list[Any]) -> RowValues:
             for v in values
         ]
     names = _objects([value for _, value in firsts.values()])
-    return _as_field(Field(codes, mask=present))._replace(names=names)
+    return _of_values(Field(codes, mask=present))._replace(names=names)
 
 
 def _objects(values: Any) -> Array:

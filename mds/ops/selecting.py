@@ -82,7 +82,7 @@ def sorted_rows(source: Source, by: Any, descending: bool, progress: Progress | 
 
 def _order(column: RowValues, descending: bool, meter: Meter) -> Ints:
     """Last come NaN and NaT, and then the rows with no value, in either direction."""
-    keys, is_number = _ranks(column, meter)
+    keys, is_number = ranks_of(column, meter)
     keys = -keys if descending else keys
     for is_earlier in (is_number, column.has_value(range(len(keys)))):
         if is_earlier is not None and not is_earlier.all():
@@ -90,7 +90,7 @@ def _order(column: RowValues, descending: bool, meter: Meter) -> Ints:
     return stable_order(keys)
 
 
-def _ranks(column: RowValues, meter: Meter) -> tuple[Ints, Array | None]:
+def ranks_of(column: RowValues, meter: Meter) -> tuple[Ints, Array | None]:
     """Integers that compare as the rows do, and which rows are not NaN, if any may be."""
     field = column.field
     if not column.source.length:

@@ -42,12 +42,15 @@ def split(
         parts[order] = np.concatenate(
             [np.repeat(np.tile(np.arange(len(counts)), len(each)), each.ravel()) for each in tables]
         )
-    ends = np.bincount(parts, minlength=len(counts)).cumsum()
+    return rows_of_parts(parts, len(counts))
+
+
+def rows_of_parts(parts: Ints, count: int) -> list[Rows]:
+    ends = np.bincount(parts, minlength=count).cumsum()
     return list(np.split(np.argsort(parts, kind="stable"), ends[:-1]))
 
 
-def to_counts(sizes: Any, length: int) -> list[int]:
-    """Counts as they are, or fractions rounded by largest remainder."""
+def _listed(sizes: Any) -> list[Any]:
     is_list = isinstance(sizes, Iterable) and not isinstance(sizes, bytes | Mapping | Set)
     is_list = is_list and getattr(sizes, "ndim", 1) > 0
     given = list(sizes) if is_list else []
@@ -56,7 +59,30 @@ def to_counts(sizes: Any, length: int) -> list[int]:
             "sizes must list a count or a fraction for each part, such as [0.8, 0.2], "
             f"found {sizes!r:.60}"
         )
-    if all(isinstance(size, int | np.integer) for size in given):
+    return given
+
+
+def _are_counts(given: list[Any]) -> bool:
+    return all(isinstance(size, int | np.integer) for size in given)
+
+
+def to_fractions(sizes: Any, user: str) -> list[Fraction]:
+    """Fractions that add up to exactly 1. `user` names what cannot take counts."""
+    if _are_counts(given := _listed(sizes)):
+        raise SchemaError(
+            f"sizes has counts, which {user} cannot keep", "give fractions, such as [0.8, 0.2]"
+        )
+    # Read 0.1 as exactly a tenth, so that its binary error does not decide which part rounds up.
+    fractions = [Fraction(float(size)).limit_denominator(10**9) for size in given]
+    total = sum(fractions)
+    if abs(float(total) - 1) > 1e-6:
+        raise SchemaError(f"the fractions add up to {float(total):g}", "make them add up to 1")
+    return [fraction / total for fraction in fractions]
+
+
+def to_counts(sizes: Any, length: int) -> list[int]:
+    """Counts as they are, or fractions rounded by largest remainder."""
+    if _are_counts(given := _listed(sizes)):
         counts = [int(size) for size in given]
         if sum(counts) != length:
             raise SchemaError(
@@ -64,12 +90,8 @@ def to_counts(sizes: Any, length: int) -> list[int]:
                 "make them cover it, or give fractions such as [0.8, 0.2]",
             )
         return counts
-    # Read 0.1 as exactly a tenth, so that its binary error does not decide which part rounds up.
-    fractions = [Fraction(float(size)).limit_denominator(10**9) for size in given]
-    total = sum(fractions)
-    if abs(float(total) - 1) > 1e-6:
-        raise SchemaError(f"the fractions add up to {float(total):g}", "make them add up to 1")
-    quotas = [fraction * length / total for fraction in fractions]
+    fractions = to_fractions(given, "split")
+    quotas = [fraction * length for fraction in fractions]
     counts = [int(quota) for quota in quotas]
     by_remainder = sorted(range(len(counts)), key=lambda part: counts[part] - quotas[part])
     for part in by_remainder[: length - sum(counts)]:

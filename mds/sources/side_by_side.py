@@ -1,6 +1,7 @@
 """Columns of several sources of one length, under new names."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from mds.core.dtypes import Array, Ints
@@ -79,6 +80,13 @@ def plain_schema(schema: Schema, keys: Sequence[Key]) -> Schema:
 
 def origins_in(source: Source) -> dict[Key, tuple[Source, Key]]:
     return {key: (source, key) for key in source.schema.columns}
+
+
+def beside(sources: Sequence[Source]) -> Source:
+    """The fields of sources of one length, with the metadata and attrs of the first."""
+    fields = sorted((f for each in sources for f in each.schema.fields), key=lambda f: f.role)
+    origins = {key: (each, key) for each in reversed(sources) for key in each.schema.columns}
+    return SideBySide(replace(sources[0].schema, fields=tuple(fields)), sources[0].length, origins)
 
 
 def with_schema(source: Source, schema: Schema) -> Source:

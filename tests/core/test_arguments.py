@@ -21,6 +21,8 @@ GOOD = {
     "set_epoch": {"epoch": 1},
     "Field": {"values": [0, 1]},
     "Limits": {},
+    "split_steps": {"sizes": [0.5, 0.5]},
+    "series": {"time": "id"},
     "rows_at": {"step": 0},
     "skip": {"steps": 1},
     "Cache": {"folder": "cache"},
@@ -130,6 +132,8 @@ def test_a_wrong_argument_is_named(inputs, monkeypatch, name, parameter):
     }
     if member.startswith("decode_"):
         owners[owner] = lambda: mds.from_table({"image": [image_file()], "audio": [audio_file()]})
+    if member in ("series", "split_steps"):
+        owners[owner] = lambda: mds.open(DATA, fields=["id", *["tokens"] * (member != "series")])
     if member == "save_view":
         owners[owner] = lambda: mds.open("set.mds")
     call = getattr(owners[owner](), member) if owner in owners else attrgetter(name[4:])(mds)

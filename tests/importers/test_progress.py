@@ -333,6 +333,13 @@ CALLS = {
     "split": lambda data, **more: data.split(
         [0.5, 0.5], seed=0, stratify="code", group="id", **more
     ),
+    "series": lambda data, **more: mds.open(data, fields=["code", "vector"]).series(
+        "code", time="id", **more
+    ),
+    "split_steps": lambda data, **more: mds.open(data, fields="tokens").split_steps(
+        [0.5, 0.5], **more
+    ),
+    "stable split": lambda data, **more: data.split([0.5, 0.5], stable_by="id", **more),
     "windows": lambda data, **more: data.windows("tokens", 8, **more),
     "windows of a padded field": lambda data, **more: data.windows("series", 1500, **more),
     "conform": lambda data, **more: data.conform(narrow(data), **more),

@@ -20,6 +20,7 @@ _COUNTS = {
     *("batch_size", "n", "epochs", "rank", "world_size", "window_bytes", "shards", "memory"),
     *("seed", "steps", "workers", "num_workers", "max_queue_size", "shard_rows"),
     *("block_bytes", "k", "size", "stride", "length", "epoch", "pad_multiple", "rate", "channels"),
+    *("gap", "horizon", "step", "strip_steps", "max_bytes"),
 }
 _WORDS = {
     "mode",

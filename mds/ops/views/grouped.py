@@ -8,7 +8,7 @@ import numpy as np
 from mds.core import ragged
 from mds.core.dtypes import Ints
 from mds.core.ragged import Ragged
-from mds.core.rows import Rows, as_array, expand, offsets_of
+from mds.core.rows import Rows, Steps, as_array, expand, offsets_of
 from mds.core.schema import FieldSchema, Key, Schema
 from mds.sources.base import Source, Table
 from mds.sources.selection import excerpt
@@ -20,7 +20,7 @@ class Grouped(Source):
     The source has only dense fields, whose masks are for each example.
     """
 
-    operation = "grouping its rows"
+    operation = "series or packed"
 
     def __init__(self, source: Source, offsets: Ints) -> None:
         self._source, self._offsets = source, offsets
@@ -41,10 +41,14 @@ class Grouped(Source):
         taken = self._source.take(members, keys)
         return {key: _nested(offsets, values) for key, values in taken.items()}
 
+    def take_steps(self, steps: Steps, key: Key) -> Ragged:
+        members = expand(self._offsets[steps.rows] + steps.starts, steps.counts)
+        return _nested(offsets_of(steps.counts), self._source.take(members, [key])[key])
+
     def lengths(self, rows: Rows, key: Key) -> Ints:
-        members, offsets = self._members(rows)
-        levels = [np.diff(offsets)]
+        levels = [self._offsets[as_array(rows) + 1] - self._offsets[as_array(rows)]]
         if self._source.schema.columns[key].depth:  # Text, whose bytes are a further level.
+            members, offsets = self._members(rows)
             levels += [
                 np.diff(offsets_of(own)[offsets]) for own in self._source.lengths(members, key)
             ]

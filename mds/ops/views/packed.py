@@ -19,13 +19,13 @@ from mds.core.rows import Rows, Steps, as_array, expand, offsets_of
 from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.core.spans import step_mask
 from mds.ops import row_lengths
-from mds.ops.columns import chosen_fields, row_values
+from mds.ops.columns import as_field, chosen_fields, row_values
 from mds.ops.views.grouped import Grouped
 from mds.sampling.best_fit import best_fit_in_strips
 from mds.sources.base import Source, Table, crop
 from mds.sources.memory import Memory
 from mds.sources.selection import Selection, excerpt
-from mds.sources.side_by_side import SideBySide, origins_in, with_schema
+from mds.sources.side_by_side import beside, with_schema
 from mds.sources.streaming import lengths_by_reading
 from mds.storage.layout.narrowing import POSITIONS, SEGMENTS
 
@@ -66,23 +66,17 @@ def packed(
         return rows
     with concerning("keep"):
         kept = Grouped(Selection(_column(source, keep, rows.schema), pieces.rows[order]), offsets)
-    all_fields = sorted([*rows.schema.fields, *kept.schema.fields], key=lambda field: field.role)
-    schema = replace(rows.schema, fields=tuple(all_fields))
-    return SideBySide(schema, rows.length, origins_in(rows) | origins_in(kept))
+    return beside([rows, kept])
 
 
 def _column(source: Source, name: str, taken: Schema) -> Source:
     """A column as a set of one field, with one value for each row."""
     if name in taken:
         raise SchemaError(f"the packed rows have {name!r} already", "name a column such as an id")
-    own, field, names = row_values(source, name)
+    field = (column := row_values(source, name)).field
     if field.depth or field.time_axis or (field.mask and field.mask.shape):
         raise SchemaError(f"{name!r} has steps", "name a column with one value for each row")
-    if names is not None and field.classes is None:
-        raise SchemaError(f"no one dtype holds the values of {name!r}", "name another column")
-    renamed = replace(field, name=name)
-    origins = {renamed.values_key: (own, field.values_key), renamed.mask_key: (own, field.mask_key)}
-    return SideBySide(Schema((renamed,)), source.length, origins)
+    return as_field(column, name)
 
 
 def may_be_packed_otherwise(source: Source) -> bool:

@@ -11,18 +11,24 @@ from mds.base.progress import Meter, Progress
 from mds.core import ragged
 from mds.core.dtypes import Array, Ints
 from mds.core.rows import Rows, Steps, as_array, offsets_of
-from mds.core.schema import Column, FieldSchema, Key
+from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.ops import row_lengths
 from mds.ops.columns import chosen_fields
 from mds.sources.base import Source, Table, crop
 from mds.sources.selection import excerpt
+from mds.sources.side_by_side import SideBySide, beside, with_schema
 from mds.sources.streaming import lengths_by_reading, portions
 
 
 def windows(
-    source: Source, names: list[str], size: int, stride: int, progress: Progress | None
+    source: Source,
+    names: list[str],
+    size: int,
+    stride: int,
+    horizon: int,
+    progress: Progress | None,
 ) -> Source:
-    row_lengths.check_step_counts(size=size, stride=stride)
+    row_lengths.check_step_counts(size=size, stride=stride, horizon=horizon)
     fields = chosen_fields(source.schema, names)
     for field in fields:
         if field.depth > 1 or not (field.depth or field.time_axis):
@@ -44,19 +50,52 @@ def windows(
                 f"fields: {field.name!r} has {field.steps} steps, which the others do not match",
                 "name only fields with the same steps",
             )
-    counts = np.maximum((lengths - size) // stride + 1, 0)
-    return Windows(source, names, size, stride, counts)
+    if any(each.decodes_files for each in source.walk()):
+        # A file that does not decode has no steps, and must not pass for one that is too short.
+        source.take(np.flatnonzero(lengths == 0), [field.values_key for field in fields])
+    counts = np.maximum((lengths - size - horizon) // stride + 1, 0)
+    past = Windows(source, names, size, stride, counts, span=size + horizon)
+    if not horizon:
+        return past
+    alone = with_schema(source, Schema(fields))
+    return beside(
+        [past, _as_labels(Windows(alone, names, horizon, stride, counts, size), source.schema)]
+    )
+
+
+def _as_labels(future: Source, taken: Schema) -> Source:
+    fields = future.schema.fields
+    labels = [replace(field, name=f"{field.name}.next", role="label") for field in fields]
+    for name in (label.name for label in labels if label.name in taken):
+        raise SchemaError(f"horizon: there is a field {name!r} already", "rename it")
+    schema = Schema(tuple(labels))
+    keys = zip(schema.columns, future.schema.columns, strict=True)
+    return SideBySide(schema, future.length, {key: (future, own) for key, own in keys})
 
 
 class Windows(Source):
-    """Row `i` of the source has `counts[i]` windows. Its other fields are repeated for each."""
+    """Row `i` of the source has `counts[i]` windows. Its other fields are repeated for each.
+
+    Args:
+        offset: The step at which the first window starts.
+        span: The steps that an example uses from its start on, if a horizon makes them more.
+    """
 
     operation = "windows"
     expands_rows = True
 
     def __init__(
-        self, source: Source, names: Sequence[str], size: int, stride: int, counts: Ints
+        self,
+        source: Source,
+        names: Sequence[str],
+        size: int,
+        stride: int,
+        counts: Ints,
+        offset: int = 0,
+        span: int | None = None,
     ) -> None:
+        self._offset, self._span = offset, size if span is None else span
+        self.overlaps = self._span > stride
         self._source, self._names, self._size, self._stride = source, names, size, stride
         self._first_windows = offsets_of(counts)
         self.schema = source.schema.with_fields(_windowed(source.schema[n], size) for n in names)
@@ -75,8 +114,17 @@ class Windows(Source):
         """Which steps of which of the source's rows these windows are."""
         windows = as_array(windows)
         rows = self._first_windows.searchsorted(windows, "right") - 1
-        starts = (windows - self._first_windows[rows]) * self._stride
+        starts = self._offset + (windows - self._first_windows[rows]) * self._stride
         return Steps(rows, starts, np.full(len(rows), self._size))
+
+    def rows_below(self, windows: Rows) -> Ints:
+        return self._steps(windows).rows
+
+    def shares_steps_with_next(self, windows: Ints) -> Array:
+        """For each but the last of these windows, which are in rising order."""
+        rows, starts, _ = self._steps(windows)
+        shares: Array = (np.diff(rows) == 0) & (np.diff(starts) < self._span)
+        return shares
 
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
         steps = self._steps(rows)
@@ -119,8 +167,9 @@ class Windows(Source):
         steps = self._steps(rows)
         used, positions = np.unique(steps.rows, return_inverse=True)
         counts = self._first_windows[used + 1] - self._first_windows[used]
-        own = Windows(excerpt(self._source, used), self._names, self._size, self._stride, counts)
-        return own, own._first_windows[positions] + steps.starts // self._stride
+        shape = self._size, self._stride, counts, self._offset, self._span
+        own = Windows(excerpt(self._source, used), self._names, *shape)
+        return own, own._first_windows[positions] + (steps.starts - self._offset) // self._stride
 
 
 def _windowed(field: FieldSchema, size: int) -> FieldSchema:

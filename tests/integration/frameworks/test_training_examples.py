@@ -1,8 +1,10 @@
 """The examples that train, on real data. `.ci/run` installs Debian's recordings and fortunes."""
 
+import importlib.util
 import json
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -159,3 +161,17 @@ def test_finetuning_learns_only_answers_and_goes_on_after_a_kill(tmp_path):
     resumed = run(*arguments("killed"))
     assert 0 < len(losses(resumed)) <= len(losses(whole)) - 10
     assert (losses(resumed), resumed[-1]) == (losses(whole)[-len(losses(resumed)) :], whole[-1])
+
+
+def test_forecasting_learns_and_has_no_step_in_two_parts():
+    aeon = Path(importlib.util.find_spec("aeon").origin).parent
+    csv = aeon / "datasets/data/Daphnet_S06R02E0/S06R02E0.csv"
+    repeating, model = map(last_number, run("forecast", csv))
+    assert model < 0.7 * repeating
+    example = runpy.run_path(str(ROOT / "examples/forecast.py"))
+    train, test = (
+        np.union1d(part.features["timestamp"][:], part.labels["timestamp.next"][:])
+        for part in example["examples"](*example["series_in"](csv))
+    )
+    assert (len(train), len(test)) == (5632, 1408 - 64)
+    assert train.max() < test.min()

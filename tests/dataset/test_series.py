@@ -1,0 +1,213 @@
+"""From a table of readings to windows, with no step in two parts."""
+
+import datetime
+import pickle
+from itertools import groupby, pairwise
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mds
+from tests.support.media import audio_file
+
+READINGS = st.lists(
+    st.fixed_dictionaries(
+        {
+            "sensor": st.sampled_from("cab"),
+            "time": st.integers(-5, 30),
+            "x": st.sampled_from([1.5, 2.5, None, np.nan]),
+            "note": st.sampled_from(["", "é", "long note", None]),
+        }
+    ),
+    max_size=40,
+    unique_by=lambda row: (row["sensor"], row["time"]),
+)
+
+
+def steps_of(data, name):
+    """For each example its steps, with None where they are masked."""
+    field = (data := data.copy()).fields[name]
+    masks = field.mask if field.mask is not None else [[True] * len(row) for row in field.values]
+    pairs = zip(field.values, masks, strict=True)
+    return [[v if ok else None for v, ok in zip(r.tolist(), m, strict=True)] for r, m in pairs]
+
+
+@pytest.mark.parametrize(
+    "roles", [{}, {"classes": "sensor"}, {"metadata": ["sensor", "time"]}], ids=str
+)
+@given(READINGS, st.sampled_from([None, 1, 3]), st.booleans())
+def test_series_are_the_sorted_groups_cut_at_gaps(roles, rows, max_gap, is_lazy):
+    rows = [{"sensor": "b", "time": 99, "x": 0.5, "note": "last"}, *rows]
+    expected = []
+    for _, own in groupby(
+        sorted(rows, key=lambda r: (r["sensor"], r["time"])), lambda r: r["sensor"]
+    ):
+        for before, row in pairwise([None, *own]):
+            if before is None or row["time"] - before["time"] > (max_gap or 999):
+                expected.append([])
+            expected[-1].append(row | {"x": row["x"] if row["x"] == row["x"] else None})
+    table = mds.from_table(rows, **roles)
+    found = (mds.open(table) if is_lazy else table).series("sensor", time="time", max_gap=max_gap)
+    assert isinstance(found, mds.LazyDataSet) == is_lazy
+    assert found.column("sensor").tolist() == [each[0]["sensor"] for each in expected]
+    for name in ("time", "x", "note"):
+        assert steps_of(found, name) == [[row[name] for row in each] for each in expected]
+    assert not np.isnan(found.copy().features["x"].values).any()
+    assert pickle.loads(pickle.dumps(found)) == found
+
+
+@pytest.mark.parametrize(
+    ("times", "max_gap"),
+    [
+        (np.array([0, 1, 2, 4], np.uint8), 1.5),
+        (np.array([-(2**63), 1 - 2**63, 2 - 2**63, 2**63 - 1]), 1),
+        *((np.array([0.1, 0.2, 0.3, 0.401], dtype), 0.1) for dtype in ("f4", "f8")),
+        *(
+            (np.array([0, 1000, 2000, 3001], "M8[ms]"), second)
+            for second in (np.timedelta64(1, "s"), datetime.timedelta(0, 1), pd.Timedelta("1s"))
+        ),
+    ],
+)
+def test_a_gap_is_measured_in_the_times_own_kind(times, max_gap):
+    found = mds.MultiDataSet({"t": times[::-1]}).series(time="t", max_gap=max_gap)
+    assert found.features["t"].lengths.tolist() == [3, 1]
+
+
+def test_no_rows_give_no_series():
+    empty = mds.from_table({"id": [1], "t": [2.0]})[:0].series("id", time="t", max_gap=1)
+    assert [len(part) for part in empty.split_steps([0.5, 0.5])] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("table", "options", "problem"),
+    [
+        ({"t": [1, 2, 1]}, {}, "time: rows 0 and 2 of one series both have the time 1; give by="),
+        ({"t": [1, None]}, {}, "time: row 1 has no value"),
+        ({"t": [1, np.inf]}, {}, "time: row 1 has inf"),
+        ({"t": ["2024-01-01"]}, {}, "types="),
+        ({"t": [1, 2], "id": ["a", None]}, {"by": "id"}, "by: row 1 has no value"),
+        ({"t": [1]}, {"by": "t"}, "both name 't'"),
+        ({"t": [1], "x": [[1, 2]], "y": mds.Ragged.from_rows([[1]])}, {}, "has steps already"),
+        ({"t": [1]}, {"max_gap": np.timedelta64(1, "s")}, "give a number"),
+        ({"t": np.array([1], "M8[s]")}, {"max_gap": 5}, "give a timedelta"),
+        ({"t": np.array([1], "M8[s]")}, {"max_gap": np.timedelta64(1, "M")}, "weeks, days"),
+        ({"t": [1]}, {"max_gap": -1}, "max_gap must be"),
+    ],
+)
+def test_a_table_that_is_no_series_is_refused(table, options, problem):
+    with pytest.raises(mds.SchemaError, match=problem):
+        mds.from_table(table).series(time="t", **options)
+
+
+def counting(*lengths):
+    """Each step is a number of its own."""
+    steps = mds.Ragged(np.arange(sum(lengths)), np.cumsum([0, *lengths]))
+    return mds.MultiDataSet({"step": steps, "series": np.arange(len(lengths))})
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=5), st.integers(0, 4), st.integers(0, 3))
+def test_no_step_is_in_two_parts_and_no_window_spans_a_cut(lengths, gap, horizon):
+    data = counting(*lengths)
+    parts = mds.open(data).split_steps([0.6, 0.1, 0.3], gap=gap)
+    assert parts == data.split_steps([0.6, 0.1, 0.3], gap=gap)
+    for part, shares in zip(parts, pairwise([0, 6, 7, 10]), strict=True):
+        expected = []
+        for row, steps in zip(steps_of(data, "step"), steps_of(part, "step"), strict=True):
+            start, stop = ((len(row) * share + 5) // 10 for share in shares)
+            assert steps == row[start + gap * bool(shares[0]) : stop]
+            expected += [steps[n : n + 3 + horizon] for n in range(0, len(steps) - 2 - horizon, 2)]
+        windows = pickle.loads(pickle.dumps(part.windows("step", 3, stride=2, horizon=horizon)))
+        found = windows.load()
+        assert list(found.labels) == ["step.next"] * bool(horizon)
+        assert np.hstack([found.features["step"], *found.labels.values()]).tolist() == expected
+        assert windows.map(lambda batch: batch, batch_size=2) == found or not expected
+
+
+def test_dense_series_and_text_are_cut_too():
+    values = np.arange(40).reshape(2, 2, 10)
+    words = mds.Ragged.from_rows([list("abcdefghij")] * 2)
+    data = mds.MultiDataSet(
+        {"x": mds.Field(values, mask=values[:, 0] != 3, time_axis=2), "w": words}
+    )
+    first, second, none = data.split_steps([0.7, 0.25, 0.05], gap=1)
+    assert first.features["x"].tolist() == values[..., :7].tolist()
+    assert first.features_masks["x"].tolist() == (values[:, 0, :7] != 3).tolist()
+    assert second.features["x"].tolist() == values[..., 8:].tolist()
+    assert (steps_of(second, "w"), none.features["x"].shape) == ([["i", "j"]] * 2, (2, 2, 0))
+
+
+@pytest.mark.parametrize(
+    ("call", "problem"),
+    [
+        (lambda: counting(4).split_steps([3, 1]), "give fractions"),
+        (lambda: mds.MultiDataSet([1, 2]).split_steps([0.5, 0.5]), r"series\(\)"),
+        (lambda: counting(4, 2).padded().split_steps([0.5, 0.5]), "row 1 of 'step' is padded"),
+        (
+            lambda: (
+                counting(4).replace(features={"y": counting(3).features[0]}).split_steps([0.5, 0.5])
+            ),
+            "row 0 has 4 steps, but 3 in 'y'",
+        ),
+        (lambda: counting(4).windows({"step": 2}, 2), "fields"),
+        (
+            lambda: counting(4).rename({"series": "step.next"}).windows("step", 1, horizon=1),
+            "rename",
+        ),
+    ],
+)
+def test_what_cannot_be_cut_is_refused(call, problem):
+    with pytest.raises(mds.SchemaError, match=problem):
+        call()
+
+
+VIEWS = {
+    "plain": lambda data: data,
+    "shuffled": lambda data: data.shuffle(0),
+    "stacked": lambda data: data.stack(["step", "step"], "x"),
+    "scaled": lambda data: mds.Normalizer.fit(data, "step")(data),
+    "merged": lambda data: mds.open([data.select(slice(9)), data.select(slice(9, None))]),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("options", [{"stride": 2}, {"horizon": 1}], ids=str)
+def test_windows_that_overlap_are_split_only_by_series(view, options):
+    windows = view(counting(31, 31, 31, 31).windows("step", 3, **options))
+    for split in (
+        lambda: windows.split([0.8, 0.2]),
+        lambda: windows.split([0.8, 0.2], stratify="series"),
+        lambda: windows.split([0.8, 0.2], shuffle=False),
+        lambda: windows.split([0.8, 0.2], stable_by=np.arange(len(windows))),
+        lambda: windows.folds(3),
+    ):
+        with pytest.raises(mds.SchemaError, match=r"overlap.*split_steps.*group="):
+            split()
+    assert len(windows.split([0.5, 0.5], group="series")) == len(windows.folds(2, group="series"))
+
+
+def test_windows_that_share_no_step_are_split_freely():
+    overlapping = counting(40).windows("step", 4, stride=2)
+    for windows in (
+        counting(40).windows("step", 3, stride=4, horizon=1),
+        overlapping.select(slice(0, None, 2)),
+    ):
+        assert list(map(len, windows.split([0.8, 0.2]))) == [8, 2]
+
+
+def test_a_reading_that_lacks_one_channel_keeps_the_others(tmp_path):
+    (tmp_path / "a.csv").write_text("t,a,b\n1,1,10\n2,,20\n3,3,nan\n4,4,40\n")
+    series = mds.read_table(tmp_path / "a.csv", out=tmp_path / "a.mds").series(time="t")
+    windows = series.windows(["a", "b"], 3, horizon=1).stack(["a", "b"], "x")
+    (batch,) = mds.Feed(windows.stack(["a.next", "b.next"], "y"), 1)
+    assert batch.features["x"].tolist() == [[[1, 10], [0, 20], [3, 0]]]
+    assert batch.features_masks["x"].tolist() == [[[1, 1], [0, 1], [1, 0]]]
+    assert batch.labels["y"].tolist() == [[[4, 40]]]
+
+
+def test_windows_do_not_take_a_broken_recording_for_a_short_one():
+    files = mds.MultiDataSet({"audio": [audio_file(), b"junk", audio_file()]})
+    with pytest.raises(mds.CorruptFileError, match="row 1"):
+        files.decode_audio("audio").windows("audio", 100)

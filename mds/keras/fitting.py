@@ -17,9 +17,9 @@ class BatchIndex:
     def __init__(self, engine: Engine, start: Position, call: Call) -> None:
         self._sharding = _, world_size, is_by_keras = sharding_of(engine)
         tracker = engine.tracker
-        if tracker.plan.last == "keep" and world_size > 1:
+        if tracker.rounds_of_rank((world_size - 1, world_size)) < tracker.rounds(world_size):
             raise MisuseError(
-                'last="keep" may give some ranks one batch fewer, for which Keras would wait',
+                'last="keep" gives some ranks one batch fewer, for which Keras would wait',
                 'use last="fill", and evaluate by weighted_metrics',
             )
         self._rounds = NumberedRounds(engine, start, world_size)

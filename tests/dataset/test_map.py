@@ -298,7 +298,7 @@ def test_a_killed_parent(tmp_path):
     import os, time
     def slow(batch):
         if batch.features["n"][0] >= 10:
-            print(os.getpid(), flush=True)
+            os.write(1, b"%d\\n" % os.getpid())  # In one piece, as both workers write.
             time.sleep(600)
         return {"twice": 2 * batch.features["n"]}
     def tell(done, total):

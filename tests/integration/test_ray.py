@@ -14,7 +14,7 @@ from hypothesis import example, given
 
 import mds
 from mds.dataset.sets import in_memory, source_of
-from mds.storage.shards.job import ShardJob
+from mds.storage.shards.replacing import ReplacingJob
 from tests.support import ROOT, speech, strategies
 from tests.support.arguments import check_refused, parameters_of
 from tests.support.servers import ray_cluster
@@ -36,7 +36,7 @@ def mortal_job(log, nodes=1):
     """
     log = str(log)
 
-    class MortalJob(ShardJob):
+    class MortalJob(ReplacingJob):
         def write_shard(self, number, schema, parts):
             import ray
 
@@ -64,7 +64,9 @@ def test_a_shuffle_outlives_a_killed_worker(bucket, tmp_path, monkeypatch):
     parts = [speech(100, steps, first=100 * n) for n, steps in enumerate([3, 5, 4])]
     for number, part in enumerate(parts):
         part.save(f"{bucket.url}/in/{number}.mds", **options)
-    monkeypatch.setattr("mds.storage.shards.job.ShardJob", mortal_job(tmp_path / "log", nodes=2))
+    monkeypatch.setattr(
+        "mds.storage.shards.replacing.ReplacingJob", mortal_job(tmp_path / "log", nodes=2)
+    )
     result = mds.reshard(
         f"{bucket.url}/in",
         f"{bucket.url}/out",
@@ -120,7 +122,7 @@ def test_everything_survives_map_batches_and_a_killed_worker(bucket, tmp_path, m
 
     data, options = speech(60), {"storage_options": bucket.options}
     mds.reshard(data, f"{bucket.url}/in", shards=4, **options)
-    monkeypatch.setattr("mds.storage.shards.job.ShardJob", mortal_job(tmp_path / "log"))
+    monkeypatch.setattr("mds.storage.shards.replacing.ReplacingJob", mortal_job(tmp_path / "log"))
     dataset = mds.ray.read(f"{bucket.url}/in", **options).map_batches(louder, batch_size=7)
     result = mds.ray.write(dataset, f"{bucket.url}/out", **options)
     assert (tmp_path / "log.killed").exists()

@@ -53,4 +53,4 @@ def batches(data: mds.MultiDataSet, lazy: mds.LazyDataSet) -> None:
     assert_type(next(iter(mds.Feed({"a": data, "b": lazy}, 2))).features_masks["x"], Array | None)
     assert_type(next(iter(mds.Feed(lazy, 2, pad={"x": False}))).features["x"], Values)
     assert_type(next(iter(mds.Feed(lazy, 2, transform=flat))), dict[str, Array])
-    mds.Feed(lazy, 2, last="keep")  # type: ignore[call-overload]
+    mds.Feed(lazy, 2, last="overlap")  # type: ignore[call-overload]

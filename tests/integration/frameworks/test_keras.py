@@ -104,3 +104,10 @@ def test_bad_options(options, message):
         mds.keras.dataset(
             speech().replace(labels={"tasks": tasks}), 4, **{"outputs": "id"} | options
         )
+
+
+def test_ranks_with_unequal_numbers_of_batches_are_refused():
+    data = mds.MultiDataSet({"x": np.ones(5)}, {"y": np.ones(5)})
+    assert len(mds.keras.dataset(data, 2, last="keep")) == 3
+    with pytest.raises(RuntimeError, match='use last="fill"'):
+        len(mds.keras.dataset(data, 1, last="keep", rank=0, world_size=2))

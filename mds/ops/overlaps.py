@@ -13,6 +13,8 @@ from mds.sources.base import Source
 from mds.sources.merging import Concat
 from mds.sources.selection import ChosenRows
 
+_OVERLAP = "these windows overlap, so steps of one part would be in another too"
+
 
 def require_no_shared_step(source: Source, parts: Sequence[Rows]) -> None:
     if not _has_overlaps(source):
@@ -20,6 +22,21 @@ def require_no_shared_step(source: Source, parts: Sequence[Rows]) -> None:
     part_of = np.empty(source.length, np.int64)
     for number, rows in enumerate(parts):
         part_of[as_index(rows)] = number
+    if _shares_steps(source, part_of):
+        raise SchemaError(
+            _OVERLAP,
+            "cut the series in time with split_steps before windows, or keep each series in "
+            "one part with group=",
+        )
+
+
+def require_own_steps(source: Source) -> None:
+    """For a cut within each row: a late step of one window is an early step of the next."""
+    if _has_overlaps(source) and _shares_steps(source, np.arange(source.length)):
+        raise SchemaError(_OVERLAP, "call split_steps before windows")
+
+
+def _shares_steps(source: Source, part_of: Ints) -> bool:
     found = defaultdict[Windows, list[tuple[Ints, Ints]]](list)
     waiting = [(source, np.arange(source.length), part_of)]
     while waiting:
@@ -32,11 +49,8 @@ def require_no_shared_step(source: Source, parts: Sequence[Rows]) -> None:
         rows, owners = map(np.concatenate, zip(*pairs, strict=True))
         order = rows.argsort(kind="stable")
         if (view.shares_steps_with_next(rows[order]) & (np.diff(owners[order]) != 0)).any():
-            raise SchemaError(
-                "these windows overlap, so steps of one part would be in another too",
-                "cut the series in time with split_steps before windows, or keep each series in "
-                "one part with group=",
-            )
+            return True
+    return False
 
 
 def _has_overlaps(source: Source) -> bool:

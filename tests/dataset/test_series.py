@@ -188,6 +188,14 @@ def test_windows_that_overlap_are_split_only_by_series(view, options):
     assert len(windows.split([0.5, 0.5], group="series")) == len(windows.folds(2, group="series"))
 
 
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("options", [{"stride": 2}, {"horizon": 1}], ids=str)
+def test_windows_that_overlap_are_not_cut_in_time(view, options):
+    with pytest.raises(mds.SchemaError, match=r"overlap.*split_steps before windows"):
+        view(counting(31, 31).windows("step", 4, **options)).split_steps([0.5, 0.5])
+    assert len(view(counting(31, 31).windows("step", 4)).split_steps([0.5, 0.5])) == 2
+
+
 def test_windows_that_share_no_step_are_split_freely():
     overlapping = counting(40).windows("step", 4, stride=2)
     for windows in (

@@ -13,6 +13,7 @@ from mds.core.ragged import Ragged
 from mds.core.rows import Rows, Steps, as_array
 from mds.core.schema import Key
 from mds.ops import row_lengths
+from mds.ops.overlaps import require_own_steps
 from mds.ops.views.windows import Windows
 from mds.sampling.splits import to_fractions
 from mds.sources.base import Source, Table
@@ -22,6 +23,7 @@ from mds.sources.streaming import lengths_by_reading
 
 def split_steps(source: Source, sizes: Any, gap: int, progress: Progress | None) -> list[Source]:
     row_lengths.check_step_counts(gap=gap)
+    require_own_steps(source)
     fractions, lengths = to_fractions(sizes, "split_steps"), _lengths(source, progress)
     ragged = [field.name for field in source.schema.ragged_fields]
     dense = [field.name for field in source.schema.fields if field.time_axis]

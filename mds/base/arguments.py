@@ -199,7 +199,7 @@ def _is_iterable(value: object) -> bool:
 
 
 def _is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+    return isinstance(value, int | np.integer) and not isinstance(value, bool | np.timedelta64)
 
 
 def _is_number(value: object) -> bool:

@@ -219,3 +219,12 @@ def test_windows_do_not_take_a_broken_recording_for_a_short_one():
     files = mds.MultiDataSet({"audio": [audio_file(), b"junk", audio_file()]})
     with pytest.raises(mds.CorruptFileError, match="row 1"):
         files.decode_audio("audio").windows("audio", 100)
+
+
+@pytest.mark.parametrize("unit", ["m", "ns"])
+def test_a_duration_is_no_count_of_steps(unit):
+    duration = np.timedelta64(2, unit)
+    with pytest.raises(mds.MdsError, match="gap must be an integer"):
+        counting(9).split_steps([0.5, 0.5], gap=duration)
+    with pytest.raises(mds.MdsError, match="horizon must be an integer"):
+        counting(9).windows("step", 3, horizon=duration)

@@ -228,3 +228,10 @@ def test_a_duration_is_no_count_of_steps(unit):
         counting(9).split_steps([0.5, 0.5], gap=duration)
     with pytest.raises(mds.MdsError, match="horizon must be an integer"):
         counting(9).windows("step", 3, horizon=duration)
+
+
+def test_a_vector_with_a_nan_is_padding_throughout():
+    table = mds.MultiDataSet({"t": np.arange(2), "v": np.array([[1, 2], [np.nan, 3]])})
+    field = table.series(time="t").fields["v"]
+    assert field.values[0].tolist() == [[1, 2], [0, 0]]
+    assert field.mask[0].tolist() == [True, False]

@@ -175,4 +175,5 @@ def _without_nan(source: Source, field: FieldSchema, meter: Meter) -> Source:
 
 
 def _filled(pad: Array, values: Array, valid: Array | None) -> Array:
-    return np.where(np.isnan(without_bfloat16(values)), pad, values)
+    is_nan = np.isnan(without_bfloat16(values))
+    return np.where(is_nan.any(axis=tuple(range(1, is_nan.ndim)), keepdims=True), pad, values)

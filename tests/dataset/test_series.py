@@ -235,3 +235,10 @@ def test_a_vector_with_a_nan_is_padding_throughout():
     field = table.series(time="t").fields["v"]
     assert field.values[0].tolist() == [[1, 2], [0, 0]]
     assert field.mask[0].tolist() == [True, False]
+
+
+def test_two_readings_of_one_time_can_be_mended_as_the_error_says():
+    table = mds.from_table({"t": [1, 1, 2], "x": [1, 2, 3]})
+    with pytest.raises(mds.SchemaError, match=r"rows 0 and 1.*every field.*select"):
+        table.unique().series(time="t")
+    assert len(table.select([0, 2]).series(time="t")) == 1

@@ -108,7 +108,8 @@ def _cut(ranks: Ints, times: Array, max_gap: Any) -> tuple[Ints, Ints]:
         first, second = sorted(order[is_twice.argmax() :][:2].tolist())
         raise SchemaError(
             f"rows {first} and {second} of one series both have the time {times[first]}",
-            "give by= a column that tells them apart, or drop repeated rows with unique()",
+            "give by= a column that tells them apart, or leave one out: with unique() if they "
+            "agree in every field, or else with select()",
         )
     if max_gap is not None:
         goes_on &= ~_is_gap(own, max_gap)

@@ -242,3 +242,8 @@ def test_two_readings_of_one_time_can_be_mended_as_the_error_says():
     with pytest.raises(mds.SchemaError, match=r"rows 0 and 1.*every field.*select"):
         table.unique().series(time="t")
     assert len(table.select([0, 2]).series(time="t")) == 1
+
+
+def test_windows_of_a_table_point_to_series():
+    with pytest.raises(mds.SchemaError, match=r"series\(\)"):
+        mds.from_table({"x": [1, 2, 3]}).windows("x", 2)

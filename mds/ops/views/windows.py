@@ -34,7 +34,8 @@ def windows(
         if field.depth > 1 or not (field.depth or field.time_axis):
             raise SchemaError(
                 f"fields: {field.name!r}, {field.column}, is not one series for each example",
-                "name fields with one ragged level, or give this one a time_axis with mds.Field",
+                "make series of a table's rows with series(), name fields with one ragged level, "
+                "or give this one a time_axis with mds.Field",
             )
     dense = [field for field in fields if not field.depth]
     if len(dense) < len(fields):

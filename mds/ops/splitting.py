@@ -13,8 +13,8 @@ from mds.core.dtypes import Ints, without_bfloat16
 from mds.core.rows import Rows, as_index
 from mds.ops.columns import row_values
 from mds.ops.distinct import first_rows
-from mds.ops.overlaps import require_no_shared_step
 from mds.ops.reading import column_meter
+from mds.ops.views.overlaps import require_no_shared_step
 from mds.sampling import splits
 from mds.sampling.orders import to_seed
 from mds.sampling.stable import stable_parts

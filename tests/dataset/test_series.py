@@ -168,6 +168,14 @@ VIEWS = {
     "shuffled": lambda data: data.shuffle(0),
     "stacked": lambda data: data.stack(["step", "step"], "x"),
     "scaled": lambda data: mds.Normalizer.fit(data, "step")(data),
+    "loaded": lambda data: data.load(),
+    "loaded and changed": lambda data: (
+        data.padded().shuffle(0).stack(["step"], "x").rename({"x": "y"})
+    ),
+    "loaded and replaced": lambda data: (
+        data[::-1].copy()[1:].replace(attrs={"a": 1}).sort("series")
+    ),
+    "loaded and merged": lambda data: mds.merge([data[:9], data[9:]]),
     "merged": lambda data: mds.open([data.select(slice(9)), data.select(slice(9, None))]),
 }
 
@@ -194,6 +202,14 @@ def test_windows_that_overlap_are_not_cut_in_time(view, options):
     with pytest.raises(mds.SchemaError, match=r"overlap.*split_steps before windows"):
         view(counting(31, 31).windows("step", 4, **options)).split_steps([0.5, 0.5])
     assert len(view(counting(31, 31).windows("step", 4)).split_steps([0.5, 0.5])) == 2
+
+
+def test_two_kinds_of_windows_of_one_series_are_compared():
+    data = counting(60, 60)
+    both = mds.open([data.windows("step", 4), data.windows("step", 4, stride=5)])
+    with pytest.raises(mds.SchemaError, match="overlap"):
+        both.split([0.8, 0.2])
+    assert list(map(len, both.split([0.5, 0.5], group="series"))) == [27, 27]
 
 
 def test_windows_that_share_no_step_are_split_freely():

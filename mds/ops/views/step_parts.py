@@ -13,7 +13,7 @@ from mds.core.ragged import Ragged
 from mds.core.rows import Rows, Steps, as_array
 from mds.core.schema import Key
 from mds.ops import row_lengths
-from mds.ops.overlaps import require_own_steps
+from mds.ops.views.overlaps import require_own_steps
 from mds.ops.views.windows import Windows
 from mds.sampling.splits import to_fractions
 from mds.sources.base import Source, Table

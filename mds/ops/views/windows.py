@@ -121,11 +121,10 @@ class Windows(Source):
     def rows_below(self, windows: Rows) -> Ints:
         return self._steps(windows).rows
 
-    def shares_steps_with_next(self, windows: Ints) -> Array:
-        """For each but the last of these windows, which are in rising order."""
+    def spans(self, windows: Rows) -> tuple[Ints, Ints, Ints]:
+        """For each window: its row in the source, and the steps where its use starts and stops."""
         rows, starts, _ = self._steps(windows)
-        shares: Array = (np.diff(rows) == 0) & (np.diff(starts) < self._span)
-        return shares
+        return rows, starts, starts + self._span
 
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
         steps = self._steps(rows)

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -150,6 +151,14 @@ def test_a_rival_at_each_step(tmp_path, race, stride):
 def test_two_jobs_that_both_stop_on_the_way(tmp_path, race):
     stride = int(os.environ.get("MDS_RACE_STRIDE", "97"))
     check_every_race(f"memory://{tmp_path.name}", None, *race, stride, pauses_both=True)
+
+
+@pytest.mark.parametrize("error", [OSError("no"), mds.SourceChangedError("another job wrote")])
+def test_an_append_that_has_landed_does_not_fail_on_the_copy(tmp_path, monkeypatch, error):
+    corpus = Corpus(tmp_path)
+    monkeypatch.setattr("mds.storage.shards.publishing.HistoryJob.write", Mock(side_effect=error))
+    corpus.append()
+    assert corpus.words() == [*corpus.old, 7]
 
 
 def test_sixteen_processes_append_at_once_beside_a_prune(tmp_path):

@@ -85,7 +85,8 @@ class HistoryJob(ShardJob):
                 if attempt.create(history.location_of(head.number), data):
                     break
                 back_off((time.monotonic() - started) * min(tries, _MOST_TRIES_TO_WAIT))
-            with suppress(OSError):  # It is only a copy, from which readers find newer versions.
+            # The commit is made. This is only a copy, and a rival that writes it too may fail it.
+            with suppress(OSError, MdsError):
                 if not attempt.is_overdue:
                     self.write(self.folder.child(MANIFEST), data)
             attempt.end()

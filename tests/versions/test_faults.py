@@ -22,7 +22,7 @@ from tests.storage import quick_and_full
 from tests.support import python_command, sampled
 from tests.support.damage.faults import Disk, Failure, intercepted, lay_out
 from tests.support.damage.interrupts import Breaker, in_own_thread, moments
-from tests.support.histories import ADDED, Corpus, check_every_fault, check_every_race, words
+from tests.support.histories import ADDED, Corpus, check_every_fault, check_every_race, race, words
 from tests.support.servers import drivers  # noqa: F401  # It registers plain://.
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and fork")
@@ -159,6 +159,13 @@ def test_an_append_that_has_landed_does_not_fail_on_the_copy(tmp_path, monkeypat
     monkeypatch.setattr("mds.storage.shards.publishing.HistoryJob.write", Mock(side_effect=error))
     corpus.append()
     assert corpus.words() == [*corpus.old, 7]
+
+
+def test_two_appends_may_begin_a_history_in_the_same_moment(tmp_path):
+    for pauses in [(6, 18), (2, 17)]:
+        corpus = Corpus(f"memory://{tmp_path.name}", has_history=False)
+        assert [job.error for job in race([corpus.append] * 2, pauses)] == [None, None]
+        assert corpus.words() == [0, 1, 7, 7]
 
 
 def test_sixteen_processes_append_at_once_beside_a_prune(tmp_path):

@@ -122,6 +122,10 @@ class HistoryJob(ShardJob):
         if (history := self.history()).is_kept:
             return history
         self._require_no_replacing_commit()
+        # On some stores, of two jobs that write one file at once, one fails.
+        with suppress(SourceChangedError):
+            if not (history := self.history()).is_kept:
+                self._begin(history)
         if not (history := self.history()).is_kept:
             self._begin(history)
         return self.history()

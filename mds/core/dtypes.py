@@ -34,6 +34,15 @@ _FAMILIES = {"b": "bools", "T": "text", "O": "bytes", "M": "times", "m": "durati
 _STRINGS = {"text": TEXT, "bytes": BYTES}
 _STRING_OF_KIND = {"U": TEXT, "T": TEXT, "S": BYTES, "O": BYTES}
 
+ATTOSECONDS: dict[str, int] = {
+    unit: 1000**n for n, unit in enumerate(["as", "fs", "ps", "ns", "us", "ms", "s"])
+}
+"""The length of each of NumPy's units of time that has a fixed one."""
+ATTOSECONDS |= {
+    unit: seconds * 10**18
+    for unit, seconds in [("m", 60), ("h", 3600), ("D", 86_400), ("W", 604_800)]
+}
+
 
 def is_string(dtype: DType) -> bool:
     return dtype.kind in "TO"

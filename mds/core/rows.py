@@ -122,3 +122,10 @@ def expand(starts: Ints, counts: Ints, step: int = 1) -> Ints:
     """`counts[i]` numbers from `starts[i]` on, for each `i`."""
     offsets = offsets_of(counts) * step
     return np.repeat(starts - offsets[:-1], counts) + np.arange(0, offsets[-1], step)
+
+
+def members(offsets: Ints, rows: Rows) -> tuple[Ints, Ints]:
+    """The numbers between the offsets of these rows, end to end, and how many each row has."""
+    first = offsets[as_array(rows)]
+    counts = offsets[as_array(rows) + 1] - first
+    return expand(first, counts), counts

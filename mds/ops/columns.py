@@ -39,6 +39,14 @@ class RowValues(NamedTuple):
         """Whether each row is one value."""
         return not self.field.depth and set(self.field.shape) <= {1}
 
+    def complete(self, remedy: str) -> "RowValues":
+        """These values, if each row has exactly one."""
+        if not self.is_single:
+            raise SchemaError(f"found {self.field.column}", "name a column with one value a row")
+        if not (has_value := self.has_value(range(self.source.length))).all():
+            raise SchemaError(f"row {has_value.argmin()} has no value", remedy)
+        return self
+
     def portions(self) -> Iterator[Rows]:
         return portions(self.source, [self.field.values_key])
 

@@ -12,18 +12,12 @@ import numpy as np
 from mds.base.errors import MissingKeyError, SchemaError, concerning
 from mds.base.progress import Meter, Progress
 from mds.core import ragged
-from mds.core.dtypes import Array, Ints, without_bfloat16
+from mds.core.dtypes import ATTOSECONDS, Array, Ints, without_bfloat16
 from mds.ops.columns import RowValues, hashable, of_array, row_values
 from mds.ops.reading import column_meter
 from mds.sources.base import Source
 
 Missing: TypeAlias = Literal["error", "drop"]
-
-_ATTOSECONDS = {unit: 1000**n for n, unit in enumerate(["as", "fs", "ps", "ns", "us", "ms", "s"])}
-_ATTOSECONDS |= {
-    unit: seconds * 10**18
-    for unit, seconds in [("m", 60), ("h", 3600), ("D", 86_400), ("W", 604_800)]
-}
 
 
 def keys_of(column: RowValues, meter: Meter | None = None) -> Iterator[Hashable]:
@@ -63,8 +57,8 @@ def _as_python(items: Array) -> Array:
         items = items.astype("M8[D]")
     unit, multiple = np.datetime_data(items.dtype)
     scale, kind = (
-        (_ATTOSECONDS[unit], items.dtype.kind)
-        if unit in _ATTOSECONDS
+        (ATTOSECONDS[unit], items.dtype.kind)
+        if unit in ATTOSECONDS
         else (12 if unit == "Y" else 1, "months")
     )
     ticks = items.astype(np.int64).astype(object) * (scale * multiple)

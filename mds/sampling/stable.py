@@ -9,10 +9,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from mds.base.errors import SchemaError
-from mds.core.dtypes import Ints
-
-_ATTOSECONDS = {"as": 1, "fs": 10**3, "ps": 10**6, "ns": 10**9, "us": 10**12, "ms": 10**15}
-_ATTOSECONDS["s"] = 10**18
+from mds.core.dtypes import ATTOSECONDS, Ints
 
 
 def stable_parts(values: Iterable[Any], fractions: Sequence[Fraction], seed: int) -> Ints:
@@ -43,5 +40,5 @@ def _key(value: Any) -> bytes:
 
 def _nanoseconds(time: np.datetime64) -> int:
     unit = np.datetime_data(time.dtype)[0]
-    unit = unit if unit in _ATTOSECONDS else "s"
-    return int(time.astype(f"M8[{unit}]").astype(np.int64)) * _ATTOSECONDS[unit] // 10**9
+    unit = unit if unit in ATTOSECONDS else "s"
+    return int(time.astype(f"M8[{unit}]").astype(np.int64)) * ATTOSECONDS[unit] // 10**9

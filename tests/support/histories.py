@@ -16,6 +16,7 @@ import mds
 from mds.base.errors import TransferError
 from mds.storage.io.local import LocalLocation
 from mds.storage.io.remote.location import RemoteLocation
+from tests.support.damage.rivals import PausingJob
 
 WRITES = ("put", "create", "replacing")
 CALLS = (*WRITES, "remove", "exists", "entries", "read_children")
@@ -157,26 +158,6 @@ def check_every_fault(parent, options, job, kind, has_history=True, stride=1):
     assert outcomes == {True, False}
 
 
-class _Job(threading.Thread):
-    def __init__(self, work, pause_at, stopped):
-        super().__init__(daemon=True)
-        self._work, self._pause_at, self._stopped = work, pause_at, stopped
-        self.go, self.steps, self.error = threading.Event(), 0, None
-
-    def step(self):
-        self.steps += 1
-        if self.steps - 1 == self._pause_at:
-            self._stopped.set()
-            self.go.wait(60)
-
-    def run(self):
-        try:
-            self._work()
-        except Exception as error:
-            self.error = error
-        self._stopped.set()
-
-
 def race(works, pauses):
     """Each job in turn runs to its pause, or until it must wait. Then each in turn goes on."""
     stopped = threading.Event()
@@ -184,11 +165,11 @@ def race(works, pauses):
     def hook(name, call):
         if name == "back_off":
             stopped.set()
-        elif isinstance(job := threading.current_thread(), _Job):
+        elif isinstance(job := threading.current_thread(), PausingJob):
             job.step()
         return call()
 
-    jobs = [_Job(work, pause, stopped) for work, pause in zip(works, pauses, strict=True)]
+    jobs = [PausingJob(work, pause, stopped) for work, pause in zip(works, pauses, strict=True)]
     with hooked(hook):
         for job, begin in [*((j, j.start) for j in jobs), *((j, j.go.set) for j in jobs)]:
             stopped.clear()

@@ -8,7 +8,7 @@ import numpy as np
 from mds.core import ragged
 from mds.core.dtypes import Ints
 from mds.core.ragged import Ragged
-from mds.core.rows import Rows, Steps, as_array, expand, offsets_of
+from mds.core.rows import Rows, Steps, as_array, expand, members, offsets_of
 from mds.core.schema import FieldSchema, Key, Schema
 from mds.sources.base import Source, Table
 from mds.sources.selection import excerpt
@@ -32,9 +32,8 @@ class Grouped(Source):
 
     def _members(self, rows: Rows) -> tuple[Ints, Ints]:
         """The source's rows in these rows, and where each row's start among them."""
-        first = self._offsets[as_array(rows)]
-        counts = self._offsets[as_array(rows) + 1] - first
-        return expand(first, counts), offsets_of(counts)
+        found, counts = members(self._offsets, rows)
+        return found, offsets_of(counts)
 
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
         members, offsets = self._members(rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from mds.core.merge.attrs import DropAttrs, UnitedAttrs
 from mds.core.schema import METADATA, Key, Schema
 from mds.core.strings import checked_text
 from mds.ops import finding
-from mds.ops.columns import column_names, passes, row_values
+from mds.ops.columns import RowValues, column_names, passes, row_values
 from mds.sources import compare
 from mds.sources.base import Source
 from mds.sources.merging import with_blank_row
@@ -69,9 +69,10 @@ def joined(
             raise SchemaError(f"both sets have a field {field.name!r}", _RENAME)
     theirs = with_schema(other, Schema(added))
     if on is not None:
-        total = ours.length * passes(ours, own_key) + other.length * passes(other, other_key)
-        with Meter(progress, total) as meter:
-            rows = _matching_rows(ours, own_key, other, other_key, missing, meter)
+        keys, _, rows = match(ours, other, (own_key, other_key), progress)
+        if missing == "error" and (rows < 0).any():
+            with concerning(f"{named(other_key)}, in other"):
+                raise finding.missing_keys(keys, rows, 'pass missing="mask" or missing="drop"')
         if missing == "drop":
             ours, rows = Selection(ours, np.flatnonzero(rows >= 0)), rows[rows >= 0]
         if missing == "mask":
@@ -131,18 +132,25 @@ def _difference(ours: Source, other: Source, name: str) -> str | None:
     return None
 
 
-def _matching_rows(
-    ours: Source, own_key: Any, other: Source, other_key: Any, missing: Missing, meter: Meter
-) -> Ints:
+class Matches(NamedTuple):
+    keys: RowValues
+    other_keys: RowValues
+    rows: Ints
     """For each of our rows, the other's with its key, or -1."""
-    with concerning("on"):
-        keys = row_values(ours, own_key, meter)
-    with concerning(
-        f"on={other_key!r}, in other" if isinstance(other_key, str) else "on, in other"
-    ):
-        other_keys = row_values(other, other_key, meter)
-        rows = finding.matches(keys, other_keys, meter)
-        finding.require_alike_keys(other_keys, keys, rows, "in this set")
-        if missing == "error" and (rows < 0).any():
-            raise finding.missing_keys(keys, rows, 'pass missing="mask" or missing="drop"')
-    return rows
+
+
+def match(ours: Source, other: Source, on: tuple[Any, Any], progress: Progress | None) -> Matches:
+    own_key, other_key = on
+    total = ours.length * passes(ours, own_key) + other.length * passes(other, other_key)
+    with Meter(progress, total) as meter:
+        with concerning(named(own_key)):
+            keys = row_values(ours, own_key, meter)
+        with concerning(f"{named(other_key)}, in other"):
+            other_keys = row_values(other, other_key, meter)
+            rows = finding.matches(keys, other_keys, meter)
+            finding.require_alike_keys(other_keys, keys, rows, "in this set")
+    return Matches(keys, other_keys, rows)
+
+
+def named(key: Any) -> str:
+    return f"on={key!r}" if isinstance(key, str) else "on"

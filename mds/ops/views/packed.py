@@ -15,7 +15,7 @@ from mds.base.errors import SchemaError, concerning
 from mds.base.progress import Progress
 from mds.core import ragged
 from mds.core.dtypes import BOOL, INT64, Array, Ints
-from mds.core.rows import Rows, Steps, as_array, expand, offsets_of
+from mds.core.rows import Rows, Steps, expand, members, offsets_of
 from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.core.spans import step_mask
 from mds.ops import row_lengths
@@ -135,9 +135,8 @@ class PackedRows(Source):
 
     def _pieces_in(self, rows: Rows) -> tuple[Steps, Ints]:
         """The pieces in these rows, and how many each row has."""
-        first = self._offsets[as_array(rows)]
-        counts = self._offsets[as_array(rows) + 1] - first
-        return Steps(*self._pieces).at(expand(first, counts)), counts
+        found, counts = members(self._offsets, rows)
+        return Steps(*self._pieces).at(found), counts
 
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
         pieces, counts = self._pieces_in(rows)

@@ -38,10 +38,10 @@ def series(source: Source, by: Any, time: Any, max_gap: Any, progress: Progress 
     reads = len(floats) + sum(passes(source, each) for each in (by, time) if each is not None)
     with Meter(progress, source.length * reads) as meter:
         with concerning("by"):
-            groups = None if by is None else _complete(row_values(source, by, meter))
+            groups = None if by is None else row_values(source, by, meter).complete(_LEAVE_OUT)
             ranks = np.zeros(source.length, np.int64) if groups is None else _ranks(groups, meter)
         with concerning("time"):
-            stamps = _complete(row_values(source, time, meter))
+            stamps = row_values(source, time, meter).complete(_LEAVE_OUT)
             order, offsets = _cut(ranks, _times(stamps, meter), max_gap)
         masked = [_without_nan(source, field, meter) for field in floats]
     others = Schema(tuple(field for field in fields if field not in floats))
@@ -68,14 +68,6 @@ def _require_reading(field: FieldSchema) -> None:
             f"field {field.name!r} has a mask for each element, but a step has only one",
             "keep the channels as separate fields, and stack them after windows",
         )
-
-
-def _complete(column: RowValues) -> RowValues:
-    if not column.is_single:
-        raise SchemaError(f"found {column.field.column}", "name a column with one value a row")
-    if not (has_value := column.has_value(range(column.source.length))).all():
-        raise SchemaError(f"row {has_value.argmin()} has no value", _LEAVE_OUT)
-    return column
 
 
 def _ranks(groups: RowValues, meter: Meter) -> Ints:

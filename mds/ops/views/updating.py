@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mds.base.errors import SchemaError, concerning
-from mds.base.progress import Meter, Progress
+from mds.base.progress import Progress
 from mds.core import ragged
 from mds.core.dtypes import Ints, cast_exactly, family, kind, widest
 from mds.core.field import Field
@@ -16,9 +16,8 @@ from mds.core.ranges import Ranges
 from mds.core.schema import Column, FieldSchema, Schema
 from mds.ops import finding
 from mds.ops.building import with_fields
-from mds.ops.columns import passes, row_values
 from mds.ops.views.conforming import conformed
-from mds.ops.views.joining import keys_for_each
+from mds.ops.views.joining import keys_for_each, match, named
 from mds.sources.base import Source
 from mds.sources.memory import no_rows
 from mds.sources.merging import merged, with_blank_row
@@ -60,19 +59,11 @@ def _matching_rows(
     ours: Source, own_key: Any, other: Source, other_key: Any, progress: Progress | None
 ) -> tuple[Ints, Ints]:
     """Our rows whose key the other has, and its row for each."""
-    total = ours.length * passes(ours, own_key) + other.length * passes(other, other_key)
-    label = f"on={own_key!r}" if isinstance(own_key, str) else "on"
-    with Meter(progress, total) as meter:
-        with concerning(label):
-            keys = row_values(ours, own_key, meter)
-        with concerning(f"{label}, in other"):
-            other_keys = row_values(other, other_key, meter)
-            found = finding.matches(keys, other_keys, meter)
-            finding.require_alike_keys(other_keys, keys, found, "in this set")
+    _, other_keys, found = match(ours, other, (own_key, other_key), progress)
     rows, matched = np.flatnonzero(found >= 0), np.full(other.length, -1)
     matched[found[rows]] = rows
     if (matched < 0).any():
-        with concerning(label):
+        with concerning(named(own_key)):
             remedy = "leave such rows out of other; to add them, use mds.append or mds.merge"
             raise finding.missing_keys(other_keys, matched, remedy)
     return rows, found[rows]

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest import mock
 
@@ -15,39 +15,43 @@ from mds.storage.io.remote.location import RemoteLocation
 DATA = mds.MultiDataSet({"n": np.arange(6)})
 
 
-class PausedThread(threading.Thread):
-    """Runs `work`, and pauses before its storage call number `pause_at` until `finish`."""
+class PausingJob(threading.Thread):
+    """Runs `work`, and pauses before its storage call number `pause_at` until it gets `go`."""
 
-    def __init__(self, work, pause_at):
+    def __init__(self, work, pause_at, stopped):
         super().__init__(daemon=True)
-        self._work, self._pause_at = work, pause_at
-        self._stopped, self._go = threading.Event(), threading.Event()
-        self.steps, self.succeeded = 0, False
-        self.start()
-        assert self._stopped.wait(60)
+        self._work, self._pause_at, self._stopped = work, pause_at, stopped
+        self.go, self.steps, self.error = threading.Event(), 0, None
 
     def step(self):
         self.steps += 1
         if self.steps - 1 == self._pause_at:
             self._stopped.set()
-            self._go.wait(60)
+            self.go.wait(60)
 
     def run(self):
         try:
-            with suppress(mds.MdsError):
-                self._work()
-                self.succeeded = True
-        finally:
-            self._stopped.set()
+            self._work()
+        except Exception as error:
+            self.error = error
+        self._stopped.set()
 
     def finish(self):
-        self._go.set()
+        self.go.set()
         self.join(60)
+        assert not self.is_alive()
+        assert isinstance(self.error, mds.MdsError | None), self.error
+
+
+def _paused(work, pause_at):
+    (job := PausingJob(work, pause_at, stopped := threading.Event())).start()
+    assert stopped.wait(60)
+    return job
 
 
 def _stepping(real):
     def call(*arguments, **options):
-        if isinstance(thread := threading.current_thread(), PausedThread):
+        if isinstance(thread := threading.current_thread(), PausingJob):
             thread.step()
         return real(*arguments, **options)
 
@@ -68,15 +72,15 @@ def check_every_race(folder, options, stride=1):
     reshard = partial(mds.reshard, folder, folder, shards=1, sync=False, **options)
     with _counting_steps():
         mds.reshard(DATA, folder, shards=1, **options)
-        (alone := PausedThread(reshard, None)).finish()
-        assert alone.succeeded
+        (alone := _paused(reshard, None)).finish()
+        assert not alone.error
         pairs = list(itertools.product(range(alone.steps), range(alone.steps + 9)))
         for pauses in pairs[::stride]:
-            jobs = [PausedThread(reshard, pause) for pause in pauses]
+            jobs = [_paused(reshard, pause) for pause in pauses]
             for job in jobs:
                 job.finish()
             assert mds.load(folder, **options) == DATA, pauses
-            assert any(job.succeeded for job in jobs), pauses
+            assert any(not job.error for job in jobs), pauses
 
 
 def check_every_zarr_race(prefix, options, stride=1):
@@ -84,20 +88,18 @@ def check_every_zarr_race(prefix, options, stride=1):
     sets = [mds.MultiDataSet({name: np.arange(6)}) for name in "ab"]
     with _counting_steps(), mock.patch("mds.storage.io.leases._MAX_BACKOFF_SECONDS", 0):
         DATA.save(f"{prefix}/alone.zarr", **options)
-        (
-            alone := PausedThread(partial(DATA.save, f"{prefix}/alone.zarr", **options), None)
-        ).finish()
+        (alone := _paused(partial(DATA.save, f"{prefix}/alone.zarr", **options), None)).finish()
         cases = list(itertools.product([False, True], range(alone.steps), range(alone.steps)))
         for number, (is_over, *pauses) in enumerate(cases[::stride]):
             url = f"{prefix}/{number}.zarr"
             if is_over:
                 DATA.save(url, **options)
             jobs = [
-                PausedThread(partial(s.save, url, **options), p)
+                _paused(partial(s.save, url, **options), p)
                 for s, p in zip(sets, pauses, strict=True)
             ]
             for job in jobs:
                 job.finish()
             mds.verify(url, **options)
-            saved = [data for data, job in zip(sets, jobs, strict=True) if job.succeeded]
+            saved = [data for data, job in zip(sets, jobs, strict=True) if not job.error]
             assert mds.load(url, **options) in saved, pauses

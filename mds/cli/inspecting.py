@@ -27,7 +27,6 @@ from mds.sources.base import Source
 from mds.storage.io.remote.urls import shown
 from mds.storage.open import Finder
 from mds.storage.read.context import ReadContext
-from mds.storage.rowmaps.snapshot import checkouts_of
 
 
 def file_names(dataset: DataSet) -> list[str]:
@@ -170,7 +169,7 @@ def verify(sources: Sources, reading: Reading, as_json: AsJson = False) -> None:
     elif not errors:
         files = f" in {len(opened):,} files" if len(opened) > 1 else ""
         # The files of a history also hold the rows of older versions, and corrections.
-        has_history = any(each.newest > 1 for file in opened for each in checkouts_of(file))
+        has_history = any(each.newest > 1 for file in opened for each in file.checkouts)
         rows = counted(meter.total, "stored row" if has_history else "example")
         terminal.show(("ok", "bold green"), f": {rows}{files}, no damage")
     elif intact:

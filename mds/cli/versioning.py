@@ -12,7 +12,6 @@ from mds.core.display import counted
 from mds.dataset import versioning
 from mds.dataset.sets import source_of
 from mds.storage.io.remote.urls import shown
-from mds.storage.rowmaps.snapshot import checkouts_of
 
 Folder = Annotated[str, Argument(metavar="FOLDER", help="A shard set; a path or a URL.")]
 
@@ -60,7 +59,7 @@ def append(
     options = merging.options() | file_options(compression, block_bytes)
     with terminal.progress("appending") as progress:
         corpus = versioning.append(folder, sources, message=message, progress=progress, **options)
-    (checkout,) = checkouts_of(source_of(corpus))
+    (checkout,) = source_of(corpus).checkouts
     rows = counted(len(corpus), "example")
     terminal.show((shown(folder), "bold"), f": version {checkout.number} has {rows}")
 

@@ -167,15 +167,22 @@ class FieldSchema(FieldOptions):
         return np.array(self.effective_pad, self.dtype)
 
     def with_only_classes(self, names: Container[str | int]) -> FieldSchema:
-        """Without its other classes, except one that is the pad value."""
+        """Without its other classes. One that is the pad value only loses its name."""
         if self.classes is None:
             return self
-        pad = int(self.effective_pad)
-        codes = [code for code, name in enumerate(self.classes) if name in names or code == pad]
-        kept = replace(self, classes=tuple(self.classes[code] for code in codes))
-        if pad in codes:
-            return replace(kept, pad_bytes=np.array(codes.index(pad), self.dtype).tobytes())
-        return kept
+        classes, pad = self.classes_with_unnamed_pad(names), int(self.effective_pad)
+        kept = tuple({name: 0 for code, name in enumerate(classes) if name in names or code == pad})
+        if not 0 <= pad < len(classes):
+            return replace(self, classes=kept)
+        new_pad = np.array(kept.index(classes[pad]), self.dtype)
+        return replace(self, classes=kept, pad_bytes=new_pad.tobytes())
+
+    def classes_with_unnamed_pad(self, names: Container[str | int]) -> Classes:
+        """Its classes, with a stand-in for that of the pad value, unless it is among `names`."""
+        classes, pad = list(self.classes or ()), int(self.effective_pad)
+        if 0 <= pad < len(classes) and classes[pad] not in names:
+            classes[pad] = "<pad>" if isinstance(classes[pad], str) else -1
+        return tuple(classes)
 
     def mask_axes(self) -> Shape:
         """The mask's shape at the rank of the values, with 1 wherever it is broadcast."""

@@ -156,7 +156,8 @@ def merge(
         return LazyDataSet(source, context.limits).load(progress=progress)
     destination.save(source, keeps_parts=True)
     if not destination.location.is_stream():  # A stream cannot be read back.
-        (source,) = Finder(context).open(destination.location)
+        (saved,) = Finder(context).open(destination.location)
+        saved.checkouts, source = source.checkouts, saved
     return LazyDataSet(source, context.limits)
 
 

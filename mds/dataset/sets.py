@@ -13,7 +13,6 @@ from typing import (
     Literal,
     Self,
     TypeAlias,
-    TypeVar,
     Unpack,
     cast,
     overload,
@@ -33,7 +32,7 @@ from mds.base.arguments import (
     checked,
     listed,
 )
-from mds.base.cached import cached, computed
+from mds.base.cached import computed
 from mds.base.errors import ArgumentError, SchemaError, concerning
 from mds.base.pickling import picklable
 from mds.base.progress import Meter, Progress
@@ -57,7 +56,6 @@ from mds.ops.reading import with_masks_by_name
 from mds.ops.views import (
     conforming,
     joining,
-    overlaps,
     packed,
     series,
     stacked,
@@ -99,7 +97,6 @@ OfBatch: TypeAlias = Callable[["MultiDataSet[Any]"], object]
 # Sizing a batch beforehand would nearly double the time to pad it, and the system itself refuses
 # an array that is larger than the machine's memory.
 _BATCH_ROWS = 4096
-M = TypeVar("M", bound="MultiDataSet[Any]")
 
 
 class DataSet(ABC, Generic[AnyV]):
@@ -128,16 +125,6 @@ class DataSet(ABC, Generic[AnyV]):
     def _view(self, source: Source) -> Self:
         """As `_derived`, for a view on top of this set's source."""
         return self._derived(flatten_if_deep(source))
-
-    @cached
-    def _has_overlaps(self) -> bool:
-        return overlaps.has_overlaps(self._source)
-
-    def _noted(self, loaded: M, rows: Any = slice(None)) -> M:
-        """These rows in memory, of which a split can still tell whether they share steps."""
-        if self._has_overlaps:
-            overlaps.remember(loaded._source, Selection(self._source, to_rows(rows, len(self))))
-        return loaded
 
     def _require_room(self, size: int) -> None:
         reading.require_room(self._source, self._limits, size)
@@ -238,8 +225,7 @@ class DataSet(ABC, Generic[AnyV]):
     def __getitem__(self, index: Any) -> MultiDataSet:
         """The rows at an integer, a slice, integers or booleans. Axis 0 is always kept."""
         source = self._source
-        loaded = in_memory(read_batch(source, to_rows(index, source.length), pad=False))
-        return self._noted(loaded, index) if self._has_overlaps else loaded
+        return in_memory(read_batch(source, to_rows(index, source.length), pad=False))
 
     def __iter__(self) -> Iterator[MultiDataSet]:
         for rows in portions(self._source, self.schema.columns):
@@ -361,7 +347,7 @@ class DataSet(ABC, Generic[AnyV]):
         """The set in memory of its own."""
         self._require_room(total_bytes(self._source))
         with Meter(progress, len(self)) as meter:
-            return self._noted(in_memory(materialize_rows(self._source, meter)))
+            return in_memory(materialize_rows(self._source, meter))
 
     @checked
     def padded(self, *, progress: Progress | None = None) -> MultiDataSet[Array]:
@@ -372,7 +358,7 @@ class DataSet(ABC, Generic[AnyV]):
             source = self._source
             if progress and isinstance(self, LazyDataSet):  # One in memory shares its arrays.
                 source = materialize_rows(source, meter)
-            return self._noted(in_memory(read_batch(source, range(len(self)), pad=True)))
+            return in_memory(read_batch(source, range(len(self)), pad=True))
 
     # Choosing rows
 
@@ -837,16 +823,9 @@ class MultiDataSet(DataSet[V]):
         return self._source.arrays[key]
 
     def _selected(self, rows: Rows) -> Self:
-        return self._noted(self._holding(read_batch(self._source, rows, pad=False)), rows)
+        return self._derived(read_batch(self._source, rows, pad=False))
 
     def _derived(self, source: Source) -> Self:
-        result = self._holding(source)
-        if self._has_overlaps and not isinstance(source, Memory):
-            overlaps.remember(result._source, source)
-            return result
-        return self._noted(result) if source.length == len(self) else result
-
-    def _holding(self, source: Source) -> Self:
         if not isinstance(source, Memory):
             source = read_batch(source, range(source.length), pad=False)
         result = object.__new__(type(self))
@@ -858,8 +837,8 @@ class MultiDataSet(DataSet[V]):
             return super().__getitem__(index)
         # A slice with a step is still a view of each dense array.
         arrays = {key: column[index] for key, column in self._source.arrays.items()}
-        rows = holding(self.schema, len(range(len(self))[index]), arrays)
-        return self._noted(in_memory(rows), index)
+        length = len(range(len(self))[index])
+        return in_memory(holding(self.schema, length, arrays, self._source.checkouts))
 
 
 @picklable
@@ -890,7 +869,7 @@ class LazyDataSet(DataSet[LazyArray]):
         loaded = materialize(source, meter)
         if meter:
             meter.finish()
-        return self._noted(in_memory(loaded))
+        return in_memory(loaded)
 
     @checked
     def save_view(
@@ -925,8 +904,9 @@ def in_memory(source: Memory) -> MultiDataSet[Any]:
 
 
 def _for_users(source: Memory) -> Memory:
-    schema = source.schema
-    return holding(schema, source.length, source.arrays) if schema.string_columns else source
+    if not source.schema.string_columns:
+        return source
+    return holding(source.schema, source.length, source.arrays, source.checkouts)
 
 
 def _batches(

@@ -29,6 +29,7 @@ from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema, options_of
 from mds.core.strings import checked_text
 from mds.sources.accessors import LazyArray, in_memory_form, origin_of
 from mds.sources.base import Source, Table
+from mds.sources.checkouts import Checkouts
 from mds.sources.memory import Memory, holding
 from mds.sources.side_by_side import SideBySide
 from mds.sources.streaming import stream
@@ -74,7 +75,7 @@ def rebuild(
     else:
         encoded = None if metadata is None else messagepack.encode_items(metadata)
     own_attrs = changed_attrs(old.schema.attrs, {} if attrs is KEEP else attrs)
-    return _to_source(*_assemble(groups, encoded, own_attrs, None))
+    return _to_source(*_assemble(groups, encoded, own_attrs, None), old.checkouts)
 
 
 def _held(source: Source, key: Key) -> Any:
@@ -84,9 +85,9 @@ def _held(source: Source, key: Key) -> Any:
     return source.arrays[key] if isinstance(source, Memory) else LazyArray(source, key)
 
 
-def _to_source(schema: Schema, length: int, arrays: Table) -> Source:
+def _to_source(schema: Schema, length: int, arrays: Table, checkouts: Checkouts) -> Source:
     if not any(isinstance(each, LazyArray) for each in arrays.values()):
-        return holding(schema, length, arrays)
+        return holding(schema, length, arrays, checkouts)
     origins = {
         key: origin_of(array) if isinstance(array, LazyArray) else _alone(schema, key, array)
         for key, array in arrays.items()

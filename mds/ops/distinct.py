@@ -44,8 +44,12 @@ def first_rows(column: RowValues, meter: Meter | None = None) -> Ints:
 
 def first_examples(source: Source, meter: Meter) -> Ints:
     """For each row, the first row that equals it in all but its metadata."""
-    keys = [key for key in source.schema.columns if key != METADATA]
-    return _firsts(_digests(source, keys, meter, by_value=False))
+    return first_alike(source, [key for key in source.schema.columns if key != METADATA], meter)
+
+
+def first_alike(source: Source, keys: Collection[Key], meter: Meter | None = None) -> Ints:
+    """For each row, the first row that equals it in these columns."""
+    return _firsts(_digests(source, keys, meter or Meter(), by_value=False))
 
 
 def _firsts(values: Array) -> Ints:
@@ -85,10 +89,10 @@ def _digests(source: Source, keys: Collection[Key], meter: Meter, by_value: bool
 
 def _visible(schema: Schema, key: Key, table: Table) -> Any:
     """A column in its stored form, with blanks where its mask is zero."""
-    field = schema[key.field]
-    mask = table.get(field.mask_key) if key.kind == "values" else None
+    mask = table.get(Key("mask", key.field)) if key.kind == "values" else None
     if mask is None or ragged.unnest(mask)[1].all():
         return table[key]
+    field = schema[key.field]
     values = ragged.from_stored(table[key], *field.column)
     if field.depth and not isinstance(mask, ragged.Ragged):  # This hides the length too.
         rows, lengths = np.arange(len(mask)), values.lengths * (mask.reshape(-1) != 0)

@@ -18,16 +18,17 @@ from mds.core.dtypes import Ints, as_bytes
 from mds.core.rows import as_array, in_steps, offsets_of
 from mds.core.schema import Schema
 from mds.sources.base import ROWS_AT_ONCE, Source
+from mds.sources.checkouts import Checkouts
 from mds.sources.compare import fingerprint
 from mds.sources.flattening import Flattened
 from mds.sources.memory import BlankRow, Memory
 from mds.sources.selection import Selection
 from mds.sources.side_by_side import with_schema
 from mds.sources.streaming import total_bytes
-from mds.storage.read.deferred import Checkout, Deferred
+from mds.storage.read.deferred import Deferred
 from mds.storage.read.stored import Stored
 from mds.storage.rowmaps.rowmap import VERSION_DIGITS
-from mds.storage.rowmaps.snapshot import Snapshot, checkouts_of
+from mds.storage.rowmaps.snapshot import Snapshot
 
 T = TypeVar("T")
 StoredCount: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
@@ -164,9 +165,9 @@ class SourceRows:
     def version(self) -> str | None:
         return version_of(self._source)
 
-    @cached
-    def checkouts(self) -> list[Checkout]:
-        return checkouts_of(self._source)
+    @property
+    def checkouts(self) -> Checkouts:
+        return self._source.checkouts
 
     def view_digest(self) -> str | None:
         """The digest of a lazy view's row numbers that release 1.1 put in a feed's state."""

@@ -57,6 +57,10 @@ class SplitRule(NamedTuple):
     stable_by: Any
     shuffle: bool = True
 
+    @property
+    def is_grouped(self) -> bool:
+        return self.group is not None or self.stable_by is not None
+
 
 def split_rows(
     source: Source, sizes: Any, rule: SplitRule, progress: Progress | None
@@ -72,7 +76,7 @@ def split_rows(
             strata[is_null] = is_null.argmax()
         seed = to_seed(rule.seed) if rule.shuffle else None
         parts = splits.split(counts, seed, _codes(strata), _codes(groups))
-    require_no_shared_step(source, parts)
+    require_no_shared_step(source, parts, rule.is_grouped)
     return parts
 
 
@@ -87,7 +91,7 @@ def fold_rows(source: Source, k: int, rule: SplitRule, progress: Progress | None
         each, more = divmod(source.length, k)
         counts = [each + (fold < more) for fold in range(k)]
         tests = splits.split(counts, to_seed(rule.seed), _codes(strata), _codes(groups))
-    require_no_shared_step(source, tests)
+    require_no_shared_step(source, tests, rule.is_grouped)
     return tests
 
 
@@ -106,14 +110,9 @@ def _stable_rows(
             "leave one out; stable_by already keeps rows of one value together",
         )
     with concerning("stable_by"), column_meter(source, progress, rule.stable_by) as meter:
-        column = row_values(source, rule.stable_by, meter)
-        if not column.is_single:
-            raise SchemaError(f"found {column.field.column}", "name a column with one value a row")
-        if not (has_value := column.has_value(range(source.length))).all():
-            raise SchemaError(
-                f"row {has_value.argmin()} has no value, so it could change sides when it gets one",
-                "fill it in, or leave such rows out with filter",
-            )
+        column = row_values(source, rule.stable_by, meter).complete(
+            "it could change sides when it gets one, so fill it in, or leave it out with filter"
+        )
         firsts, inverse = np.unique(first_rows(column, meter), return_inverse=True)
         values = without_bfloat16(column.read(firsts)[0].reshape(-1))
         found = stable_parts(values, fractions, rule.seed or 0)

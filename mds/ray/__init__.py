@@ -107,6 +107,6 @@ def write(
     else:
         template = Template(source_of(like).schema, names, None)
     target = ShardFolder(to_location(folder, storage_options), saving, ReadContext(limits))
-    with target.new_job(dataset.context.get_config(_INPUTS_SETTING, JobInputs([], []))) as job:
+    with target.new_job(dataset.context.get_config(_INPUTS_SETTING, JobInputs([], ()))) as job:
         dataset.write_datasink(MdsDatasink(job, template, shard_rows))
     return api.open(folder, storage_options=storage_options, limits=limits)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from mds.base.cached import cached
 from mds.base.pickling import picklable
 from mds.base.progress import Meter
 from mds.core import ragged
@@ -16,6 +17,7 @@ from mds.core.dtypes import Array, Ints
 from mds.core.ragged import Ragged
 from mds.core.rows import Rows, Steps, as_array, as_index, in_steps
 from mds.core.schema import Key, Schema
+from mds.sources.checkouts import Checkouts, all_of
 
 Table: TypeAlias = dict[Key, Any]
 """Columns of equal length, each an array or a `Ragged`.
@@ -101,6 +103,11 @@ class Source(ABC):
     def leaves(self) -> Iterator[Source]:
         """The files, stores and arrays in memory that this source reads from."""
         return (source for source in self.walk() if not source.children())
+
+    @cached
+    def checkouts(self) -> Checkouts:
+        """The versions of shard sets that its rows come from. A copy of rows keeps them."""
+        return all_of(child.checkouts for child in self.children())
 
     def file_names(self) -> list[str]:
         return [leaf.name for leaf in self.leaves() if leaf.name]

@@ -31,7 +31,7 @@ def materialize(source: Source, meter: Meter | None = None) -> Memory:
         table = source.take(rows, keys)
     else:
         table = copy_rows(source, source.sub_reads(rows), rows, keys, meter)
-    return Memory(source.schema, source.length, table)
+    return Memory(source.schema, source.length, table, source.checkouts)
 
 
 def materialize_rows(source: Source, meter: Meter) -> Memory:

@@ -16,6 +16,7 @@ from mds.core.masks import restricted
 from mds.core.rows import Rows, Steps, offsets_of
 from mds.core.schema import METADATA, Column, FieldSchema, Key, Schema
 from mds.sources.base import Access, Source, Table, take_arrays
+from mds.sources.checkouts import Checkouts
 
 
 class Memory(Source):
@@ -24,8 +25,10 @@ class Memory(Source):
     access = Access.MEMORY
     table: Table
 
-    def __init__(self, schema: Schema, length: int, table: Table) -> None:
-        self.schema, self.length, self.table = schema, length, table
+    def __init__(
+        self, schema: Schema, length: int, table: Table, checkouts: Checkouts = ()
+    ) -> None:
+        self.schema, self.length, self.table, self.checkouts = schema, length, table, checkouts
 
     @property
     def arrays(self) -> Table:
@@ -85,9 +88,11 @@ class Memory(Source):
 class Decoded(Memory):
     """Columns with decoded strings. The user may change those, so each read encodes them anew."""
 
-    def __init__(self, schema: Schema, length: int, arrays: Table) -> None:
+    def __init__(
+        self, schema: Schema, length: int, arrays: Table, checkouts: Checkouts = ()
+    ) -> None:
         table = {key: arrays[key] for key in arrays if key not in schema.string_columns}
-        super().__init__(schema, length, table)
+        super().__init__(schema, length, table, checkouts)
         self._arrays = arrays
 
     @property
@@ -131,9 +136,9 @@ class BlankRow(Memory):
         super().__init__(schema, 1, table)
 
 
-def holding(schema: Schema, length: int, arrays: Table) -> Memory:
+def holding(schema: Schema, length: int, arrays: Table, checkouts: Checkouts = ()) -> Memory:
     """A source of these arrays, in which text and bytes are decoded, as users see them."""
-    return (Decoded if schema.string_columns else Memory)(schema, length, arrays)
+    return (Decoded if schema.string_columns else Memory)(schema, length, arrays, checkouts)
 
 
 def check_unaltered(source: Source) -> None:
@@ -162,21 +167,25 @@ def blank_rows(field: FieldSchema, length: int) -> Any:
 
 def read(source: Source, rows: Rows) -> Memory:
     """Every column of these rows."""
-    return Memory(source.schema, len(rows), source.take(rows, source.schema.columns))
+    return Memory(
+        source.schema, len(rows), source.take(rows, source.schema.columns), source.checkouts
+    )
 
 
 def read_batch(source: Source, rows: Rows, pad: bool) -> Memory:
     """As `read`, but decoded. `pad` pads each ragged field to its longest row, and masks it."""
     schema = source.schema
     if not (pad and schema.ragged_fields):
-        return holding(schema, len(rows), take_arrays(source, rows, schema.columns))
+        return holding(
+            schema, len(rows), take_arrays(source, rows, schema.columns), source.checkouts
+        )
     padded = {key for field in schema.ragged_fields for key in (field.values_key, field.mask_key)}
     arrays = take_arrays(source, rows, [key for key in schema.columns if key not in padded])
     fields = []
     for field in schema.ragged_fields:
         arrays[field.values_key], arrays[field.mask_key] = both = read_padded(source, rows, field)
         fields.append(field.padded(*both))
-    return holding(schema.with_fields(fields), len(rows), arrays)
+    return holding(schema.with_fields(fields), len(rows), arrays, source.checkouts)
 
 
 def read_padded(source: Source, rows: Rows, field: FieldSchema) -> tuple[Array, Array]:

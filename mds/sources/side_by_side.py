@@ -92,6 +92,6 @@ def beside(sources: Sequence[Source]) -> Source:
 def with_schema(source: Source, schema: Schema) -> Source:
     """The source with fewer of its columns, or with other attrs."""
     if isinstance(source, Memory):  # So that no other array is kept alive or pickled.
-        arrays = source.arrays
-        return holding(schema, source.length, {key: arrays[key] for key in schema.columns})
+        arrays = {key: each for key, each in source.arrays.items() if key in schema.columns}
+        return holding(schema, source.length, arrays, source.checkouts)
     return SideBySide(schema, source.length, origins_in(source))

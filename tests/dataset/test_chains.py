@@ -48,6 +48,7 @@ def ended(draw, data, folder):
 
 @pytest.mark.parametrize("first", operations.STEPS, ids=lambda step: step.__name__)
 @given(sets=strategies.shards(most=2, promote=True), choices=st.data())
+@pytest.mark.filterwarnings("ignore:there are no windows")
 def test_chains(first, sets, choices):
     draw = choices.draw
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:

@@ -1,6 +1,7 @@
 """From a table of readings to windows, with no step in two parts."""
 
 import datetime
+import io
 import pickle
 from itertools import groupby, pairwise
 
@@ -108,6 +109,7 @@ def counting(*lengths):
     return mds.MultiDataSet({"step": steps, "series": np.arange(len(lengths))})
 
 
+@pytest.mark.filterwarnings("ignore:.*(no steps|no windows)")
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=5), st.integers(0, 4), st.integers(0, 3))
 def test_no_step_is_in_two_parts_and_no_window_spans_a_cut(lengths, gap, horizon):
     data = counting(*lengths)
@@ -132,11 +134,26 @@ def test_dense_series_and_text_are_cut_too():
     data = mds.MultiDataSet(
         {"x": mds.Field(values, mask=values[:, 0] != 3, time_axis=2), "w": words}
     )
-    first, second, none = data.split_steps([0.7, 0.25, 0.05], gap=1)
+    with pytest.warns(mds.MdsWarning, match="part 2 has no steps"):
+        first, second, none = data.split_steps([0.7, 0.25, 0.05], gap=1)
     assert first.features["x"].tolist() == values[..., :7].tolist()
     assert first.features_masks["x"].tolist() == (values[:, 0, :7] != 3).tolist()
     assert second.features["x"].tolist() == values[..., 8:].tolist()
     assert (steps_of(second, "w"), none.features["x"].shape) == ([["i", "j"]] * 2, (2, 2, 0))
+
+
+@given(st.lists(st.integers(0, 9), max_size=4), st.integers(0, 2), st.booleans())
+def test_padded_series_are_cut_as_ragged_ones_are(lengths, gap, is_lazy):
+    data = counting(20, *lengths)
+    padded = mds.open(data.padded()) if is_lazy else data.padded()
+    pairs = zip(*(each.split_steps([0.6, 0.4], gap=gap) for each in (padded, data)), strict=True)
+    for found, expected in pairs:
+        assert pickle.loads(pickle.dumps(found))[::-1] == expected.padded()[::-1]
+
+
+def test_it_is_said_if_no_row_is_long_enough_for_a_window():
+    with pytest.warns(mds.MdsWarning, match="one takes 6 steps and the longest row has 5"):
+        assert not len(counting(5, 3).windows("step", 4, horizon=2))
 
 
 @pytest.mark.parametrize(
@@ -144,7 +161,6 @@ def test_dense_series_and_text_are_cut_too():
     [
         (lambda: counting(4).split_steps([3, 1]), "give fractions"),
         (lambda: mds.MultiDataSet([1, 2]).split_steps([0.5, 0.5]), r"series\(\)"),
-        (lambda: counting(4, 2).padded().split_steps([0.5, 0.5]), "row 1 of 'step' is padded"),
         (
             lambda: (
                 counting(4).replace(features={"y": counting(3).features[0]}).split_steps([0.5, 0.5])
@@ -163,6 +179,11 @@ def test_what_cannot_be_cut_is_refused(call, problem):
         call()
 
 
+def saved(data):
+    data.save(file := io.BytesIO())
+    return io.BytesIO(file.getvalue())
+
+
 VIEWS = {
     "plain": lambda data: data,
     "shuffled": lambda data: data.shuffle(0),
@@ -176,6 +197,11 @@ VIEWS = {
         data[::-1].copy()[1:].replace(attrs={"a": 1}).sort("series")
     ),
     "loaded and merged": lambda data: mds.merge([data[:9], data[9:]]),
+    "loaded and pickled": lambda data: pickle.loads(pickle.dumps(data.load())),
+    "saved": lambda data: mds.open(saved(data)),
+    "through Arrow": lambda data: mds.from_table(data.to_arrow()),
+    "mapped": lambda data: data.map(lambda batch: dict(batch.fields), batch_size=7),
+    "with what was mapped": lambda data: data.join(data.map(lambda b: {"n": np.ones(len(b))})),
     "merged": lambda data: mds.open([data.select(slice(9)), data.select(slice(9, None))]),
 }
 
@@ -202,6 +228,29 @@ def test_windows_that_overlap_are_not_cut_in_time(view, options):
     with pytest.raises(mds.SchemaError, match=r"overlap.*split_steps before windows"):
         view(counting(31, 31).windows("step", 4, **options)).split_steps([0.5, 0.5])
     assert len(view(counting(31, 31).windows("step", 4)).split_steps([0.5, 0.5])) == 2
+
+
+def test_what_map_writes_of_windows_is_not_split_at_random(tmp_path):
+    windows = counting(20, 20).windows("step", 4, stride=1)
+    means = windows.map(lambda b: {"mean": b.features["step"].mean(1)}, out=tmp_path / "a.mds")
+    for options in ({}, {"group": windows.column("series")}):
+        with pytest.raises(mds.SchemaError, match=r"cannot be told.*'mds.overlaps': None"):
+            means.split([0.5, 0.5], **options)
+    means = means.replace(attrs={"mds.overlaps": None})
+    assert list(map(len, means.split([0.5, 0.5], group=windows.column("series")))) == [17, 17]
+
+
+def test_stored_windows_tell_their_series_by_metadata_too():
+    data = counting(20, 20).replace(metadata=[{"who": "a"}, {"who": "b"}])
+    windows = mds.load(saved(data.windows("step", 4, stride=1)), fields="step")
+    assert list(map(len, windows.split([0.5, 0.5], group="who"))) == [17, 17]
+
+
+def test_windows_that_repeat_other_fields_are_joined():
+    data = counting(20, 20)
+    other = mds.MultiDataSet({"y": data.features["step"]}).windows("y", 4, stride=1)
+    both = other.join(data.windows("step", 4, stride=1)).load()
+    assert list(map(len, both.split([0.5, 0.5], group="series"))) == [17, 17]
 
 
 def test_two_kinds_of_windows_of_one_series_are_compared():

@@ -168,6 +168,14 @@ def test_two_appends_may_begin_a_history_in_the_same_moment(tmp_path):
         assert corpus.words() == [0, 1, 7, 7]
 
 
+def test_a_prune_spares_an_append_that_has_only_made_its_subfolder(tmp_path):
+    for pause in range(30):
+        corpus = Corpus(f"memory://{tmp_path.name}")
+        jobs = race([corpus.append, corpus.prune], (2, pause))
+        assert [job.error for job in jobs] == [None, None]
+        assert corpus.words() == [1, 2, 7]
+
+
 def test_sixteen_processes_append_at_once_beside_a_prune(tmp_path):
     code = """
         print(flush=True)

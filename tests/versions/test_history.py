@@ -227,14 +227,26 @@ def test_new_rows_get_the_compression_of_the_folder(tmp_path, begin):
 
 
 def test_a_commit_is_refused_if_the_folder_has_moved_on(corpus):
-    lazy = mds.open(corpus)
+    lazy, loaded = mds.open(corpus), mds.load(corpus)
+    lazy.select([0, 1]).save_view(corpus.parent / "part.view")
     mds.append(corpus, speech(1), **QUICK)
-    before = files(corpus)
+    before, view = files(corpus), mds.open(corpus.parent / "part.view")
     stale = [
         lazy,
         mds.open([speech(2), lazy]),
         pickle.loads(pickle.dumps(lazy)),
         lazy.windows("audio", 2),
+        loaded,
+        lazy[[1, 2]],
+        pickle.loads(pickle.dumps(loaded[1:].shuffle(0).padded().copy())),
+        mds.open(lazy, fields="id").replace(metadata=None).replace(labels={"id": np.arange(18)}),
+        loaded.replace(attrs={"a": 1}).rename({"id": "key"}).trim_classes(),
+        mds.merge([speech(2), loaded]),
+        mds.merge([speech(2), lazy], out=corpus.parent / "merged.mds"),
+        lazy.map(lambda batch: {"n": np.ones(len(batch))}),
+        lazy.map(lambda batch: {"n": np.ones(len(batch))}, out=corpus.parent / "mapped.mds"),
+        view,
+        pickle.loads(pickle.dumps(view)),
     ]
     for data in stale:
         with pytest.raises(mds.SourceChangedError, match=r"moved on to version 3.*open it again"):
@@ -244,6 +256,8 @@ def test_a_commit_is_refused_if_the_folder_has_moved_on(corpus):
     assert files(corpus) == before
     assert len(mds.append(corpus, lazy.select([0]), **QUICK)) == 20
     assert mds.open(corpus, version=1).commit(corpus, **QUICK) == speech(12)
+    assert mds.load(corpus)[:3].commit(corpus, **QUICK) == speech(12)[:3]
+    assert loaded.commit(corpus.parent / "other", **QUICK) == BOTH
 
 
 def test_a_commit_is_refused_if_a_plain_set_was_replaced(shard_set):
@@ -439,13 +453,32 @@ def test_a_prune_names_a_shard_that_is_missing(corpus):
     assert mds.open(corpus, version=1) == speech(12)
 
 
-def test_a_prune_warns_of_the_sets_and_views_that_it_leaves_in_the_folder(tmp_path):
-    speech(3).save(tmp_path / "may.mds")
-    corpus = mds.open(tmp_path).select([0]).commit(tmp_path, **QUICK)
-    corpus.save_view(tmp_path / "test.view")
-    with pytest.warns(mds.MdsWarning, match=r"holds may\.mds and 1 other file.*erases nothing"):
-        mds.prune(tmp_path)
-    assert mds.load(tmp_path / "may.mds") == speech(3)
+def test_a_prune_is_refused_beside_a_file_that_it_cannot_erase_from(corpus):
+    speech(3).save(corpus.parent / "may.mds")
+    mds.open(corpus).select([0]).save_view(corpus / "old.view")
+    kept = mds.open(corpus).select([0]).trim_classes().commit(corpus, **QUICK)
+    kept.save_view(corpus / "new.view")
+    (corpus.parent / "may.mds").rename(corpus / "may.mds")
+    for name in ("may.mds", "old.view"):
+        before = files(corpus)
+        with pytest.raises(mds.MdsError, match=rf"holds {name}, .*nothing was pruned; move it"):
+            mds.prune(corpus)
+        assert files(corpus) == before
+        (corpus / name).rename(corpus.parent / name)
+    mds.prune(corpus)
+    assert len(mds.versions(corpus)) == 1
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_the_name_of_the_pad_class_is_erased_too(tmp_path, is_padded):
+    codes = mds.Ragged.from_rows([[0, 0], [1]], np.uint8)
+    data = mds.MultiDataSet({"who": mds.Field(codes, pad_value=0, classes=["Alice", "Bo"])})
+    corpus = (data.padded() if is_padded else data).commit(tmp_path, **QUICK)
+    corpus.select([1]).trim_classes().commit(tmp_path, **QUICK)
+    mds.prune(tmp_path)
+    assert b"Alice" not in stored_bytes(tmp_path)
+    who = mds.load(tmp_path).padded().fields["who"]
+    assert (who.classes, who.values.tolist()) == (("<pad>", "Bo"), [[1, 0][: 1 + is_padded]])
 
 
 def test_a_prune_of_a_plain_set_deletes_what_a_killed_job_left(shard_set):

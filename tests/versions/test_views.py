@@ -32,7 +32,11 @@ def test_a_view_stays_the_same_set_whatever_is_committed_and_wherever_it_moves(c
     view.select([0]).save_view(tmp_path / "one.view")
     assert mds.open(tmp_path / "one.view") == expected[0]
     shards = shard_paths(tmp_path / "moved/corpus")
-    assert view.commit(tmp_path / "moved/corpus") == expected
+    with pytest.raises(mds.SourceChangedError, match="moved on to version 3"):
+        view.commit(tmp_path / "moved/corpus")
+    mds.open(tmp_path / "moved/corpus").shuffle(1).save_view(tmp_path / "new.view")
+    view = mds.open(tmp_path / "new.view")
+    assert view.commit(tmp_path / "moved/corpus") == view
     assert shard_paths(tmp_path / "moved/corpus") == shards
 
 
@@ -151,3 +155,11 @@ def test_a_view_is_saved_and_read_through_a_link_to_its_folder(corpus, tmp_path)
     (tmp_path / "link").symlink_to(tmp_path / "deep/down")
     corpus.save_view(tmp_path / "link/a.view")
     assert mds.open(tmp_path / "link/a.view") == mds.open(tmp_path / "deep/down/a.view") == speech()
+
+
+def test_a_link_to_a_view_opens_it_and_is_saved_through(corpus, tmp_path):
+    corpus.save_view(tmp_path / "deep/down/a.view")
+    (tmp_path / "link.view").symlink_to(tmp_path / "deep/down/a.view")
+    assert mds.open(tmp_path / "link.view") == speech()
+    corpus.select([1]).save_view(tmp_path / "link.view")
+    assert mds.open(tmp_path / "deep/down/a.view") == speech()[1]

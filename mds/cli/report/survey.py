@@ -17,7 +17,6 @@ from mds.sources.base import Source, Table, take_arrays
 from mds.sources.streaming import column_bytes, portions
 from mds.storage.layout.codecs import Codec
 from mds.storage.read.stored import Stored
-from mds.storage.rowmaps.snapshot import checkouts_of
 
 _COMPRESSIONS = {Codec.ZSTD: "zstd", Codec.LZ4: "lz4", Codec.BLOSC_LZ4: "lz4"}
 
@@ -179,7 +178,7 @@ def survey(source: Source, *, with_values: bool, progress: Progress | None = Non
         for figures in fields:
             figures.add(rows, table)
         meter.advance(len(rows))
-    numbers = [each.number for each in checkouts_of(source)]
+    numbers = [each.number for each in source.checkouts]
     number = numbers[0] if len(numbers) == 1 else None
     return Survey(
         source.schema, source.length, fields, _storage(source), version_of(source), number

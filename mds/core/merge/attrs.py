@@ -13,6 +13,9 @@ from mds.core import messagepack
 DropAttrs: TypeAlias = bool | Names
 """The keys to leave out; or `True` for those on which the inputs disagree."""
 
+OVERLAPS = "mds.overlaps"
+"""The attr that marks rows as overlapping windows. It lists the fields that tell their series."""
+
 
 class UnitedAttrs:
     """The attrs of several sets. Values that disagree are an error, unless they are dropped."""
@@ -39,6 +42,9 @@ class UnitedAttrs:
     def _add(self, key: str, value: Any, name: str) -> None:
         kept, owner = self.kept.setdefault(key, value), self._owners.setdefault(key, name)
         if messagepack.canonical(kept) == messagepack.canonical(value):
+            return
+        if key == OVERLAPS and isinstance(kept, list) and isinstance(value, list):
+            self.kept[key] = kept + [name for name in value if name not in kept]
             return
         if not self._drops_any:
             raise SchemaError(

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from mds.base.errors import ArgumentError, concerning
 from mds.base.progress import Meter, Progress
 from mds.core.dtypes import DType, refuse_integers_beside_floats
+from mds.core.merge.attrs import OVERLAPS, changed_attrs
 from mds.core.rows import pick
 from mds.core.schema import Schema
 from mds.distributed.workers import ExecutorChoice, Shipped, results_in_order
@@ -18,15 +19,19 @@ from mds.ops.mapping.results import Forms, united
 from mds.ops.mapping.task import Outcome, run_batches
 from mds.ops.selecting import naming_rows
 from mds.sources.base import Access, Source
+from mds.sources.checkouts import all_of
 from mds.sources.copying import materialize
 from mds.sources.memory import Memory, no_rows, read
 from mds.sources.merging import merged
 from mds.sources.selection import excerpt
+from mds.sources.side_by_side import with_schema
 from mds.sources.streaming import total_bytes
 from mds.storage.layout.limits import Limits, check_gathered
 from mds.storage.open import Finder
 from mds.storage.read.context import ReadContext
 from mds.storage.save import Destination, check_replaceable
+
+S = TypeVar("S", bound=Source)
 
 # A task holds about this long a run of batches, since each trip to a worker costs a millisecond.
 _TASK_SECONDS = 0.2
@@ -66,7 +71,7 @@ class MapJob:
             parts.append(part)
 
         self._run_rest(0, keep)
-        return materialize(united(parts))
+        return self._tied(materialize(united(parts)))
 
     def to_file(self, destination: Destination, limits: Limits, resume: Resume) -> Source:
         check_replaceable(self.source, destination.location)
@@ -76,7 +81,19 @@ class MapJob:
                 checkpoint.check_results(self._results_of)
             self._run_rest(checkpoint.batches, checkpoint.add)
             checkpoint.finish(destination)
-        return merged(Finder(ReadContext(limits)).open(destination.location))
+        return self._tied(merged(Finder(ReadContext(limits)).open(destination.location)))
+
+    def _tied(self, result: S) -> S:
+        """A commit of the result must not overwrite what a commit of the input could not."""
+        result.checkouts = all_of([self.source.checkouts, result.checkouts])
+        return result
+
+    def _marked(self, part: Source) -> Source:
+        """What is computed from overlapping windows leaks through a split as they do."""
+        if OVERLAPS not in (attrs := self.source.schema.attrs):
+            return part
+        encoded = changed_attrs(part.schema.attrs, {OVERLAPS: attrs[OVERLAPS]})
+        return with_schema(part, replace(part.schema, encoded_attrs=encoded))
 
     def _results_of(self, batches: range) -> list[Source]:
         size, parts = self.batch_size, list[Source]()
@@ -101,7 +118,7 @@ class MapJob:
                 for part, batches, numpy_rows in results:
                     with naming_rows("map", rows[:size]):
                         self._check_dtypes(numpy_rows)
-                        keep(part, batches)
+                        keep(self._marked(part), batches)
                     meter.advance(len(rows[: batches * size]))
                     rows = rows[batches * size :]
                 if failure:

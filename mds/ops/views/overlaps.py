@@ -1,115 +1,89 @@
-"""Refusing a split that would put a step into two parts, by way of windows that overlap."""
+"""Refusing a split that would put a step into two parts, by way of windows that overlap.
+
+Lazy windows tell which steps they have. Those that were loaded, saved or mapped are plain rows with
+the attr `OVERLAPS`, so any two of them that may be of one series are taken to share a step.
+"""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from mds.base.errors import SchemaError
 from mds.core.dtypes import Ints
+from mds.core.merge.attrs import OVERLAPS
 from mds.core.rows import Rows, as_array, as_index
+from mds.ops.distinct import first_alike
 from mds.ops.views.windows import Windows
 from mds.sources.base import Source
 from mds.sources.merging import Concat
-from mds.sources.selection import ChosenRows
+from mds.sources.selection import ChosenRows, Selection
 
-_OVERLAP = "these windows overlap, so steps of one part would be in another too"
+_SHARED = "these windows overlap, so steps of one part would be in another too"
+_UNKNOWN = (
+    "these windows overlap, and since they were loaded, saved or mapped, it cannot be told which "
+    "of them share steps"
+)
+_OVERRULE = f"if you know that the parts share none, first .replace(attrs={{{OVERLAPS!r}: None}})"
 
 
-def require_no_shared_step(source: Source, parts: Sequence[Rows]) -> None:
-    if not has_overlaps(source):
+def require_no_shared_step(source: Source, parts: Sequence[Rows], is_grouped: bool) -> None:
+    if not _may_overlap(source):
         return
     part_of = np.empty(source.length, np.int64)
     for number, rows in enumerate(parts):
         part_of[as_index(rows)] = number
-    if _shares_steps(source, part_of):
-        raise SchemaError(
-            _OVERLAP,
-            "cut the series in time with split_steps before windows, or keep each series in "
-            "one part with group=",
-        )
+    uses = list(_uses_in(source))
+    remedy = (
+        "cut the series in time with split_steps before windows, or keep each series in one part "
+        "with group="
+    )
+    if _shares_steps(uses, part_of):
+        raise SchemaError(_SHARED, remedy)
+    rows = _untraced(source, uses)
+    firsts = _first_of_series(source, rows) if is_grouped and len(rows) else rows[:1]
+    if (part_of[rows] != part_of[firsts]).any():
+        names = f" and one of {names!r:.200}" if (names := _series_fields(source)) else ""
+        raise SchemaError(_UNKNOWN, f"{remedy}{names}; {_OVERRULE}")
 
 
 def require_own_steps(source: Source) -> None:
     """For a cut within each row: a late step of one window is an early step of the next."""
-    if has_overlaps(source) and _shares_steps(source, np.arange(source.length)):
-        raise SchemaError(_OVERLAP, "call split_steps before windows")
+    if not _may_overlap(source):
+        return
+    uses, remedy = list(_uses_in(source)), "call split_steps before windows"
+    if _shares_steps(uses, np.arange(source.length)):
+        raise SchemaError(_SHARED, remedy)
+    if len(_untraced(source, uses)) > 1:
+        raise SchemaError(_UNKNOWN, f"{remedy}; {_OVERRULE}")
+
+
+def _may_overlap(source: Source) -> bool:
+    return OVERLAPS in source.schema.attrs or _has_windows(source)
+
+
+def _has_windows(source: Source) -> bool:
+    return any(isinstance(each, Windows) for each in source.walk())
 
 
 class _Uses(NamedTuple):
-    """The rows at `positions` have the steps from `starts` to `stops` of these rows of a series."""
+    """The rows at `positions` are these `rows` of a view of windows."""
 
-    series: object
-    positions: Ints
+    view: Windows
     rows: Ints
-    starts: Ints
-    stops: Ints
+    positions: Ints
 
 
-# For windows that were read into memory. An entry goes when its set does.
-_of_loaded = WeakKeyDictionary[Source, list[_Uses]]()
-# Tokens for the series that windows were cut from, which they must not keep alive.
-_tokens = WeakKeyDictionary[Source, object]()
-
-
-def remember(loaded: Source, origin: Source) -> None:
-    """Let a split of rows in memory see the windows of `origin`, which has the same rows."""
-    _of_loaded[loaded] = _uses_in(origin)
-
-
-def has_overlaps(source: Source) -> bool:
-    """Whether two of its rows may share a step."""
-    views = list(source.walk())
-    windows = [each for each in views if isinstance(each, Windows)]
-    series = {each.children()[0] for each in windows}
-    is_loaded = bool(_of_loaded) and any(each in _of_loaded for each in views)
-    return is_loaded or len(series) < len(windows) or any(each.overlaps for each in windows)
-
-
-def _uses_in(source: Source) -> list[_Uses]:
-    found, everything = [], np.arange(source.length)
+def _uses_in(source: Source) -> Iterator[_Uses]:
+    everything = np.arange(source.length)
     waiting = [(source, everything, everything)]
     while waiting:
         view, rows, positions = waiting.pop()
         if isinstance(view, Windows):
-            token = _tokens.setdefault(view.children()[0], object())
-            found.append(_Uses(token, positions, *view.spans(rows)))
-        found += (_of_rows(uses, rows, positions) for uses in _of_loaded.get(view, ()))
-        below = (each for each in _below(view, rows) if any(map(_is_cut, each[0].walk())))
+            yield _Uses(view, rows, positions)
+        below = (each for each in _below(view, rows) if _has_windows(each[0]))
         waiting += [(child, as_array(own), positions[as_index(at)]) for child, own, at in below]
-    return found
-
-
-def _is_cut(source: Source) -> bool:
-    return isinstance(source, Windows) or source in _of_loaded
-
-
-def _of_rows(uses: _Uses, rows: Ints, positions: Ints) -> _Uses:
-    order = uses.positions.argsort()
-    at = (
-        order[uses.positions.searchsorted(rows, sorter=order) % len(order)] if len(order) else order
-    )
-    is_used = uses.positions[at] == rows[: len(at)]
-    _, _, *steps = uses
-    return _Uses(uses.series, positions[: len(at)][is_used], *(each[at[is_used]] for each in steps))
-
-
-def _shares_steps(source: Source, part_of: Ints) -> bool:
-    by_series = defaultdict[object, list[list[Ints]]](list)
-    for series, *arrays in _uses_in(source):
-        by_series[series].append(arrays)
-    for found in by_series.values():
-        positions, rows, starts, stops = map(np.concatenate, zip(*found, strict=True))
-        firsts = rows * (int(stops.max(initial=0)) + 1)  # As if the rows lay end to end.
-        order = (firsts + starts).argsort()
-        is_joined = (firsts + starts)[order[1:]] < np.maximum.accumulate(
-            (firsts + stops)[order[:-1]]
-        )
-        if (is_joined & (np.diff(part_of[positions[order]]) != 0)).any():
-            return True
-    return False
 
 
 def _below(view: Source, rows: Ints) -> list[tuple[Source, Rows, Rows]]:
@@ -120,3 +94,38 @@ def _below(view: Source, rows: Ints) -> list[tuple[Source, Rows, Rows]]:
     if isinstance(view, ChosenRows | Windows):
         return [(view.children()[0], view.rows_below(rows), everything)]
     return [(child, rows, everything) for child in view.children() if child.length == view.length]
+
+
+def _shares_steps(uses: list[_Uses], part_of: Ints) -> bool:
+    by_series = defaultdict[Source, list[tuple[Ints, ...]]](list)
+    for view, rows, positions in uses:
+        by_series[view.children()[0]].append((positions, *view.spans(rows)))
+    for found in by_series.values():
+        positions, rows, starts, stops = map(np.concatenate, zip(*found, strict=True))
+        firsts = rows * (int(stops.max(initial=0)) + 1)  # As if the rows lay end to end.
+        order = (firsts + starts).argsort()
+        reached = np.maximum.accumulate((firsts + stops)[order[:-1]])
+        is_joined = (firsts + starts)[order[1:]] < reached
+        if (is_joined & (np.diff(part_of[positions[order]]) != 0)).any():
+            return True
+    return False
+
+
+def _untraced(source: Source, uses: list[_Uses]) -> Ints:
+    """The rows that are marked as overlapping, but whose steps no view tells."""
+    is_untraced = np.full(source.length, OVERLAPS in source.schema.attrs)
+    for view, _, positions in uses:
+        if view.overlaps and OVERLAPS not in view.schema.attrs:
+            is_untraced[positions] = False
+    return np.flatnonzero(is_untraced)
+
+
+def _series_fields(source: Source) -> list[str]:
+    listed = source.schema.attrs[OVERLAPS]
+    return [name for name in source.schema if isinstance(listed, list) and name in listed]
+
+
+def _first_of_series(source: Source, rows: Ints) -> Ints:
+    """For each of these rows, the first one that has the same in all that windows repeat."""
+    keys = source.schema.only(_series_fields(source)).columns  # With the metadata.
+    return rows[first_alike(Selection(source, rows), keys)]

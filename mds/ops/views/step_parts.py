@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from mds.base.errors import SchemaError
+from mds.base.errors import SchemaError, warn
 from mds.base.progress import Meter, Progress
+from mds.core import ragged
 from mds.core.dtypes import Ints
 from mds.core.ragged import Ragged
 from mds.core.rows import Rows, Steps, as_array
-from mds.core.schema import Key
+from mds.core.schema import FieldSchema, Key, Schema
 from mds.ops import row_lengths
 from mds.ops.views.overlaps import require_own_steps
-from mds.ops.views.windows import Windows
+from mds.ops.views.windows import dense_steps, with_steps
 from mds.sampling.splits import to_fractions
 from mds.sources.base import Source, Table
 from mds.sources.selection import excerpt
@@ -25,8 +26,6 @@ def split_steps(source: Source, sizes: Any, gap: int, progress: Progress | None)
     row_lengths.check_step_counts(gap=gap)
     require_own_steps(source)
     fractions, lengths = to_fractions(sizes, "split_steps"), _lengths(source, progress)
-    ragged = [field.name for field in source.schema.ragged_fields]
-    dense = [field.name for field in source.schema.fields if field.time_axis]
     distinct, inverse = np.unique(lengths, return_inverse=True)
     edges = [
         np.array([int(n * total * 2 + 1) // 2 for n in distinct.tolist()], np.int64)[inverse]
@@ -35,17 +34,16 @@ def split_steps(source: Source, sizes: Any, gap: int, progress: Progress | None)
     parts = []
     for number, (starts, stops) in enumerate(pairwise(edges)):
         starts = np.minimum(starts + gap * bool(number), stops)
-        part: Source = StepRange(source, ragged, starts, stops - starts) if ragged else source
-        if dense and source.length:
-            size, ones = int(stops[0] - starts[0]), np.ones(source.length, np.int64)
-            part = Windows(part, dense, size, max(1, size), ones, int(starts[0]))
-        parts.append(part)
+        size = int((stops - starts).max(initial=0))
+        if source.length and fractions[number] and not size:
+            warn(f"part {number} has no steps, as the longest row has only {lengths.max():,}")
+        parts.append(StepRange(source, starts, stops - starts, size) if source.length else source)
     return parts
 
 
 def _lengths(source: Source, progress: Progress | None) -> Ints:
     """The steps of each row, on which all fields that have steps must agree."""
-    if not (fields := [field for field in source.schema.fields if field.depth or field.time_axis]):
+    if not (fields := _with_time(source.schema)):
         raise SchemaError(
             "no field has steps", "make series of a table's rows with series(), or use split()"
         )
@@ -59,52 +57,56 @@ def _lengths(source: Source, progress: Progress | None) -> Ints:
         }
     lengths: Ints = np.max(list(found.values()), axis=0)
     for field, own in found.items():
-        if (differs := np.not_equal(own if field.depth else field.steps, lengths)).any():
+        if (differs := own != lengths if field.depth else field.steps < lengths).any():
             row = differs.argmax()
-            if field.depth or field.steps < lengths[row]:
-                raise SchemaError(
-                    f"row {row} has {lengths[row]} steps, but {own[row]} in {field.name!r}",
-                    "leave out the fields that have other steps, with .replace() or fields=",
-                )
             raise SchemaError(
-                f"row {row} of {field.name!r} is padded, so it cannot be cut where the others are",
-                "store the series without padding, with mds.Ragged.from_rows",
+                f"row {row} has {lengths[row]} steps, but {own[row]} in {field.name!r}",
+                "leave out the fields that have other steps, with .replace() or fields=",
             )
     return lengths
 
 
+def _with_time(schema: Schema) -> list[FieldSchema]:
+    return [field for field in schema.fields if field.depth or field.time_axis]
+
+
 class StepRange(Source):
-    """Of these ragged fields, row `i` has `counts[i]` steps from `starts[i]` on."""
+    """Row `i` has `counts[i]` steps from `starts[i]` on. Dense fields are padded to `size`."""
 
     operation = "split_steps"
 
-    def __init__(self, source: Source, names: Sequence[str], starts: Ints, counts: Ints) -> None:
-        self._source, self._names, self._starts, self._counts = source, names, starts, counts
-        self.schema, self.length, self.access = source.schema, source.length, source.access
-        self._cut = {key for name in names for key in source.schema[name].step_keys}
+    def __init__(self, source: Source, starts: Ints, counts: Ints, size: int) -> None:
+        self._source, self._starts, self._counts, self._size = source, starts, counts, size
+        fields = _with_time(source.schema)
+        self.schema = source.schema.with_fields(with_steps(f, size) for f in fields if not f.depth)
+        self.length, self.access = source.length, source.access
+        self._cut = {key for field in fields if field.depth for key in field.step_keys}
+        self._padded = {key for field in fields if not field.depth for key in field.step_keys}
 
     def children(self) -> Sequence[Source]:
         return [self._source]
 
     def take(self, rows: Rows, keys: Collection[Key]) -> Table:
-        if not len(rows):
-            return self._source.take(rows, keys)
-        table = self._source.take(rows, [key for key in keys if key not in self._cut])
-        own = as_array(rows)
-        whole = Steps(own, np.zeros_like(own), self._counts[own])
-        return table | {key: self.take_steps(whole, key) for key in keys if key in self._cut}
+        own, cut = as_array(rows), self._cut if len(rows) else set()
+        steps = Steps(own, self._starts[own], self._counts[own])
+        table = self._source.take(rows, [key for key in keys if key not in cut | self._padded])
+        for key in cut.intersection(keys):
+            table[key] = self._source.take_steps(steps, key)
+        for key in self._padded.intersection(keys):
+            table[key] = ragged.to_stored(dense_steps(self._source, steps, key, self._size))
+        return table
 
     def take_steps(self, steps: Steps, key: Key) -> Ragged:
         shift = self._starts[steps.rows] if key in self._cut else 0
         return self._source.take_steps(steps._replace(starts=steps.starts + shift), key)
 
     def lengths(self, rows: Rows, key: Key) -> Ints:
-        if key not in self._cut:
+        if key not in self._cut | self._padded:
             return self._source.lengths(rows, key)
-        if self.schema.columns[key].depth > 1:
+        if key in self._padded or self.schema.columns[key].depth > 1:
             return lengths_by_reading(self, rows, key)
         return self._counts[None, as_array(rows)]
 
     def narrowed(self, rows: Rows) -> tuple[Source, Rows]:
         ranges = self._starts[as_array(rows)], self._counts[as_array(rows)]
-        return StepRange(excerpt(self._source, rows), self._names, *ranges), range(len(rows))
+        return StepRange(excerpt(self._source, rows), *ranges, self._size), range(len(rows))

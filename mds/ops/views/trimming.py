@@ -36,7 +36,7 @@ def trimmed(source: Source, names: list[str] | None, progress: Progress | None) 
         used = {field: _used_classes(source, field, meter) for field in fields}
     kept = {field: field.with_only_classes(each.valid) for field, each in used.items()}
     changes = {
-        old.values_key: Recode(old.classes or (), new)
+        old.values_key: Recode(old.classes_with_unnamed_pad(used[old].valid), new)
         for old, new in kept.items()
         if not used[old].masked.issubset(new.classes or ())
     }

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from mds.base.errors import SchemaError
+from mds.base.errors import SchemaError, warn
 from mds.base.progress import Meter, Progress
 from mds.core import ragged
 from mds.core.dtypes import Array, Ints
+from mds.core.merge.attrs import OVERLAPS, changed_attrs
 from mds.core.rows import Rows, Steps, as_array, offsets_of
 from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.ops import row_lengths
@@ -55,13 +56,21 @@ def windows(
         # A file that does not decode has no steps, and must not pass for one that is too short.
         source.take(np.flatnonzero(lengths == 0), [field.values_key for field in fields])
     counts = np.maximum((lengths - size - horizon) // stride + 1, 0)
-    past = Windows(source, names, size, stride, counts, span=size + horizon)
-    if not horizon:
-        return past
-    alone = with_schema(source, Schema(fields))
-    return beside(
-        [past, _as_labels(Windows(alone, names, horizon, stride, counts, size), source.schema)]
-    )
+    if source.length and not counts.any():
+        warn(
+            f"there are no windows, as one takes {size + horizon:,} steps and the longest row has "
+            f"{lengths.max():,}"
+        )
+    cut: Source = Windows(source, names, size, stride, counts, span=size + horizon)
+    if horizon:
+        future = Windows(with_schema(source, Schema(fields)), names, horizon, stride, counts, size)
+        cut = beside([cut, _as_labels(future, source.schema)])
+    if size + horizon <= stride or counts.max(initial=0) < 2 or OVERLAPS in source.schema.attrs:
+        return cut
+    repeated = [field for field in source.schema.fields if field not in fields]
+    singles = [field.name for field in repeated if not field.depth and set(field.shape) <= {1}]
+    attrs = changed_attrs(cut.schema.attrs, {OVERLAPS: singles})
+    return with_schema(cut, replace(cut.schema, encoded_attrs=attrs))
 
 
 def _as_labels(future: Source, taken: Schema) -> Source:
@@ -99,7 +108,7 @@ class Windows(Source):
         self.overlaps = self._span > stride
         self._source, self._names, self._size, self._stride = source, names, size, stride
         self._first_windows = offsets_of(counts)
-        self.schema = source.schema.with_fields(_windowed(source.schema[n], size) for n in names)
+        self.schema = source.schema.with_fields(with_steps(source.schema[n], size) for n in names)
         self.length, self.access = int(self._first_windows[-1]), source.access
         self._cut = {key for name in names for key in source.schema[name].step_keys}
 
@@ -130,33 +139,13 @@ class Windows(Source):
         steps = self._steps(rows)
         table = self._source.take(steps.rows, [key for key in keys if key not in self._cut])
         for key in self._cut.intersection(keys):
-            is_ragged = self._source.schema.column(key).depth
-            table[key] = ragged.to_stored(
-                (self._of_ragged if is_ragged else self._of_dense)(steps, key)
-            )
+            if self._source.schema.column(key).depth:
+                items = crop(self._source, steps, key).values
+                values = items.reshape(len(rows), *self.schema.column(key).shape)
+            else:
+                values = dense_steps(self._source, steps, key, self._size)
+            table[key] = ragged.to_stored(values)
         return table
-
-    def _of_ragged(self, steps: Steps, key: Key) -> Array:
-        items: Array = crop(self._source, steps, key).values
-        return items.reshape(len(steps.rows), *self.schema.column(key).shape)
-
-    def _of_dense(self, steps: Steps, key: Key) -> Array:
-        field, (dtype, shape, _) = self.schema[key.field], self.schema.column(key)
-        axis = (field.time_axis or 1) if len(shape) == len(field.shape) else 1
-        out = np.empty((len(steps.rows), *shape), dtype)
-        order = np.argsort(steps.rows)
-        rising = steps.rows[order]
-        for some in portions(self._source, [key], np.unique(rising)):
-            # Ask for a single row as a range: it may be long, and in memory that copies nothing.
-            whole = self._source.take_decoded(
-                range(some[0], some[0] + 1) if len(some) == 1 else some, key
-            )
-            own = order[slice(*rising.searchsorted([some[0], some[-1] + 1]))]
-            rows = np.searchsorted(some, steps.rows[own])[:, None]
-            times = steps.starts[own, None] + np.arange(self._size)
-            by_step = np.moveaxis(whole, axis, 1)
-            np.moveaxis(out, axis, 1)[own] = by_step[rows, times]
-        return out
 
     def lengths(self, rows: Rows, key: Key) -> Ints:
         if key in self._cut:
@@ -172,7 +161,27 @@ class Windows(Source):
         return own, own._first_windows[positions] + (steps.starts - self._offset) // self._stride
 
 
-def _windowed(field: FieldSchema, size: int) -> FieldSchema:
+def dense_steps(source: Source, steps: Steps, key: Key, size: int) -> Array:
+    """These steps of a column that has a time axis, each row padded to `size`."""
+    field, (dtype, shape, _) = source.schema[key.field], source.schema.column(key)
+    axis = (field.time_axis or 1) if len(shape) == len(field.shape) else 1
+    out = np.empty((len(steps.rows), *shape[: axis - 1], size, *shape[axis:]), dtype)
+    by_step, order = np.moveaxis(out, axis, 1), np.argsort(steps.rows)
+    rising = steps.rows[order]
+    for some in portions(source, [key], np.unique(rising)):
+        # Ask for a single row as a range: it may be long, and in memory that copies nothing.
+        whole = source.take_decoded(range(some[0], some[0] + 1) if len(some) == 1 else some, key)
+        own = order[slice(*rising.searchsorted([some[0], some[-1] + 1]))]
+        rows = np.searchsorted(some, steps.rows[own])[:, None]
+        times = np.minimum(steps.starts[own, None] + np.arange(size), field.steps - 1)
+        by_step[own] = np.moveaxis(whole, axis, 1)[rows, times]
+    if (steps.counts < size).any():
+        is_padding = np.arange(size) >= steps.counts[:, None]
+        by_step[is_padding] = field.fill() if key.kind == "values" else 0
+    return out
+
+
+def with_steps(field: FieldSchema, size: int) -> FieldSchema:
     """The field as a dense one of `size` steps."""
     mask: Any = field.mask
     if field.depth:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from mds.base.cached import cached
-from mds.base.pickling import picklable
 from mds.base.progress import Meter
 from mds.core.dtypes import BOOL
 from mds.core.merge.itemless import typed_as
@@ -15,25 +14,12 @@ from mds.core.merge.schema import fits
 from mds.core.rows import Rows
 from mds.core.schema import Column, FieldSchema, Schema
 from mds.sources.base import Access, Source
+from mds.sources.checkouts import Checkout, Checkouts
 from mds.sources.merging import each_converted
 from mds.sources.proxy import Proxy
 from mds.storage.io.locations import Location
 from mds.storage.layout.errors import malformed
 from mds.storage.read.context import ReadContext
-
-
-@picklable
-@dataclass(frozen=True)
-class Checkout:
-    """Which version of a shard set was opened, and which was its newest then."""
-
-    folder: str
-    """Its resolved name."""
-    name: str
-    """Its name for messages."""
-    number: int
-    version: str
-    newest: int
 
 
 class Opener(ABC):
@@ -102,6 +88,10 @@ class Deferred(Proxy):
     @property
     def digest(self) -> str:
         return self._opener.identity()
+
+    @cached
+    def checkouts(self) -> Checkouts:
+        return (checkout,) if (checkout := self._opener.checkout) else ()
 
     @cached
     def _file(self) -> Source:

@@ -12,13 +12,14 @@ from mds.core.ranges import Ranges
 from mds.core.rows import Rows
 from mds.core.schema import METADATA, FieldSchema, Key, Schema
 from mds.sources.base import Source, SubRead
+from mds.sources.checkouts import Checkout, Checkouts
 from mds.sources.memory import BlankRow, no_rows
 from mds.sources.merging import Concat
 from mds.sources.proxy import Proxy
 from mds.sources.selection import spliced
 from mds.sources.side_by_side import Origins, SideBySide, plain_schema
 from mds.storage.io.locations import Location
-from mds.storage.read.deferred import Checkout, Deferred
+from mds.storage.read.deferred import Deferred
 from mds.storage.rowmaps.rowmap import ColumnGroup, GroupInput, ListedFile, RowMap, possible_keys
 
 
@@ -28,6 +29,11 @@ class FileStore(ABC):
     folder: Location
     """What their paths start from."""
     checkout: Checkout | None = None
+    """The version that the row map is, if any."""
+
+    @property
+    def checkouts(self) -> Checkouts:
+        return (self.checkout,) if self.checkout else ()
 
     @abstractmethod
     def deferred(self, file: ListedFile, schema: Schema) -> Deferred: ...
@@ -45,6 +51,7 @@ class Snapshot(Proxy):
     def __init__(self, rowmap: RowMap, store: FileStore, name: str, version: str) -> None:
         self.rowmap, self.store, self.name, self.version = rowmap, store, name, version
         self.schema, self.length, self.access = rowmap.schema, rowmap.length, store.folder.access
+        self.checkouts = store.checkouts
 
     @cached
     def _is_a_merge(self) -> bool:
@@ -134,13 +141,3 @@ def _schemas_to_read(schema: Schema, keys: dict[Key, Key]) -> Iterator[tuple[Sch
         times_read[own_name] += 1
     for number, own_fields in fields.items():
         yield Schema(tuple(own_fields), METADATA in given[number]), given[number]
-
-
-def checkouts_of(source: Source) -> list[Checkout]:
-    """The versions of shard sets that a source reads from."""
-    found = (
-        each.store.checkout if isinstance(each, Snapshot) else each.opener().checkout
-        for each in source.walk()
-        if isinstance(each, Snapshot | Deferred)
-    )
-    return list(dict.fromkeys(filter(None, found)))

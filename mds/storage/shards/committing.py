@@ -21,7 +21,7 @@ from mds.storage.layout.codecs import Encoding, FileOptions, to_encoding
 from mds.storage.read.context import ReadContext
 from mds.storage.rowmaps.placements import Placement, rowmap_of
 from mds.storage.rowmaps.rowmap import ListedFile, RowMap
-from mds.storage.rowmaps.snapshot import Snapshot, checkouts_of
+from mds.storage.rowmaps.snapshot import Snapshot
 from mds.storage.rowmaps.tracing import trace
 from mds.storage.shards.format import sets_among
 from mds.storage.shards.history import History, encoding_of
@@ -59,7 +59,7 @@ class ShardFolder:
         self, history: History, inputs: JobInputs | None = None
     ) -> AbstractContextManager[HistoryJob]:
         encoding, sync = self._encoding(encoding_of(history)), self.saving.get("sync", True)
-        checkouts = inputs.checkouts if inputs else []
+        checkouts = inputs.checkouts if inputs else ()
         return history_job(history, encoding, sync, checkouts)
 
     def history(self) -> History:
@@ -83,7 +83,7 @@ def commit(
 ) -> Snapshot:
     """`version` is the name that the source's rows have already, if any."""
     _check_message(message)
-    with folder.history_job(folder.history(), JobInputs([], checkouts_of(source))) as job:
+    with folder.history_job(folder.history(), JobInputs([], source.checkouts)) as job:
         rowmap = FileWriter(job).stored(source, progress)
         manifest = job.publish(lambda history: rowmap, version, message)
     return snapshot_of(folder.location, manifest, manifest.head.number, folder.context)

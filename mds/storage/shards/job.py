@@ -12,13 +12,12 @@ from mds.base.errors import OccupiedError, SourceChangedError
 from mds.base.progress import Meter
 from mds.core.schema import Schema
 from mds.sources.base import Source
+from mds.sources.checkouts import Checkouts
 from mds.storage.binary.encoder import begin_file
 from mds.storage.io.locations import Location
 from mds.storage.layout.codecs import Encoding
 from mds.storage.layout.limits import check_writable
 from mds.storage.read.context import ReadContext
-from mds.storage.read.deferred import Checkout
-from mds.storage.rowmaps.snapshot import checkouts_of
 from mds.storage.shards.history import History
 from mds.storage.shards.manifest import MANIFEST, Shard, ShardManifest, shard_name
 from mds.storage.zarr.manifest import ROOT as ZARR_ROOT
@@ -28,11 +27,11 @@ class JobInputs(NamedTuple):
     """What a job reads, which may lie in the folder that it writes to."""
 
     file_names: list[str]
-    checkouts: list[Checkout]
+    checkouts: Checkouts
 
     @classmethod
     def of(cls, source: Source) -> JobInputs:
-        return cls(source.file_names(), checkouts_of(source))
+        return cls(source.file_names(), source.checkouts)
 
 
 @dataclass(frozen=True)

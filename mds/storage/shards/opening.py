@@ -7,11 +7,12 @@ from mds.base.cached import cached
 from mds.base.errors import CorruptFileError, SourceChangedError
 from mds.base.pickling import picklable
 from mds.core.schema import Schema
+from mds.sources.checkouts import Checkout
 from mds.storage.binary.files import BinaryFile
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import source_changed
 from mds.storage.read.context import ReadContext
-from mds.storage.read.deferred import Checkout, Deferred, Opener
+from mds.storage.read.deferred import Deferred, Opener
 from mds.storage.rowmaps.rowmap import ListedFile
 from mds.storage.rowmaps.snapshot import FileStore, Snapshot
 from mds.storage.shards.history import History

@@ -6,18 +6,17 @@ may take long, and then with the folder to itself, for what they have committed 
 """
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
 
-from mds.base.errors import CorruptFileError, LockedError, concerning, warn
+from mds.base.errors import CorruptFileError, LockedError, OccupiedError, concerning
 from mds.base.progress import Meter, Progress
 from mds.base.threads import NETWORK_THREADS, ordered_map
 from mds.core import messagepack
-from mds.core.display import counted
 from mds.core.ranges import Moves, Ranges
 from mds.core.schema import METADATA, Key, Schema
 from mds.sources.base import Access, Source
@@ -29,6 +28,7 @@ from mds.storage.io.locations import Location
 from mds.storage.read.context import ReadContext
 from mds.storage.rowmaps.placements import Placement, placements_of, rowmap_of
 from mds.storage.rowmaps.rowmap import ListedFile, RowMap, edges_of
+from mds.storage.rowmaps.snapshot import Snapshot
 from mds.storage.shards import claims, cleanup
 from mds.storage.shards.committing import FileWriter, ShardFolder
 from mds.storage.shards.format import sets_among
@@ -37,6 +37,7 @@ from mds.storage.shards.manifest import MANIFEST, SPARE, SUBFOLDER, VersionManif
 from mds.storage.shards.opening import ShardStore
 from mds.storage.shards.publishing import HistoryJob, lease_folder
 from mds.storage.shards.replacing import remove_leftovers
+from mds.storage.shards.views import FileOrViewFormat
 
 _Used: TypeAlias = dict[Key, Ranges]
 """For each column of a file, the rows that some version uses."""
@@ -46,20 +47,28 @@ def prune(folder: ShardFolder, keep: int, progress: Progress | None) -> None:
     history = folder.history()
     if not history.is_kept:
         history.require_some()
-        _prune_plain(history)
-    else:
+    _require_no_other_data(history, keep)
+    if history.is_kept:
         _prune_history(folder, history, keep, progress)
-    _warn_of_other_sets(folder.location)
+    else:
+        _prune_plain(history)
 
 
-def _warn_of_other_sets(folder: Location) -> None:
-    """They may hold what the caller takes for erased. A view has the names of its classes."""
-    entries = folder.entries()
-    if names := [*sets_among(entries), *(name for name in entries if name.endswith(".view"))]:
-        others = f" and {counted(len(names) - 1, 'other file')}" if names[1:] else ""
-        warn(
-            f"{folder.name} also holds {min(names)}{others}, from which prune erases nothing",
-            f"move or delete {'them' if others else 'it'}",
+def _require_no_other_data(history: History, keep: int) -> None:
+    """The user's own files are not ours to change, but could hold what is taken for erased."""
+    folder, entries = history.folder, history.folder.entries()
+    others = dict.fromkeys(sets_among(entries), "rows")
+    if views := [name for name in entries if name.endswith(".view")]:
+        kept = _Names.of(each.rowmap.schema for each in _newest(history, keep))
+        for name in views:
+            found = FileOrViewFormat().open(folder.child(name), history.context) or ()
+            if not all(isinstance(each, Snapshot) and kept.cover(each.schema) for each in found):
+                others[name] = "classes or attrs"
+    for name in sorted(others):
+        raise OccupiedError(
+            f"{folder.name} also holds {name}, whose {others[name]} prune cannot erase, so nothing "
+            "was pruned",
+            "move it out of the folder, or delete it",
         )
 
 
@@ -123,7 +132,9 @@ def _wait_for_commits(job: HistoryJob) -> list[str]:
                     "try again in an hour",
                 )
             back_off()
-        return all(map(cleanup.SHARD.fullmatch, entries)) or claims.revoke(subfolder, None)
+        # The job of an empty subfolder may be just about to take its lease.
+        has_only_shards = bool(entries) and all(map(cleanup.SHARD.fullmatch, entries))
+        return has_only_shards or claims.revoke(subfolder, None)
 
     names = set(filter(SUBFOLDER.fullmatch, job.folder.entries())) - {job.subfolder.base_name}
     ended = ordered_map(has_ended, names, _threads(job.folder))
@@ -191,16 +202,14 @@ class _Rewriter:
     def cleaned(self, kept: Sequence[VersionManifest], progress: Progress | None) -> list[RowMap]:
         """Row maps of the same versions, whose files hold nothing else."""
         rowmaps = [manifest.rowmap for manifest in kept]
-        used, schemas = _used_rows(rowmaps), {each.schema for each in rowmaps}
-        classes = {name for s in schemas for each in s.fields for name in each.classes or ()}
-        attrs = {attr for schema in schemas for attr in _attrs_of(schema)}
+        used, names = _used_rows(rowmaps), _Names.of(each.schema for each in rowmaps)
         unread = [file for file in used if file not in self._schemas]
         found = ordered_map(lambda f: self._open(f).schema, unread, _threads(self._store.folder))
         self._schemas.update(zip(unread, found, strict=True))
         plans = {
-            file: list(_parts_to_keep(self._schemas[file], used[file], classes))
+            file: list(_parts_to_keep(self._schemas[file], used[file], names.classes))
             for file in used
-            if _holds_more(file, self._schemas[file], used[file], classes, attrs)
+            if _holds_more(file, self._schemas[file], used[file], names)
         }
         moved = defaultdict[ListedFile, dict[Key, _Piece]](dict)
         with Meter(progress, sum(file.rows for file in plans)) as meter:
@@ -219,6 +228,23 @@ class _Rewriter:
             source = spliced(Concat([self._open(file)], schema), rows)
             self._written[key] = self._writer.write(source, Meter())
         return self._written[key]
+
+
+class _Names(NamedTuple):
+    """What some schemas hold that may have to be erased."""
+
+    classes: set[str | int]
+    attrs: set[tuple[str, bytes]]
+
+    @classmethod
+    def of(cls, schemas: Iterable[Schema]) -> "_Names":
+        distinct = set(schemas)
+        classes = {name for s in distinct for each in s.fields for name in each.classes or ()}
+        return cls(classes, {attr for schema in distinct for attr in _attrs_of(schema)})
+
+    def cover(self, schema: Schema) -> bool:
+        has_all = all(field.with_only_classes(self.classes) == field for field in schema.fields)
+        return has_all and self.attrs.issuperset(_attrs_of(schema))
 
 
 def _attrs_of(schema: Schema) -> set[tuple[str, bytes]]:
@@ -245,19 +271,12 @@ def _used_rows(rowmaps: list[RowMap]) -> dict[ListedFile, _Used]:
     return dict(used)
 
 
-def _holds_more(
-    file: ListedFile,
-    schema: Schema,
-    used: _Used,
-    classes: Container[str | int],
-    attrs: set[tuple[str, bytes]],
-) -> bool:
+def _holds_more(file: ListedFile, schema: Schema, used: _Used, names: _Names) -> bool:
     """A mask goes with its values, so it counts only if no row of it is used."""
     return (
         any(key not in used for key in schema.columns)
         or any(len(used[key]) < file.rows for key in schema.columns if key.kind != "mask")
-        or any(field.with_only_classes(classes) != field for field in schema.fields)
-        or not attrs.issuperset(_attrs_of(schema))
+        or not names.cover(schema)
     )
 
 

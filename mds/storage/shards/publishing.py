@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -28,10 +28,10 @@ from mds.base.errors import (
     warn,
 )
 from mds.core.schema import Schema
+from mds.sources.checkouts import Checkouts
 from mds.storage.io.leases import Holder, Lease, back_off, holder_of
 from mds.storage.io.locations import Location
 from mds.storage.layout.codecs import Encoding
-from mds.storage.read.deferred import Checkout
 from mds.storage.rowmaps.rowmap import RowMap
 from mds.storage.shards import claims, cleanup
 from mds.storage.shards.damage import lost_manifest
@@ -58,7 +58,7 @@ def lease_folder(folder: Location) -> Location:
 
 @dataclass(frozen=True)
 class HistoryJob(ShardJob):
-    checkouts: list[Checkout]
+    checkouts: Checkouts
     """The versions of this folder that the job must follow directly."""
 
     def _commit(self, manifest: ShardManifest, version: str | None) -> None:
@@ -164,7 +164,7 @@ class HistoryJob(ShardJob):
         self.write(self.folder.child(MANIFEST), first.encode())
 
 
-def require_unmoved(history: History, checkouts: Iterable[Checkout]) -> None:
+def require_unmoved(history: History, checkouts: Checkouts) -> None:
     for each in checkouts:
         newest = history.numbers.stop - 1
         head = history.head(newest) if newest == each.number else None
@@ -264,13 +264,13 @@ def _content(location: Location) -> bytes | None:
 
 @contextmanager
 def history_job(
-    history: History, encoding: Encoding, sync: bool, checkouts: list[Checkout]
+    history: History, encoding: Encoding, sync: bool, checkouts: Checkouts
 ) -> Iterator[HistoryJob]:
     """Start a job in a new subfolder. On an error, delete its shards unless they may be in use."""
     folder, subfolder = history.folder, new_subfolder(history.folder)
     if not (history.is_kept or history.plain_manifest()) and folder.child(SPARE).exists():
         raise lost_manifest(folder)
-    own = [each for each in checkouts if each.folder == folder.resolved()]
+    own = tuple(each for each in checkouts if each.folder == folder.resolved())
     require_unmoved(history, own)
     lease, has_failed = Lease(subfolder), True
     try:

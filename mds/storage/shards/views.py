@@ -4,12 +4,15 @@ It is stored as an `.mds` file of no rows, with the row map in the place of the 
 checked and replaced as any file is, and earlier releases say "upgrade".
 """
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from posixpath import dirname, join
 
 import msgspec
 
+from mds.base.cached import cached
 from mds.base.errors import (
     FormatError,
     SchemaError,
@@ -19,16 +22,18 @@ from mds.base.errors import (
 from mds.base.pickling import picklable
 from mds.core.schema import Key, Schema
 from mds.sources.base import Source
+from mds.sources.checkouts import Checkout, Checkouts
 from mds.sources.memory import Memory
 from mds.storage.binary.encoder import Encoder
 from mds.storage.binary.files import BinaryFile
 from mds.storage.binary.format import BinaryFormat
 from mds.storage.binary.manifest import ManifestReader
 from mds.storage.binary.records import Header
+from mds.storage.io.local import LocalLocation
 from mds.storage.io.locations import Location
 from mds.storage.layout.codecs import Encoding
 from mds.storage.layout.errors import IsAViewError, require
-from mds.storage.layout.schema_json import VERSIONS, VIEW, parse
+from mds.storage.layout.schema_json import VERSIONS, VIEW, StoredCount, parse
 from mds.storage.read.context import ReadContext
 from mds.storage.read.deferred import Deferred, Opener
 from mds.storage.read.stored import Stored
@@ -37,17 +42,51 @@ from mds.storage.rowmaps.placements import rowmap_of
 from mds.storage.rowmaps.rowmap import ListedFile, RowMap
 from mds.storage.rowmaps.snapshot import FileStore, Snapshot
 from mds.storage.rowmaps.tracing import Unplaced, trace
+from mds.storage.shards.manifest import MANIFEST
 from mds.storage.zarr.format import ZarrFormat
 
 _STORE_IT = "commit or save the set first, and save a view of what that gives"
 
 
-class _Version(msgspec.Struct):
+class _Origin(msgspec.Struct):
+    """A `Checkout`, with its folder as the path from the view to that folder's manifest."""
+
+    manifest: str
+    number: StoredCount
     version: str
+    newest: StoredCount
+
+
+class _Head(msgspec.Struct, omit_defaults=True):
+    version: str
+    opened: list[_Origin] = []
+
+
+def _origins(source: Source, rowmap: RowMap, folder: Location) -> Iterator[_Origin]:
+    """The checkouts of those shard sets whose files the view lists."""
+    shard_sets = {dirname(dirname(file.path)) for file in rowmap.files}
+    for path in sorted(join(each, MANIFEST) for each in shard_sets):
+        resolved = paths.follow(folder, path).parent().resolved()
+        for each in source.checkouts:
+            if each.folder == resolved:
+                yield _Origin(path, each.number, each.version, each.newest)
+
+
+def _checkout(origin: _Origin, folder: Location) -> Checkout:
+    path = origin.manifest
+    require(paths.is_relative(path) and paths.stays_in_store(folder, path), "a path leads nowhere")
+    at = paths.follow(folder, path).parent()
+    return Checkout(at.resolved(), at.name, origin.number, origin.version, origin.newest)
+
+
+def _folder_of(view: Location) -> Location:
+    """Where its paths start. A link to a view may lie anywhere."""
+    is_link = view.local_path and os.path.islink(view.local_path)
+    return (LocalLocation(os.path.realpath(view.name)) if is_link else view).parent()
 
 
 def _rowmap_of_view(source: Source, target: Location) -> RowMap:
-    folder, schema = target.parent(), source.schema
+    folder, schema = _folder_of(target), source.schema
     found = trace(
         source, folder, lambda p: paths.is_relative(p) and paths.stays_in_store(folder, p)
     )
@@ -80,10 +119,11 @@ def _refusal(key: Key, unplaced: Unplaced, target: Location) -> SchemaError:
 class FileOrViewFormat(BinaryFormat):
     def save_view(self, source: Source, version: str | None, target: Location, sync: bool) -> None:
         rowmap = _rowmap_of_view(source, target)
-        name = (version or rowmap.digest()).encode()
+        origins = list(_origins(source, rowmap, _folder_of(target)))
+        head = msgspec.json.encode(_Head(version or rowmap.digest(), origins))
         with target.replacing(sync) as sink:
             sink.write(Header.new(VERSIONS[2]).encode())
-            document = b'%b,"version":"%b"}' % (rowmap.encode(VIEW).removesuffix(b"}"), name)
+            document = rowmap.encode(VIEW).removesuffix(b"}") + b"," + head.removeprefix(b"{")
             Encoder(sink, Encoding()).finish_with(document)
 
     def open(self, location: Location, context: ReadContext) -> Sequence[Source] | None:
@@ -104,7 +144,7 @@ def _open_view(location: Location, context: ReadContext) -> Snapshot:
     with concerning(location.name):
         reader = ManifestReader(location.file(), context.limits)
         data = reader.schema_bytes(reader.newest()[1])
-        rowmap, folder = RowMap.decode(data, context.limits), location.parent()
+        rowmap, folder = RowMap.decode(data, context.limits), _folder_of(location)
         for file in rowmap.files:
             require(paths.is_relative(file.path), "a file has a path that is not relative")
             if not paths.stays_in_store(folder, file.path):
@@ -112,8 +152,9 @@ def _open_view(location: Location, context: ReadContext) -> Snapshot:
                     f"its path {file.path!r:.200} leads out of this bucket or server",
                     "keep a view where it was saved, or move its files with it",
                 )
-        version = parse(data, _Version, "the manifest").version
-    return Snapshot(rowmap, ViewStore(location, context), location.name, version)
+        head = parse(data, _Head, "the manifest")
+        opened = tuple(_checkout(each, folder) for each in head.opened)
+    return Snapshot(rowmap, ViewStore(location, context, opened), location.name, head.version)
 
 
 @picklable
@@ -121,10 +162,15 @@ def _open_view(location: Location, context: ReadContext) -> Snapshot:
 class ViewStore(FileStore):
     view: Location
     context: ReadContext
+    opened: Checkouts = ()
+
+    @cached
+    def folder(self) -> Location:
+        return _folder_of(self.view)
 
     @property
-    def folder(self) -> Location:  # type: ignore[override]
-        return self.view.parent()
+    def checkouts(self) -> Checkouts:
+        return self.opened
 
     def deferred(self, file: ListedFile, schema: Schema) -> Deferred:
         location = paths.follow(self.folder, file.path)

@@ -29,6 +29,7 @@ class _ScheduleState(msgspec.Struct):
     length: _Count
     batch_size: _Positive
     last: Literal["keep", "drop", "overlap"]
+    shuffle: bool | Literal["blocks"]
     seed: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] | None
     window: tuple[_Positive, _Positive] | None
     pool: _Positive | None
@@ -38,6 +39,10 @@ class _ScheduleState(msgspec.Struct):
     schema: str
     position: _Count
     """The batches that were consumed, over all epochs."""
+
+    def __post_init__(self) -> None:
+        if self.window and self.shuffle != "blocks":
+            raise ValueError("it has a `window`, but is not shuffled by blocks")
 
 
 def is_old_state(state: Any) -> bool:

@@ -13,7 +13,8 @@ import xxhash
 
 from mds.base.errors import ArgumentError, SchemaError, concerning, warn
 from mds.core.dtypes import Ints
-from mds.loader.shapes import Shapes, require_ragged
+from mds.core.schema import FieldSchema
+from mds.loader.shapes import Shapes, fields_with_steps, require_ragged
 from mds.loader.state import STRIPS, Description, Facts
 from mds.loader.strips import Strips
 from mds.loader.tracker import Tracker
@@ -79,8 +80,9 @@ def tracker(
         for name, source in sources.items()
     }
     if options.weigh_by is not None:
-        steps = _steps_of_rows(whole, shapes, options.weigh_by)
+        (field,) = fields_with_steps(whole.schema, [options.weigh_by], "weigh_by")
         if options.weights is not None:
+            steps = _steps_of_rows(whole, shapes, field)
             means = {n: _mean_steps(steps[spans[n]], orders[n], n) for n in sources if weights[n]}
             weights = _weights(sources, {n: weights[n] / means.get(n, 1) for n in sources})
     plan, settings, by_row = _plan(whole, shapes, _window_rows(strips, weights, options), options)
@@ -115,17 +117,10 @@ def _window_rows(
     return options.window_bytes // max(1, total // max(1, sum(weights.values()))) + 1
 
 
-def _steps_of_rows(whole: Source, shapes: Shapes, name: str) -> Ints:
-    with concerning("weigh_by"):
-        (field,) = whole.schema.only([name]).fields
-        if not (field.depth or field.time_axis):
-            raise SchemaError(
-                f"field {name!r}, {field.column}, has no steps",
-                "name a ragged field or one with a time_axis",
-            )
+def _steps_of_rows(whole: Source, shapes: Shapes, field: FieldSchema) -> Ints:
     if field.depth or field.masks_steps:
-        return shapes.lengths(whole, name)
-    return np.full(whole.length, min(field.steps, shapes.crop.get(name, field.steps)))
+        return shapes.lengths(whole, field.name)
+    return np.full(whole.length, min(field.steps, shapes.crop.get(field.name, field.steps)))
 
 
 def _mean_steps(steps: Ints, order: SourceOrder, name: str) -> float:
@@ -174,7 +169,9 @@ def _order(
     seed = _seed_of_source(name, options.seed) if options.shuffle else None
     if groups is not None:
         return BalancedOrder.of(groups, seed)
-    return StripOrder(length, seed, strips.rows) if strips else SourceOrder(length, seed)
+    if strips:
+        return StripOrder(length, seed, strips.rows, stretch=strips.stretch)
+    return SourceOrder(length, seed)
 
 
 def _facts(order: SourceOrder, by_row: Mapping[str, Ints]) -> Facts:

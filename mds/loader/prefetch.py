@@ -3,21 +3,23 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import groupby, pairwise
 
 import numpy as np
 
+from mds.base.locks import Lock
 from mds.base.threads import ordered_map
 from mds.core.dtypes import Ints
 from mds.core.rows import in_budgets, offsets_of
 from mds.loader.reading import BatchReader, BatchTask
+from mds.loader.strips import FETCH_BYTES
 from mds.sources.base import Access, Source
 from mds.sources.memory import Memory, read, read_batch
 from mds.sources.streaming import row_bytes
 
 # A prefetch is as many batches as fit this size. From a disk it should stay in the processor's
-# cache; from a network it should fill parallel requests.
+# cache; from a network it should fill parallel requests, or be a whole window.
 _PREFETCH_BYTES = {Access.MAP: 2 << 20, Access.DISK: 2 << 20, Access.NETWORK: 8 << 20}
 # The sizes of about these many rows are looked up at once.
 _MEASURED_ROWS = 1 << 16
@@ -26,12 +28,13 @@ _LARGE_BYTES = 30 << 20  # glibc adapts to arrays of up to 32 MiB.
 
 def prefetched(reader: BatchReader, tasks: Iterator[BatchTask]) -> Iterator[Memory]:
     """A plain reader's batches. In a forked child they end early, as it has no thread."""
-    source, pad = reader.source, reader.shapes.pads
+    source, pad, one_window_at_a_time = reader.source, reader.shapes.pads, Lock()
 
     def fetch(some: list[BatchTask]) -> tuple[list[Ints], Memory | None]:
         batches = [task.rows for task in some]
         with suppress(Exception):
-            reader.fetch_window(some[0])
+            if not _is_whole_window(some):
+                one_window_at_a_time.call(partial(reader.fetch_window, some[0]))
             if len(batches) == 1:
                 return batches, read_batch(source, batches[0], pad)
             return batches, read(source, np.concatenate(batches))
@@ -39,8 +42,9 @@ def prefetched(reader: BatchReader, tasks: Iterator[BatchTask]) -> Iterator[Memo
 
     _keep_freed_buffers()
     # Two threads that decode would often decode the same block, and padding holds Python's lock.
+    # Windows share few blocks, so one downloads while the other is checked.
     only_copies = source.access == Access.MAP and not (pad and source.schema.ragged_fields)
-    threads, process = 2 if only_copies else 1, os.getpid()
+    threads, process = 2 if only_copies or reader.window_bytes else 1, os.getpid()
     for batches, fetched in ordered_map(fetch, _prefetches(source, tasks), threads, patience=0):
         if fetched is None:
             # Reread each batch alone, so that the error is raised at the batch that causes it.
@@ -75,13 +79,23 @@ def _prefetches(source: Source, tasks: Iterator[BatchTask]) -> Iterator[list[Bat
                 yield from ([each] for each in some)
                 continue
             batch_bytes = np.add.reduceat(sizes, offsets_of(list(map(len, batches)))[:-1])
-            for chosen in in_budgets(batch_bytes, _PREFETCH_BYTES[source.access]):
+            fits = _is_whole_window(some) and sizes.sum() <= FETCH_BYTES
+            for chosen in in_budgets(
+                batch_bytes, FETCH_BYTES if fits else _PREFETCH_BYTES[source.access]
+            ):
                 yield some[chosen.start : chosen.stop]
 
 
+def _is_whole_window(tasks: list[BatchTask]) -> bool:
+    window = tasks[0].window
+    return window is not None and sum(len(task.rows) for task in tasks) >= len(window)
+
+
 def _next_tasks(upcoming: Iterator[BatchTask]) -> list[BatchTask]:
+    """A whole window, if they have one."""
     tasks, count = [], 0
-    while count < _MEASURED_ROWS and (task := next(upcoming, None)) is not None:
+    for task in upcoming:
         tasks.append(task)
-        count += len(task.rows)
+        if (count := count + len(task.rows)) >= _MEASURED_ROWS and task.window is None:
+            break
     return tasks

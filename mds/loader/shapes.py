@@ -30,12 +30,7 @@ class Shapes:
     @classmethod
     def of(cls, source: Source, crop: Mapping[str, int], pad: Any, multiple: int) -> "Shapes":
         schema, own = source.schema, pad if isinstance(pad, Mapping) else {}
-        for field in _fields_named(schema, crop, "crop"):
-            if not (field.depth or field.time_axis):
-                raise SchemaError(
-                    f"crop: field {field.name!r}, {field.column}, has no steps",
-                    "name a ragged field or one with a time_axis",
-                )
+        fields_with_steps(schema, crop, "crop")
         require_ragged(schema, own, "pad")
         pads = {f.name: own.get(f.name, True) if pad is own else pad for f in schema.ragged_fields}
         if (widest := max([multiple, *own.values()])) > sys.maxsize:
@@ -56,6 +51,11 @@ class Shapes:
         return shapes
 
     @cached
+    def known_lengths(self) -> dict[tuple[Source, str], Ints]:
+        """Several options may need them while a feed is planned, and each read is a download."""
+        return {}
+
+    @cached
     def pads(self) -> bool:
         return any(self.pad.values())
 
@@ -70,8 +70,11 @@ class Shapes:
 
     def lengths(self, source: Source, name: str) -> Ints:
         """The steps of each row, once it is cropped."""
-        lengths = row_lengths.lengths(source, name)
-        return np.minimum(lengths, self.crop[name]) if name in self.crop else lengths
+        if (lengths := self.known_lengths.get((source, name))) is None:
+            lengths = row_lengths.lengths(source, name)
+            lengths = np.minimum(lengths, self.crop[name]) if name in self.crop else lengths
+            self.known_lengths[source, name] = lengths
+        return lengths
 
     def widths(self, name: str, lengths: Any) -> Any:
         """For each length, the width of a batch whose longest row has that length."""
@@ -161,6 +164,18 @@ def _fields_named(schema: Schema, names: Collection[str], option: str) -> tuple[
         return ()
     with concerning(option):
         return schema.only(names).fields
+
+
+def fields_with_steps(
+    schema: Schema, names: Collection[str], option: str
+) -> tuple[FieldSchema, ...]:
+    for field in (fields := _fields_named(schema, names, option)):
+        if not (field.depth or field.time_axis):
+            raise SchemaError(
+                f"{option}: field {field.name!r}, {field.column}, has no steps",
+                "name a ragged field or one with a time_axis",
+            )
+    return fields
 
 
 def require_ragged(schema: Schema, names: Collection[str], option: str) -> None:

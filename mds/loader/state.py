@@ -90,6 +90,8 @@ class _SourceState(msgspec.Struct):
     """The number and `version` of each shard set that it reads from."""
     old_order: tuple[_Positive, _Positive, StoredCount] | None = None
     """The `WindowShuffle` of a state of 1.1, and the number of passes that still have its order."""
+    stretch: _Positive = 1
+    """That of its `StripOrder`, which a copy of the set in another format would not have."""
 
     @property
     def length(self) -> int:
@@ -131,7 +133,8 @@ def encode(own: Description, mixture: Mixture, at: Position, version: int) -> di
             mixture.origin[number],
             [counts[number] for counts in pool],
             *_rows_in_state(own.rows.get(name)),
-            _old_order_of(mixture.sources[number].order),
+            _old_order_of(order := mixture.sources[number].order),
+            order.stretch if isinstance(order, StripOrder) else 1,
         )
         for number, (name, facts) in enumerate(own.source_facts.items())
     }
@@ -185,7 +188,11 @@ def decode(
         )
     position = Position(saved.epoch, saved.offset, pool[0] if assignments else (), assignments)
     continued = _continued(mixture, saved, list(facts))
-    return _with_old_orders(continued, saved, entries), position, saved.version
+    return (
+        _with_saved_orders(continued, saved, entries, list(facts.values())),
+        position,
+        saved.version,
+    )
 
 
 def _take_over_old_windows(saved: _FeedState, own: Description) -> None:
@@ -201,18 +208,23 @@ def _take_over_old_windows(saved: _FeedState, own: Description) -> None:
             saved.settings.setdefault("last", own.settings["last"])
 
 
-def _with_old_orders(mixture: Mixture, saved: _FeedState, entries: list[_SourceState]) -> Mixture:
-    """A pass that has begun, or that an epoch of version 1 will begin, keeps its old order."""
+def _with_saved_orders(
+    mixture: Mixture, saved: _FeedState, entries: list[_SourceState], facts: list[Facts]
+) -> Mixture:
+    """The same rows keep their strips, and a pass that version 1 has begun keeps its old order."""
     is_old_epoch = saved.version == 1 and saved.is_mid_epoch
     counts, sources = mixture.counts(saved.epoch + is_old_epoch, 0), []
-    for now, was, count in zip(mixture.sources, entries, counts, strict=True):
+    for now, was, own, count in zip(mixture.sources, entries, facts, counts, strict=True):
         if isinstance(order := now.order, StripOrder):
             arguments = order.length, order.seed, order.strips
-            order = StripOrder(*arguments)
+            is_same = saved.version > 1 and was.length == order.length
+            is_same = is_same and was.facts.get(STRIPS) == own[STRIPS]
+            stretch = was.stretch if is_same else order.stretch
+            order = StripOrder(*arguments, stretch=stretch)
             if was.old_order and was.length == order.length:
                 *windows, passes = was.old_order
                 passes = ceil_divide(count, max(1, order.length)) if saved.version == 1 else passes
-                order = OldPassesFirst(*arguments, WindowShuffle(*windows), passes)
+                order = OldPassesFirst(*arguments, WindowShuffle(*windows), passes, stretch=stretch)
         sources.append(now._replace(order=order))
     return replace(mixture, sources=sources)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -17,32 +17,60 @@ from mds.ops.views.packed import PackedRows
 from mds.sources.base import Source
 from mds.sources.merging import Concat
 from mds.sources.streaming import portions, row_bytes
+from mds.storage.binary.encoder import BLOCK_BYTES
 from mds.storage.layout.narrowing import saved_bytes
+from mds.storage.zarr.store import ZarrStore, is_store
 
 # Enough strips in a window to mix well, each long enough to use most of the blocks that it touches.
 # Past the usual window, both their number and their length grow.
 _STRIPS_IN_A_WINDOW, _USUAL_STRIP_BYTES = 32, 2 << 20
+# A strip fetches about one block of each array beyond its own rows, so it is made this many times
+# as long as those blocks. A window still keeps a few strips.
+_STRIP_TO_BLOCKS, _FEWEST_STRIPS = 6, 4
 # The size of a row is estimated from so many runs of so many rows, so that few shards are opened.
 _SAMPLED_RUNS, _RUN_ROWS = 4, 256
 # A window takes about this much for each row, however little the row itself does.
 _LEAST_ROW_BYTES = 32
 # A usual window is read in one call, whose requests run in parallel.
-_FETCH_BYTES = 80 << 20
+FETCH_BYTES = 80 << 20
 
 
 class Strips(NamedTuple):
     rows: int | Ints
     """The rows of each strip but the last; or the edges between strips."""
     row_bytes: int
+    stretch: int
+    """So many adjacent strips move as one. Only this depends on how the set is stored."""
 
     @classmethod
     def of(cls, source: Source, window_bytes: int) -> "Strips":
         size = max(_LEAST_ROW_BYTES, round(_stored_row_bytes(source)))
-        if (edges := _edges_of_packing(source)) is not None and len(edges) > 2:
-            return cls(edges, size)
         longest = window_bytes // _STRIPS_IN_A_WINDOW
         strip_bytes = min(longest, math.isqrt(longest * _USUAL_STRIP_BYTES))
-        return cls(max(1, strip_bytes // size), size)
+        rows: int | Ints = max(1, strip_bytes // size)
+        if (edges := _edges_of_packing(source)) is not None and len(edges) > 2:
+            rows, strip_bytes = edges, source.length * size // (len(edges) - 1)
+        # A small window is asked for by those who have small blocks.
+        wanted = _STRIP_TO_BLOCKS * _edge_bytes(source) * min(1, longest / _USUAL_STRIP_BYTES)
+        strip_bytes = max(strip_bytes, size)
+        stretch = min(
+            math.ceil(wanted / strip_bytes), window_bytes // _FEWEST_STRIPS // strip_bytes
+        )
+        return cls(rows, size, max(1, stretch))
+
+
+def _edge_bytes(whole: Source) -> int:
+    """A usual block of each array that is read, and what a Zarr store's chunks have more."""
+
+    @cache
+    def arrays(source: Source) -> int:
+        if not any(each.expands_rows for each in source.walk()):
+            return sum(1 + column.depth for column in source.schema.columns.values())
+        return (max if isinstance(source, Concat) else sum)(map(arrays, source.children()))
+
+    store = next(filter(is_store, whole.leaves()), None)
+    chunks = cast(ZarrStore, store.opened()).chunk_bytes() if store else []
+    return arrays(whole) * BLOCK_BYTES + sum(max(0, each - BLOCK_BYTES) for each in chunks)
 
 
 def _stored_row_bytes(whole: Source) -> float:
@@ -94,6 +122,6 @@ def _edges_of_packing(source: Source) -> Ints | None:
 def fetch_ahead(source: Source, window: Ranges, keys: Collection[Key]) -> None:
     """Read a window into the block cache, in far fewer requests than its batches would make."""
     with suppress(MdsError):  # The batch that needs those rows raises it again.
-        for rows in portions(source, keys, expand(window.starts, window.counts), _FETCH_BYTES):
+        for rows in portions(source, keys, expand(window.starts, window.counts), FETCH_BYTES):
             with suppress(MdsError):
                 source.take(rows, keys)

@@ -21,6 +21,8 @@ Unnested: TypeAlias = tuple[list[Ints], Array]
 
 # Below this many bytes, handing a sub-read to a thread costs more than copying it.
 _WORTH_A_THREAD = 256 << 10
+# Portions of scattered rows share blocks, which threads would download at the same time.
+_SCATTERED_BYTES = 80 << 20
 
 
 def materialize(source: Source, meter: Meter | None = None) -> Memory:
@@ -64,6 +66,8 @@ def copy_dense(source: Source, reads: list[SubRead], keys: list[Key], meter: Met
         return len(read.rows) * row_bytes
 
     step = max(1, PORTION_BYTES // row_bytes)
+    if source.access == Access.NETWORK and reads and not isinstance(reads[0].rows, range):
+        step = max(step, _SCATTERED_BYTES // row_bytes)
     small_reads = (
         SubRead(owner, *portion)
         for owner, rows, positions in reads

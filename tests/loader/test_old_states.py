@@ -69,6 +69,7 @@ def test_the_old_orders():
         {"schema": "0" * 32},
         {"batch_size": 5},
         {"shuffle": "blocks"},
+        {"window": [1, 2]},
         {"seed": 1},
         {"last": "drop"},
         {"bucket_by": "0" * 16},

@@ -69,9 +69,9 @@ def test_one_of_many_ranks_fetches_only_its_rows(server, tmp_path):
 BLOCK_BYTES, WINDOW_BYTES, STRIP_STEPS = 2048, 2 << 20, 1 << 15
 
 
-def documents(count=25_000, seed=0):
+def documents(count=25_000, seed=0, tokens=(200, 800)):
     random = np.random.RandomState(seed)
-    offsets = np.cumsum([0, *random.randint(200, 800, count)])
+    offsets = np.cumsum([0, *random.randint(*tokens, count)])
     tokens = mds.Ragged(random.randint(50_000, size=offsets[-1]).astype(np.uint16), offsets)
     return mds.MultiDataSet({"tokens": tokens}, {"id": np.arange(count)})
 
@@ -102,6 +102,9 @@ JOBS = {
     "plain": lambda at, **more: mds.Feed(at("a"), 64, **more),
     "packed": lambda at, **more: mds.Feed(packed(at("a")), 32, **more),
     "budget": lambda at, **more: mds.Feed(at("a"), max_tokens={"tokens": 16_384}, **more),
+    "budget and buckets": lambda at, **more: mds.Feed(
+        at("a"), max_tokens={"tokens": 16_384}, bucket_by="tokens", weigh_by="tokens", **more
+    ),
     "mix": lambda at, **more: mds.Feed({"a": at("a"), "b": at("b")}, 64, **more),
     "part of packed": lambda at, **more: mds.Feed(
         packed(at("a")).split([0.99, 0.01])[0], 32, **more
@@ -135,6 +138,45 @@ def test_a_resume_on_fewer_ranks_fetches_each_window_about_once(corpus):
     server, sizes = corpus
     _, state = fetched(server, JOBS["plain"], 8, steps=2)
     assert fetched(server, JOBS["plain"], 1, state)[0] < 1.25 * sizes["a"]
+
+
+def short_documents():
+    return documents(200_000, tokens=(100, 500))
+
+
+USUAL_SIZES = {
+    "many columns": (
+        lambda: mds.MultiDataSet({f"c{n}": np.arange(10**6) for n in range(15)}),
+        {"batch_size": 4096},
+    ),
+    "set.zarr": (lambda: documents(200_000), {"batch_size": 4096}),
+    "short rows": (short_documents, {"max_tokens": {"tokens": 1 << 18}}),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", USUAL_SIZES)
+def test_the_bound_holds_at_the_usual_sizes(server, tmp_path, name):
+    make, options = USUAL_SIZES[name]
+    (data := make()).save(tmp_path / name, sync=False)
+    for rank in range(8):
+        lazy = mds.open(f"{server.url}/{name}")
+        deque(mds.Feed(lazy, shuffle="blocks", rank=rank, world_size=8, **options), 0)
+    assert data.nbytes < server.sent < 1.25 * data.nbytes
+
+
+def test_a_state_keeps_its_strips_in_a_copy_that_would_have_others(tmp_path):
+    data = mds.MultiDataSet({"x": ROWS, "id": np.arange(len(ROWS))})
+    data.save(tmp_path / "set.zarr", sync=False)
+    feeds = [
+        lambda each=each: mds.Feed(each, 8, shuffle="blocks", window_bytes=1 << 20)
+        for each in (data, mds.open(tmp_path / "set.zarr"))
+    ]
+    assert list(feeds[0]()) != list(feeds[1]())
+    for make, make_other in (feeds, feeds[::-1]):
+        deque(islice(first := make(), 5), 0)
+        (second := make_other()).load_state_dict(first.state_dict())
+        assert list(second) == list(make())[5:]
 
 
 def test_building_a_feed_opens_few_shards(server, tmp_path):

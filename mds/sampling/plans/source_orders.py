@@ -63,13 +63,17 @@ class StripOrder(SourceOrder):
 
     strips: int | Ints
     """The rows of each strip but the last; or the edges between strips."""
+    stretch: int = field(default=1, kw_only=True)
+    """So many adjacent strips count as one."""
     _latest: dict[range, tuple[Ints, Ints]] = field(default_factory=dict, init=False)
 
     @cached
     def _edges(self) -> Ints:
         if isinstance(self.strips, int):
-            return np.append(np.arange(0, self.length, self.strips, dtype=np.int64), self.length)
-        return self.strips
+            starts = np.arange(0, self.length, self.strips, dtype=np.int64)
+        else:
+            starts = self.strips[:-1]
+        return np.append(starts[:: self.stretch], self.length)
 
     def _at(self, indices: Ints, passes: Ints) -> Ints:
         first = int(passes[0])

@@ -20,6 +20,8 @@ from mds.storage.read.blocks import BlockReader
 _SMALL_READ = 256 << 10
 # The most decoded bytes that one scattered read holds at a time.
 _HELD_BYTES = 16 << 20
+# Or so many, if it uses most of them, as the read of a feed's window does.
+_WINDOW_BYTES = 96 << 20
 # Blocks of about this size cost more to handle one by one than to copy.
 _SMALL_BLOCK = 4096
 
@@ -172,7 +174,8 @@ class StoredArray:
             return self._prefetcher.read(
                 mapped.pages, starts, stops, partial(reader.decode_small, blocks)
             )
-        if 0 < total <= min(_HELD_BYTES, _SMALL_BLOCK * len(sizes)):
+        is_window = total <= min(2 * wanted, _WINDOW_BYTES)
+        if 0 < total <= _SMALL_BLOCK * len(sizes) and (total <= _HELD_BYTES or is_window):
             return np.concatenate(reader.load_cached(blocks))
         return None
 

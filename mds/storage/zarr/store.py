@@ -21,7 +21,7 @@ from mds.base.progress import Meter
 from mds.core.dtypes import Bytes, Ints
 from mds.core.rows import ceil_divide, offsets_of
 from mds.core.schema import Key
-from mds.sources.base import Access
+from mds.sources.base import Access, Source
 from mds.storage.io.cache.cache import Span, read_through
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import source_changed
@@ -33,7 +33,7 @@ from mds.storage.layout.limits import check_limit
 from mds.storage.layout.schema_json import decode_schema
 from mds.storage.read.blocks import BlockError, BlockReader
 from mds.storage.read.context import ReadContext
-from mds.storage.read.deferred import Opener
+from mds.storage.read.deferred import Deferred, Opener
 from mds.storage.read.stored import Stored
 from mds.storage.zarr import text
 from mds.storage.zarr.manifest import (
@@ -193,6 +193,17 @@ class ZarrStore(Stored):
 
     def stored_bytes(self) -> int:
         return self._root_bytes + int(self.index.blocks.stored.sum())
+
+    def chunk_bytes(self) -> list[int]:
+        """The decoded size of each array's first chunk."""
+        firsts = np.unique(self.index.run_block_starts)[:-1]
+        return list(self.index.blocks.decoded[firsts].tolist())
+
+
+def is_store(source: Source) -> bool:
+    """It opens nothing."""
+    is_deferred = isinstance(source, Deferred) and isinstance(source.opener(), StoreOpener)
+    return is_deferred or isinstance(source, ZarrStore)
 
 
 @picklable

@@ -9,6 +9,7 @@ from mds.base.progress import Meter
 from mds.base.threads import CPU_THREADS, NETWORK_THREADS, ordered_map
 from mds.core.dtypes import BYTE, INT64, Bytes, DType
 from mds.sources.base import Access, Source
+from mds.sources.streaming import column_bytes
 from mds.storage.io.locations import Location
 from mds.storage.io.syscalls import Buffer
 from mds.storage.layout import codecs
@@ -34,6 +35,7 @@ from mds.storage.zarr.manifest import (
 
 # Each chunk is a file or an object, so they are larger than the blocks of an .mds file.
 CHUNK_BYTES = 1 << 20
+_SMALLEST_SHARE = 1 / 16
 
 
 def write_arrays(
@@ -48,8 +50,9 @@ def write_arrays(
         folder.child(path).put(pieces, sync)
 
     threads = NETWORK_THREADS if sync or folder.access == Access.NETWORK else CPU_THREADS
+    largest = max((column_bytes(source, key) for key in schema.columns), default=0)
     entries = [
-        _write_array(run, source, put, codec, threads, meter)
+        _write_array(run, _chunk_bytes(run, largest), source, put, codec, threads, meter)
         for key in schema.columns
         for run in serialize(source, key)
     ]
@@ -62,8 +65,15 @@ def write_arrays(
     return root
 
 
+def _chunk_bytes(run: Run, largest: int) -> int:
+    """Small arrays get small chunks, so that a few rows cost about one large chunk in all."""
+    share = run.count * run.column.item_bytes / max(1, largest)
+    return CHUNK_BYTES if share > 1 / 2 else int(CHUNK_BYTES * max(share, _SMALLEST_SHARE))
+
+
 def _write_array(
     run: Run,
+    chunk_bytes: int,
     source: Source,
     put: Callable[[str, Sequence[Buffer]], None],
     codec: Codec,
@@ -72,12 +82,12 @@ def _write_array(
 ) -> ArrayEntry:
     schema, key, path = source.schema, run.array.key, array_path(source.schema, run.array)
     if as_text := text.text_column(schema, run.array):
-        count, rows = text.measure(source, key, CHUNK_BYTES)
+        count, rows = text.measure(source, key, chunk_bytes)
         chunking = Chunking(path, as_text, rows)
         chunks = text.chunks(run.portions, max(1, chunking.strings), key)
     else:
         count = run.count
-        rows = max(1, min(count, CHUNK_BYTES // max(1, run.column.item_bytes)))
+        rows = max(1, min(count, chunk_bytes // max(1, run.column.item_bytes)))
         chunking = Chunking(path, run.column, rows)
         chunks = _chunks(run, chunking.chunk_bytes)
     is_by_example = not (schema.column(key) if as_text else schema.columns[key]).depth

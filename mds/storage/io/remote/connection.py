@@ -23,6 +23,9 @@ MISSING = (FileNotFoundError, NotADirectoryError, KeyError)
 # Other synchronous drivers may share one socket or file between calls, so they take a lock.
 _THREAD_SAFE = {"memory", "file", "hf"}
 
+# The client's own default is 10, which leaves most of a window's requests waiting in line.
+_S3_CONNECTIONS = 64
+
 _one_at_a_time = Lock()
 _clock = count()
 _listings_dropped = WeakKeyDictionary[Any, int]()
@@ -88,14 +91,16 @@ class Connection:
         import fsspec
 
         if (driver := self._drivers.get(os.getpid())) is None:
+            options = dict(self._options)
             if self._url.link.startswith(("s3://", "s3a://")):
                 import_extra("s3fs", "s3")
+                options = options if self._url.before else _with_more_connections(options)
+            if self._url.version:  # Without this option, a driver would read the newest version.
+                options["version_aware"] = True
             if self._url.is_web:
                 driver = web.new_driver(self._options)
             else:
-                # Without this option, a driver would read the newest version.
-                options = {**self._options, "version_aware": True} if self._url.version else None
-                driver, _ = fsspec.url_to_fs(self._url.in_full, **(options or self._options))
+                driver, _ = fsspec.url_to_fs(self._url.in_full, **options)
             if _listings_dropped.get(driver, -1) < self._made:
                 drop_listings(driver)
             self._drivers[os.getpid()] = driver
@@ -122,6 +127,14 @@ class Connection:
             f"{name}: the transfer failed ({type(error).__name__}: {message})",
             "check the URL, storage_options and the connection, then try again",
         )
+
+
+def _with_more_connections(options: dict[str, Any]) -> dict[str, Any]:
+    import fsspec
+    from fsspec.config import apply_config
+
+    config = apply_config(fsspec.get_filesystem_class("s3"), options).get("config_kwargs") or {}
+    return options | {"config_kwargs": {"max_pool_connections": _S3_CONNECTIONS, **config}}
 
 
 def drop_listings(driver: Any) -> None:

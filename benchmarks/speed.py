@@ -304,6 +304,7 @@ def imports(folder, size):
 
 JOBS = {
     "shards": training.shards,
+    "odd-shards": training.odd_shards,
     "compressed-rows": training.compressed_rows,
     "cold-rows": training.cold_rows,
     "remote": remote.remote,

@@ -68,6 +68,33 @@ def shards(folder, size):
         )
 
 
+def odd_shards(folder, size):
+    """Sets of many files that are not all alike, against as many rows in 1,000 plain ones."""
+    whole = workloads.mixed(SHARDS * SHARD_ROWS)
+    batches = epoch(len(whole), 200)
+
+    def saved(name, count, change=lambda shard, number: shard):
+        for number in range(count):
+            shard = whole[number * len(whole) // count : (number + 1) * len(whole) // count]
+            change(shard, number).save(folder / f"{name}/{number}.mds", sync=False)
+        return mds.open(folder / name)
+
+    def with_own_classes(shard, number):
+        classes = [f"speaker {50 * number + each}" for each in range(100)]
+        return shard.replace(labels={"label": mds.Field(shard.labels[0], classes=classes)})
+
+    plain = saved("plain", SHARDS)
+    others = {
+        "each with its own classes": lambda: saved("classes", SHARDS, with_own_classes),
+        "merged with 5 rows in memory": lambda: mds.open([whole[:5], folder / "plain"]),
+        "20,000 of them": lambda: saved("many", 20 * SHARDS),
+    }
+    for name, make in others.items():
+        with make() as lazy:
+            jobs = (each_of(each.__getitem__, batches) for each in (lazy, plain))
+            yield compare(f"256 random rows of shards, {name}", "plain", *jobs, per=len(batches))
+
+
 def compressed_rows(folder, size):
     """Real MNIST, from the folder that MDS_MNIST names, repeated to `size`."""
     from array_record.python.array_record_module import ArrayRecordReader, ArrayRecordWriter

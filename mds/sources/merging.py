@@ -1,5 +1,6 @@
 """A merge as a source: its inputs end to end, each converted to one schema as it is read."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -19,12 +20,13 @@ from mds.core.merge.attrs import DropAttrs, UnitedAttrs
 from mds.core.merge.itemless import resolve_leniently
 from mds.core.merge.rows import Conversions
 from mds.core.ragged import Ragged
+from mds.core.ranges import Ranges
 from mds.core.rows import Rows, Steps, as_array, as_index, offsets_of
 from mds.core.schema import METADATA, Column, Key, Schema
 from mds.sources.base import Access, Source, SubRead, Table, crop
 from mds.sources.copying import copy_dense, copy_rows, join_ragged, order_of
 from mds.sources.memory import BlankRow, no_rows
-from mds.sources.selection import excerpt
+from mds.sources.selection import excerpt, spliced
 from mds.sources.side_by_side import SideBySide, origins_in
 from mds.sources.streaming import lengths_by_reading
 
@@ -130,10 +132,26 @@ class Concat(Source):
 
     @cached
     def _multi_file(self) -> Source | None:
-        return self._combined(self._sources, mapped=True)
+        """The same rows, with the files of each kind under one reader. None if none combine."""
+        if whole := self._combined(self._sources, mapped=True):
+            return whole
+        kinds = defaultdict[object, list[int]](list)
+        for number, source in enumerate(self._sources):
+            kinds[_kind_of(source)].append(number)
+        pieces, order = list[Source](), list[int]()
+        for numbers in kinds.values():
+            is_part = 1 < len(numbers) < len(self._sources)
+            reader = is_part and self._combined([self._sources[n] for n in numbers], mapped=True)
+            pieces += [reader] if reader else [self._sources[n] for n in numbers]
+            order += numbers
+        if len(pieces) == len(self._sources):
+            return None
+        counts, starts = np.diff(self._starts), np.empty(len(order), np.int64)
+        starts[order] = offsets_of(counts[order])[:-1]
+        return spliced(Concat(pieces, self.schema), Ranges.joined(starts, counts))
 
     def _combined(self, sources: Sequence[Source], mapped: bool) -> Source | None:
-        if self.access != Access.NETWORK:
+        if all(each.access != Access.NETWORK for each in sources):
             with suppress(MdsError, OSError):  # The reads that need a bad file raise its error.
                 return sources[0].combined(sources, self.schema, mapped)
         return None
@@ -222,6 +240,14 @@ class Concat(Source):
         reads = self.sub_reads(rows)
         joined = Concat([excerpt(read.source, read.rows) for read in reads], self.schema)
         return joined, range(len(rows)) if isinstance(rows, range) else order_of(reads)
+
+
+def _kind_of(source: Source) -> object:
+    """Equal for files that may combine. It opens no remote one."""
+    if source.access != Access.NETWORK:
+        with suppress(MdsError, OSError):
+            return type(source.opened()), source.opened().access
+    return None
 
 
 class Converted(Source):

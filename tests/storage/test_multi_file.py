@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds.dataset.sets import in_memory, source_of
+from mds.sources.base import Access
 from mds.sources.memory import read_batch
 from mds.storage.io import maps
 from mds.storage.io.readers import close_files_in
@@ -159,7 +160,7 @@ def test_closing_or_dropping_the_set_frees_the_map(folder):
 
 
 def test_past_the_bound_on_maps_files_are_read_apart(folder, monkeypatch):
-    monkeypatch.setattr(maps, "_MAX_FILES_MAPPED_TOGETHER", 2)
+    monkeypatch.setattr(maps, "_MAX_MAPS", 2)
     lazy = mds.open(folder)
     assert lazy[ROWS] == lazy[ROWS] == speech(12)[ROWS]
     assert mapped_files(folder) == 3
@@ -206,3 +207,49 @@ def test_a_column_of_many_files_is_read_under_one_index_and_names_a_damaged_one(
     flip(shard, shard.read_bytes().index(np.array([14, 15]).tobytes()))
     with pytest.raises(mds.CorruptFileError, match=r"00007\.mds: damage in field 'id'"):
         mds.open(tmp_path).column("id")
+
+
+CODES = st.sampled_from([-100, -1, 0, 1, 2, 9])
+
+
+@given(st.lists(st.lists(CODES, min_size=4, max_size=4), min_size=2, max_size=4), st.data())
+def test_files_with_their_own_classes_read_as_their_merge(codes, data):
+    def shard(own):
+        options = {"classes": data.draw(st.permutations("abcde"))[:3], "pad_value": 9}
+        own = np.array(own, np.int8)
+        fields = {"dense": own.reshape(2, 2), "ragged": mds.Ragged(own, [0, 1, 4])}
+        return mds.MultiDataSet({name: mds.Field(v, **options) for name, v in fields.items()})
+
+    sets = list(map(shard, codes))
+    expected, rows = mds.merge(sets), np.array(data.draw(st.permutations(range(2 * len(sets)))))
+    with tempfile.TemporaryDirectory() as folder, mock.patch("mds.sources.merging._MANY_FILES", 2):
+        for number, each in enumerate(sets):
+            each.save(f"{folder}/{number}.mds", sync=False)
+        lazy = mds.open(folder)
+        assert lazy[rows] == expected[rows]
+        with mock.patch("mds.core.merge.rows.Conversion.recoded", None):
+            assert (lazy[rows], lazy[1:]) == (expected[rows], expected[1:])
+            assert lazy.select(rows).padded() == expected[rows].padded()
+            assert list(mds.Feed(lazy, 9, crop={"ragged": 2})) == list(
+                mds.Feed(expected, 9, crop={"ragged": 2})
+            )
+        lazy.close()
+
+
+@given(st.lists(st.sampled_from(["raw", "zstd", "memory", "zarr"]), max_size=4), st.data())
+def test_files_keep_their_one_reader_beside_any_other_input(kinds, data):
+    kinds = data.draw(st.permutations(["raw", "raw", *kinds]))
+    whole, inputs = speech(3 * len(kinds)), []
+    with tempfile.TemporaryDirectory() as folder:
+        for number, kind in enumerate(kinds):
+            inputs.append(part := whole[3 * number : 3 * number + 3])
+            if kind != "memory":
+                inputs[-1] = f"{folder}/{number}.{'zarr' if kind == 'zarr' else 'mds'}"
+                part.save(inputs[-1], compression="zstd" if kind == "zstd" else None, sync=False)
+        lazy, rows = mds.open(inputs), np.array(data.draw(st.permutations(range(len(whole)))))
+        assert lazy[rows] == whole[rows]
+        raw = [each for each in source_of(lazy).inputs() if each.access == Access.MAP]
+        for each in raw:
+            each.take = None
+        assert (lazy[rows], lazy.select(rows).padded()) == (whole[rows], whole[rows].padded())
+        lazy.close()

@@ -16,9 +16,9 @@ from mds.storage.io import syscalls
 T = TypeVar("T")
 
 HUGE_PAGE_BYTES = 2 << 20
-# Linux allows a process 65,530 maps. Each file takes two: itself and the gap after it.
-_MAX_FILES_MAPPED_TOGETHER = 16_384
-_file_counts: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
+# Linux allows a process 65,530 maps, of which files that are mapped alone take up to 16,384.
+_MAX_MAPS = 40_000
+_map_counts: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
 
 class MappedPages:
@@ -102,12 +102,13 @@ def map_together(
     Each mapper maps its file at the given address, and returns whether that worked. The result
     holds no file descriptor.
     """
-    in_use = syscalls.shared_state_lock.call(lambda: sum(_file_counts.values()))
-    if in_use + len(mappers) > _MAX_FILES_MAPPED_TOGETHER:
+    # The gap before a large file, which aligns it, is a map too.
+    needed = len(mappers) + sum(start % HUGE_PAGE_BYTES == 0 for start in starts[1:-1])
+    if syscalls.shared_state_lock.call(lambda: sum(_map_counts.values())) + needed > _MAX_MAPS:
         return None
     if (addresses := syscalls.reserve_addresses(starts[-1] + HUGE_PAGE_BYTES)) is None:
         return None
-    syscalls.shared_state_lock.call(lambda: _file_counts.setdefault(addresses, len(mappers)))
+    syscalls.shared_state_lock.call(lambda: _map_counts.setdefault(addresses, needed))
     mapped = MemoryMap(addresses, -np.frombuffer(addresses, np.uint8).ctypes.data % HUGE_PAGE_BYTES)
     first = mapped.buffer.ctypes.data
     is_whole = all(mapper(first + start) for mapper, start in zip(mappers, starts, strict=False))

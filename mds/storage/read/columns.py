@@ -1,7 +1,7 @@
 """Choosing the fastest way to read each column of a file.
 
-The general way, `ColumnReader.merged`, reads any column. Two fast paths give the same result for
-scattered rows: `_direct_reader` and `PaddedParts`.
+The general way, `ColumnReader.merged`, reads any column. Three fast paths give the same result:
+`_direct_reader`, `PaddedParts` and `RecodedParts`.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from mds.sources.base import Access, Source, Table
 from mds.sources.merging import Concat
 from mds.storage.io.maps import PerMap
 from mds.storage.read.part_range import PartRange
+from mds.storage.read.recoded_parts import RecodedParts
 from mds.storage.read.stored_array import StoredArrays
 
 _DirectRead: TypeAlias = Callable[[Ints], Table]
@@ -55,8 +56,18 @@ class ColumnReader:
         return Concat(ranges, self._index.schema)
 
     def source_of(self, key: Key) -> Source:
-        """The source that reads this column without either fast path."""
-        return self._whole if key in self.uniform else self.merged
+        """The source that reads any rows of this column."""
+        return self._whole if key in self.uniform else self._recoded.get(key) or self.merged
+
+    @cached
+    def _recoded(self) -> dict[Key, Source]:
+        return {
+            field.values_key: RecodedParts(self._arrays, self._whole, self.merged, field.name)
+            for field in self._index.schema.fields
+            if field.classes is not None
+            and field.values_key not in self.uniform
+            and RecodedParts.can_read(field, [each[field.name] for each in self._index.layouts])
+        }
 
     @cached
     def _padded(self) -> dict[Key, PaddedParts]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from mds.core.dtypes import Ints
 from mds.core.rows import ceil_divide, expand, offsets_of
-from mds.sampling.sorting import stable_order
+from mds.core.sorting import stable_order
 
 
 def best_fit(sizes: Ints, capacity: int) -> tuple[Ints, Ints]:

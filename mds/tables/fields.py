@@ -51,7 +51,10 @@ class ClassCodes:
             self._add(field.classes or ())
         if flat.classes is not self._names:
             self._names = flat.classes
-            self._new_codes = self._add([self._own_names.get(n, n) for n in flat.classes or ()])
+            names = flat.classes or ()
+            self._new_codes = self._add(
+                [self._own_names.get(n, n) for n in names] if self._own_names else names
+            )
         old, field = flat.elements, replace(field, classes=field.classes or ())
         # Another negative code, such as -100 among Hugging Face's labels, stays as it is.
         codes = np.where(old == -1, known_fields.code_under_a_null(field), old)

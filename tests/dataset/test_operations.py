@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds import Field, MultiDataSet, Ragged, SchemaError
-from mds.sampling import sorting
+from mds.core import sorting
 from tests.support import peak_bytes, speech, text
 
 BIG = 2**53 + 1

@@ -26,6 +26,8 @@ from mds.core.dtypes import (
     of_any_width,
 )
 from mds.core.rows import offsets_of
+from mds.core.sorting import string_ranks
+from mds.core.spans import Spans
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ class EncodedStrings:
     @property
     def nbytes(self) -> int:
         return self.offsets.nbytes + self.data.nbytes
+
+    def at(self, positions: Ints) -> tuple[Ints, Bytes]:
+        """The offsets and the bytes of these strings."""
+        starts, stops = self.offsets[positions], self.offsets[positions + 1]
+        return offsets_of(stops - starts), Spans(self.data, starts, stops - starts, 1).packed()
 
 
 def encoded(elements: Array) -> Array | EncodedStrings:
@@ -160,20 +167,36 @@ class FlatColumn:
         """The column with a code for each distinct value."""
         if self.classes is not None:
             return self
-        present = self.present[-1]
-        where = slice(None) if present is None else present
-        values = self.decoded()[where]
-        if len(values) and self.dtype.kind not in "iuT":
+        present, elements = self.present[-1], self.elements
+        rows = np.arange(len(elements)) if present is None else np.flatnonzero(present)
+        codes, names = np.full(len(elements), -1), list[Any]()
+        if len(rows) and self.dtype.kind not in "iuT":
             raise SchemaError(
                 f"classes are text or integers, found {dtype_name(self.dtype)}",
                 "convert the column; in pandas, integers with gaps need .astype('Int64')",
             )
-        names: dict[Any, int] = {}
-        codes = np.full(len(self.elements), -1)
-        codes[where] = [names.setdefault(value, len(names)) for value in values.tolist()]
+        if len(rows) and self.dtype.kind == "T":
+            firsts, codes[rows] = _by_appearance(
+                string_ranks(elements.offsets, elements.data)[rows]
+            )
+            offsets, data = elements.at(rows[firsts])
+            names = strings.split(offsets, data, self.dtype).tolist()
+        elif len(rows):
+            firsts, codes[rows] = _by_appearance(np.unique(elements[rows], return_inverse=True)[1])
+            names = elements[rows[firsts]].tolist()
         return replace(
             self, dtype=INT64, elements=codes, classes=tuple(names), class_dtype=self.dtype
         )
+
+
+def _by_appearance(ranks: Ints) -> tuple[Ints, Ints]:
+    """Where each distinct rank first comes, in rising order; and for each rank, which that is."""
+    firsts = np.full(ranks.max() + 1, len(ranks))
+    np.minimum.at(firsts, ranks, np.arange(len(ranks)))
+    order = firsts.argsort()
+    codes = np.empty_like(order)
+    codes[order] = np.arange(len(order))
+    return firsts[order[: np.count_nonzero(firsts < len(ranks))]], codes[ranks]
 
 
 def exact_float(value: Decimal) -> float:

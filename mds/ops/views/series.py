@@ -12,10 +12,10 @@ from mds.base.progress import Meter, Progress
 from mds.core.dtypes import BOOL, Array, Ints, kind, without_bfloat16
 from mds.core.rows import as_index
 from mds.core.schema import Column, FieldSchema, Schema
+from mds.core.sorting import stable_order
 from mds.ops.columns import RowValues, as_field, passes, row_values
 from mds.ops.selecting import ranks_of
 from mds.ops.views.grouped import Grouped
-from mds.sampling.sorting import stable_order
 from mds.sources.base import Source
 from mds.sources.memory import Memory
 from mds.sources.rewritten import Rewritten

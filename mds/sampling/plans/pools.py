@@ -18,6 +18,7 @@ from mds.base.errors import SchemaError
 from mds.base.pickling import picklable
 from mds.core.dtypes import Array, Ints
 from mds.core.rows import ceil_divide
+from mds.core.sorting import stable_order
 from mds.sampling.plans.mixture import Mixture
 from mds.sampling.plans.permutation import hashed, hashed_generator
 from mds.sampling.plans.plan import (
@@ -29,7 +30,6 @@ from mds.sampling.plans.plan import (
     equal_batches,
     filled,
 )
-from mds.sampling.sorting import stable_order
 
 # A larger pool pads less, but its batches vary less between epochs.
 _POOL_BATCHES, _FEWEST_POOL_ROUNDS, MOST_POOL_ROWS = 1024, 32, 1 << 21

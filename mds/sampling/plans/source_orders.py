@@ -9,8 +9,8 @@ from mds.base.cached import cached
 from mds.base.pickling import picklable
 from mds.core.dtypes import Array, Ints
 from mds.core.rows import as_array, offsets_of
+from mds.core.sorting import stable_order
 from mds.sampling.plans.permutation import hashed, permuted
-from mds.sampling.sorting import stable_order
 
 _FEW_STRIPS = 32
 

@@ -42,6 +42,8 @@ BLOCK_BYTES = 64 << 10
 # The size of a task for a thread. Small ones spread the compression of a small set evenly. A raw
 # task must be small enough that its copy is still in the CPU's cache when it is hashed.
 _TASK_BYTES, _RAW_TASK_BYTES = 512 << 10, 2 << 20
+# Of a compressed part, small arrays may take this share uncompressed.
+_RAW_SHARE = 0.01
 
 
 class EncodedBlocks(NamedTuple):
@@ -84,6 +86,7 @@ class Encoder:
         self._rows = 0 if previous is None else previous.rows
         self._layouts: dict[bytes, int] = {}
         self._parts, self._runs, self._blocks = bytearray(), bytearray(), bytearray()
+        self._part_start, self._spared_bytes = self._start, 0
 
     @property
     def position(self) -> int:
@@ -110,7 +113,7 @@ class Encoder:
     @contextmanager
     def part(self, layout: Schema, rows: int) -> Iterator[None]:
         """Record the runs that are added inside the `with` block as one part."""
-        before = len(self._runs)
+        before, self._part_start, self._spared_bytes = len(self._runs), self.position, 0
         yield
         number = self._layouts.setdefault(encode_layout(layout), len(self._layouts))
         self._parts += struct.pack("<QII", rows, number, (len(self._runs) - before) // RUN.itemsize)
@@ -132,8 +135,16 @@ class Encoder:
 
     def add_column(self, source: Source, key: Key, meter: Meter) -> None:
         for run in serialize(source, key):
-            min_bytes = run.size if self.encoding.codec == Codec.RAW else 0
-            self.add_run(run.count, min_bytes, _encoded(run, self.encoding), meter)
+            encoding = self._encoding_of(run)
+            min_bytes = run.size if encoding.codec == Codec.RAW else 0
+            self.add_run(run.count, min_bytes, _encoded(run, encoding), meter)
+
+    def _encoding_of(self, run: Run) -> Encoding:
+        """Labels and offsets are read for every row, so they stay raw while that costs little."""
+        if self._spared_bytes + run.size > (self.position - self._part_start) * _RAW_SHARE:
+            return self.encoding
+        self._spared_bytes += run.size
+        return self.encoding._replace(codec=Codec.RAW)
 
     def add_source(self, source: Source, meter: Meter) -> None:
         """Write all rows of a source as one part."""

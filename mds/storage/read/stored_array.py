@@ -87,7 +87,7 @@ class StoredArray:
             data = gather(*self.locate(parts, starts, size), size)
         else:
             if view.unchecked is not None:  # A row lies within one block.
-                view.check(self, self.edges[1:].searchsorted(starts, "right"))
+                view.check(self, self._blocks_at(starts))
             data = gather(view.buffer, starts + view.shifts[parts], size)
         return from_bytes(data, column.dtype, (len(rows), *column.shape))
 
@@ -103,9 +103,21 @@ class StoredArray:
             view.check(self, self.blocks_touched(starts, sizes)[0])
         return view.buffer, starts + view.shifts[parts]
 
+    @cached
+    def _usual_bytes(self) -> int:
+        """The size of every block but the last, which is no larger; or else 0."""
+        sizes = np.diff(self.edges)
+        is_even = len(sizes) and (sizes[:-1] == sizes[0]).all() and sizes[-1] <= sizes[0]
+        return int(sizes[0]) if is_even else 0
+
+    def _blocks_at(self, positions: Ints) -> Ints:
+        """A binary search is slow among many small blocks."""
+        size = self._usual_bytes
+        return positions // size if size else self.edges.searchsorted(positions, "right") - 1
+
     def blocks_touched(self, starts: Ints, sizes: Ints | int) -> tuple[Ints, Ints]:
         """The blocks of these spans, as indices into `blocks`, and their number for each span."""
-        first = self.edges.searchsorted(starts, "right") - 1
+        first = self._blocks_at(starts)
         stops = starts + sizes
         if ((stops <= self.edges.take(first + 1, mode="clip")) & (stops > starts)).all():
             return first, np.ones_like(first)
@@ -126,7 +138,8 @@ class StoredArray:
     def _through_cache(self, starts: Ints, sizes: Ints) -> tuple[Bytes, Ints]:
         """As `locate`, without a map of raw blocks."""
         positions, counts = self.blocks_touched(starts, sizes)
-        needed = np.unique(positions)
+        needed = np.sort(positions)  # Several times faster than `np.unique`.
+        needed = needed[np.diff(needed, prepend=-1) > 0]
         needed_sizes = self.edges[needed + 1] - self.edges[needed]
         if (joined := self._concatenated(needed, needed_sizes, sizes)) is not None:
             home = self.edges[needed].searchsorted(starts, "right") - 1

@@ -36,4 +36,5 @@ def main():
         plot.draw(results, options.plot)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -24,6 +24,8 @@ R = TypeVar("R")
 
 # Large enough to hide Python's overhead, small enough to stay in the processor's cache.
 PORTION_BYTES = 4 << 20
+# A usual window of `shuffle="blocks"` fits, with the edges of its strips, and so is a single read.
+LARGE_READ_BYTES = 96 << 20
 # Copies are bound by memory, which a few threads fill.
 CPU_THREADS = min(os.cpu_count() or 1, 4)
 NETWORK_THREADS = 8

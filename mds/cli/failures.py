@@ -26,6 +26,10 @@ def _type(found: re.Match[str]) -> str:
     return "--type " + shlex.quote("=".join(map(ast.literal_eval, found.groups())))
 
 
+def _drop_attr(found: re.Match[str]) -> str:
+    return f"--drop-attr {shlex.quote(ast.literal_eval(found[1]))}"
+
+
 def _with_value(found: re.Match[str]) -> str:
     value = ast.literal_eval(found[2])
     is_tab = (found[1], value) == ("separator", "\t")
@@ -36,7 +40,8 @@ def _with_value(found: re.Match[str]) -> str:
 _IN_SHELL: dict[str, str | Callable[[re.Match[str]], str]] = {
     rf"time_axis=\{{({_QUOTED}): (\d+)\}}( here, or where the set is made)?": _time_axis,
     r"time_axis=(\d+)": r"--time-axis \1",
-    rf"drop_attrs=\[({_QUOTED})\]": lambda m: f"--drop-attr {shlex.quote(ast.literal_eval(m[1]))}",
+    rf"drop_attrs=\[({_QUOTED})\]": _drop_attr,
+    rf"\.replace\(attrs=\{{({_QUOTED}): None\}}\)": _drop_attr,
     r"limits=mds\.Limits\((\w+)=\.\.\.\)": r"--limit \1=N",
     r"(promote|raw)=True": r"--\1",
     r"skip_broken=True": "--skip-broken",
@@ -50,7 +55,7 @@ _IN_SHELL: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"quotes=False": "--no-quotes",
     r"quotes=True": "--quotes",
     r"(field|null|type)s=": r"--\1",
-    r"(dtype|eos|memory|metadata|names|ragged|separator|unknown)=": r"--\1",
+    r"(dtype|eos|group|memory|metadata|names|ragged|separator|unknown)=": r"--\1",
     r"out=": "-o",
     r"mds\.write_parquet": "`mds convert`",
     r"block_bytes=": "--block-bytes",

@@ -18,6 +18,9 @@ from mds.core.dtypes import BOOL, BYTE, Array, Classes, DType, dtype_name, is_st
 Role: TypeAlias = Literal["feature", "label"]
 Shape: TypeAlias = tuple[int, ...]
 
+UNNAMED_PADS: dict[type, str | int] = {str: "<pad>", int: -1}
+"""What stands in for the name of a class that only serves as the pad value."""
+
 # Messages show no more axes than NumPy allows, since a damaged file may claim any depth.
 _MOST_AXES = 64
 
@@ -166,22 +169,32 @@ class FieldSchema(FieldOptions):
             )
         return np.array(self.effective_pad, self.dtype)
 
+    @property
+    def pad_class(self) -> str | int | None:
+        """The class that the pad value is the code of, if any."""
+        if self.classes and 0 <= (pad := int(self.effective_pad)) < len(self.classes):
+            return self.classes[pad]
+        return None
+
     def with_only_classes(self, names: Container[str | int]) -> FieldSchema:
         """Without its other classes. One that is the pad value only loses its name."""
-        if self.classes is None:
-            return self
-        classes, pad = self.classes_with_unnamed_pad(names), int(self.effective_pad)
-        kept = tuple({name: 0 for code, name in enumerate(classes) if name in names or code == pad})
-        if not 0 <= pad < len(classes):
-            return replace(self, classes=kept)
-        new_pad = np.array(kept.index(classes[pad]), self.dtype)
-        return replace(self, classes=kept, pad_bytes=new_pad.tobytes())
+        if self.classes is None or self.pad_class is None:
+            return replace(
+                self, classes=self.classes and tuple(n for n in self.classes if n in names)
+            )
+        classes = self.classes_with_unnamed_pad(names)
+        pad = classes[int(self.pad_value)]
+        # The stand-in for the pad class may be the name of another.
+        kept = tuple(dict.fromkeys(name for name in classes if name in names or name == pad))
+        return replace(
+            self, classes=kept, pad_bytes=np.array(kept.index(pad), self.dtype).tobytes()
+        )
 
     def classes_with_unnamed_pad(self, names: Container[str | int]) -> Classes:
         """Its classes, with a stand-in for that of the pad value, unless it is among `names`."""
-        classes, pad = list(self.classes or ()), int(self.effective_pad)
-        if 0 <= pad < len(classes) and classes[pad] not in names:
-            classes[pad] = "<pad>" if isinstance(classes[pad], str) else -1
+        classes, pad = list(self.classes or ()), self.pad_class
+        if pad is not None and pad not in names:
+            classes[int(self.pad_value)] = UNNAMED_PADS[type(pad)]
         return tuple(classes)
 
     def mask_axes(self) -> Shape:

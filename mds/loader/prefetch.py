@@ -9,11 +9,10 @@ from itertools import groupby, pairwise
 import numpy as np
 
 from mds.base.locks import Lock
-from mds.base.threads import ordered_map
+from mds.base.threads import LARGE_READ_BYTES, ordered_map
 from mds.core.dtypes import Ints
 from mds.core.rows import in_budgets, offsets_of
 from mds.loader.reading import BatchReader, BatchTask
-from mds.loader.strips import FETCH_BYTES
 from mds.sources.base import Access, Source
 from mds.sources.memory import Memory, read, read_batch
 from mds.sources.streaming import row_bytes
@@ -22,22 +21,27 @@ from mds.sources.streaming import row_bytes
 # cache; from a network it should fill parallel requests, or be a whole window.
 _PREFETCH_BYTES = {Access.MAP: 2 << 20, Access.DISK: 2 << 20, Access.NETWORK: 8 << 20}
 # The sizes of about these many rows are looked up at once.
-_MEASURED_ROWS = 1 << 16
+_MEASURED_ROWS, _MOST_TASKS = 1 << 16, 4096
 _LARGE_BYTES = 30 << 20  # glibc adapts to arrays of up to 32 MiB.
 
 
 def prefetched(reader: BatchReader, tasks: Iterator[BatchTask]) -> Iterator[Memory]:
     """A plain reader's batches. In a forked child they end early, as it has no thread."""
-    source, pad, one_window_at_a_time = reader.source, reader.shapes.pads, Lock()
+    source, pad, in_turn = reader.source, reader.shapes.pads, Lock()
+
+    def read_together(batches: list[Ints]) -> Memory:
+        if len(batches) == 1:
+            return read_batch(source, batches[0], pad)
+        return read(source, np.concatenate(batches))
 
     def fetch(some: list[BatchTask]) -> tuple[list[Ints], Memory | None]:
         batches = [task.rows for task in some]
         with suppress(Exception):
-            if not _is_whole_window(some):
-                one_window_at_a_time.call(partial(reader.fetch_window, some[0]))
-            if len(batches) == 1:
-                return batches, read_batch(source, batches[0], pad)
-            return batches, read(source, np.concatenate(batches))
+            if not reader.window_bytes or _is_whole_window(some):
+                return batches, read_together(batches)
+            # The parts of a window share blocks, which two threads would both download.
+            in_turn.call(partial(reader.fetch_window, some[0]))
+            return batches, in_turn.call(partial(read_together, batches))
         return batches, None
 
     _keep_freed_buffers()
@@ -79,10 +83,9 @@ def _prefetches(source: Source, tasks: Iterator[BatchTask]) -> Iterator[list[Bat
                 yield from ([each] for each in some)
                 continue
             batch_bytes = np.add.reduceat(sizes, offsets_of(list(map(len, batches)))[:-1])
-            fits = _is_whole_window(some) and sizes.sum() <= FETCH_BYTES
-            for chosen in in_budgets(
-                batch_bytes, FETCH_BYTES if fits else _PREFETCH_BYTES[source.access]
-            ):
+            budget = LARGE_READ_BYTES if _is_whole_window(some) else 0
+            budget = budget if sizes.sum() <= budget else _PREFETCH_BYTES[source.access]
+            for chosen in in_budgets(batch_bytes, budget):
                 yield some[chosen.start : chosen.stop]
 
 
@@ -92,10 +95,11 @@ def _is_whole_window(tasks: list[BatchTask]) -> bool:
 
 
 def _next_tasks(upcoming: Iterator[BatchTask]) -> list[BatchTask]:
-    """A whole window, if they have one."""
+    """Many rows' worth; or a whole window, unless that has very many batches."""
     tasks, count = [], 0
     for task in upcoming:
         tasks.append(task)
-        if (count := count + len(task.rows)) >= _MEASURED_ROWS and task.window is None:
+        count += len(task.rows)
+        if count >= _MEASURED_ROWS and (task.window is None or len(tasks) >= _MOST_TASKS):
             break
     return tasks

@@ -79,7 +79,6 @@ class BatchReader:
         return [key for key in self.source.schema.columns if key.field not in cropped]
 
     def fetch_window(self, task: BatchTask) -> None:
-        """It needs no lock: a race only repeats a fetch, or goes without one."""
         if task.window is not None and task.window != self._fetched:
             self._fetched = task.window
             fetch_ahead(self.source, task.window, self._fetched_keys)

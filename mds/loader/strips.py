@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from mds.base.errors import MdsError
+from mds.base.threads import LARGE_READ_BYTES
 from mds.core.dtypes import Ints
 from mds.core.ranges import Ranges
 from mds.core.rows import as_array, expand, offsets_of
@@ -31,8 +32,6 @@ _STRIP_TO_BLOCKS, _FEWEST_STRIPS = 6, 4
 _SAMPLED_RUNS, _RUN_ROWS = 4, 256
 # A window takes about this much for each row, however little the row itself does.
 _LEAST_ROW_BYTES = 32
-# A usual window is read in one call, whose requests run in parallel.
-FETCH_BYTES = 80 << 20
 
 
 class Strips(NamedTuple):
@@ -46,21 +45,18 @@ class Strips(NamedTuple):
     def of(cls, source: Source, window_bytes: int) -> "Strips":
         size = max(_LEAST_ROW_BYTES, round(_stored_row_bytes(source)))
         longest = window_bytes // _STRIPS_IN_A_WINDOW
-        strip_bytes = min(longest, math.isqrt(longest * _USUAL_STRIP_BYTES))
-        rows: int | Ints = max(1, strip_bytes // size)
+        rows: int | Ints = max(1, min(longest, math.isqrt(longest * _USUAL_STRIP_BYTES)) // size)
+        strip_bytes = int(rows) * size
         if (edges := _edges_of_packing(source)) is not None and len(edges) > 2:
-            rows, strip_bytes = edges, source.length * size // (len(edges) - 1)
+            rows, strip_bytes = edges, max(1, source.length * size // (len(edges) - 1))
         # A small window is asked for by those who have small blocks.
         wanted = _STRIP_TO_BLOCKS * _edge_bytes(source) * min(1, longest / _USUAL_STRIP_BYTES)
-        strip_bytes = max(strip_bytes, size)
-        stretch = min(
-            math.ceil(wanted / strip_bytes), window_bytes // _FEWEST_STRIPS // strip_bytes
-        )
-        return cls(rows, size, max(1, stretch))
+        most = window_bytes // _FEWEST_STRIPS // strip_bytes
+        return cls(rows, size, max(1, min(math.ceil(wanted / strip_bytes), most)))
 
 
 def _edge_bytes(whole: Source) -> int:
-    """A usual block of each array that is read, and what a Zarr store's chunks have more."""
+    """A usual block of each array that is read, and what the first Zarr store's chunks add."""
 
     @cache
     def arrays(source: Source) -> int:
@@ -122,6 +118,6 @@ def _edges_of_packing(source: Source) -> Ints | None:
 def fetch_ahead(source: Source, window: Ranges, keys: Collection[Key]) -> None:
     """Read a window into the block cache, in far fewer requests than its batches would make."""
     with suppress(MdsError):  # The batch that needs those rows raises it again.
-        for rows in portions(source, keys, expand(window.starts, window.counts), FETCH_BYTES):
+        for rows in portions(source, keys, expand(window.starts, window.counts), LARGE_READ_BYTES):
             with suppress(MdsError):
                 source.take(rows, keys)

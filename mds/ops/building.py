@@ -24,6 +24,7 @@ from mds.core.field import (
     mark_nulls,
 )
 from mds.core.merge.attrs import changed_attrs
+from mds.core.merge.overlap_mark import OVERLAPS, marked, series_columns
 from mds.core.ragged import Ragged, to_values, unnest
 from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema, options_of
 from mds.core.strings import checked_text
@@ -75,7 +76,16 @@ def rebuild(
     else:
         encoded = None if metadata is None else messagepack.encode_items(metadata)
     own_attrs = changed_attrs(old.schema.attrs, {} if attrs is KEEP else attrs)
-    return _to_source(*_assemble(groups, encoded, own_attrs, None), old.checkouts)
+    schema, length, table = _assemble(groups, encoded, own_attrs, None)
+    if OVERLAPS in old.schema.attrs and not (isinstance(attrs, Mapping) and OVERLAPS in attrs):
+        replaced: set[str | None] = set() if metadata is KEEP else {None}
+        for role, given in arrays.items():
+            names = list(old.schema.by_role[role])
+            replaced.update(() if given is KEEP else _named_arrays(given, role, names))
+        schema = marked(
+            schema, [each for each in series_columns(old.schema) if each not in replaced]
+        )
+    return _to_source(schema, length, table, old.checkouts)
 
 
 def _held(source: Source, key: Key) -> Any:
@@ -89,20 +99,23 @@ def _to_source(schema: Schema, length: int, arrays: Table, checkouts: Checkouts)
     if not any(isinstance(each, LazyArray) for each in arrays.values()):
         return holding(schema, length, arrays, checkouts)
     origins = {
-        key: origin_of(array) if isinstance(array, LazyArray) else _alone(schema, key, array)
+        key: origin_of(array)
+        if isinstance(array, LazyArray)
+        else _alone(schema, key, array, checkouts)
         for key, array in arrays.items()
     }
     return SideBySide(schema, length, origins)
 
 
-def _alone(schema: Schema, key: Key, array: Any) -> tuple[Source, Key]:
+def _alone(schema: Schema, key: Key, array: Any, checkouts: Checkouts) -> tuple[Source, Key]:
     """A source of one column, and its key there."""
     if key == METADATA:
-        return Memory(Schema((), True), len(array), {key: array}), key
+        return Memory(Schema((), True), len(array), {key: array}, checkouts), key
     field = replace(schema[key.field], mask=None)
     if key.kind == "mask":
         field = FieldSchema(field.name, field.role, *schema.column(key))
-    return holding(Schema((field,)), len(array), {field.values_key: array}), field.values_key
+    alone = holding(Schema((field,)), len(array), {field.values_key: array}, checkouts)
+    return alone, field.values_key
 
 
 def _replaced_fields(old: Source, role: Role, arrays: Any, masks: Any) -> dict[str, Field]:

@@ -6,7 +6,13 @@ from typing import TypeAlias
 import numpy as np
 
 from mds.base.progress import Meter
-from mds.base.threads import CPU_THREADS, NETWORK_THREADS, PORTION_BYTES, ordered_map
+from mds.base.threads import (
+    CPU_THREADS,
+    LARGE_READ_BYTES,
+    NETWORK_THREADS,
+    PORTION_BYTES,
+    ordered_map,
+)
 from mds.core import ragged
 from mds.core.dtypes import Array, Ints
 from mds.core.ragged import Ragged
@@ -21,8 +27,6 @@ Unnested: TypeAlias = tuple[list[Ints], Array]
 
 # Below this many bytes, handing a sub-read to a thread costs more than copying it.
 _WORTH_A_THREAD = 256 << 10
-# Portions of scattered rows share blocks, which threads would download at the same time.
-_SCATTERED_BYTES = 80 << 20
 
 
 def materialize(source: Source, meter: Meter | None = None) -> Memory:
@@ -67,7 +71,8 @@ def copy_dense(source: Source, reads: list[SubRead], keys: list[Key], meter: Met
 
     step = max(1, PORTION_BYTES // row_bytes)
     if source.access == Access.NETWORK and reads and not isinstance(reads[0].rows, range):
-        step = max(step, _SCATTERED_BYTES // row_bytes)
+        # Portions of scattered rows share blocks, which threads would download at the same time.
+        step = max(step, LARGE_READ_BYTES // row_bytes)
     small_reads = (
         SubRead(owner, *portion)
         for owner, rows, positions in reads

@@ -140,15 +140,23 @@ class Concat(Source):
             kinds[_kind_of(source)].append(number)
         pieces, order = list[Source](), list[int]()
         for numbers in kinds.values():
-            is_part = 1 < len(numbers) < len(self._sources)
-            reader = is_part and self._combined([self._sources[n] for n in numbers], mapped=True)
-            pieces += [reader] if reader else [self._sources[n] for n in numbers]
+            own = [self._sources[number] for number in numbers]
+            reader = self._combined_apart(own) if 1 < len(own) < len(self._sources) else None
+            pieces += [reader] if reader else own
             order += numbers
         if len(pieces) == len(self._sources):
             return None
         counts, starts = np.diff(self._starts), np.empty(len(order), np.int64)
-        starts[order] = offsets_of(counts[order])[:-1]
+        starts[order] = offsets_of(counts[order])[:-1]  # Where each input starts among the pieces.
         return spliced(Concat(pieces, self.schema), Ranges.joined(starts, counts))
+
+    def _combined_apart(self, sources: Sequence[Source]) -> Source | None:
+        """Under a schema of their own, since the other inputs may have widened this one."""
+        axes = {field.name: field.time_axis for field in self.schema.fields if field.time_axis}
+        with suppress(MdsError):
+            own = merged(sources, fields=self.schema, time_axis=axes, promote=True, drop_attrs=True)
+            return Concat(sources, own.schema)._combined(sources, mapped=True)
+        return None
 
     def _combined(self, sources: Sequence[Source], mapped: bool) -> Source | None:
         if all(each.access != Access.NETWORK for each in sources):

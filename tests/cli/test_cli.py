@@ -190,6 +190,15 @@ def test_split_in_order_replaces_its_outputs(run, suffix):
     assert sorted(os.listdir()) == ["a.mds", f"x.{suffix}", "y.mds"]
 
 
+def test_split_of_overlapping_windows_names_flags_that_work(run):
+    series = mds.MultiDataSet({"x": mds.Ragged(np.arange(20), [0, 10, 20]), "id": [0, 1]})
+    series.windows("x", 4, stride=1).save("w.mds")
+    line = "split w.mds --sizes 0.5,0.5 -o x.mds -o y.mds -f"
+    assert re.search(r"with --group and .* --drop-attr mds\.overlaps", run(line, code=1).err)
+    run(f"{line} --group id")
+    run(f"{line} --drop-attr mds.overlaps")
+
+
 def test_convert_there_and_back(run):
     run("convert a.mds -o a.zarr --compression zstd")
     run("convert a.zarr -o back.mds")

@@ -202,6 +202,13 @@ VIEWS = {
     "through Arrow": lambda data: mds.from_table(data.to_arrow()),
     "mapped": lambda data: data.map(lambda batch: dict(batch.fields), batch_size=7),
     "with what was mapped": lambda data: data.join(data.map(lambda b: {"n": np.ones(len(b))})),
+    "loaded, with new metadata and no attrs": lambda data: data.load().replace(
+        metadata=list(range(len(data))), attrs=None
+    ),
+    "loaded and renamed": lambda data: (
+        data.rename({"series": "a"}).load().rename({"a": "b"}).rename({"b": "series"})
+    ),
+    "half loaded": lambda data: mds.open([data.select(slice(9)), data[9:]]),
     "merged": lambda data: mds.open([data.select(slice(9)), data.select(slice(9, None))]),
 }
 
@@ -253,9 +260,30 @@ def test_windows_that_repeat_other_fields_are_joined():
     assert list(map(len, both.split([0.5, 0.5], group="series"))) == [17, 17]
 
 
-def test_two_kinds_of_windows_of_one_series_are_compared():
+def test_a_column_that_was_replaced_no_longer_tells_the_series():
+    windows = counting(20, 20).windows("step", 4, stride=1).load()
+    with pytest.raises(mds.SchemaError, match="cannot be told"):
+        windows.replace(features={"series": np.arange(34)}).split([0.5, 0.5], group="series")
+    assert len(windows.rename({"series": "id"}).split([0.5, 0.5], group="id")) == 2
+
+
+def test_windows_of_a_file_that_was_opened_twice_are_compared(tmp_path):
+    counting(20).save(tmp_path / "a.mds")
+    both = mds.open([mds.open(tmp_path / "a.mds").windows("step", 4) for _ in range(2)])
+    with pytest.raises(mds.SchemaError, match="overlap"):
+        both.split([0.5, 0.5], shuffle=False)
+
+
+def test_padded_codes_that_have_no_pad_value_are_cut():
+    mask, codes = np.arange(4) < np.array([[4], [2]]), np.ones((2, 4), np.uint8)
+    data = mds.MultiDataSet(mds.Field(codes, mask=mask, time_axis=1, classes=["a", "b"]))
+    assert data.split_steps([0.5, 0.5])[1].features[0].tolist() == [[1, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("merge", [mds.open, mds.merge])
+def test_two_kinds_of_windows_of_one_series_are_compared(merge):
     data = counting(60, 60)
-    both = mds.open([data.windows("step", 4), data.windows("step", 4, stride=5)])
+    both = merge([data.windows("step", 4), data.windows("step", 4, stride=5)])
     with pytest.raises(mds.SchemaError, match="overlap"):
         both.split([0.8, 0.2])
     assert list(map(len, both.split([0.5, 0.5], group="series"))) == [27, 27]

@@ -165,6 +165,16 @@ def test_the_bound_holds_at_the_usual_sizes(server, tmp_path, name):
     assert data.nbytes < server.sent < 1.25 * data.nbytes
 
 
+@pytest.mark.sweep
+def test_the_scattered_rest_of_a_window_is_fetched_once(server, tmp_path):
+    data = mds.MultiDataSet({"x": np.zeros((60_000, 1000), np.uint8)})
+    (feed := mds.Feed(data, 256, shuffle="blocks", rank=0, world_size=2)).skip(20)
+    resumed = mds.Feed(opened(data, server, tmp_path), 256, shuffle="blocks")
+    resumed.load_state_dict(feed.state_dict())
+    deque(resumed, 0)
+    assert server.sent < 1.1 * data.nbytes
+
+
 def test_a_state_keeps_its_strips_in_a_copy_that_would_have_others(tmp_path):
     data = mds.MultiDataSet({"x": ROWS, "id": np.arange(len(ROWS))})
     data.save(tmp_path / "set.zarr", sync=False)

@@ -253,3 +253,13 @@ def test_files_keep_their_one_reader_beside_any_other_input(kinds, data):
             each.take = None
         assert (lazy[rows], lazy.select(rows).padded()) == (whole[rows], whole[rows].padded())
         lazy.close()
+
+
+def test_files_keep_their_one_reader_beside_longer_rows_in_memory(tmp_path):
+    sets = [mds.MultiDataSet(mds.Field(np.full((2, n), n), time_axis=1)) for n in (2, 3, 4)]
+    for number in range(2):
+        sets[number].save(tmp_path / f"{number}.mds", sync=False)
+    lazy, rows = mds.open([tmp_path, sets[2]]), np.arange(6)[::-1]
+    assert lazy[rows] == mds.merge(sets)[rows]
+    with mock.patch("mds.storage.binary.files.BinaryFile.take", None):
+        assert lazy[rows] == mds.merge(sets)[rows]

@@ -50,3 +50,12 @@ def test_blocks_are_announced_only_while_reads_reach_the_disk(
     for rows in ([3999, 0, 1], [2000, 2]):
         assert lazy[rows] == DATA[rows]
     assert prefetched == expected
+
+
+def test_small_arrays_of_a_compressed_file_need_no_decoding(tmp_path, monkeypatch):
+    rows = np.random.RandomState(0).randint(9, size=(500, 4000), dtype=np.uint8)
+    data = mds.MultiDataSet(rows, np.arange(500) % 3)
+    data.save(tmp_path / "set.mds", compression="zstd", sync=False)
+    assert (tmp_path / "set.mds").stat().st_size < rows.nbytes / 2
+    monkeypatch.setattr("mds.storage.layout.codecs._implementation", None)
+    assert mds.open(tmp_path / "set.mds").labels[0][[7, 2]].tolist() == [1, 2]

@@ -245,6 +245,7 @@ def test_a_commit_is_refused_if_the_folder_has_moved_on(corpus):
         mds.merge([speech(2), lazy], out=corpus.parent / "merged.mds"),
         lazy.map(lambda batch: {"n": np.ones(len(batch))}),
         lazy.map(lambda batch: {"n": np.ones(len(batch))}, out=corpus.parent / "mapped.mds"),
+        loaded.replace(features={"more": mds.open(BOTH).labels["id"]}),
         view,
         pickle.loads(pickle.dumps(view)),
     ]
@@ -258,6 +259,36 @@ def test_a_commit_is_refused_if_the_folder_has_moved_on(corpus):
     assert mds.open(corpus, version=1).commit(corpus, **QUICK) == speech(12)
     assert mds.load(corpus)[:3].commit(corpus, **QUICK) == speech(12)[:3]
     assert loaded.commit(corpus.parent / "other", **QUICK) == BOTH
+
+
+def test_old_values_may_go_into_the_newest_version_and_a_lost_folder_is_restored(corpus):
+    fixes = mds.load(corpus, fields=["id", "audio"])[:2]
+    mds.append(corpus, speech(1, first=18), **QUICK)
+    assert len(loaded := mds.open(corpus).update(fixes, on="id").commit(corpus).load()) == 19
+    shutil.rmtree(corpus)
+    assert loaded.commit(corpus, **QUICK) == loaded
+
+
+@pytest.mark.parametrize("pad", ["other", "ann"])
+def test_appends_go_on_after_trimming_has_moved_the_pad_class(tmp_path, pad):
+    def rows(*names):
+        classes = ["bo", "cy", "ann", "other"]
+        codes = mds.Ragged.from_rows([[classes.index(name)] for name in names], np.uint8)
+        return mds.MultiDataSet(mds.Field(codes, classes=classes, pad_value=classes.index(pad)))
+
+    mds.append(tmp_path, rows("bo", "ann")).select([1]).trim_classes().commit(tmp_path, **QUICK)
+    mds.prune(tmp_path)
+    (field,) = mds.append(tmp_path, rows("cy", "ann")).load().fields.values()
+    assert [field.classes[code] for code in field.values.values] == ["ann", "cy", "ann"]
+    assert field.classes[field.pad_value] == {"other": "<pad>"}.get(pad, pad)
+
+
+def test_a_set_of_noise_with_small_labels_still_tells_its_compression(tmp_path):
+    noise = np.random.RandomState(0).randint(256, size=(500, 2000), dtype=np.uint8)
+    labels = np.arange(500) % 3
+    mds.reshard(mds.MultiDataSet(noise, labels), tmp_path, shards=1, compression="zstd", **QUICK)
+    mds.append(tmp_path, mds.MultiDataSet(noise * 0, labels), **QUICK)
+    assert len(stored_bytes(tmp_path)) < 1.1 * noise.nbytes
 
 
 def test_a_commit_is_refused_if_a_plain_set_was_replaced(shard_set):
@@ -455,16 +486,19 @@ def test_a_prune_names_a_shard_that_is_missing(corpus):
 
 def test_a_prune_is_refused_beside_a_file_that_it_cannot_erase_from(corpus):
     speech(3).save(corpus.parent / "may.mds")
-    mds.open(corpus).select([0]).save_view(corpus / "old.view")
+    mds.open(corpus).select([0]).save_view(corpus.parent / "corpus/old")
     kept = mds.open(corpus).select([0]).trim_classes().commit(corpus, **QUICK)
     kept.save_view(corpus / "new.view")
-    (corpus.parent / "may.mds").rename(corpus / "may.mds")
-    for name in ("may.mds", "old.view"):
+    (corpus / "notes.view").write_text("These are not ours.")
+    (corpus.parent / "may.mds").rename(corpus / ".may.mds")
+    speech(3).save(corpus.parent / "may.zarr")
+    (corpus.parent / "may.zarr").rename(corpus / "may.zarr")
+    for left in ([".may.mds", "may.zarr", "old"], ["may.zarr", "old"], ["old"]):
         before = files(corpus)
-        with pytest.raises(mds.MdsError, match=rf"holds {name}, .*nothing was pruned; move it"):
+        with pytest.raises(mds.MdsError, match=rf"holds {', '.join(left)}, from.*move them"):
             mds.prune(corpus)
         assert files(corpus) == before
-        (corpus / name).rename(corpus.parent / name)
+        (corpus / left[0]).rename(corpus.parent / left[0])
     mds.prune(corpus)
     assert len(mds.versions(corpus)) == 1
 

@@ -9,12 +9,10 @@ from typing import Any, TypeAlias
 from mds.base.arguments import Names, listed
 from mds.base.errors import SchemaError
 from mds.core import messagepack
+from mds.core.merge.overlap_mark import OVERLAPS
 
 DropAttrs: TypeAlias = bool | Names
 """The keys to leave out; or `True` for those on which the inputs disagree."""
-
-OVERLAPS = "mds.overlaps"
-"""The attr that marks rows as overlapping windows. It lists the fields that tell their series."""
 
 
 class UnitedAttrs:

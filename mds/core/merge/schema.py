@@ -11,7 +11,7 @@ import numpy as np
 from mds.base.errors import SchemaError, concerning
 from mds.core.dtypes import BOOL, Classes, DType, dtype_name, kind, to_python, widest
 from mds.core.field import TimeAxis, declare_time_axes, pad_bytes
-from mds.core.schema import ADDED_OPTIONS, Column, FieldSchema, Schema, Shape
+from mds.core.schema import ADDED_OPTIONS, UNNAMED_PADS, Column, FieldSchema, Schema, Shape
 
 
 class _Input(NamedTuple):
@@ -190,6 +190,8 @@ def _resolve_pad(inputs: Sequence[_Input], dtype: DType, classes: Classes | None
         pad = field.effective_pad
         return int(pad) if classes is not None else pad_bytes(pad, dtype)
 
+    if classes is not None and _pad_with_one_class([each.field for each in inputs]):
+        return pad_bytes(inputs[0].field.pad_value, dtype)  # The first input keeps its codes.
     _agree(inputs, "pad_value", lambda f: repr(to_python(f.effective_pad)), "use one", comparable)
     pad = next((each.field.pad_value for each in inputs if each.field.pad_bytes is not None), None)
     if pad is not None and classes is not None:
@@ -201,6 +203,12 @@ def _resolve_pad(inputs: Sequence[_Input], dtype: DType, classes: Classes | None
                     "pad with a negative code",
                 )
     return pad_bytes(pad, dtype)
+
+
+def _pad_with_one_class(fields: Sequence[FieldSchema]) -> bool:
+    """Its codes may differ, and `trim_classes` may have taken its name."""
+    names = {field.pad_class for field in fields}
+    return None not in names and len(names - set(UNNAMED_PADS.values())) <= 1
 
 
 def _mask_shape(fields: Sequence[FieldSchema], merged: FieldSchema, padded: bool) -> Shape:

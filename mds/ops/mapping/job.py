@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
 from mds.base.errors import ArgumentError, concerning
 from mds.base.progress import Meter, Progress
 from mds.core.dtypes import DType, refuse_integers_beside_floats
-from mds.core.merge.attrs import OVERLAPS, changed_attrs
+from mds.core.merge.overlap_mark import OVERLAPS, marked, series_columns
 from mds.core.rows import pick
 from mds.core.schema import Schema
 from mds.distributed.workers import ExecutorChoice, Shipped, results_in_order
@@ -90,10 +90,10 @@ class MapJob:
 
     def _marked(self, part: Source) -> Source:
         """What is computed from overlapping windows leaks through a split as they do."""
-        if OVERLAPS not in (attrs := self.source.schema.attrs):
+        if OVERLAPS not in self.source.schema.attrs or OVERLAPS in part.schema.attrs:
             return part
-        encoded = changed_attrs(part.schema.attrs, {OVERLAPS: attrs[OVERLAPS]})
-        return with_schema(part, replace(part.schema, encoded_attrs=encoded))
+        fields = filter(None, series_columns(self.source.schema))
+        return with_schema(part, marked(part.schema, fields))
 
     def _results_of(self, batches: range) -> list[Source]:
         size, parts = self.batch_size, list[Source]()

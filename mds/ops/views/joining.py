@@ -10,6 +10,7 @@ from mds.base.errors import SchemaError, concerning
 from mds.base.progress import Meter, Progress
 from mds.core.dtypes import Ints
 from mds.core.merge.attrs import DropAttrs, UnitedAttrs
+from mds.core.merge.overlap_mark import OVERLAPS, marked, series_columns
 from mds.core.schema import METADATA, Key, Schema
 from mds.core.strings import checked_text
 from mds.ops import finding
@@ -39,6 +40,8 @@ def renamed(source: Source, names: Mapping[str, str]) -> Source:
     schema = replace(
         source.schema, fields=tuple(replace(f, name=new[f.name]) for f in source.schema.fields)
     )
+    if OVERLAPS in schema.attrs:
+        schema = marked(schema, (each and new[each] for each in series_columns(source.schema)))
     origins = {
         key if key == METADATA else Key(key.kind, new[key.field]): (source, key)
         for key in source.schema.columns

@@ -6,26 +6,31 @@ the attr `OVERLAPS`, so any two of them that may be of one series are taken to s
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from mds.base.errors import SchemaError
 from mds.core.dtypes import Ints
-from mds.core.merge.attrs import OVERLAPS
+from mds.core.merge.overlap_mark import OVERLAPS, marked, series_columns
 from mds.core.rows import Rows, as_array, as_index
 from mds.ops.distinct import first_alike
+from mds.ops.identity import version_of
 from mds.ops.views.windows import Windows
 from mds.sources.base import Source
 from mds.sources.merging import Concat
-from mds.sources.selection import ChosenRows, Selection
+from mds.sources.selection import ChosenRows
+from mds.sources.side_by_side import with_schema
 
 _SHARED = "these windows overlap, so steps of one part would be in another too"
 _UNKNOWN = (
     "these windows overlap, and since they were loaded, saved or mapped, it cannot be told which "
     "of them share steps"
 )
-_OVERRULE = f"if you know that the parts share none, first .replace(attrs={{{OVERLAPS!r}: None}})"
+_OVERRULE = (
+    f"if you know that the parts share none, first use .replace(attrs={{{OVERLAPS!r}: None}})"
+)
 
 
 def require_no_shared_step(source: Source, parts: Sequence[Rows], is_grouped: bool) -> None:
@@ -41,11 +46,15 @@ def require_no_shared_step(source: Source, parts: Sequence[Rows], is_grouped: bo
     )
     if _shares_steps(uses, part_of):
         raise SchemaError(_SHARED, remedy)
-    rows = _untraced(source, uses)
-    firsts = _first_of_series(source, rows) if is_grouped and len(rows) else rows[:1]
-    if (part_of[rows] != part_of[firsts]).any():
-        names = f" and one of {names!r:.200}" if (names := _series_fields(source)) else ""
-        raise SchemaError(_UNKNOWN, f"{remedy}{names}; {_OVERRULE}")
+    if _is_traced(source, uses):
+        return
+    firsts = _first_of_series(source) if is_grouped else np.zeros_like(part_of)
+    if (part_of != part_of[firsts]).any():
+        if names := list(filter(None, series_columns(source.schema))):
+            remedy = f"{remedy} and one of {names!r:.200}"
+        elif is_grouped:
+            remedy = "cut the series in time with split_steps before windows, or split them first"
+        raise SchemaError(_UNKNOWN, f"{remedy}; {_OVERRULE}")
 
 
 def require_own_steps(source: Source) -> None:
@@ -55,8 +64,22 @@ def require_own_steps(source: Source) -> None:
     uses, remedy = list(_uses_in(source)), "call split_steps before windows"
     if _shares_steps(uses, np.arange(source.length)):
         raise SchemaError(_SHARED, remedy)
-    if len(_untraced(source, uses)) > 1:
+    if source.length > 1 and not _is_traced(source, uses):
         raise SchemaError(_UNKNOWN, f"{remedy}; {_OVERRULE}")
+
+
+def marked_if_shared(merge: Source) -> Source:
+    """Windows that do not overlap may still share steps with others of the same series."""
+    views = [each for each in merge.walk() if isinstance(each, Windows)]
+    cut = [(_series_of(view), name) for view in views if views[1:] for name in set(view.names)]
+    if OVERLAPS in merge.schema.attrs or len(set(cut)) == len(cut):
+        return merge
+    return with_schema(merge, marked(merge.schema, views[0].repeated_columns()))
+
+
+def _series_of(view: Windows) -> object:
+    (series,) = view.children()
+    return version_of(series) or series  # One file may have been opened twice.
 
 
 def _may_overlap(source: Source) -> bool:
@@ -97,9 +120,9 @@ def _below(view: Source, rows: Ints) -> list[tuple[Source, Rows, Rows]]:
 
 
 def _shares_steps(uses: list[_Uses], part_of: Ints) -> bool:
-    by_series = defaultdict[Source, list[tuple[Ints, ...]]](list)
+    by_series = defaultdict[object, list[tuple[Ints, ...]]](list)
     for view, rows, positions in uses:
-        by_series[view.children()[0]].append((positions, *view.spans(rows)))
+        by_series[_series_of(view)].append((positions, *view.spans(rows)))
     for found in by_series.values():
         positions, rows, starts, stops = map(np.concatenate, zip(*found, strict=True))
         firsts = rows * (int(stops.max(initial=0)) + 1)  # As if the rows lay end to end.
@@ -111,21 +134,17 @@ def _shares_steps(uses: list[_Uses], part_of: Ints) -> bool:
     return False
 
 
-def _untraced(source: Source, uses: list[_Uses]) -> Ints:
-    """The rows that are marked as overlapping, but whose steps no view tells."""
-    is_untraced = np.full(source.length, OVERLAPS in source.schema.attrs)
+def _is_traced(source: Source, uses: list[_Uses]) -> bool:
+    """Whether views tell the steps of all rows, if those are marked as overlapping."""
+    is_traced = np.full(source.length, OVERLAPS not in source.schema.attrs)
     for view, _, positions in uses:
-        if view.overlaps and OVERLAPS not in view.schema.attrs:
-            is_untraced[positions] = False
-    return np.flatnonzero(is_untraced)
+        # A view that has the mark itself was cut from earlier windows.
+        is_traced[positions] |= OVERLAPS not in view.schema.attrs
+    return bool(is_traced.all())
 
 
-def _series_fields(source: Source) -> list[str]:
-    listed = source.schema.attrs[OVERLAPS]
-    return [name for name in source.schema if isinstance(listed, list) and name in listed]
-
-
-def _first_of_series(source: Source, rows: Ints) -> Ints:
-    """For each of these rows, the first one that has the same in all that windows repeat."""
-    keys = source.schema.only(_series_fields(source)).columns  # With the metadata.
-    return rows[first_alike(Selection(source, rows), keys)]
+def _first_of_series(source: Source) -> Ints:
+    """For each row, the first one that has the same in all that windows repeat."""
+    columns = series_columns(source.schema)
+    schema = replace(source.schema.only(filter(None, columns)), has_metadata=None in columns)
+    return first_alike(source, schema.columns)

@@ -57,7 +57,8 @@ def _lengths(source: Source, progress: Progress | None) -> Ints:
         }
     lengths: Ints = np.max(list(found.values()), axis=0)
     for field, own in found.items():
-        if (differs := own != lengths if field.depth else field.steps < lengths).any():
+        differs = (own != lengths) if field.depth else (field.steps < lengths)
+        if differs.any():
             row = differs.argmax()
             raise SchemaError(
                 f"row {row} has {lengths[row]} steps, but {own[row]} in {field.name!r}",

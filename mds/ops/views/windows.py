@@ -10,12 +10,13 @@ from mds.base.errors import SchemaError, warn
 from mds.base.progress import Meter, Progress
 from mds.core import ragged
 from mds.core.dtypes import Array, Ints
-from mds.core.merge.attrs import OVERLAPS, changed_attrs
+from mds.core.merge.overlap_mark import OVERLAPS, marked
 from mds.core.rows import Rows, Steps, as_array, offsets_of
 from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.ops import row_lengths
-from mds.ops.columns import chosen_fields
+from mds.ops.columns import RowValues, chosen_fields
 from mds.sources.base import Source, Table, crop
+from mds.sources.memory import blank_rows
 from mds.sources.selection import excerpt
 from mds.sources.side_by_side import SideBySide, beside, with_schema
 from mds.sources.streaming import lengths_by_reading, portions
@@ -61,16 +62,14 @@ def windows(
             f"there are no windows, as one takes {size + horizon:,} steps and the longest row has "
             f"{lengths.max():,}"
         )
-    cut: Source = Windows(source, names, size, stride, counts, span=size + horizon)
+    past = Windows(source, names, size, stride, counts, span=size + horizon)
+    cut: Source = past
     if horizon:
         future = Windows(with_schema(source, Schema(fields)), names, horizon, stride, counts, size)
-        cut = beside([cut, _as_labels(future, source.schema)])
-    if size + horizon <= stride or counts.max(initial=0) < 2 or OVERLAPS in source.schema.attrs:
-        return cut
-    repeated = [field for field in source.schema.fields if field not in fields]
-    singles = [field.name for field in repeated if not field.depth and set(field.shape) <= {1}]
-    attrs = changed_attrs(cut.schema.attrs, {OVERLAPS: singles})
-    return with_schema(cut, replace(cut.schema, encoded_attrs=attrs))
+        cut = beside([past, _as_labels(future, source.schema)])
+    if past.overlaps and counts.max(initial=0) > 1 and OVERLAPS not in source.schema.attrs:
+        return with_schema(cut, marked(cut.schema, past.repeated_columns()))
+    return cut
 
 
 def _as_labels(future: Source, taken: Schema) -> Source:
@@ -106,7 +105,7 @@ class Windows(Source):
     ) -> None:
         self._offset, self._span = offset, size if span is None else span
         self.overlaps = self._span > stride
-        self._source, self._names, self._size, self._stride = source, names, size, stride
+        self._source, self.names, self._size, self._stride = source, names, size, stride
         self._first_windows = offsets_of(counts)
         self.schema = source.schema.with_fields(with_steps(source.schema[n], size) for n in names)
         self.length, self.access = int(self._first_windows[-1]), source.access
@@ -126,6 +125,12 @@ class Windows(Source):
         rows = self._first_windows.searchsorted(windows, "right") - 1
         starts = self._offset + (windows - self._first_windows[rows]) * self._stride
         return Steps(rows, starts, np.full(len(rows), self._size))
+
+    def repeated_columns(self) -> list[str | None]:
+        """The fields of one value that it repeats, and `None` for the metadata."""
+        fields = (field for field in self.schema.fields if field.name not in self.names)
+        names = (field.name for field in fields if RowValues(self, field).is_single)
+        return [*names, *[None] * self.schema.has_metadata]
 
     def rows_below(self, windows: Rows) -> Ints:
         return self._steps(windows).rows
@@ -157,7 +162,7 @@ class Windows(Source):
         used, positions = np.unique(steps.rows, return_inverse=True)
         counts = self._first_windows[used + 1] - self._first_windows[used]
         shape = self._size, self._stride, counts, self._offset, self._span
-        own = Windows(excerpt(self._source, used), self._names, *shape)
+        own = Windows(excerpt(self._source, used), self.names, *shape)
         return own, own._first_windows[positions] + (steps.starts - self._offset) // self._stride
 
 
@@ -177,7 +182,7 @@ def dense_steps(source: Source, steps: Steps, key: Key, size: int) -> Array:
         by_step[own] = np.moveaxis(whole, axis, 1)[rows, times]
     if (steps.counts < size).any():
         is_padding = np.arange(size) >= steps.counts[:, None]
-        by_step[is_padding] = field.fill() if key.kind == "values" else 0
+        by_step[is_padding] = blank_rows(replace(field, shape=()), 1) if key.kind == "values" else 0
     return out
 
 

@@ -86,7 +86,7 @@ class Encoder:
         self._rows = 0 if previous is None else previous.rows
         self._layouts: dict[bytes, int] = {}
         self._parts, self._runs, self._blocks = bytearray(), bytearray(), bytearray()
-        self._part_start, self._spared_bytes = self._start, 0
+        self._part_start, self._spared_bytes, self._has_compressed = self._start, 0, False
 
     @property
     def position(self) -> int:
@@ -113,7 +113,8 @@ class Encoder:
     @contextmanager
     def part(self, layout: Schema, rows: int) -> Iterator[None]:
         """Record the runs that are added inside the `with` block as one part."""
-        before, self._part_start, self._spared_bytes = len(self._runs), self.position, 0
+        before = len(self._runs)
+        self._part_start, self._spared_bytes, self._has_compressed = self.position, 0, False
         yield
         number = self._layouts.setdefault(encode_layout(layout), len(self._layouts))
         self._parts += struct.pack("<QII", rows, number, (len(self._runs) - before) // RUN.itemsize)
@@ -130,6 +131,7 @@ class Encoder:
             self._out.write(data)
             self._blocks += entries.tobytes()
             blocks += len(entries)
+            self._has_compressed = self._has_compressed or bool(entries["codec"].any())
             meter.advance(decoded_bytes)
         self._runs += struct.pack("<QQQ", offset, count, blocks)
 
@@ -141,7 +143,9 @@ class Encoder:
 
     def _encoding_of(self, run: Run) -> Encoding:
         """Labels and offsets are read for every row, so they stay raw while that costs little."""
-        if self._spared_bytes + run.size > (self.position - self._part_start) * _RAW_SHARE:
+        room = (self.position - self._part_start) * _RAW_SHARE - self._spared_bytes
+        # Only its compressed blocks tell a file's codec, so it must have one.
+        if not self._has_compressed or run.size > room:
             return self.encoding
         self._spared_bytes += run.size
         return self.encoding._replace(codec=Codec.RAW)

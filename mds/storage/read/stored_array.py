@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from mds.base.cached import cached
+from mds.base.threads import LARGE_READ_BYTES
 from mds.core.dtypes import Array, Bytes, Ints, from_bytes
 from mds.core.rows import expand, in_budgets, offsets_of
 from mds.core.schema import Column, Key
@@ -20,8 +21,6 @@ from mds.storage.read.blocks import BlockReader
 _SMALL_READ = 256 << 10
 # The most decoded bytes that one scattered read holds at a time.
 _HELD_BYTES = 16 << 20
-# Or so many, if it uses most of them, as the read of a feed's window does.
-_WINDOW_BYTES = 96 << 20
 # Blocks of about this size cost more to handle one by one than to copy.
 _SMALL_BLOCK = 4096
 
@@ -187,8 +186,8 @@ class StoredArray:
             return self._prefetcher.read(
                 mapped.pages, starts, stops, partial(reader.decode_small, blocks)
             )
-        is_window = total <= min(2 * wanted, _WINDOW_BYTES)
-        if 0 < total <= _SMALL_BLOCK * len(sizes) and (total <= _HELD_BYTES or is_window):
+        is_mostly_used = total <= min(2 * wanted, LARGE_READ_BYTES)
+        if 0 < total <= _SMALL_BLOCK * len(sizes) and (total <= _HELD_BYTES or is_mostly_used):
             return np.concatenate(reader.load_cached(blocks))
         return None
 

@@ -8,12 +8,14 @@ may take long, and then with the folder to itself, for what they have committed 
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import filterfalse
 from typing import NamedTuple, TypeAlias
 
 import msgspec
 import numpy as np
 
-from mds.base.errors import CorruptFileError, LockedError, OccupiedError, concerning
+from mds.base.errors import CorruptFileError, FormatError, LockedError, OccupiedError, concerning
 from mds.base.progress import Meter, Progress
 from mds.base.threads import NETWORK_THREADS, ordered_map
 from mds.core import messagepack
@@ -32,7 +34,7 @@ from mds.storage.rowmaps.snapshot import Snapshot
 from mds.storage.shards import claims, cleanup
 from mds.storage.shards.committing import FileWriter, ShardFolder
 from mds.storage.shards.format import sets_among
-from mds.storage.shards.history import History, version_name
+from mds.storage.shards.history import VERSIONS_FOLDER, History, version_name
 from mds.storage.shards.manifest import MANIFEST, SPARE, SUBFOLDER, VersionManifest
 from mds.storage.shards.opening import ShardStore
 from mds.storage.shards.publishing import HistoryJob, lease_folder
@@ -57,18 +59,26 @@ def prune(folder: ShardFolder, keep: int, progress: Progress | None) -> None:
 def _require_no_other_data(history: History, keep: int) -> None:
     """The user's own files are not ours to change, but could hold what is taken for erased."""
     folder, entries = history.folder, history.folder.entries()
-    others = dict.fromkeys(sets_among(entries), "rows")
-    if views := [name for name in entries if name.endswith(".view")]:
-        kept = _Names.of(each.rowmap.schema for each in _newest(history, keep))
-        for name in views:
-            found = FileOrViewFormat().open(folder.child(name), history.context) or ()
-            if not all(isinstance(each, Snapshot) and kept.cover(each.schema) for each in found):
-                others[name] = "classes or attrs"
-    for name in sorted(others):
+    kept = cache(lambda: _Names.of(each.rowmap.schema for each in _newest(history, keep)))
+
+    def holds_more(name: str) -> bool:
+        if name in (MANIFEST, SPARE, VERSIONS_FOLDER) or SUBFOLDER.fullmatch(name):
+            return False
+        try:
+            found = FileOrViewFormat().open(folder.child(name), history.context)
+        except FormatError:
+            found = None
+        except CorruptFileError:
+            return name.lower().endswith((".mds", ".view"))
+        if found and isinstance(found[0], Snapshot):
+            return not kept().cover(found[0].schema)
+        return bool(found or sets_among([name]))
+
+    if names := sorted(filter(holds_more, filterfalse(atomic.is_temporary, entries))):
         raise OccupiedError(
-            f"{folder.name} also holds {name}, whose {others[name]} prune cannot erase, so nothing "
-            "was pruned",
-            "move it out of the folder, or delete it",
+            f"{folder.name} also holds {', '.join(names):.400}, from which prune cannot erase, so "
+            "nothing was pruned",
+            "move them out of the folder, or delete them",
         )
 
 

@@ -165,7 +165,7 @@ class HistoryJob(ShardJob):
 
 
 def require_unmoved(history: History, checkouts: Checkouts) -> None:
-    for each in checkouts:
+    for each in checkouts if history.numbers else ():  # A folder that is gone has nothing to lose.
         newest = history.numbers.stop - 1
         head = history.head(newest) if newest == each.number else None
         if newest != each.newest or (head and head.version != each.version):
@@ -270,7 +270,8 @@ def history_job(
     folder, subfolder = history.folder, new_subfolder(history.folder)
     if not (history.is_kept or history.plain_manifest()) and folder.child(SPARE).exists():
         raise lost_manifest(folder)
-    own = tuple(each for each in checkouts if each.folder == folder.resolved())
+    # The first is that of the set itself. Others only gave it values, as in `update` or `join`.
+    own = tuple(each for each in checkouts if each.folder == folder.resolved())[:1]
     require_unmoved(history, own)
     lease, has_failed = Lease(subfolder), True
     try:

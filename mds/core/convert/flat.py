@@ -163,8 +163,8 @@ class FlatColumn:
         elements = encoded(names[self.elements])
         return replace(self, dtype=dtype, elements=elements, classes=None, class_dtype=None)
 
-    def as_classes(self) -> FlatColumn:
-        """The column with a code for each distinct value."""
+    def as_classes(self, *, sort: bool = False) -> FlatColumn:
+        """The column with a code for each distinct value, in the order that they come or sorted."""
         if self.classes is not None:
             return self
         present, elements = self.present[-1], self.elements
@@ -176,27 +176,26 @@ class FlatColumn:
                 "convert the column; in pandas, integers with gaps need .astype('Int64')",
             )
         if len(rows) and self.dtype.kind == "T":
-            firsts, codes[rows] = _by_appearance(
-                string_ranks(elements.offsets, elements.data)[rows]
-            )
+            ranks = string_ranks(elements.offsets, elements.data)[rows]
+            firsts, codes[rows] = _numbered(ranks, sort)
             offsets, data = elements.at(rows[firsts])
             names = strings.split(offsets, data, self.dtype).tolist()
         elif len(rows):
-            firsts, codes[rows] = _by_appearance(np.unique(elements[rows], return_inverse=True)[1])
+            firsts, codes[rows] = _numbered(np.unique(elements[rows], return_inverse=True)[1], sort)
             names = elements[rows[firsts]].tolist()
         return replace(
             self, dtype=INT64, elements=codes, classes=tuple(names), class_dtype=self.dtype
         )
 
 
-def _by_appearance(ranks: Ints) -> tuple[Ints, Ints]:
-    """Where each distinct rank first comes, in rising order; and for each rank, which that is."""
+def _numbered(ranks: Ints, sort: bool) -> tuple[Ints, Ints]:
+    """For each distinct rank, where it first comes; and for each rank, which of those it is."""
     firsts = np.full(ranks.max() + 1, len(ranks))
     np.minimum.at(firsts, ranks, np.arange(len(ranks)))
-    order = firsts.argsort()
-    codes = np.empty_like(order)
+    used = np.flatnonzero(firsts < len(ranks))
+    order, codes = used if sort else used[firsts[used].argsort()], np.empty_like(firsts)
     codes[order] = np.arange(len(order))
-    return firsts[order[: np.count_nonzero(firsts < len(ranks))]], codes[ranks]
+    return firsts[order], codes[ranks]
 
 
 def exact_float(value: Decimal) -> float:

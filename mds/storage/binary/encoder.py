@@ -131,7 +131,8 @@ class Encoder:
             self._out.write(data)
             self._blocks += entries.tobytes()
             blocks += len(entries)
-            self._has_compressed = self._has_compressed or bool(entries["codec"].any())
+            if self.encoding.codec != Codec.RAW and not self._has_compressed:
+                self._has_compressed = bool(entries["codec"].any())
             meter.advance(decoded_bytes)
         self._runs += struct.pack("<QQQ", offset, count, blocks)
 

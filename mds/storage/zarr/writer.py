@@ -35,7 +35,7 @@ from mds.storage.zarr.manifest import (
 
 # Each chunk is a file or an object, so they are larger than the blocks of an .mds file.
 CHUNK_BYTES = 1 << 20
-_SMALLEST_SHARE = 1 / 16
+_SMALLEST_SHARE = 1 / 8
 
 
 def write_arrays(

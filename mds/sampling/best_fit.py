@@ -1,6 +1,7 @@
 """Best-fit packing, longest first: each piece goes to the fullest bin that has room for it."""
 
 from bisect import bisect_left, insort
+from collections import defaultdict
 from itertools import pairwise
 
 import numpy as np
@@ -16,13 +17,11 @@ def best_fit(sizes: Ints, capacity: int) -> tuple[Ints, Ints]:
     Bins come in the order of their first pieces, and pieces keep their order within a bin.
     """
     distinct, counts = np.unique(sizes, return_counts=True)
-    bins = _Bins(capacity)
-    for size, count in zip(distinct[::-1].tolist(), counts[::-1].tolist(), strict=True):
-        bins.fill(size, count)
-    first, many, each = np.array(bins.moves, np.int64).reshape(-1, 3).T
+    moves, bins = _moves(distinct[::-1].tolist(), counts[::-1].tolist(), capacity)
+    first, many, each = np.fromiter(moves, np.int64, len(moves)).reshape(-1, 3).T
     bin_of = np.empty(len(sizes), np.int64)
     bin_of[stable_order(-sizes)] = expand(first, many).repeat(each.repeat(many))
-    leaders = np.full(bins.count, len(sizes))
+    leaders = np.full(bins, len(sizes))
     np.minimum.at(leaders, bin_of, np.arange(len(sizes)))
     return stable_order(leaders[bin_of]), offsets_of(np.bincount(bin_of)[leaders.argsort()])
 
@@ -42,40 +41,31 @@ def best_fit_in_strips(sizes: Ints, capacity: int, strip_size: int) -> tuple[Int
     return np.concatenate(orders), offsets_of(np.concatenate(counts)), edges
 
 
-class _Bins:
-    """Bins with equal room are filled together, so the work is for each size, not each piece."""
+def _moves(sizes: list[int], counts: list[int], capacity: int) -> tuple[list[int], int]:
+    """Triples of a first bin, a number of bins and the pieces that each gets; and all bins' number.
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity, self.count = capacity, 0
-        self._by_room: dict[int, list[range]] = {}
-        self._rooms: list[int] = []
-        """The keys of `_by_room`, rising."""
-        self.moves: list[tuple[int, int, int]] = []
-        """The first of some bins, how many they are, and how many pieces each of them got."""
-
-    def fill(self, size: int, count: int) -> None:
+    Bins with equal room are filled together, so the work is for each size, not each piece. It is
+    one loop without calls, as it runs for every strip.
+    """
+    moves, opened = list[int](), 0
+    by_room = defaultdict[int, list[tuple[int, int]]](list)  # A first bin, and a number of bins.
+    rooms: list[int] = []  # Rising, with one entry for each of those runs of bins.
+    for size, count in zip(sizes, counts, strict=True):
         while count:
-            room, bins = self._fullest_with_room(size, count)
-            each = min(room // size, count)
-            many = min(len(bins), count // each)
-            self.moves.append((bins[0], many, each))
-            self._keep(bins[:many], room - each * size)
-            self._keep(bins[many:], room)
+            if rooms and rooms[-1] >= size:
+                room = rooms.pop(bisect_left(rooms, size))
+                first, bins = by_room[room].pop()
+            else:
+                room, first, bins = capacity, opened, ceil_divide(count, capacity // size)
+                opened += bins
+            each = room // size if room // size < count else count
+            many = count // each if count // each < bins else bins
+            moves += first, many, each
             count -= many * each
-
-    def _fullest_with_room(self, size: int, count: int) -> tuple[int, range]:
-        if (position := bisect_left(self._rooms, size)) == len(self._rooms):
-            start = self.count
-            self.count += ceil_divide(count, self._capacity // size)
-            return self._capacity, range(start, self.count)
-        room = self._rooms[position]
-        bins = self._by_room[room].pop()
-        if not self._by_room[room]:
-            del self._by_room[room], self._rooms[position]
-        return room, bins
-
-    def _keep(self, bins: range, room: int) -> None:
-        if bins and room:
-            if room not in self._by_room:
-                insort(self._rooms, room)
-            self._by_room.setdefault(room, []).append(bins)
+            if left := room - each * size:
+                insort(rooms, left)
+                by_room[left].append((first, many))
+            if many < bins:
+                insort(rooms, room)
+                by_room[room].append((first + many, bins - many))
+    return moves, opened

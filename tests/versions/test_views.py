@@ -157,6 +157,7 @@ def test_a_view_is_saved_and_read_through_a_link_to_its_folder(corpus, tmp_path)
     assert mds.open(tmp_path / "link/a.view") == mds.open(tmp_path / "deep/down/a.view") == speech()
 
 
+@posix_only("links")
 def test_a_link_to_a_view_opens_it_and_is_saved_through(corpus, tmp_path):
     corpus.save_view(tmp_path / "deep/down/a.view")
     (tmp_path / "link.view").symlink_to(tmp_path / "deep/down/a.view")

@@ -538,7 +538,7 @@ def test_a_path_in_a_table_reads_nothing_but_media(tmp_path, target, words):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "git lfs pull"),
         (b"<!DOCTYPE html>\n<title>Sign in</title>", "HTML"),
         (b"Entry not found", "named as Parquet, but starts with b'Entry"),
-        (gzip.compress(b"PAR1...."), "compressed whole; unpack it"),
+        (gzip.compress(b"PAR1....", mtime=0), "compressed whole; unpack it"),
     ],
 )
 def test_what_stands_in_for_a_parquet_file_is_named(tmp_path, content, words):

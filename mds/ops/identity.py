@@ -18,7 +18,7 @@ from mds.core.dtypes import Ints, as_bytes
 from mds.core.rows import as_array, in_steps, offsets_of
 from mds.core.schema import Schema
 from mds.sources.base import ROWS_AT_ONCE, Source
-from mds.sources.checkouts import Checkouts
+from mds.sources.checkouts import Checkouts, all_of
 from mds.sources.compare import fingerprint
 from mds.sources.flattening import Flattened
 from mds.sources.memory import BlankRow, Memory
@@ -165,9 +165,14 @@ class SourceRows:
     def version(self) -> str | None:
         return version_of(self._source)
 
-    @property
+    @cached
     def checkouts(self) -> Checkouts:
-        return self._source.checkouts
+        """The versions that it reads. A copy of their rows is told by its own digests."""
+        return all_of(
+            each.checkouts
+            for each in self._source.walk()
+            if isinstance(each, Deferred) or (isinstance(each, Snapshot) and each.store.checkout)
+        )
 
     def view_digest(self) -> str | None:
         """The digest of a lazy view's row numbers that release 1.1 put in a feed's state."""

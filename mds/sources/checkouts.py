@@ -27,3 +27,9 @@ Checkouts: TypeAlias = tuple[Checkout, ...]
 
 def all_of(several: Iterable[Checkouts]) -> Checkouts:
     return tuple(dict.fromkeys(chain.from_iterable(several)))
+
+
+def with_values_from(ours: Checkouts, theirs: Checkouts) -> Checkouts:
+    """For `update` and `join`, which keep our rows: their values may be of an older version."""
+    folders = {each.folder for each in ours}
+    return (*ours, *(each for each in theirs if each.folder not in folders))

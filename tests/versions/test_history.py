@@ -246,6 +246,9 @@ def test_a_commit_is_refused_if_the_folder_has_moved_on(corpus):
         lazy.map(lambda batch: {"n": np.ones(len(batch))}),
         lazy.map(lambda batch: {"n": np.ones(len(batch))}, out=corpus.parent / "mapped.mds"),
         loaded.replace(features={"more": mds.open(BOTH).labels["id"]}),
+        mds.open([mds.open(corpus).select([0]), lazy]),
+        mds.open(lazy, fields="id").join(mds.open(corpus, version=2), on="id"),
+        speech(2).replace(labels=None).join(mds.open(lazy, fields="id").select([0, 1])),
         view,
         pickle.loads(pickle.dumps(view)),
     ]
@@ -404,6 +407,15 @@ def test_a_state_resumes_on_its_version_and_names_it(tmp_path, change, view):
     line = str(caught.value).partition("start from ")[2].partition(";")[0]
     (feed := mds.Feed(view(eval(line)), 3, seed=1)).load_state_dict(state)
     assert ids(feed) == rest
+
+
+def test_equal_rows_in_memory_resume_whichever_version_they_were_loaded_from(corpus):
+    batches = iter(feed := mds.Feed(mds.load(corpus)[:10], 2))
+    next(batches), next(batches)
+    state, rest = feed.state_dict(), list(batches)
+    mds.append(corpus, speech(1, first=18), **QUICK)
+    (resumed := mds.Feed(mds.load(corpus)[:10], 2)).load_state_dict(state)
+    assert list(resumed) == rest
 
 
 def test_a_state_outlives_compacting_and_pruning(corpus):

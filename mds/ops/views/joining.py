@@ -17,6 +17,7 @@ from mds.ops import finding
 from mds.ops.columns import RowValues, column_names, passes, row_values
 from mds.sources import compare
 from mds.sources.base import Source
+from mds.sources.checkouts import with_values_from
 from mds.sources.merging import with_blank_row
 from mds.sources.selection import Selection
 from mds.sources.side_by_side import SideBySide, origins_in, with_schema
@@ -84,7 +85,9 @@ def joined(
         theirs = Selection(theirs, range(len(rows)) if is_in_order else rows)
     fields = sorted([*ours.schema.fields, *theirs.schema.fields], key=lambda field: field.role)
     schema = Schema(tuple(fields), ours.schema.has_metadata, attrs)
-    return SideBySide(schema, ours.length, origins_in(ours) | origins_in(theirs))
+    result = SideBySide(schema, ours.length, origins_in(ours) | origins_in(theirs))
+    result.checkouts = with_values_from(ours.checkouts, other.checkouts)
+    return result
 
 
 def keys_for_each(ours: Source, other: Source, on: Any) -> tuple[Any, Any]:

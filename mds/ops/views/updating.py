@@ -19,6 +19,7 @@ from mds.ops.building import with_fields
 from mds.ops.views.conforming import conformed
 from mds.ops.views.joining import keys_for_each, match, named
 from mds.sources.base import Source
+from mds.sources.checkouts import with_values_from
 from mds.sources.memory import no_rows
 from mds.sources.merging import merged, with_blank_row
 from mds.sources.selection import Selection, Spliced
@@ -52,7 +53,9 @@ def updated(ours: Source, other: Source, on: Any, progress: Progress | None) -> 
     both = merged([old, _alike(other, old.schema)], names=["this set", "other"])
     new = Spliced(both, _with_rows_replaced(ours.length, rows, ours.length + other_rows))
     schema = ours.schema.with_fields(new.schema.fields)
-    return SideBySide(schema, ours.length, origins_in(ours) | origins_in(new))
+    result = SideBySide(schema, ours.length, origins_in(ours) | origins_in(new))
+    result.checkouts = with_values_from(ours.checkouts, other.checkouts)
+    return result
 
 
 def _matching_rows(

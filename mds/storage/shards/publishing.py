@@ -270,8 +270,7 @@ def history_job(
     folder, subfolder = history.folder, new_subfolder(history.folder)
     if not (history.is_kept or history.plain_manifest()) and folder.child(SPARE).exists():
         raise lost_manifest(folder)
-    # The first is that of the set itself. Others only gave it values, as in `update` or `join`.
-    own = tuple(each for each in checkouts if each.folder == folder.resolved())[:1]
+    own = tuple(each for each in checkouts if each.folder == folder.resolved())
     require_unmoved(history, own)
     lease, has_failed = Lease(subfolder), True
     try:

@@ -25,15 +25,17 @@ def picklable(cls: C, build: Callable[..., Any] | None = None) -> C:
     _CLASSES[cls.__name__], _BUILDERS[cls.__name__] = cls, build or cls
     # A class that inherits a way to pickle keeps it.
     if not any("__reduce_ex__" in vars(base) for base in cls.__mro__[:-1]):
-        cls.__reduce_ex__ = _reduce  # type: ignore[method-assign, assignment]
+        cls.__reduce_ex__ = reduced  # type: ignore[method-assign, assignment]
     return cls
 
 
-def _reduce(instance: object, protocol: SupportsIndex) -> Any:
+def reduced(instance: object, protocol: SupportsIndex, without: str | None = None) -> Any:
+    """The call that makes the instance again, perhaps without one of its arguments."""
     name = type(instance).__name__
     if _CLASSES.get(name) is not type(instance):  # A user's subclass may hold more.
         return object.__reduce_ex__(instance, protocol)
-    return _restore, (name, {each: _attribute(instance, each) for each in _parameters(name)})
+    parameters = (each for each in _parameters(name) if each != without)
+    return _restore, (name, {each: _attribute(instance, each) for each in parameters})
 
 
 @cache

@@ -164,9 +164,7 @@ def merge(
         return LazyDataSet(source, context.limits).load(progress=progress)
     destination.save(source, keeps_parts=True)
     if not destination.location.is_stream():  # A stream cannot be read back.
-        checkouts = source.checkouts
-        (source,) = Finder(context).open(destination.location)
-        source.checkouts = checkouts
+        (source,) = Finder(ReadContext(limits, source.checkouts)).open(destination.location)
     return LazyDataSet(source, context.limits)
 
 

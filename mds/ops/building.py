@@ -30,7 +30,7 @@ from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema, options_of
 from mds.core.strings import checked_text
 from mds.sources.accessors import LazyArray, in_memory_form, origin_of
 from mds.sources.base import Source, Table
-from mds.sources.checkouts import Checkouts
+from mds.sources.checkouts import Checkouts, all_of, with_values_from
 from mds.sources.memory import Memory, holding
 from mds.sources.side_by_side import SideBySide
 from mds.sources.streaming import stream
@@ -99,22 +99,21 @@ def _to_source(schema: Schema, length: int, arrays: Table, checkouts: Checkouts)
     if not any(isinstance(each, LazyArray) for each in arrays.values()):
         return holding(schema, length, arrays, checkouts)
     origins = {
-        key: origin_of(array)
-        if isinstance(array, LazyArray)
-        else _alone(schema, key, array, checkouts)
+        key: origin_of(array) if isinstance(array, LazyArray) else _alone(schema, key, array)
         for key, array in arrays.items()
     }
-    return SideBySide(schema, length, origins)
+    theirs = all_of(source.checkouts for source, _ in origins.values())
+    return SideBySide(schema, length, origins, with_values_from(checkouts, theirs))
 
 
-def _alone(schema: Schema, key: Key, array: Any, checkouts: Checkouts) -> tuple[Source, Key]:
+def _alone(schema: Schema, key: Key, array: Any) -> tuple[Source, Key]:
     """A source of one column, and its key there."""
     if key == METADATA:
-        return Memory(Schema((), True), len(array), {key: array}, checkouts), key
+        return Memory(Schema((), True), len(array), {key: array}), key
     field = replace(schema[key.field], mask=None)
     if key.kind == "mask":
         field = FieldSchema(field.name, field.role, *schema.column(key))
-    alone = holding(Schema((field,)), len(array), {field.values_key: array}, checkouts)
+    alone = holding(Schema((field,)), len(array), {field.values_key: array})
     return alone, field.values_key
 
 

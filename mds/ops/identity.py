@@ -14,6 +14,7 @@ import xxhash
 
 from mds.base.cached import cached
 from mds.base.errors import CorruptFileError
+from mds.base.pickling import reduced
 from mds.core.dtypes import Ints, as_bytes
 from mds.core.rows import as_array, in_steps, offsets_of
 from mds.core.schema import Schema
@@ -95,7 +96,10 @@ def _identity(
                 return str, (value.version,)
             if isinstance(value, Stored | Deferred):
                 return str, (value.digest,)
-            return (str, (digest_of(value),)) if isinstance(value, Memory) else NotImplemented
+            if isinstance(value, Memory):
+                return str, (digest_of(value),)
+            # Where and when a folder was opened says nothing of the rows.
+            return reduced(value, 4, without="checkouts") if value is source else NotImplemented
 
     digest = xxhash.xxh3_128()
     pickler = Identifier(SimpleNamespace(write=digest.update), protocol=4)
@@ -168,11 +172,7 @@ class SourceRows:
     @cached
     def checkouts(self) -> Checkouts:
         """The versions that it reads. A copy of their rows is told by its own digests."""
-        return all_of(
-            each.checkouts
-            for each in self._source.walk()
-            if isinstance(each, Deferred) or (isinstance(each, Snapshot) and each.store.checkout)
-        )
+        return all_of(each.checkouts for each in self._source.walk() if _reads_a_version(each))
 
     def view_digest(self) -> str | None:
         """The digest of a lazy view's row numbers that release 1.1 put in a feed's state."""
@@ -197,6 +197,12 @@ class SourceRows:
         rows = np.unique(starts.clip(max=max(0, length - run))[:, None] + np.arange(run))
         schema = Schema(self._source.schema.fields, self._source.schema.has_metadata)
         return fingerprint(Selection(with_schema(self._source, schema), rows[rows < length]))
+
+
+def _reads_a_version(source: Source) -> bool:
+    if isinstance(source, Snapshot):
+        return bool(source.store.checkout)
+    return isinstance(source, Deferred) and bool(source.opener().checkout)
 
 
 def digest_of_integers(values: Ints) -> str:

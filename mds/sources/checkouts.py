@@ -30,6 +30,6 @@ def all_of(several: Iterable[Checkouts]) -> Checkouts:
 
 
 def with_values_from(ours: Checkouts, theirs: Checkouts) -> Checkouts:
-    """For `update` and `join`, which keep our rows: their values may be of an older version."""
+    """For a change that keeps our rows, such as `join`. Its values may be of an older version."""
     folders = {each.folder for each in ours}
     return (*ours, *(each for each in theirs if each.folder not in folders))

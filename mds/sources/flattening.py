@@ -29,6 +29,7 @@ from mds.core.ragged import Ragged, to_stored
 from mds.core.rows import Rows, Steps, as_array, as_index, offsets_of, pick
 from mds.core.schema import METADATA, Key, Schema
 from mds.sources.base import Access, Source, Table, crop
+from mds.sources.checkouts import Checkouts
 from mds.sources.memory import Memory, no_rows, read
 from mds.sources.merging import Concat, Converted
 from mds.sources.rewritten import Change, Rewritten
@@ -49,7 +50,7 @@ def flatten_if_deep(source: Source) -> Source:
         return source
     flat = _assembled(source.schema, source.length, _Tracer().all_runs(source, source.schema))
     # Rewrites that cannot move down to the leaves take more levels than they had.
-    result = _with_all_files(flat, source) if _depth(flat) <= max(_depth(source), _DEEP) else source
+    result = _in_place_of(source, flat) if _depth(flat) <= max(_depth(source), _DEEP) else source
     if _depth(result) > _DEEPEST:
         raise LimitError(
             f"this lazy set is computed through more than {_DEEPEST} views that cannot be "
@@ -59,14 +60,15 @@ def flatten_if_deep(source: Source) -> Source:
     return result
 
 
-def _with_all_files(flat: Source, original: Source) -> Source:
-    """`flat`, with those files of the original that it takes nothing from."""
+def _in_place_of(original: Source, flat: Source) -> Source:
+    """`flat`, with the original's checkouts, and those of its files that it takes nothing from."""
     read_from = set(flat.leaves())
     files = (leaf for leaf in original.leaves() if leaf.access != Access.MEMORY)
-    if not (unread := tuple(file for file in files if file not in read_from)):
+    unread = tuple(file for file in files if file not in read_from)
+    if not unread and flat.checkouts == original.checkouts:
         return flat
     origins = flat.origins if isinstance(flat, Flattened) else origins_in(flat)
-    return Flattened(flat.schema, flat.length, origins, unread)
+    return Flattened(flat.schema, flat.length, origins, unread, original.checkouts)
 
 
 def _is_deep(source: Source) -> bool:
@@ -98,10 +100,15 @@ class Flattened(SideBySide):
     is_flat = True
 
     def __init__(
-        self, schema: Schema, length: int, origins: Origins, unread: tuple[Source, ...] = ()
+        self,
+        schema: Schema,
+        length: int,
+        origins: Origins,
+        unread: tuple[Source, ...] = (),
+        checkouts: Checkouts | None = None,
     ) -> None:
         self._unread = unread
-        super().__init__(schema, length, origins)
+        super().__init__(schema, length, origins, checkouts)
 
     def children(self) -> Sequence[Source]:
         return [*super().children(), *self._unread]

@@ -24,6 +24,7 @@ from mds.core.ranges import Ranges
 from mds.core.rows import Rows, Steps, as_array, as_index, offsets_of
 from mds.core.schema import METADATA, Column, Key, Schema
 from mds.sources.base import Access, Source, SubRead, Table, crop
+from mds.sources.checkouts import Checkouts, all_of
 from mds.sources.copying import copy_dense, copy_rows, join_ragged, order_of
 from mds.sources.memory import BlankRow, no_rows
 from mds.sources.selection import excerpt, spliced
@@ -70,9 +71,10 @@ def merged(
     schema = resolve_leniently(inputs, has_items, time_axis=time_axis, promote=promote)
     attrs = UnitedAttrs(drop_attrs).united_with({s.encoded_attrs: n for s, n in inputs.items()})
     schema = replace(schema, encoded_attrs=attrs.encoded())
-    if len(filled) == 1 and (only := filled[0][1]).schema == schema:
+    only, checkouts = filled[0][1], all_of(source.checkouts for source in sources)
+    if len(filled) == 1 and (only.schema, only.checkouts) == (schema, checkouts):
         return only
-    return Concat([source for _, source in filled], schema)
+    return Concat([source for _, source in filled], schema, checkouts)
 
 
 def item_count(source: Source, name: str) -> int:
@@ -111,12 +113,19 @@ def _from_multi_file_if_faster(read: Read) -> Read:
 
 
 class Concat(Source):
-    """Sources end to end, which must all fit `schema`. A merge among them adds its own inputs."""
+    """Sources end to end, which must all fit `schema`. A merge among them adds its own inputs.
+
+    `checkouts` are by default those of its inputs.
+    """
 
     _scattered_reads = 0
     """How many sub-reads have come from reads that were scattered over several sources."""
 
-    def __init__(self, sources: Sequence[Source], schema: Schema) -> None:
+    def __init__(
+        self, sources: Sequence[Source], schema: Schema, checkouts: Checkouts | None = None
+    ) -> None:
+        if checkouts is not None:
+            self.checkouts = checkouts
         self._sources = [each for source in sources for each in source.inputs()]
         self._starts = offsets_of([source.length for source in self._sources])
         self.schema, self.length = schema, int(self._starts[-1])

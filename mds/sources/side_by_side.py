@@ -9,6 +9,7 @@ from mds.core.ragged import Ragged
 from mds.core.rows import Rows, Steps
 from mds.core.schema import FieldSchema, Key, Schema
 from mds.sources.base import Access, Source, Table, to_copy
+from mds.sources.checkouts import Checkouts, all_of
 from mds.sources.memory import Memory, holding
 from mds.sources.selection import excerpt
 
@@ -16,10 +17,18 @@ Origins: TypeAlias = Mapping[Key, tuple[Source, Key]]
 
 
 class SideBySide(Source):
-    """For each column of `schema`, `origins` names a source and its column of the same type."""
+    """For each column of `schema`, `origins` names a source and its column of the same type.
 
-    def __init__(self, schema: Schema, length: int, origins: Origins) -> None:
+    `checkouts` are by default those of all these sources.
+    """
+
+    def __init__(
+        self, schema: Schema, length: int, origins: Origins, checkouts: Checkouts | None = None
+    ) -> None:
         self.schema, self.length = schema, length
+        if checkouts is None:
+            checkouts = all_of(origins[key][0].checkouts for key in schema.columns)
+        self.checkouts = checkouts
         self._origins = {key: origins[key][0].origin(origins[key][1]) for key in schema.columns}
         self.access = max((child.access for child in self.children()), default=Access.MEMORY)
 
@@ -94,4 +103,4 @@ def with_schema(source: Source, schema: Schema) -> Source:
     if isinstance(source, Memory):  # So that no other array is kept alive or pickled.
         arrays = {key: each for key, each in source.arrays.items() if key in schema.columns}
         return holding(schema, source.length, arrays, source.checkouts)
-    return SideBySide(schema, source.length, origins_in(source))
+    return SideBySide(schema, source.length, origins_in(source), source.checkouts)

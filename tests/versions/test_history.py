@@ -231,14 +231,17 @@ def test_a_commit_is_refused_if_the_folder_has_moved_on(corpus):
     lazy.select([0, 1]).save_view(corpus.parent / "part.view")
     mds.append(corpus, speech(1), **QUICK)
     before, view = files(corpus), mds.open(corpus.parent / "part.view")
+    lazy.select([]).save_view(corpus.parent / "empty.view")
+    deep = mds.open([speech(2), loaded[:1]]).select([0, 1])
+    for _ in range(20):
+        deep = mds.open([deep.select([0]), deep.select([1])])
     stale = [
         lazy,
         mds.open([speech(2), lazy]),
-        pickle.loads(pickle.dumps(lazy)),
         lazy.windows("audio", 2),
         loaded,
         lazy[[1, 2]],
-        pickle.loads(pickle.dumps(loaded[1:].shuffle(0).padded().copy())),
+        loaded[1:].shuffle(0).padded().copy(),
         mds.open(lazy, fields="id").replace(metadata=None).replace(labels={"id": np.arange(18)}),
         loaded.replace(attrs={"a": 1}).rename({"id": "key"}).trim_classes(),
         mds.merge([speech(2), loaded]),
@@ -250,9 +253,12 @@ def test_a_commit_is_refused_if_the_folder_has_moved_on(corpus):
         mds.open(lazy, fields="id").join(mds.open(corpus, version=2), on="id"),
         speech(2).replace(labels=None).join(mds.open(lazy, fields="id").select([0, 1])),
         view,
-        pickle.loads(pickle.dumps(view)),
+        mds.open([lazy.select([]), speech(2)]),
+        mds.open([mds.open([loaded[:0], speech(2)]), speech(1)]).rename({"id": "key"}),
+        mds.open(corpus.parent / "empty.view"),
+        deep,
     ]
-    for data in stale:
+    for data in [*stale, *pickle.loads(pickle.dumps(stale))]:
         with pytest.raises(mds.SourceChangedError, match=r"moved on to version 3.*open it again"):
             data.commit(corpus)
     with pytest.raises(mds.SourceChangedError, match="moved on"):
@@ -264,10 +270,22 @@ def test_a_commit_is_refused_if_the_folder_has_moved_on(corpus):
     assert loaded.commit(corpus.parent / "other", **QUICK) == BOTH
 
 
+def test_where_and_when_a_folder_was_opened_is_no_part_of_a_version(corpus, tmp_path):
+    def version(lazy):
+        return mds.open([lazy, lazy]).rename({"id": "key"}).version
+
+    before = version(mds.open(corpus))
+    mds.append(corpus, speech(1), **QUICK)
+    assert version(mds.open(shutil.copytree(corpus, tmp_path / "copy"), version=2)) == before
+    merged = mds.merge(corpus, out=tmp_path / "merged.mds")
+    assert merged.version == mds.open(tmp_path / "merged.mds").version
+
+
 def test_old_values_may_go_into_the_newest_version_and_a_lost_folder_is_restored(corpus):
     fixes = mds.load(corpus, fields=["id", "audio"])[:2]
     mds.append(corpus, speech(1, first=18), **QUICK)
-    assert len(loaded := mds.open(corpus).update(fixes, on="id").commit(corpus).load()) == 19
+    fixed = pickle.loads(pickle.dumps(mds.open(corpus).update(fixes, on="id").replace(attrs=None)))
+    assert len(loaded := fixed.commit(corpus).load()) == 19
     shutil.rmtree(corpus)
     assert loaded.commit(corpus, **QUICK) == loaded
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from mds.base.errors import ArgumentError, concerning
 from mds.base.progress import Meter, Progress
@@ -30,8 +30,6 @@ from mds.storage.layout.limits import Limits, check_gathered
 from mds.storage.open import Finder
 from mds.storage.read.context import ReadContext
 from mds.storage.save import Destination, check_replaceable
-
-S = TypeVar("S", bound=Source)
 
 # A task holds about this long a run of batches, since each trip to a worker costs a millisecond.
 _TASK_SECONDS = 0.2
@@ -71,7 +69,9 @@ class MapJob:
             parts.append(part)
 
         self._run_rest(0, keep)
-        return self._tied(materialize(united(parts)))
+        whole = materialize(united(parts))
+        checkouts = all_of([self.source.checkouts, whole.checkouts])
+        return Memory(whole.schema, whole.length, whole.table, checkouts)
 
     def to_file(self, destination: Destination, limits: Limits, resume: Resume) -> Source:
         check_replaceable(self.source, destination.location)
@@ -81,12 +81,8 @@ class MapJob:
                 checkpoint.check_results(self._results_of)
             self._run_rest(checkpoint.batches, checkpoint.add)
             checkpoint.finish(destination)
-        return self._tied(merged(Finder(ReadContext(limits)).open(destination.location)))
-
-    def _tied(self, result: S) -> S:
-        """A commit of the result must not overwrite what a commit of the input could not."""
-        result.checkouts = all_of([self.source.checkouts, result.checkouts])
-        return result
+        context = ReadContext(limits, self.source.checkouts)
+        return merged(Finder(context).open(destination.location))
 
     def _marked(self, part: Source) -> Source:
         """What is computed from overlapping windows leaks through a split as they do."""

@@ -85,9 +85,8 @@ def joined(
         theirs = Selection(theirs, range(len(rows)) if is_in_order else rows)
     fields = sorted([*ours.schema.fields, *theirs.schema.fields], key=lambda field: field.role)
     schema = Schema(tuple(fields), ours.schema.has_metadata, attrs)
-    result = SideBySide(schema, ours.length, origins_in(ours) | origins_in(theirs))
-    result.checkouts = with_values_from(ours.checkouts, other.checkouts)
-    return result
+    checkouts = with_values_from(ours.checkouts, other.checkouts)
+    return SideBySide(schema, ours.length, origins_in(ours) | origins_in(theirs), checkouts)
 
 
 def keys_for_each(ours: Source, other: Source, on: Any) -> tuple[Any, Any]:

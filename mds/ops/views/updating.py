@@ -53,9 +53,8 @@ def updated(ours: Source, other: Source, on: Any, progress: Progress | None) -> 
     both = merged([old, _alike(other, old.schema)], names=["this set", "other"])
     new = Spliced(both, _with_rows_replaced(ours.length, rows, ours.length + other_rows))
     schema = ours.schema.with_fields(new.schema.fields)
-    result = SideBySide(schema, ours.length, origins_in(ours) | origins_in(new))
-    result.checkouts = with_values_from(ours.checkouts, other.checkouts)
-    return result
+    checkouts = with_values_from(ours.checkouts, other.checkouts)
+    return SideBySide(schema, ours.length, origins_in(ours) | origins_in(new), checkouts)
 
 
 def _matching_rows(

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 from mds.base.pickling import picklable
 from mds.core.dtypes import Bytes, Ints
+from mds.sources.checkouts import Checkouts
 from mds.storage.io import syscalls
 from mds.storage.io.searches import Search
 from mds.storage.layout.limits import Limits
@@ -17,10 +18,13 @@ _ENTRY_BYTES = 400
 
 @picklable
 class ReadContext:
-    """The limits and the block cache of one `open` call. A pickle keeps only the limits."""
+    """The limits and the block cache of one `open` call. A pickle leaves out what was read.
 
-    def __init__(self, limits: Limits | None = None) -> None:
-        self.limits = limits or Limits()
+    `copied_from` is for a file that was just written from versions of shard sets.
+    """
+
+    def __init__(self, limits: Limits | None = None, copied_from: Checkouts = ()) -> None:
+        self.limits, self.copied_from = limits or Limits(), copied_from
         self.cache = BlockCache(self.limits.cache_bytes)
         self.open_files: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         """Files that a row map lists, so that one is opened once for all of its columns."""

@@ -91,7 +91,7 @@ class Deferred(Proxy):
 
     @cached
     def checkouts(self) -> Checkouts:
-        return (checkout,) if (checkout := self._opener.checkout) else ()
+        return (checkout,) if (checkout := self._opener.checkout) else self.context.copied_from
 
     @cached
     def _file(self) -> Source:

@@ -19,6 +19,7 @@ from mds.core.ragged import Ragged
 from mds.core.rows import Rows, Steps, in_steps
 from mds.core.schema import METADATA, Key
 from mds.sources.base import Source, Table
+from mds.sources.checkouts import Checkouts
 from mds.sources.memory import no_rows
 from mds.sources.streaming import stream
 from mds.storage.layout.errors import malformed
@@ -66,6 +67,10 @@ class Stored(Source):
 
     def children(self) -> Sequence[Source]:
         return ()
+
+    @cached
+    def checkouts(self) -> Checkouts:
+        return self.context.copied_from
 
     @cached
     def arrays(self) -> StoredArrays:

@@ -26,7 +26,13 @@ def path_between(start: Location, folder: Location) -> str | None:
             return path.replace(os.sep, "/")
     if start.local_path or folder.local_path or isinstance(folder, PinnedLocation):
         return None
-    (store, _, here), (other, _, there) = (f.resolved().rpartition("://") for f in (start, folder))
+    return path_to_url(start, folder.resolved())
+
+
+def path_to_url(start: Location, resolved: str) -> str | None:
+    (store, _, here), (other, _, there) = (
+        f.rpartition("://") for f in (start.resolved(), resolved)
+    )
     path = posixpath.relpath(f"/{there}", f"/{here}")
     return path if store == other and stays_in_store(start, path) else None
 

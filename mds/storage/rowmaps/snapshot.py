@@ -30,10 +30,8 @@ class FileStore(ABC):
     """What their paths start from."""
     checkout: Checkout | None = None
     """The version that the row map is, if any."""
-
-    @property
-    def checkouts(self) -> Checkouts:
-        return (self.checkout,) if self.checkout else ()
+    copied_from: Checkouts = ()
+    """For a view: the versions that it was made from."""
 
     @abstractmethod
     def deferred(self, file: ListedFile, schema: Schema) -> Deferred: ...
@@ -51,7 +49,7 @@ class Snapshot(Proxy):
     def __init__(self, rowmap: RowMap, store: FileStore, name: str, version: str) -> None:
         self.rowmap, self.store, self.name, self.version = rowmap, store, name, version
         self.schema, self.length, self.access = rowmap.schema, rowmap.length, store.folder.access
-        self.checkouts = store.checkouts
+        self.checkouts = (store.checkout,) if store.checkout else store.copied_from
 
     @cached
     def _is_a_merge(self) -> bool:

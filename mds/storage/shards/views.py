@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from posixpath import dirname, join
+from posixpath import join, normpath
 
 import msgspec
 
@@ -31,6 +31,7 @@ from mds.storage.binary.manifest import ManifestReader
 from mds.storage.binary.records import Header
 from mds.storage.io.local import LocalLocation
 from mds.storage.io.locations import Location
+from mds.storage.io.remote.urls import is_url
 from mds.storage.layout.codecs import Encoding
 from mds.storage.layout.errors import IsAViewError, require
 from mds.storage.layout.schema_json import VERSIONS, VIEW, StoredCount, parse
@@ -62,21 +63,24 @@ class _Head(msgspec.Struct, omit_defaults=True):
     opened: list[_Origin] = []
 
 
-def _origins(source: Source, rowmap: RowMap, folder: Location) -> Iterator[_Origin]:
-    """The checkouts of those shard sets whose files the view lists."""
-    shard_sets = {dirname(dirname(file.path)) for file in rowmap.files}
-    for path in sorted(join(each, MANIFEST) for each in shard_sets):
-        resolved = paths.follow(folder, path).parent().resolved()
-        for each in source.checkouts:
-            if each.folder == resolved:
-                yield _Origin(path, each.number, each.version, each.newest)
+def _origins(source: Source, folder: Location) -> Iterator[_Origin]:
+    """The checkouts of those shard sets that a path leads to from the view's folder."""
+    for each in source.checkouts:
+        if is_url(each.name):
+            path = paths.path_to_url(folder, each.folder)
+        else:
+            path = paths.path_between(folder, LocalLocation(each.name))
+        if path and paths.is_relative(manifest := normpath(join(path, MANIFEST))):
+            yield _Origin(manifest, each.number, each.version, each.newest)
 
 
-def _checkout(origin: _Origin, folder: Location) -> Checkout:
-    path = origin.manifest
-    require(paths.is_relative(path) and paths.stays_in_store(folder, path), "a path leads nowhere")
-    at = paths.follow(folder, path).parent()
-    return Checkout(at.resolved(), at.name, origin.number, origin.version, origin.newest)
+def _checkouts(origins: list[_Origin], folder: Location) -> Iterator[Checkout]:
+    for each in origins:
+        require(paths.is_relative(each.manifest), "a path is not relative")
+        # A view and its files may have been moved without a folder that they were copied from.
+        if paths.stays_in_store(folder, each.manifest):
+            at = paths.follow(folder, each.manifest).parent()
+            yield Checkout(at.resolved(), at.name, each.number, each.version, each.newest)
 
 
 def _folder_of(view: Location) -> Location:
@@ -119,7 +123,7 @@ def _refusal(key: Key, unplaced: Unplaced, target: Location) -> SchemaError:
 class FileOrViewFormat(BinaryFormat):
     def save_view(self, source: Source, version: str | None, target: Location, sync: bool) -> None:
         rowmap = _rowmap_of_view(source, target)
-        origins = list(_origins(source, rowmap, _folder_of(target)))
+        origins = list(_origins(source, _folder_of(target)))
         head = msgspec.json.encode(_Head(version or rowmap.digest(), origins))
         with target.replacing(sync) as sink:
             sink.write(Header.new(VERSIONS[2]).encode())
@@ -153,7 +157,7 @@ def _open_view(location: Location, context: ReadContext) -> Snapshot:
                     "keep a view where it was saved, or move its files with it",
                 )
         head = parse(data, _Head, "the manifest")
-        opened = tuple(_checkout(each, folder) for each in head.opened)
+        opened = tuple(_checkouts(head.opened, folder))
     return Snapshot(rowmap, ViewStore(location, context, opened), location.name, head.version)
 
 
@@ -162,15 +166,11 @@ def _open_view(location: Location, context: ReadContext) -> Snapshot:
 class ViewStore(FileStore):
     view: Location
     context: ReadContext
-    opened: Checkouts = ()
+    copied_from: Checkouts = ()
 
     @cached
     def folder(self) -> Location:
         return _folder_of(self.view)
-
-    @property
-    def checkouts(self) -> Checkouts:
-        return self.opened
 
     def deferred(self, file: ListedFile, schema: Schema) -> Deferred:
         location = paths.follow(self.folder, file.path)

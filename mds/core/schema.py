@@ -211,6 +211,11 @@ class FieldSchema(FieldOptions):
         return self.shape[(self.time_axis or 1) - 1]
 
     @property
+    def is_single(self) -> bool:
+        """Whether each row is one value."""
+        return not self.depth and set(self.shape) <= {1}
+
+    @property
     def masks_steps(self) -> bool:
         """Whether it has a mask that may differ from step to step."""
         if self.mask is None or self.time_axis is None:

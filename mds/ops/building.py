@@ -24,7 +24,7 @@ from mds.core.field import (
     mark_nulls,
 )
 from mds.core.merge.attrs import changed_attrs
-from mds.core.merge.overlap_mark import OVERLAPS, marked, series_columns
+from mds.core.merge.window_mark import WINDOWS, series_columns, with_series
 from mds.core.ragged import Ragged, to_values, unnest
 from mds.core.schema import METADATA, FieldSchema, Key, Role, Schema, options_of
 from mds.core.strings import checked_text
@@ -75,16 +75,16 @@ def rebuild(
         encoded = _held(old, METADATA)
     else:
         encoded = None if metadata is None else messagepack.encode_items(metadata)
+    if attrs is None:  # The mark of windows goes only if it is named.
+        attrs = dict.fromkeys(old.schema.attrs.keys() - {WINDOWS})
     own_attrs = changed_attrs(old.schema.attrs, {} if attrs is KEEP else attrs)
     schema, length, table = _assemble(groups, encoded, own_attrs, None)
-    if OVERLAPS in old.schema.attrs and not (isinstance(attrs, Mapping) and OVERLAPS in attrs):
+    if WINDOWS in old.schema.attrs and (attrs is KEEP or WINDOWS not in attrs):
         replaced: set[str | None] = set() if metadata is KEEP else {None}
         for role, given in arrays.items():
             names = list(old.schema.by_role[role])
             replaced.update(() if given is KEEP else _named_arrays(given, role, names))
-        schema = marked(
-            schema, [each for each in series_columns(old.schema) if each not in replaced]
-        )
+        schema = with_series(schema, (c for c in series_columns(old.schema) if c not in replaced))
     return _to_source(schema, length, table, old.checkouts)
 
 

@@ -37,7 +37,7 @@ class RowValues(NamedTuple):
     @property
     def is_single(self) -> bool:
         """Whether each row is one value."""
-        return not self.field.depth and set(self.field.shape) <= {1}
+        return self.field.is_single
 
     def complete(self, remedy: str) -> "RowValues":
         """These values, if each row has exactly one."""

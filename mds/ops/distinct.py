@@ -52,6 +52,11 @@ def first_alike(source: Source, keys: Collection[Key], meter: Meter | None = Non
     return _firsts(_digests(source, keys, meter or Meter(), by_value=False))
 
 
+def row_digests(source: Source, key: Key) -> Array:
+    """Equal where the column's stored values are, in any set."""
+    return _digests(source, [key], Meter(), by_value=False)
+
+
 def _firsts(values: Array) -> Ints:
     if values.dtype == _DIGEST:  # Try the first 64 bits: numbers sort much faster than bytes.
         firsts = _firsts(values.view(np.uint64)[::2])

@@ -194,9 +194,9 @@ def test_split_of_overlapping_windows_names_flags_that_work(run):
     series = mds.MultiDataSet({"x": mds.Ragged(np.arange(20), [0, 10, 20]), "id": [0, 1]})
     series.windows("x", 4, stride=1).save("w.mds")
     line = "split w.mds --sizes 0.5,0.5 -o x.mds -o y.mds -f"
-    assert re.search(r"with --group and .* --drop-attr mds\.overlaps", run(line, code=1).err)
+    assert re.search(r"with --group and .* --drop-attr mds\.windows", run(line, code=1).err)
     run(f"{line} --group id")
-    run(f"{line} --drop-attr mds.overlaps")
+    run(f"{line} --drop-attr mds.windows")
 
 
 def test_convert_there_and_back(run):

@@ -241,9 +241,9 @@ def test_what_map_writes_of_windows_is_not_split_at_random(tmp_path):
     windows = counting(20, 20).windows("step", 4, stride=1)
     means = windows.map(lambda b: {"mean": b.features["step"].mean(1)}, out=tmp_path / "a.mds")
     for options in ({}, {"group": windows.column("series")}):
-        with pytest.raises(mds.SchemaError, match=r"cannot be told.*'mds.overlaps': None"):
+        with pytest.raises(mds.SchemaError, match=r"cannot be told.*'mds.windows': None"):
             means.split([0.5, 0.5], **options)
-    means = means.replace(attrs={"mds.overlaps": None})
+    means = means.replace(attrs={"mds.windows": None})
     assert list(map(len, means.split([0.5, 0.5], group=windows.column("series")))) == [17, 17]
 
 
@@ -260,11 +260,46 @@ def test_windows_that_repeat_other_fields_are_joined():
     assert list(map(len, both.split([0.5, 0.5], group="series"))) == [17, 17]
 
 
-def test_a_column_that_was_replaced_no_longer_tells_the_series():
-    windows = counting(20, 20).windows("step", 4, stride=1).load()
+def overwrite_in_place(batch):
+    batch.features["series"][:] = np.arange(len(batch)) % 2
+    return batch
+
+
+OVERWRITES = {
+    "replace": lambda w: w.replace(features={"series": np.arange(34)}),
+    "update": lambda w: w.update(
+        mds.from_table({"series": np.arange(34)}), on=(np.arange(34),) * 2
+    ),
+    "join": lambda w: mds.load(w, fields="step").join(mds.from_table({"series": np.arange(34)})),
+    "merge": lambda w: mds.merge([w[:9], w[9:].replace(features={"series": np.arange(2, 27)})]),
+    "map": lambda w: w.map(lambda b: {"series": np.arange(len(b)) % 2}),
+    "map in place": lambda w: w.map(overwrite_in_place),
+    "map of fewer rows": lambda w: w.map(lambda b: {"series": np.arange(8) % 2}),
+    "map with the attrs": lambda w: w.map(
+        lambda b: mds.MultiDataSet({"series": np.arange(8)}, attrs=b.attrs)
+    ),
+}
+
+
+@pytest.mark.parametrize("overwrite", OVERWRITES.values(), ids=OVERWRITES)
+def test_a_column_that_was_overwritten_no_longer_tells_the_series(overwrite):
+    windows = overwrite(counting(20, 20).windows("step", 4, stride=1).load())
     with pytest.raises(mds.SchemaError, match="cannot be told"):
-        windows.replace(features={"series": np.arange(34)}).split([0.5, 0.5], group="series")
-    assert len(windows.rename({"series": "id"}).split([0.5, 0.5], group="id")) == 2
+        windows.split([0.5, 0.5], group="series")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w, out: w.rename({"series": "id"}),
+        lambda w, out: w.map(lambda b: {"id": b.features["series"]}, batch_size=5, out=out),
+        lambda w, out: w.map(lambda b: b[1:].rename({"series": "id"}), batch_size=11, out=out),
+    ],
+)
+def test_a_column_that_was_carried_over_still_tells_the_series(change, tmp_path):
+    windows = change(counting(20, 20).windows("step", 4, stride=1).load(), tmp_path / "a.mds")
+    parts = windows.split([0.5, 0.5], group="id")
+    assert sorted(set(part.column("id").tolist()) for part in parts) in ([{0}, {1}], [{1}, {0}])
 
 
 def test_windows_of_a_file_that_was_opened_twice_are_compared(tmp_path):
@@ -280,10 +315,13 @@ def test_padded_codes_that_have_no_pad_value_are_cut():
     assert data.split_steps([0.5, 0.5])[1].features[0].tolist() == [[1, 1], [1, 0]]
 
 
+@pytest.mark.parametrize("kept", [lambda w: w, lambda w: w.load(), saved])
 @pytest.mark.parametrize("merge", [mds.open, mds.merge])
-def test_two_kinds_of_windows_of_one_series_are_compared(merge):
+def test_two_kinds_of_windows_of_one_series_are_compared(merge, kept):
     data = counting(60, 60)
-    both = merge([data.windows("step", 4), data.windows("step", 4, stride=5)])
+    alike = merge([kept(data[:1].windows("step", 4)), kept(data[1:].windows("step", 4))])
+    assert list(map(len, alike.split([0.8, 0.2]))) == [24, 6]
+    both = merge([kept(data.windows("step", 4)), kept(data.windows("step", 4, stride=5))])
     with pytest.raises(mds.SchemaError, match="overlap"):
         both.split([0.8, 0.2])
     assert list(map(len, both.split([0.5, 0.5], group="series"))) == [27, 27]

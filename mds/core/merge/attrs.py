@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from mds.base.arguments import Names, listed
 from mds.base.errors import SchemaError
 from mds.core import messagepack
-from mds.core.merge.overlap_mark import OVERLAPS
+from mds.core.merge.window_mark import WINDOWS, WindowMark
 
 DropAttrs: TypeAlias = bool | Names
 """The keys to leave out; or `True` for those on which the inputs disagree."""
@@ -41,8 +41,8 @@ class UnitedAttrs:
         kept, owner = self.kept.setdefault(key, value), self._owners.setdefault(key, name)
         if messagepack.canonical(kept) == messagepack.canonical(value):
             return
-        if key == OVERLAPS and isinstance(kept, list) and isinstance(value, list):
-            self.kept[key] = kept + [name for name in value if name not in kept]
+        if key == WINDOWS:
+            self.kept[key] = WindowMark.of(kept).merged_with(WindowMark.of(value))._asdict()
             return
         if not self._drops_any:
             raise SchemaError(

@@ -9,7 +9,6 @@ from typing import Any
 from mds.base.errors import ArgumentError, concerning
 from mds.base.progress import Meter, Progress
 from mds.core.dtypes import DType, refuse_integers_beside_floats
-from mds.core.merge.overlap_mark import OVERLAPS, marked, series_columns
 from mds.core.rows import pick
 from mds.core.schema import Schema
 from mds.distributed.workers import ExecutorChoice, Shipped, results_in_order
@@ -24,7 +23,6 @@ from mds.sources.copying import materialize
 from mds.sources.memory import Memory, no_rows, read
 from mds.sources.merging import merged
 from mds.sources.selection import excerpt
-from mds.sources.side_by_side import with_schema
 from mds.sources.streaming import total_bytes
 from mds.storage.layout.limits import Limits, check_gathered
 from mds.storage.open import Finder
@@ -84,13 +82,6 @@ class MapJob:
         context = ReadContext(limits, self.source.checkouts)
         return merged(Finder(context).open(destination.location))
 
-    def _marked(self, part: Source) -> Source:
-        """What is computed from overlapping windows leaks through a split as they do."""
-        if OVERLAPS not in self.source.schema.attrs or OVERLAPS in part.schema.attrs:
-            return part
-        fields = filter(None, series_columns(self.source.schema))
-        return with_schema(part, marked(part.schema, fields))
-
     def _results_of(self, batches: range) -> list[Source]:
         size, parts = self.batch_size, list[Source]()
         rows = range(self.source.length)[batches.start * size : batches.stop * size]
@@ -114,7 +105,7 @@ class MapJob:
                 for part, batches, numpy_rows in results:
                     with naming_rows("map", rows[:size]):
                         self._check_dtypes(numpy_rows)
-                        keep(self._marked(part), batches)
+                        keep(part, batches)
                     meter.advance(len(rows[: batches * size]))
                     rows = rows[batches * size :]
                 if failure:

@@ -8,6 +8,7 @@ from mds.base.errors import concerning
 from mds.core.dtypes import DType
 from mds.core.rows import Rows, in_steps
 from mds.distributed.workers import Failure, Shipped
+from mds.ops.mapping.marking import BatchMark
 from mds.ops.mapping.results import numpy_rows, to_source
 from mds.sources.base import Source, to_copy
 from mds.sources.copying import materialize
@@ -37,9 +38,10 @@ def run_batches(fn: Shipped, source: Source | Shipped, rows: Rows, batch_size: i
         function, to_set = fn.value
         own: Source = source.value if isinstance(source, Shipped) else source
         for some in in_steps(rows, batch_size):
-            result = function(to_set(read_batch(own, to_copy(own, some), pad=False)))
+            batch = read_batch(own, to_copy(own, some), pad=False)
+            mark, result = BatchMark(batch), function(to_set(batch))
             with concerning("what fn returned"):
-                part = to_source(result)
+                part = mark.put_on(to_source(result))
             singles.append(Result(part, 1, set(numpy_rows(result, part))))
     except Exception as error:
         failure = Failure(error)

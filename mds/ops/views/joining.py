@@ -10,7 +10,7 @@ from mds.base.errors import SchemaError, concerning
 from mds.base.progress import Meter, Progress
 from mds.core.dtypes import Ints
 from mds.core.merge.attrs import DropAttrs, UnitedAttrs
-from mds.core.merge.overlap_mark import OVERLAPS, marked, series_columns
+from mds.core.merge.window_mark import series_columns, with_series
 from mds.core.schema import METADATA, Key, Schema
 from mds.core.strings import checked_text
 from mds.ops import finding
@@ -41,8 +41,7 @@ def renamed(source: Source, names: Mapping[str, str]) -> Source:
     schema = replace(
         source.schema, fields=tuple(replace(f, name=new[f.name]) for f in source.schema.fields)
     )
-    if OVERLAPS in schema.attrs:
-        schema = marked(schema, (each and new[each] for each in series_columns(source.schema)))
+    schema = with_series(schema, (each and new[each] for each in series_columns(source.schema)))
     origins = {
         key if key == METADATA else Key(key.kind, new[key.field]): (source, key)
         for key in source.schema.columns
@@ -84,7 +83,9 @@ def joined(
         is_in_order = np.array_equal(rows, np.arange(len(rows)))
         theirs = Selection(theirs, range(len(rows)) if is_in_order else rows)
     fields = sorted([*ours.schema.fields, *theirs.schema.fields], key=lambda field: field.role)
+    their_series = [each for each in series_columns(other.schema) if each in list(theirs.schema)]
     schema = Schema(tuple(fields), ours.schema.has_metadata, attrs)
+    schema = with_series(schema, series_columns(ours.schema) + their_series)
     checkouts = with_values_from(ours.checkouts, other.checkouts)
     return SideBySide(schema, ours.length, origins_in(ours) | origins_in(theirs), checkouts)
 

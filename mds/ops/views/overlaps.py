@@ -1,7 +1,7 @@
 """Refusing a split that would put a step into two parts, by way of windows that overlap.
 
 Lazy windows tell which steps they have. Those that were loaded, saved or mapped are plain rows with
-the attr `OVERLAPS`, so any two of them that may be of one series are taken to share a step.
+a `WindowMark`. If it allows overlaps, any two that may be of one series are taken to share a step.
 """
 
 from collections import defaultdict
@@ -13,7 +13,7 @@ import numpy as np
 
 from mds.base.errors import SchemaError
 from mds.core.dtypes import Ints
-from mds.core.merge.overlap_mark import OVERLAPS, marked, series_columns
+from mds.core.merge.window_mark import WINDOWS, may_share_steps, series_columns
 from mds.core.rows import Rows, as_array, as_index
 from mds.ops.distinct import first_alike
 from mds.ops.identity import version_of
@@ -21,15 +21,14 @@ from mds.ops.views.windows import Windows
 from mds.sources.base import Source
 from mds.sources.merging import Concat
 from mds.sources.selection import ChosenRows
-from mds.sources.side_by_side import with_schema
 
 _SHARED = "these windows overlap, so steps of one part would be in another too"
 _UNKNOWN = (
-    "these windows overlap, and since they were loaded, saved or mapped, it cannot be told which "
-    "of them share steps"
+    "these windows may overlap, and since they were loaded, saved or mapped, it cannot be told "
+    "which of them share steps"
 )
 _OVERRULE = (
-    f"if you know that the parts share none, first use .replace(attrs={{{OVERLAPS!r}: None}})"
+    f"if you know that the parts share none, first use .replace(attrs={{{WINDOWS!r}: None}})"
 )
 
 
@@ -68,22 +67,13 @@ def require_own_steps(source: Source) -> None:
         raise SchemaError(_UNKNOWN, f"{remedy}; {_OVERRULE}")
 
 
-def marked_if_shared(merge: Source) -> Source:
-    """Windows that do not overlap may still share steps with others of the same series."""
-    views = [each for each in merge.walk() if isinstance(each, Windows)]
-    cut = [(_series_of(view), name) for view in views if views[1:] for name in set(view.names)]
-    if OVERLAPS in merge.schema.attrs or len(set(cut)) == len(cut):
-        return merge
-    return with_schema(merge, marked(merge.schema, views[0].repeated_columns()))
-
-
 def _series_of(view: Windows) -> object:
     (series,) = view.children()
     return version_of(series) or series  # One file may have been opened twice.
 
 
 def _may_overlap(source: Source) -> bool:
-    return OVERLAPS in source.schema.attrs or _has_windows(source)
+    return may_share_steps(source.schema) or _has_windows(source)
 
 
 def _has_windows(source: Source) -> bool:
@@ -136,10 +126,10 @@ def _shares_steps(uses: list[_Uses], part_of: Ints) -> bool:
 
 def _is_traced(source: Source, uses: list[_Uses]) -> bool:
     """Whether views tell the steps of all rows, if those are marked as overlapping."""
-    is_traced = np.full(source.length, OVERLAPS not in source.schema.attrs)
+    is_traced = np.full(source.length, not may_share_steps(source.schema))
     for view, _, positions in uses:
-        # A view that has the mark itself was cut from earlier windows.
-        is_traced[positions] |= OVERLAPS not in view.schema.attrs
+        # A view has the mark of the rows that it was cut from.
+        is_traced[positions] |= not may_share_steps(view.schema)
     return bool(is_traced.all())
 
 

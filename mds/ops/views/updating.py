@@ -12,6 +12,7 @@ from mds.core.dtypes import Ints, cast_exactly, family, kind, widest
 from mds.core.field import Field
 from mds.core.masks import valid_items
 from mds.core.merge.attrs import UnitedAttrs
+from mds.core.merge.window_mark import series_columns, with_series
 from mds.core.ranges import Ranges
 from mds.core.schema import Column, FieldSchema, Schema
 from mds.ops import finding
@@ -52,7 +53,8 @@ def updated(ours: Source, other: Source, on: Any, progress: Progress | None) -> 
     old = with_schema(ours, Schema(ours.schema.only(names).fields))
     both = merged([old, _alike(other, old.schema)], names=["this set", "other"])
     new = Spliced(both, _with_rows_replaced(ours.length, rows, ours.length + other_rows))
-    schema = ours.schema.with_fields(new.schema.fields)
+    series = (each for each in series_columns(ours.schema) if each not in names)
+    schema = with_series(ours.schema.with_fields(new.schema.fields), series)
     checkouts = with_values_from(ours.checkouts, other.checkouts)
     return SideBySide(schema, ours.length, origins_in(ours) | origins_in(new), checkouts)
 

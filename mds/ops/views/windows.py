@@ -10,11 +10,11 @@ from mds.base.errors import SchemaError, warn
 from mds.base.progress import Meter, Progress
 from mds.core import ragged
 from mds.core.dtypes import Array, Ints
-from mds.core.merge.overlap_mark import OVERLAPS, marked
+from mds.core.merge.window_mark import WindowMark, mark_of
 from mds.core.rows import Rows, Steps, as_array, offsets_of
 from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.ops import row_lengths
-from mds.ops.columns import RowValues, chosen_fields
+from mds.ops.columns import chosen_fields
 from mds.sources.base import Source, Table, crop
 from mds.sources.memory import blank_rows
 from mds.sources.selection import excerpt
@@ -67,9 +67,20 @@ def windows(
     if horizon:
         future = Windows(with_schema(source, Schema(fields)), names, horizon, stride, counts, size)
         cut = beside([past, _as_labels(future, source.schema)])
-    if past.overlaps and counts.max(initial=0) > 1 and OVERLAPS not in source.schema.attrs:
-        return with_schema(cut, marked(cut.schema, past.repeated_columns()))
-    return cut
+    mark = _mark(source.schema, names, size + horizon, stride, int(counts.max(initial=0)))
+    return with_schema(cut, mark.put_on(cut.schema))
+
+
+def _mark(rows: Schema, names: list[str], span: int, stride: int, most: int) -> WindowMark:
+    """`most` is the largest number of windows in a row. The rows may be windows themselves."""
+    earlier = mark_of(rows) or WindowMark([], [])
+    if earlier.cut is None:
+        return earlier
+    repeated: list[str | None] = [
+        f.name for f in rows.fields if f.is_single and f.name not in names
+    ]
+    cut = None if span > stride and most > 1 else [*earlier.cut, span, stride]
+    return WindowMark(repeated + [None] * rows.has_metadata, cut)
 
 
 def _as_labels(future: Source, taken: Schema) -> Source:
@@ -104,7 +115,6 @@ class Windows(Source):
         span: int | None = None,
     ) -> None:
         self._offset, self._span = offset, size if span is None else span
-        self.overlaps = self._span > stride
         self._source, self.names, self._size, self._stride = source, names, size, stride
         self._first_windows = offsets_of(counts)
         self.schema = source.schema.with_fields(with_steps(source.schema[n], size) for n in names)
@@ -125,12 +135,6 @@ class Windows(Source):
         rows = self._first_windows.searchsorted(windows, "right") - 1
         starts = self._offset + (windows - self._first_windows[rows]) * self._stride
         return Steps(rows, starts, np.full(len(rows), self._size))
-
-    def repeated_columns(self) -> list[str | None]:
-        """The fields of one value that it repeats, and `None` for the metadata."""
-        fields = (field for field in self.schema.fields if field.name not in self.names)
-        names = (field.name for field in fields if RowValues(self, field).is_single)
-        return [*names, *[None] * self.schema.has_metadata]
 
     def rows_below(self, windows: Rows) -> Ints:
         return self._steps(windows).rows

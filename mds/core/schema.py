@@ -281,6 +281,11 @@ class Schema:
         return columns
 
     @cached
+    def array_count(self) -> int:
+        """A column is stored as its items, and its offsets at each ragged level."""
+        return sum(1 + column.depth for column in self.columns.values())
+
+    @cached
     def string_columns(self) -> dict[Key, Column]:
         """The columns of text and bytes, as users see them."""
         return {field.values_key: field.column for field in self.fields if is_string(field.dtype)}

@@ -740,7 +740,7 @@ class DataSet(ABC, Generic[AnyV]):
         Args:
             format: `"mds"` or `"zarr"`. By default Zarr for a name that ends in `.zarr`.
             compression: `None`, `"zstd"` or `"lz4"`.
-            block_bytes: The size that the blocks of an `.mds` file aim for; by default 64 KiB.
+            block_bytes: The size that the blocks of an `.mds` file aim for; usually 64 KiB.
             sync: `False` skips `fsync`. The save stays atomic, but may not outlive a power cut.
             storage_options: Passed to fsspec for a URL.
             progress: Called as `progress(done, total)`.

@@ -8,17 +8,17 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from mds.base.errors import MdsError
+from mds.base.errors import MdsError, warn
 from mds.base.threads import LARGE_READ_BYTES
 from mds.core.dtypes import Ints
 from mds.core.ranges import Ranges
 from mds.core.rows import as_array, expand, offsets_of
 from mds.core.schema import Key
 from mds.ops.views.packed import PackedRows
-from mds.sources.base import Source
+from mds.sources.base import Access, Source
 from mds.sources.merging import Concat
 from mds.sources.streaming import portions, row_bytes
-from mds.storage.binary.encoder import BLOCK_BYTES
+from mds.storage.binary.encoder import usual_block_bytes
 from mds.storage.layout.narrowing import saved_bytes
 from mds.storage.zarr.store import ZarrStore, is_store
 
@@ -52,7 +52,19 @@ class Strips(NamedTuple):
         # A small window is asked for by those who have small blocks.
         wanted = _STRIP_TO_BLOCKS * _edge_bytes(source) * min(1, longest / _USUAL_STRIP_BYTES)
         most = window_bytes // _FEWEST_STRIPS // strip_bytes
+        is_large = source.access == Access.NETWORK and source.length * size > window_bytes
+        if is_large and wanted > window_bytes / _FEWEST_STRIPS:
+            _warn_of_short_strips(source)
         return cls(rows, size, max(1, min(math.ceil(wanted / strip_bytes), most)))
+
+
+def _warn_of_short_strips(source: Source) -> None:
+    window = _FEWEST_STRIPS * _STRIP_TO_BLOCKS * _edge_bytes(source)
+    warn(
+        "this set has so many arrays that ranks will fetch much more than their share of it",
+        f"open it with fewer fields, or pass window_bytes={window} and open it with "
+        f"limits=mds.Limits(cache_bytes={4 * window})",
+    )
 
 
 def _edge_bytes(whole: Source) -> int:
@@ -61,12 +73,13 @@ def _edge_bytes(whole: Source) -> int:
     @cache
     def arrays(source: Source) -> int:
         if not any(each.expands_rows for each in source.walk()):
-            return sum(1 + column.depth for column in source.schema.columns.values())
+            return source.schema.array_count
         return (max if isinstance(source, Concat) else sum)(map(arrays, source.children()))
 
     store = next(filter(is_store, whole.leaves()), None)
     chunks = cast(ZarrStore, store.opened()).chunk_bytes() if store else []
-    return arrays(whole) * BLOCK_BYTES + sum(max(0, each - BLOCK_BYTES) for each in chunks)
+    block = usual_block_bytes(arrays(whole))
+    return arrays(whole) * block + sum(max(0, each - block) for each in chunks)
 
 
 def _stored_row_bytes(whole: Source) -> float:

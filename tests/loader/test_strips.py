@@ -1,6 +1,7 @@
 """What `shuffle="blocks"` fetches of a remote set."""
 
 import pickle
+import re
 import sys
 from collections import deque
 from itertools import islice
@@ -149,6 +150,14 @@ USUAL_SIZES = {
         lambda: mds.MultiDataSet({f"c{n}": np.arange(10**6) for n in range(15)}),
         {"batch_size": 4096},
     ),
+    "a wide table": (
+        lambda: mds.MultiDataSet({f"c{n}": np.arange(400_000) for n in range(100)}),
+        {"batch_size": 4096},
+    ),
+    "columns.zarr": (
+        lambda: mds.MultiDataSet({f"c{n}": np.arange(3 * 10**6) for n in range(10)}),
+        {"batch_size": 4096},
+    ),
     "set.zarr": (lambda: documents(200_000), {"batch_size": 4096}),
     "short rows": (short_documents, {"max_tokens": {"tokens": 1 << 18}}),
 }
@@ -163,6 +172,18 @@ def test_the_bound_holds_at_the_usual_sizes(server, tmp_path, name):
         lazy = mds.open(f"{server.url}/{name}")
         deque(mds.Feed(lazy, shuffle="blocks", rank=rank, world_size=8, **options), 0)
     assert data.nbytes < server.sent < 1.25 * data.nbytes
+
+
+@pytest.mark.sweep
+def test_a_store_of_too_many_arrays_names_the_window_that_suits_it(server, tmp_path):
+    data = mds.MultiDataSet({f"c{n}": np.arange(300_000) for n in range(30)})
+    data.save(tmp_path / "set.zarr", sync=False)
+    lazy = mds.open(f"{server.url}/set.zarr")
+    with pytest.warns(mds.MdsWarning, match="more than their share") as caught:
+        mds.Feed(lazy, 64, shuffle="blocks")
+    window_bytes = int(re.search(r"window_bytes=(\d+)", str(caught[0].message))[1])
+    mds.Feed(lazy, 64, shuffle="blocks", window_bytes=window_bytes)
+    mds.Feed(mds.open(tmp_path / "set.zarr"), 64, shuffle="blocks")
 
 
 @pytest.mark.sweep

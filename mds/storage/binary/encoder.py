@@ -39,6 +39,8 @@ from mds.storage.layout.serialize import Run, in_multiples, serialize
 
 # Small enough that a random row costs little to check or fetch; large enough to compress well.
 BLOCK_BYTES = 64 << 10
+# A read of any row takes a block of each array, so past so many arrays, blocks get smaller.
+_MANY_ARRAYS, _LEAST_BLOCK_BYTES = 40, 4 << 10
 # The size of a task for a thread. Small ones spread the compression of a small set evenly. A raw
 # task must be small enough that its copy is still in the CPU's cache when it is hashed.
 _TASK_BYTES, _RAW_TASK_BYTES = 512 << 10, 2 << 20
@@ -139,8 +141,9 @@ class Encoder:
     def add_column(self, source: Source, key: Key, meter: Meter) -> None:
         for run in serialize(source, key):
             encoding = self._encoding_of(run)
+            size = encoding.block_bytes or usual_block_bytes(source.schema.array_count)
             min_bytes = run.size if encoding.codec == Codec.RAW else 0
-            self.add_run(run.count, min_bytes, _encoded(run, encoding), meter)
+            self.add_run(run.count, min_bytes, _encoded(run, encoding.codec, size), meter)
 
     def _encoding_of(self, run: Run) -> Encoding:
         """Labels and offsets are read for every row, so they stay raw while that costs little."""
@@ -218,9 +221,13 @@ def begin_file(sink: Sink, encoding: Encoding, schema: Schema) -> Encoder:
     return Encoder(sink, encoding)
 
 
-def _encoded(run: Run, encoding: Encoding) -> Iterator[EncodedBlocks]:
-    codec, item_bytes = encoding.codec, max(1, run.column.item_bytes)
-    block_bytes = max(1, (encoding.block_bytes or BLOCK_BYTES) // item_bytes) * item_bytes
+def usual_block_bytes(arrays: int) -> int:
+    return max(_LEAST_BLOCK_BYTES, BLOCK_BYTES * _MANY_ARRAYS // max(arrays, _MANY_ARRAYS))
+
+
+def _encoded(run: Run, codec: Codec, target_bytes: int) -> Iterator[EncodedBlocks]:
+    item_bytes = max(1, run.column.item_bytes)
+    block_bytes = max(1, target_bytes // item_bytes) * item_bytes
     task_bytes = _RAW_TASK_BYTES if codec == Codec.RAW else _TASK_BYTES
     step = block_bytes * max(1, task_bytes // block_bytes)
     tasks = (

@@ -9,7 +9,7 @@ from mds.base.progress import Meter
 from mds.base.threads import CPU_THREADS, NETWORK_THREADS, ordered_map
 from mds.core.dtypes import BYTE, INT64, Bytes, DType
 from mds.sources.base import Access, Source
-from mds.sources.streaming import column_bytes
+from mds.sources.streaming import total_bytes
 from mds.storage.io.locations import Location
 from mds.storage.io.syscalls import Buffer
 from mds.storage.layout import codecs
@@ -35,7 +35,8 @@ from mds.storage.zarr.manifest import (
 
 # Each chunk is a file or an object, so they are larger than the blocks of an .mds file.
 CHUNK_BYTES = 1 << 20
-_SMALLEST_SHARE = 1 / 8
+# A read of any row takes a chunk of each array, so the arrays share about this many chunks' bytes.
+_CHUNKS_IN_ALL, _SMALLEST_SHARE = 2, 1 / 8
 
 
 def write_arrays(
@@ -50,9 +51,9 @@ def write_arrays(
         folder.child(path).put(pieces, sync)
 
     threads = NETWORK_THREADS if sync or folder.access == Access.NETWORK else CPU_THREADS
-    largest = max((column_bytes(source, key) for key in schema.columns), default=0)
+    total = total_bytes(source)
     entries = [
-        _write_array(run, _chunk_bytes(run, largest), source, put, codec, threads, meter)
+        _write_array(run, _chunk_bytes(run, total), source, put, codec, threads, meter)
         for key in schema.columns
         for run in serialize(source, key)
     ]
@@ -65,10 +66,9 @@ def write_arrays(
     return root
 
 
-def _chunk_bytes(run: Run, largest: int) -> int:
-    """Small arrays get small chunks, so that a few rows cost about one large chunk in all."""
-    share = run.count * run.column.item_bytes / max(1, largest)
-    return CHUNK_BYTES if share > 1 / 2 else int(CHUNK_BYTES * max(share, _SMALLEST_SHARE))
+def _chunk_bytes(run: Run, total: int) -> int:
+    share = _CHUNKS_IN_ALL * run.size / max(1, total)
+    return int(CHUNK_BYTES * min(1, max(share, _SMALLEST_SHARE)))
 
 
 def _write_array(

@@ -144,9 +144,9 @@ def test_no_time_axis_is_advised_where_none_helps(other, advice):
 @pytest.mark.parametrize("rows", [[[1], [2, 3]], [[[1], [2, 3]]]])
 def test_a_ragged_is_cast(rows):
     ints, floats = Ragged.from_rows(rows), Ragged.from_rows(rows, float)
-    assert "from_rows(rows, dtype)" in message(
-        mds.merge, [MultiDataSet(ints), MultiDataSet(floats)]
-    )
+    one, other = MultiDataSet(ints), MultiDataSet(floats)
+    assert "one.conform(other)" in message(mds.merge, [one, other])
+    assert mds.merge([one.conform(other), other]) == mds.merge([other, other])
     assert Ragged.from_rows(ints, float) == floats
 
 

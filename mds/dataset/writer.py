@@ -221,7 +221,8 @@ class Writer:
         return ending != Ending.FAILED
 
     def __del__(self) -> None:
-        if self._status == _Status.OPEN:
+        # At exit, Python may clear this module's names first. `_commit_at_exit` has run by then.
+        if _Status is not None and self._status == _Status.OPEN:
             commits = self._should_auto_commit(self._last_use.ending_at_drop())
             self.close() if commits else self._abandon()
 

@@ -17,7 +17,7 @@ from mds.loader.tracker import Tracker
 from mds.sampling.plans.plan import Ranking, RoundGroup
 from mds.sampling.plans.windows import WindowPlan
 from mds.sources.base import Access, Source
-from mds.sources.memory import Memory, read_batch
+from mds.sources.memory import Memory
 from mds.sources.merging import as_one_input, merged
 from mds.storage.io.cache.cache import Cache, temporary_cache
 
@@ -87,7 +87,7 @@ class Engine:
         if source.access != Access.MEMORY:
             return map(wrap, prefetched(reader, tasks))
         rows = (group.batch(number, rank) for group in groups for number in range(group.rounds))
-        return (wrap(read_batch(source, each, reader.shapes.pads)) for each in rows)
+        return (wrap(reader.shapes.plain_batch(source, each)) for each in rows)
 
     def _read_tasks(
         self, wrap: Callable[[Memory], Any], tasks: Iterator[BatchTask]

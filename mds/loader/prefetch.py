@@ -14,7 +14,7 @@ from mds.core.dtypes import Ints
 from mds.core.rows import in_budgets, offsets_of
 from mds.loader.reading import BatchReader, BatchTask
 from mds.sources.base import Access, Source
-from mds.sources.memory import Memory, read, read_batch
+from mds.sources.memory import Memory, read
 from mds.sources.streaming import row_bytes
 
 # A prefetch is as many batches as fit this size. From a disk it should stay in the processor's
@@ -27,11 +27,11 @@ _LARGE_BYTES = 30 << 20  # glibc adapts to arrays of up to 32 MiB.
 
 def prefetched(reader: BatchReader, tasks: Iterator[BatchTask]) -> Iterator[Memory]:
     """A plain reader's batches. In a forked child they end early, as it has no thread."""
-    source, pad, in_turn = reader.source, reader.shapes.pads, Lock()
+    source, shapes, in_turn = reader.source, reader.shapes, Lock()
 
     def read_together(batches: list[Ints]) -> Memory:
         if len(batches) == 1:
-            return read_batch(source, batches[0], pad)
+            return shapes.plain_batch(source, batches[0])
         return read(source, np.concatenate(batches))
 
     def fetch(some: list[BatchTask]) -> tuple[list[Ints], Memory | None]:
@@ -47,17 +47,17 @@ def prefetched(reader: BatchReader, tasks: Iterator[BatchTask]) -> Iterator[Memo
     _keep_freed_buffers()
     # Two threads that decode would often decode the same block, and padding holds Python's lock.
     # Windows share few blocks, so one downloads while the other is checked.
-    only_copies = source.access == Access.MAP and not (pad and source.schema.ragged_fields)
+    only_copies = source.access == Access.MAP and not shapes.pads
     threads, process = 2 if only_copies or reader.window_bytes else 1, os.getpid()
     for batches, fetched in ordered_map(fetch, _prefetches(source, tasks), threads, patience=0):
         if fetched is None:
             # Reread each batch alone, so that the error is raised at the batch that causes it.
-            yield from (read_batch(source, each, pad) for each in batches)
+            yield from (shapes.plain_batch(source, each) for each in batches)
         elif len(batches) == 1:
             yield fetched
         else:
             edges = offsets_of(list(map(len, batches))).tolist()
-            yield from (read_batch(fetched, range(*ends), pad) for ends in pairwise(edges))
+            yield from (shapes.plain_batch(fetched, range(*ends)) for ends in pairwise(edges))
         if os.getpid() != process:
             return
 

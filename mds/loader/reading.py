@@ -20,7 +20,7 @@ from mds.loader.strips import fetch_ahead
 from mds.sampling.plans.permutation import hashed
 from mds.sampling.plans.plan import FILLER, BatchKey, RoundGroup
 from mds.sources.base import Source
-from mds.sources.memory import Memory, read_batch
+from mds.sources.memory import Memory
 from mds.sources.merging import with_blank_row
 from mds.storage.io.cache.cache import Cache, share_with_other_workers
 
@@ -85,7 +85,7 @@ class BatchReader:
 
     @property
     def is_plain(self) -> bool:
-        """Whether `read_batch` alone can read a batch."""
+        """Whether `plain_batch` alone can read a batch."""
         return self.shapes.is_plain and not (self.fills or self.masks_damage)
 
     @cached
@@ -139,7 +139,7 @@ class BatchReader:
     def read(self, task: BatchTask) -> tuple[Memory, Damage | None]:
         self.fetch_window(task)
         if self.is_plain:
-            return read_batch(self.source, task.rows, self.shapes.pads), None
+            return self.shapes.plain_batch(self.source, task.rows), None
         rows, fractions, damage = task.rows, self._fractions(task), None
         try:
             batch = self._cropped(rows, fractions)

@@ -1,22 +1,27 @@
 """The options that decide how many steps a batch's rows have: `crop`, `pad` and `pad_multiple`."""
 
+import dataclasses
 import sys
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from mds.base.cached import cached
-from mds.base.errors import ArgumentError, SchemaError, concerning
+from mds.base.errors import ArgumentError, MdsError, SchemaError, concerning
 from mds.base.pickling import picklable
 from mds.core.dtypes import Array, Ints
-from mds.core.rows import Steps, ceil_divide
+from mds.core.rows import Rows, Steps, ceil_divide, in_steps
 from mds.core.schema import FieldSchema, Schema
 from mds.ops import row_lengths
 from mds.ops.views.windows import Windows
 from mds.sources.base import Source, Table
-from mds.sources.memory import Memory, holding, read, read_padded
+from mds.sources.memory import Memory, holding, read, read_batch, read_padded
+
+_SEARCHED_AT_ONCE = 4096
 
 
 @picklable
@@ -26,6 +31,8 @@ class Shapes:
     pad: Mapping[str, bool | int]
     """For each ragged field: whether it is padded, or to which width."""
     multiple: int
+    inner_widths: Mapping[str, list[int]] = dataclasses.field(default_factory=dict)
+    """For nested fields: the inner axes of a batch in which all rows are empty."""
 
     @classmethod
     def of(cls, source: Source, crop: Mapping[str, int], pad: Any, multiple: int) -> "Shapes":
@@ -38,9 +45,9 @@ class Shapes:
                 f"no array can be padded to {widest} steps", "give a smaller pad or pad_multiple"
             )
         # No row is longer than an int64 can say, so a greater crop keeps every step too.
-        shapes = cls(
-            {name: min(steps, sys.maxsize) for name, steps in crop.items()}, pads, multiple
-        )
+        crop = {name: min(steps, sys.maxsize) for name, steps in crop.items()}
+        nested = (field for field in schema.ragged_fields if field.depth > 1 and pads[field.name])
+        shapes = cls(crop, pads, multiple, {f.name: _inner_widths(source, f) for f in nested})
         for name in filter(shapes.is_fixed, pads):
             if (is_long := (lengths := shapes.lengths(source, name)) > pads[name]).any():
                 raise SchemaError(
@@ -123,13 +130,22 @@ class Shapes:
         starts: Ints = (fractions * (np.maximum(own - longest, 0) + 1)).astype(np.int64)
         return starts
 
+    def plain_batch(self, source: Source, rows: Rows) -> Memory:
+        """These rows as users see them, if `is_plain`."""
+        batch = read_batch(source, rows, self.pads)
+        if any(not batch.schema[name].steps for name in self.inner_widths):
+            return self.padded(read(source, rows), least=0)
+        return batch
+
     def padded(self, batch: Source, least: int) -> Memory:
         """The batch as users see it. No ragged axis is padded to less than `least`."""
         schema, rows = batch.schema, range(batch.length)
         fields, arrays = [], Table()
         for field in (each for each in schema.ragged_fields if self.pad[each.name]):
             values, mask = read_padded(batch, rows, field)
-            outer, *inner = (max(size, least) for size in values.shape[1 : 1 + field.depth])
+            found = values.shape[1 : 1 + field.depth]
+            found = found if found[0] else (0, *self.inner_widths.get(field.name, found[1:]))
+            outer, *inner = (max(size, least) for size in found)
             sizes = [int(self.widths(field.name, outer)), *map(self._rounded, inner)]
             values, mask = widened(values, sizes, field.fill()), widened(mask, sizes, np.array(0))
             arrays |= {field.values_key: values, field.mask_key: mask}
@@ -138,6 +154,17 @@ class Shapes:
             key: batch.take_decoded(rows, key) for key in schema.columns if key not in arrays
         }
         return holding(schema.with_fields(fields), batch.length, arrays)
+
+
+def _inner_widths(source: Source, field: FieldSchema) -> list[int]:
+    """Those of the first row that is not empty, so that a batch with no boxes is `[N, 0, 4]`."""
+    with suppress(MdsError):  # The batch that needs those rows raises it again.
+        for rows in in_steps(range(source.length), _SEARCHED_AT_ONCE):
+            counts = source.lengths(rows, field.values_key)[: field.depth]
+            if counts.any():
+                first = counts[:, (counts[0] > 0).argmax()].tolist()
+                return [ceil_divide(inner, max(1, outer)) for outer, inner in pairwise(first)]
+    return [0] * (field.depth - 1)
 
 
 def _longest_of_each_width(fields: list[FieldSchema], lengths: dict[str, Ints]) -> dict[str, Ints]:

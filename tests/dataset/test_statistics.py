@@ -164,3 +164,9 @@ def series(shape, time_axis):
 def test_refusals(call, problem):
     with pytest.raises(SchemaError, match=problem):
         call()
+
+
+def test_equal_arrays_of_a_table_have_steps_if_they_are_named_as_ragged():
+    rows = [{"x": np.ones((5, 3))}] * 2
+    assert mds.from_table(rows).stats("x").mean.shape == (5, 3)
+    assert mds.from_table(rows, ragged="x").stats("x").mean.shape == (3,)

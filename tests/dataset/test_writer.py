@@ -403,3 +403,17 @@ def test_what_a_handler_raises_after_closing_is_not_swallowed(path):
     with pytest.raises(TimeoutError), intercepted(handler):
         writer.commit()
     assert mds.load(path) == speech()
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_writer_that_outlives_its_module_ends_quietly(path, closes):
+    code = f"""
+        import os
+        os.writer = mds.Writer(sys.argv[1])
+        os.writer.append(mds.MultiDataSet([1]))
+        if {closes}:
+            os.writer.close()
+        sys.kept = list(sys.modules.values())
+    """
+    done = subprocess.run(python_command(code, path), capture_output=True)
+    assert (done.returncode, done.stderr, len(mds.open(path))) == (0, b"", 1)

@@ -356,6 +356,12 @@ CALLS = {
     "stats": lambda data, **more: data.stats("vector", **more).mean.tolist(),
     "to_arrow": lambda data, **more: data.to_arrow(**more),
     "to_pandas": lambda data, **more: data.to_pandas(**more)["text"].tolist(),
+    "trim_classes": lambda data, **more: data.replace(
+        features={"code": mds.Field(np.zeros((SET_ROWS, 500), int), classes=["a", "b"])}
+    ).trim_classes(**more),
+    "update": lambda data, **more: data.update(
+        mds.from_table({"id": [7, 5], "code": ["a", "c"]}), on="id", **more
+    ),
     "unique": lambda data, **more: data.unique(**more),
     "unique by text": lambda data, **more: data.unique("text", **more),
 }

@@ -100,6 +100,30 @@ def steps(lengths):
     return Ragged.from_rows([np.arange(n) for n in lengths])
 
 
+@pytest.mark.parametrize("is_lazy", [False, True])
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [({}, (1, 0, 4)), ({"pad": {"boxes": 3}}, (1, 3, 4)), ({"last": "fill"}, (1, 0, 4))],
+)
+def test_a_batch_with_no_boxes_keeps_their_width(options, shape, is_lazy, tmp_path):
+    rows = [{"boxes": []}, {"boxes": [[1, 2, 3, 4], [5, 6, 7, 8]]}]
+    data = mds.from_table(rows, out=tmp_path / "a.mds" if is_lazy else None)
+    empty, _ = mds.Feed(data, 1, shuffle=False, **options)
+    assert empty.features["boxes"].shape == empty.features_masks["boxes"].shape == shape
+    assert not empty.features_masks["boxes"].any()
+
+
+def test_a_mix_of_two_token_types_is_mended_as_the_error_says(tmp_path):
+    narrow, wide = (
+        mds.from_table([{"t": np.array([1, top], dtype)}], ragged="t", out=tmp_path / f"{top}.mds")
+        for dtype, top in (("uint16", 65_535), ("int32", 70_000))
+    )
+    with pytest.raises(mds.SchemaError, match=r"one\.conform\(other\)"):
+        mds.Feed({"a": narrow, "b": wide}, 2)
+    (batch,) = mds.Feed({"a": narrow.conform(wide), "b": wide}, 2)
+    assert sorted(batch.features["t"].tolist()) == [[1, 65_535], [1, 70_000]]
+
+
 def test_crops_share_their_start_and_cover_every_one():
     ragged = steps([9, 2, 6])
     padded = MultiDataSet({"x": ragged}).padded().fields["x"]

@@ -44,6 +44,21 @@ def results(lazy: mds.LazyDataSet) -> None:
     lazy.filter(lambda batch: batch.colunm("x"))  # type: ignore[attr-defined]
 
 
+def new_in_2(data: mds.MultiDataSet, lazy: mds.LazyDataSet) -> None:
+    assert_type(data.commit("corpus"), mds.LazyDataSet)
+    assert_type(mds.append("corpus", data).version, str | None)
+    assert_type(mds.versions("corpus")[0].number, int)
+    assert_type(lazy.update(data, on="id").trim_classes().stack(["a", "b"], "x"), mds.LazyDataSet)
+    assert_type(lazy.series(time="t").split_steps([0.5, 0.5])[0], mds.LazyDataSet)
+    assert_type(data.windows("x", 2, horizon=1), mds.LazyDataSet)
+    assert_type(data.decode_images("image").decode_audio("audio"), mds.LazyDataSet)
+    assert_type(mds.read_folder("."), mds.MultiDataSet)
+    assert_type(mds.read_webdataset("a.tar", out="a.mds"), mds.LazyDataSet)
+    assert_type(mds.read_tokens("a.bin", out="a.mds"), mds.LazyDataSet)
+    assert_type(mds.Feed(lazy, 2).rows_at(0), NDArray[np.int64] | dict[str, NDArray[np.int64]])
+    mds.open("corpus", cache="folder")  # type: ignore[arg-type]
+
+
 def batches(data: mds.MultiDataSet, lazy: mds.LazyDataSet) -> None:
     def flat(batch: mds.MultiDataSet[Array], rng: np.random.Generator) -> dict[str, Array]:
         return batch.to_dict()

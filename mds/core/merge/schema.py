@@ -154,10 +154,9 @@ def _resolve_dtype(
         dtype = dtype_of(other.field)
         common = widest([merged, dtype])
         if common is None or (dtype != first and not promote and kind(dtype) not in "USTO"):
-            cast = "mds.Ragged.from_rows(rows, dtype)" if other.field.depth else ".astype()"
-            remedy = f"cast one with {cast}"
+            remedy = "cast one set to the other's dtypes with one.conform(other), which is lazy"
             if common is not None:
-                remedy += ", or pass promote=True to widen"
+                remedy += "; or in a merge, pass promote=True to widen"
             _mismatch(inputs[0], other, what, lambda f: dtype_name(dtype_of(f)), remedy)
         merged = common
     return merged

@@ -51,7 +51,7 @@ def from_table(
             an iterable of dicts.
         labels: The columns that are labels. The others are features.
         classes: Those whose distinct values, sorted, become classes.
-        ragged: Those whose NumPy arrays may differ in length. Lists are always ragged.
+        ragged: Those whose NumPy arrays have steps, on their first axis. Lists are always ragged.
         metadata: Those that go into each example's metadata, a dict by name. It takes any column.
         types: For some columns, the dtype to cast them to. `str` is text of any length.
         out: Stream to this path or URL, with the options of `save`, and return it opened.

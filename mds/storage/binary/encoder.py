@@ -39,8 +39,8 @@ from mds.storage.layout.serialize import Run, in_multiples, serialize
 
 # Small enough that a random row costs little to check or fetch; large enough to compress well.
 BLOCK_BYTES = 64 << 10
-# A read of any row takes a block of each array, so past so many arrays, blocks get smaller.
-_MANY_ARRAYS, _LEAST_BLOCK_BYTES = 40, 4 << 10
+# A read of any row takes a block of each array, so many arrays get smaller blocks.
+_ALL_BLOCKS_BYTES, _LEAST_BLOCK_BYTES = 40 * BLOCK_BYTES, 4 << 10
 # The size of a task for a thread. Small ones spread the compression of a small set evenly. A raw
 # task must be small enough that its copy is still in the CPU's cache when it is hashed.
 _TASK_BYTES, _RAW_TASK_BYTES = 512 << 10, 2 << 20
@@ -222,7 +222,7 @@ def begin_file(sink: Sink, encoding: Encoding, schema: Schema) -> Encoder:
 
 
 def usual_block_bytes(arrays: int) -> int:
-    return max(_LEAST_BLOCK_BYTES, BLOCK_BYTES * _MANY_ARRAYS // max(arrays, _MANY_ARRAYS))
+    return min(BLOCK_BYTES, max(_LEAST_BLOCK_BYTES, _ALL_BLOCKS_BYTES // max(1, arrays)))
 
 
 def _encoded(run: Run, codec: Codec, target_bytes: int) -> Iterator[EncodedBlocks]:

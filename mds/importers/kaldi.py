@@ -12,7 +12,7 @@ from typing import Unpack
 
 import numpy as np
 
-from mds.base.errors import CorruptFileError, FormatError, MdsError, SchemaError, concerning
+from mds.base.errors import CorruptFileError, FormatError, MdsError, SchemaError, concerning, reword
 from mds.base.progress import Meter, Progress
 from mds.core.dtypes import BYTE, Array, as_bytes, cast_exactly
 from mds.core.ragged import Ragged, Values, unnest
@@ -90,11 +90,9 @@ def _parts(job: Import, files: list[Location], labels: Labels, strict: bool) -> 
                 for key, row in _entries(archive, table, job):
                     rows.add(row)
                     if examples.add(key, table, row.nbytes):
-                        waiting.add(examples.take_part("feats", rows.take()))
+                        waiting.add(examples.take_part("feats", rows.take_early()))
         for part in waiting:
-            with concerning("an entry that comes before the first one of floats"):
-                feats = rows.conformed(part.features["feats"])
-            yield part.replace(features={"feats": feats})
+            yield part.replace(features={"feats": rows.conformed(part.features["feats"])})
     yield examples.take_part("feats", rows.take())
 
 
@@ -117,6 +115,8 @@ class _Rows:
         self._dtype: np.dtype[np.generic] = FLOAT32
         self._shape: tuple[int, ...] = ()
         self._has_type = False
+        self._too_large: Array = np.empty(0, np.int32)
+        """The first integer of the rows already taken that float32 would round, if there is one."""
 
     def add(self, row: Array) -> None:
         # Kaldi writes any empty matrix as 0 by 0, so empty rows have no say in shape or dtype.
@@ -137,10 +137,15 @@ class _Rows:
     def _in_common_dtype(self, row: Array) -> Array:
         """In text, `0 1` reads as integers until a `0 0.5` shows that the table holds floats."""
         dtype = np.result_type(*(each for each in (self._dtype, row.dtype) if each.kind == "f"))
-        if dtype != self._dtype:
-            self._data = bytearray(as_bytes(cast_exactly(self._items(), dtype)).data)
-            self._dtype = dtype
-        return cast_exactly(row, dtype)
+        try:
+            if dtype != self._dtype:
+                cast_exactly(self._too_large, dtype)  # Refuse it as if its row were still here.
+                self._data = bytearray(as_bytes(cast_exactly(self._items(), dtype)).data)
+                self._dtype = dtype
+            return cast_exactly(row, dtype)
+        except SchemaError as error:
+            reword(error, remedy="read the entries of integers and of floats as separate sets")
+            raise
 
     def _items(self) -> Array:
         return np.frombuffer(self._data, self._dtype).reshape(-1, *self._shape)
@@ -150,6 +155,13 @@ class _Rows:
         rows = Ragged(self._items(), np.frombuffer(self._offsets, np.int64))
         self._data, self._offsets = bytearray(), array("q", [0])
         return rows
+
+    def take_early(self) -> Ragged:
+        """As `take`, while a later row may still change the type of all."""
+        if self._dtype.kind == "i" and not len(self._too_large):
+            items = self._items()
+            self._too_large = items[items.astype(FLOAT32) != items][:1]
+        return self.take()
 
     def conformed(self, rows: Values) -> Ragged:
         """Rows that were taken earlier, in the type that all have by now."""

@@ -260,3 +260,16 @@ def test_even_compression_rounds_as_kaldi_does(write, token, dtype):
     feats = mds.read_kaldi(write(b"".join(head + steps.tobytes() for head in heads)))
     increments = (spans.astype(np.float64) * (1.0 / np.iinfo(dtype).max)).astype(np.float32)
     assert np.array_equal(feats.features["feats"].values, -3 + np.outer(increments, steps))
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("later", [b"", ark(d=np.float64([0.1]))], ids=["float32", "then float64"])
+def test_an_integer_that_later_floats_would_round(write, tmp_path, monkeypatch, streams, later):
+    monkeypatch.setattr("mds.importers.pipeline.PART_BYTES", 1)
+    saving = {"out": tmp_path / "out.mds", "sync": False} if streams else {}
+    path = write(b"a 16777217\nb 1\nc 0.5\n" + later, "mixed.ark")
+    words = r"mixed\.ark: key 'c' at line 3: float32 cannot hold 16777217; .*separate sets"
+    with pytest.raises(mds.SchemaError, match=words):
+        mds.read_kaldi(path, **saving)
+    doubles = mds.read_kaldi(write(b"a 16777217\n" + ark(b=np.float64([0.1]))), **saving)
+    assert doubles == set_of("f8", a=[16777217], b=[0.1])

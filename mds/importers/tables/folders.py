@@ -28,6 +28,8 @@ _ICEBERG = (
     "pyiceberg.table.StaticTable.from_metadata(path).scan().to_arrow_batch_reader()",
 )
 _UNREAD_SUFFIXES = ("orc", "avro", "xlsx", "xls", "ods")
+# Prose with a comma in each line would pass for CSV.
+_DOCUMENT = re.compile(r"(?i:readme(\.txt)?|.*\.(md|rst))|LICEN[CS]E(\.txt)?")
 _SPLITS = [
     re.compile(rf"(?i)(?<![a-z])({words})(?![a-z])")
     for words in ("train|training", "validation|valid|val|dev", "test|testing|eval|evaluation")
@@ -134,9 +136,9 @@ def _matches(pattern: Location, root: Location) -> list[Location]:
 
     matches = [each for each in pattern.matches() if all(map(is_shown, parts_of(each)[depth:]))]
     folders = [each for each in matches if each.is_folder()]
-    files = {each.name: each for each in matches}
+    files = {each.name: each for each in matches if not _DOCUMENT.fullmatch(each.base_name)}
     for folder in folders:
-        del files[folder.name]
+        files.pop(folder.name, None)
     current = _current(list(files.values()), depth)
     # `data/*` takes in partitions. Beside files, it passes over other folders, as a shell does.
     for folder in (each for each in folders if _is_piece(each.base_name) or not files):
@@ -147,7 +149,7 @@ def _matches(pattern: Location, root: Location) -> list[Location]:
 
 
 def _current(files: list[Location], depth: int) -> list[Location]:
-    """Of the files that a pattern matches, those that their folders do not disown."""
+    """Of the files that a pattern matches, those that are not stale by their folders' records."""
     saved: dict[tuple[str, ...], list[str] | None] = {}
     for folder in (file.parent() for file in files):
         while len(parts := tuple(parts_of(folder))) >= depth and parts not in saved:

@@ -264,3 +264,13 @@ def test_a_partition_has_one_type_in_every_format(day):
     for suffix in ("jsonl", "parquet"):
         put(f"{suffix}/day={day}/a.{suffix}", [1])
     assert mds.diff(mds.read_table("jsonl"), mds.read_table("parquet")) == []
+
+
+@pytest.mark.parametrize("paths", ["t/**/*", "t/**", "t/*", "t/*/*"])
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_pattern_takes_no_readme(paths, suffix):
+    put(f"t/readme/license.{suffix}", [1])
+    for name in ("README.md", "readme/README", "readme/Readme.txt", "LICENSE", "notes.rst"):
+        put(f"t/{name}", "Sales, by month\nand, more\n")
+    assert mds.read_table(paths) == mds.MultiDataSet({"id": [1]})
+    assert len(mds.read_table("t/README.md")) == 1

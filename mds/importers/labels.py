@@ -1,6 +1,7 @@
 """Class labels for examples that have keys."""
 
 import io
+import re
 import sys
 from array import array
 from collections.abc import Mapping
@@ -84,7 +85,7 @@ class KeyedExamples:
 
 
 def _bare_name(file: Location) -> str:
-    return PurePath(file.base_name.removesuffix(".gz").removesuffix(".xz")).stem
+    return PurePath(re.sub(r"\.(gz|xz|bz2|zst)$", "", file.base_name)).stem
 
 
 def _read_classes(file: Location, meter: Meter) -> dict[str, str]:

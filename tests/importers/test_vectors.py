@@ -101,3 +101,9 @@ def test_sample(samples):
     assert [list(vector.shape) for vector in vectors] == expected["shapes"]
     assert data.metadata[0] == {"key": expected["first_key"]}
     assert vectors.sum(dtype=float) == pytest.approx(expected["sum"], abs=1e-6)
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz", ".xz", ".bz2", ".zst"])
+def test_a_class_by_file_name_has_no_suffix_of_compression(write, suffix):
+    data = mds.read_vectors(write("a 0.5 1\n", f"anna.txt{suffix}"), labels="filename")
+    assert data.fields["label"].classes == ("anna",)

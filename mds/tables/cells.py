@@ -64,8 +64,12 @@ def _times(arrow_type: Any, cells: Any) -> Any:
     return cells.cast(arrow_type)
 
 
+def has_points(cells: Any) -> bool:
+    return bool(pc.any(pc.match_substring(cells, ".")).as_py())
+
+
 def _with_decimal_comma(cells: Any) -> Any:
-    if pc.any(pc.match_substring(cells, ".")).as_py():
+    if has_points(cells):
         raise ValueError
     return _floats(pc.replace_substring(cells, ",", "."))
 

@@ -171,10 +171,8 @@ class Converter:
                 if is_among(flat.path, self.choices.classes) and flat.classes is None:
                     self._classes[name].has_order = False
                     # They are sorted in the end, and are looked up faster if they are so now.
-                    flat, known = (
-                        flat.as_classes(sort=True),
-                        known and replace(known, pad_bytes=None),
-                    )
+                    flat = flat.as_classes(sort=True)
+                    known = known and replace(known, pad_bytes=None)
             changed[name] = TableColumn(flat, known, own_mask)
         return changed
 

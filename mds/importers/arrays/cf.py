@@ -120,10 +120,8 @@ def _present(stored: Array, fills: list[Array]) -> Array | None:
 
 
 def _scaled(stored: Array, numbers: dict[str, Array]) -> Array:
-    scale, offset = (
-        numbers.get("scale_factor", np.ones(1, np.float32)),
-        numbers.get("add_offset", np.zeros(1, np.float32)),
-    )
+    scale = numbers.get("scale_factor", np.ones(1, np.float32))
+    offset = numbers.get("add_offset", np.zeros(1, np.float32))
     if scale == 1 and offset == 0:
         return stored
     values: Array = (
@@ -190,10 +188,8 @@ def _to_times(numbers: Array, attributes: Mapping[str, Any]) -> Array:
     ticks = _ticks(numbers, step // tick, start // tick)
     if not since:
         return ticks.view(f"m8[{unit}]")
-    dates, calendar = (
-        ticks.view(f"M8[{unit}]"),
-        _text(attributes.get("calendar", "standard")).lower(),
-    )
+    dates = ticks.view(f"M8[{unit}]")
+    calendar = _text(attributes.get("calendar", "standard")).lower()
     if calendar not in _CALENDARS:
         raise ValueError(f"the calendar is {calendar!r:.40}")
     is_early = (

@@ -91,7 +91,8 @@ def nominal_bytes(array: Any) -> int:
 
 def require_room(array: Any, chunk: Shape, job: Import) -> None:
     """Refuse a chunk that would not fit in memory, and without `out` such an array too."""
-    claimed_bytes(array.dtype, array.shape if math.isinf(job.part_bytes) else ())
+    if math.isinf(job.part_bytes):
+        claimed_bytes(array.dtype, array.shape)
     claimed_bytes(array.dtype, chunk)
 
 

@@ -24,7 +24,7 @@ from mds.storage.io.readers import ByteFile
 
 # One file is read whole, and a small archive may claim any size for it.
 MOST_FILE_BYTES = 4 << 30
-# A zip is read in any order. So much costs less to fetch in vain than a request does.
+# A zip is read in any order. Fetching this much in vain costs less than one more request.
 _REMOTE_ZIP_BYTES = 512 << 10
 _ENCRYPTED, _UTF8_NAMES = 0x1, 0x800  # Flags of a zip's member.
 

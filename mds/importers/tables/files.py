@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mds.base import magic
 from mds.base.errors import CorruptFileError, FormatError
 from mds.base.progress import Meter
-from mds.importers.streams import as_stream, metered, unpacked
+from mds.importers.streams import FETCH_AGAIN, as_stream, metered, unpacked
 from mds.storage.io.locations import Location
 from mds.storage.io.readers import ByteFile
 
@@ -116,7 +116,7 @@ def _kind_of_text(name: str, head: bytes, is_csv: bool) -> Kind:
         if not looks_like_json:
             raise FormatError(
                 f"{name} is named as {named}, but starts with {head[:24]!r}",
-                "copy or download it again; or if it is text, rename it",
+                f"{FETCH_AGAIN}; or if it is text, rename it",
             )
     if name.lower().endswith(".bin") and not (is_csv or looks_like_json):
         raise FormatError(problem, magic.advice_by_name(name))

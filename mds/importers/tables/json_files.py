@@ -13,6 +13,7 @@ from mds.base.progress import Meter
 from mds.core.convert.choices import Choices
 from mds.importers.lines import BOM, LONGEST_LINE, checked_utf8, lines_of, parse_float
 from mds.importers.pipeline import Import
+from mds.importers.streams import FETCH_AGAIN
 from mds.importers.tables import rows
 from mds.importers.tables.files import TableFile, is_part, suffix_of
 from mds.importers.tables.rows import Rows
@@ -68,11 +69,6 @@ def _groups(files: list[TableFile], meter: Meter) -> Generator[Rows, None, None]
                 dicts, numbers, size = [], [], 0
         if dicts:
             yield Rows(dicts, numbers, "line", file.name)
-
-
-def first_row(file: TableFile) -> dict[str, Any]:
-    with closing(_rows(file)) as found:
-        return next((row.values for row in found), {})
 
 
 def first_keys(file: TableFile) -> set[str]:
@@ -223,7 +219,7 @@ class _Array:
     def _unexpected(self, wanted: str, remedy: str = "mend it") -> FormatError:
         if found := self._text[self._at : self._at + 40]:
             return FormatError(f"expected {wanted}, found {found!r}", remedy)
-        return FormatError("the array is cut short", "copy or download it again")
+        return FormatError("the array is cut short", FETCH_AGAIN)
 
 
 # One object

@@ -20,7 +20,7 @@ _NULLS = ("", "__HIVE_DEFAULT_PARTITION__")
 
 
 def of_files(files: Sequence[Location], roots: Sequence[Location]) -> Partitions:
-    """Folders above all the files and all the searched `roots` are only where the table lies."""
+    """A folder that is above all the files and all the searched `roots` is no partition."""
     folders = {file.name: parts_of(file)[:-1] for file in files if not file.is_stream()}
     levels = zip(*folders.values(), *map(parts_of, roots), strict=False)
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
@@ -43,7 +43,7 @@ def values_by_file(found: Partitions, choices: Choices) -> dict[str, dict[str, A
 
 
 def _columns(found: Partitions, choices: Choices) -> dict[str, tuple[Any, dict[str, int]]]:
-    """The values of each, typed as in CSV and after a null, and the row of each file in them."""
+    """For each column: its values, typed as in CSV, and each file's row. Row 0 is a null."""
     from mds.core.convert.arrow import pa
     from mds.tables.cells import typed
 

@@ -21,7 +21,7 @@ from mds.importers.tables.files import TableFile
 from mds.importers.tables.partitions import Partitions
 from mds.importers.tables.rows import no_rows_in
 from mds.tables.batches import TableBatch, TableBatches
-from mds.tables.cells import CellType, shows_decimal_commas
+from mds.tables.cells import CellType, has_points, shows_decimal_commas
 
 import pyarrow.compute as pc  # isort: skip (an import above says how to install it)
 
@@ -107,7 +107,7 @@ class _Table:
                 yield from csv.mapped(work) if csv else ()
 
     def _observe_all(self) -> None:
-        """Again and again, while a type changes after some cells were found to fit the old one."""
+        """Read all cells, and again if a type changed after some were found to fit the old one."""
         for found in self._types.values():
             found.is_settled = False
         while not all(found.is_settled for found in self._types.values()):
@@ -123,7 +123,7 @@ class _Table:
             own = self._own(cells, name)
             if name not in self._choices.types:
                 found.observe(own, cells.separator == ";")
-            elif cells.separator == ";" and _has_points(own):
+            elif cells.separator == ";" and has_points(own):
                 self._with_points.add(name)
 
     def _own(self, cells: Cells, name: str) -> Any:
@@ -154,7 +154,7 @@ class _Table:
         if family(dtype) in ("text", "bytes"):
             return cells
         if separator == ";" and name not in self._with_points:
-            if _has_points(cells):
+            if has_points(cells):
                 return None
             cells = pc.replace_substring(cells, ",", ".")
         return pc.if_else(pc.utf8_is_space(cells), None, cells)
@@ -164,7 +164,3 @@ class _Table:
         for name, array in arrays.items():
             flattener.add(columns, (name,), array[rows.start : rows.stop])
         return columns
-
-
-def _has_points(cells: Any) -> bool:
-    return bool(pc.any(pc.match_substring(cells, ".")).as_py())

@@ -145,8 +145,9 @@ def test_no_time_axis_is_advised_where_none_helps(other, advice):
 def test_a_ragged_is_cast(rows):
     ints, floats = Ragged.from_rows(rows), Ragged.from_rows(rows, float)
     one, other = MultiDataSet(ints), MultiDataSet(floats)
-    assert "one.conform(other)" in message(mds.merge, [one, other])
-    assert mds.merge([one.conform(other), other]) == mds.merge([other, other])
+    advice = re.search(r"one\.conform\(.*\)", message(mds.merge, [one, other]))[0]
+    cast = eval(advice, {"mds": mds, "one": one, "other": other})
+    assert mds.merge([cast, other]) == mds.merge([other, other])
     assert Ragged.from_rows(ints, float) == floats
 
 

@@ -14,7 +14,7 @@ from mds.base.arguments import Amount, Count, Positive, Seed, check, checked
 from mds.base.cached import cached
 from mds.base.errors import ArgumentError, SchemaError
 from mds.base.pickling import picklable
-from mds.core.dtypes import Array
+from mds.core.dtypes import Array, Ints
 from mds.core.generics import B
 from mds.core.strings import checked_text
 from mds.dataset.options import FeedOptions
@@ -58,7 +58,7 @@ class Resumable:
         self._engine.tracker.restore(state, check("strict", strict, bool))
 
     @checked
-    def rows_at(self, step: Count, *, epoch: Count = 0) -> Any:
+    def rows_at(self, step: Count, *, epoch: Count = 0) -> Ints | dict[str, Ints]:
         """The rows of a step on all ranks, unread: an array, or for a mix a dict of them by name.
 
         Steps count from 0 at the start of `epoch`, and go on into later epochs.

@@ -15,10 +15,11 @@ from mds.base.progress import Meter, Progress
 from mds.core import dtypes
 from mds.core.changes import Scale
 from mds.core.field import with_dtype
-from mds.core.schema import FieldSchema
+from mds.core.schema import FieldSchema, Schema
 from mds.dataset.sets import DataSet, source_of
 from mds.ops.columns import chosen_fields
 from mds.ops.statistics import Axes, pooled_axes, stats
+from mds.ops.views.windows import NEXT
 from mds.sources.rewritten import Rewritten
 
 D = TypeVar("D", bound=DataSet)
@@ -97,18 +98,26 @@ class Normalizer:
 
     @checked
     def revert(self, ds: D) -> D:
-        """The set with the fields in their original units, as floats."""
+        """The set with those of the fields that it has in their original units, as floats."""
         return self._applied(ds, is_inverse=True)
+
+    def _scalings_for(self, schema: Schema, is_inverse: bool) -> dict[str, _Scaling]:
+        """A field's horizon is scaled as it is. Predictions may have only some of the fields."""
+        own = self._state.fields
+        known = {name + NEXT: scaling for name, scaling in own.items()} | own
+        found = {name: scaling for name, scaling in known.items() if name in schema}
+        missing = [name for name in own if name not in found and name + NEXT not in found]
+        if missing and not (is_inverse and found):
+            raise SchemaError(
+                f"the set lacks the field {missing[0]!r}, which this Normalizer scales",
+                f"rename one of {list(schema)!r:.400}, or scale the fields before you stack them",
+            )
+        return found
 
     def _applied(self, ds: D, is_inverse: bool) -> D:
         fields, changes = [], {}
-        for name, scaling in self._state.fields.items():
-            if name not in ds.schema:
-                raise SchemaError(
-                    f"the set lacks the field {name!r}, which this Normalizer scales",
-                    f"rename one of {list(ds.schema)!r:.400}, or fit a Normalizer for those alone",
-                )
-            _require_fit(old := ds.schema[name], scaling)
+        for name, scaling in self._scalings_for(ds.schema, is_inverse).items():
+            scaling = _laid_out_for(old := ds.schema[name], scaling)
             is_float = dtypes.kind(old.dtype) == "f"
             dtype = old.dtype if is_float else np.result_type(old.dtype, np.float32)
             fields.append(with_dtype(old, dtype))
@@ -170,8 +179,11 @@ def _require_numbers(field: FieldSchema) -> None:
         raise SchemaError(f"field {field.name!r} is {found}", "only real numbers can be scaled")
 
 
-def _require_fit(field: FieldSchema, scaling: _Scaling) -> None:
+def _laid_out_for(field: FieldSchema, scaling: _Scaling) -> _Scaling:
+    """One number for all values suits a field of any shape. Other scalings must fit it."""
     _require_numbers(field)
+    if set(scaling.shape) == {None}:
+        return msgspec.structs.replace(scaling, shape=[None] * len(_shape(field)))
     shape, time_axes = _shape(field), {_time_axis(field), scaling.time_axis} - {None}
     sizes = zip(shape, scaling.shape, strict=False)
     if (
@@ -182,8 +194,9 @@ def _require_fit(field: FieldSchema, scaling: _Scaling) -> None:
         raise SchemaError(
             f"field {field.name!r} is {field.column} with time_axis={field.time_axis}, but was "
             f"fitted as {scaling.shape} with time_axis={scaling.time_axis}",
-            "give it that layout, or fit again",
+            "give it that layout, or fit again with the axes that differ in axis=",
         )
+    return scaling
 
 
 picklable(Normalizer, Normalizer.from_state)

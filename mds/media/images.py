@@ -28,8 +28,6 @@ MOST_PIXELS = 178_956_970  # Pillow's own limit.
 
 # For these, Pillow would run another program.
 _UNSAFE_FORMATS = ("EPS", "IPTC", "WMF")
-# The further frames of these are a camera's previews, or the layers that make up the first.
-_SINGLE_PICTURE_FORMATS = ("MPO", "PSD")
 _SUBFILE_TYPE_TAG = 0x00FE
 _THUMBNAIL_OR_MASK = 0b101  # Bits of that tag, in a page of a TIFF.
 _ORIENTATION_TAG = 0x0112
@@ -55,8 +53,8 @@ class TooManyPixelsError(LimitError, CorruptFileError):
     """It counts as damage, since the size is most often that of a broken header."""
 
 
-class SeveralPicturesError(SchemaError, CorruptFileError):
-    """It counts as damage, so that a feed can train past a stray animation among photos."""
+class SeveralPagesError(SchemaError, CorruptFileError):
+    """It counts as damage, so that a feed can train past a stray stack among photos."""
 
 
 def pillow() -> Any:
@@ -113,16 +111,16 @@ class Picture:
 
     def pixels(self, size: Size, mode: Mode | None) -> Array:
         """`[H, W, C]`: scaled to cover `size`, and cut to it around the centre."""
-        if _has_several_pictures(self._image, self._content):
-            raise SeveralPicturesError(
-                "it has several pages or frames",
+        if self._image.format == "TIFF" and _has_several_pages(self._image, self._content):
+            raise SeveralPagesError(
+                "it has several pages",
                 "save each as a file of its own, decode it with another library in a transform, or "
                 "leave the row out",
             )
-        return self.first_frame(size, mode)
+        return self.first_page(size, mode)
 
-    def first_frame(self, size: Size, mode: Mode | None) -> Array:
-        """As `pixels`, but any further pages or frames are ignored."""
+    def first_page(self, size: Size, mode: Mode | None) -> Array:
+        """As `pixels`, but any further pages are ignored."""
         stored = self._turned(size)
         array = self._numbers(stored) if mode is None else self._colors(stored, mode)
         swaps, down, across = self._turn
@@ -166,13 +164,9 @@ def has_fast_jpeg() -> bool:
     return all(map(find_spec, ["simplejpeg", "cykooz_resizer"]))
 
 
-def _has_several_pictures(image: Any, content: bytes) -> bool:
-    if image.format in _SINGLE_PICTURE_FORMATS or not getattr(image, "is_animated", False):
-        return False
-    if image.format != "TIFF":
-        return True
-    # Only the tags are read, since Pillow cannot seek to a page that it cannot decode.
-    tags, file = copy.copy(image.tag_v2), io.BytesIO(content)
+def _has_several_pages(tiff: Any, content: bytes) -> bool:
+    """Only the tags are read, since Pillow cannot seek to a page that it cannot decode."""
+    tags, file = copy.copy(tiff.tag_v2), io.BytesIO(content)
     seen = {tags.offset}
     while tags.next and tags.next not in seen:
         seen.add(file.seek(tags.next))

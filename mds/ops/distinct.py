@@ -43,8 +43,9 @@ def first_rows(column: RowValues, meter: Meter | None = None) -> Ints:
 
 
 def first_examples(source: Source, meter: Meter) -> Ints:
-    """For each row, the first row that equals it in all but its metadata."""
-    return first_alike(source, [key for key in source.schema.columns if key != METADATA], meter)
+    """For each row, the first row that equals it in all but its metadata, unless that is all."""
+    keys = [key for key in source.schema.columns if key != METADATA]
+    return first_alike(source, keys or source.schema.columns, meter)
 
 
 def first_alike(source: Source, keys: Collection[Key], meter: Meter | None = None) -> Ints:

@@ -14,7 +14,8 @@ from mds.loader.engine import Engine
 from mds.loader.reading import BatchTask
 from mds.loader.tracker import Tracker
 from mds.torch.data_loader import Loader
-from mds.transformers.inputs import IGNORED, LABELS
+from mds.ops.token_fields import LABELS
+from mds.transformers.inputs import IGNORED
 
 
 class Evaluation:

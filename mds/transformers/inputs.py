@@ -11,6 +11,7 @@ from torch import Tensor
 from mds.base.errors import ArgumentError, SchemaError
 from mds.core.ragged import Ragged
 from mds.dataset.sets import MultiDataSet
+from mds.ops.token_fields import ATTENTION, LABELS, TOKENS, is_loss_mask
 from mds.storage.layout.narrowing import POSITIONS, SEGMENTS
 from mds.torch.batches import Batch, RaggedTensor, to_torch
 
@@ -18,9 +19,6 @@ AnyBatch: TypeAlias = Batch[Any] | MultiDataSet[Any] | Mapping[str, Any]
 
 IGNORED = -100
 """The label that no loss counts."""
-TOKENS, LABELS, ATTENTION = "input_ids", "labels", "attention_mask"
-# Columns that say which tokens to learn, as chat templates and TRL name them.
-_LOSS_MASKS = ("loss_mask", "assistant_masks", "completion_mask")
 
 
 class _Columns:
@@ -86,12 +84,12 @@ def causal_lm(batch: AnyBatch) -> dict[str, Any]:
             "rename the field of tokens",
         )
     tokens, counts = columns[TOKENS].long(), columns.valid(TOKENS, 2)
-    flags = [name for name in (ATTENTION, *_LOSS_MASKS) if name in columns]
+    flags = [name for name in columns.values if name == ATTENTION or is_loss_mask(name)]
     for name in [*flags, *[LABELS] * (LABELS in columns)]:
         if (shape := columns[name].shape) != tokens.shape:
             raise SchemaError(
                 f"{name!r} is {list(shape)}, but {TOKENS!r} is {list(tokens.shape)}",
-                "give it a value for each token, unshifted",
+                "give it a value for each token, unshifted, and the same crop and pad",
             )
         counts = counts & (columns.valid(name, 2) if name == LABELS else columns.flags(name))
     labels = (columns[LABELS].long() if LABELS in columns else tokens).masked_fill(~counts, IGNORED)

@@ -7,7 +7,8 @@ import torch
 
 from mds.base.errors import SchemaError
 from mds.storage.layout.narrowing import POSITIONS, SEGMENTS
-from mds.transformers.inputs import LABELS, TOKENS, causal_lm
+from mds.ops.token_fields import LABELS, TOKENS
+from mds.transformers.inputs import causal_lm
 
 # Beside the effect of a document's own tokens, that of another's may be this much rounding.
 _ROUNDING = 0.01

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_callback import ExportableState
@@ -18,11 +19,12 @@ from mds.core.rows import ceil_divide
 from mds.dataset.feed import Feed, engine_for, feed_of
 from mds.dataset.sets import DataSet
 from mds.loader.engine import Engine
+from mds.ops.token_fields import LABELS, TOKENS
 from mds.sampling.plans.plan import Position
 from mds.sampling.plans.pools import PooledPlan
 from mds.torch.data_loader import Loader, loader
 from mds.transformers.evaluation import Evaluation
-from mds.transformers.inputs import TOKENS, ModelInputs, is_packed
+from mds.transformers.inputs import IGNORED, ModelInputs, is_packed
 from mds.transformers.packing import require_keeps_apart
 
 _WORKER_OPTIONS = (
@@ -31,6 +33,8 @@ _WORKER_OPTIONS = (
     "prefetch_factor",
     "multiprocessing_context",
 )
+# A run that starts with so many batches that have no target has a wrong loss mask.
+_MOST_BATCHES_WITHOUT_TARGET = 50
 
 
 class FeedState(transformers.TrainerCallback, ExportableState):
@@ -74,6 +78,8 @@ class Trainer(transformers.Trainer):
         self._feed_state, self._saved = FeedState(), dict[str, Any]()
         self._evaluation: Evaluation | None = None
         self._keeps_documents_apart = False
+        self._batches_without_target: int | None = 0
+        """Those at the start of training. None once a batch has had a target."""
         self.add_callback(self._feed_state)
 
     def _default_collator(self) -> ModelInputs:
@@ -241,8 +247,21 @@ class Trainer(transformers.Trainer):
             accumulated = self.args.gradient_accumulation_steps
             call["num_update_steps_per_epoch"] = ceil_divide(call["steps_in_epoch"], accumulated)
         super()._run_epoch(**call)
+        if self._batches_without_target and not self._saved and self.args.world_size == 1:
+            raise _no_target("the first epoch")
 
     # Losses.
+
+    def training_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:
+        if self._batches_without_target is not None:
+            labels = inputs.get(LABELS)
+            if torch.is_tensor(labels) and (labels == IGNORED).all():
+                self._batches_without_target += 1
+            else:
+                self._batches_without_target = None
+        if self._batches_without_target == _MOST_BATCHES_WITHOUT_TARGET:
+            raise _no_target(f"the first {_MOST_BATCHES_WITHOUT_TARGET} batches")
+        return super().training_step(model, inputs, *more, **options)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -272,6 +291,13 @@ class Trainer(transformers.Trainer):
         if (name := f"{options.get('metric_key_prefix', 'eval')}_loss") in output.metrics:
             output.metrics[name] = dataloader.mean_loss()
         return output
+
+
+def _no_target(where: str) -> SchemaError:
+    return SchemaError(
+        f"there is nothing to learn in {where}, as every token is masked",
+        "check the loss mask: a chat template with no {% generation %} block gives only zeros",
+    )
 
 
 def _step_of(checkpoint: Path) -> int:

@@ -125,7 +125,7 @@ def codes(dtype, classes, steps=1, **options):
         (ones(3, time_axis=1), ones(3, 1), "the shape"),
         (ones(3, 3, time_axis=1), ones(3, 3, time_axis=2), "time_axis is 1 in .*, but 2"),
         (ones(3), ones(3, dtype=np.float64), "float32 in .*, but float64.*promote=True"),
-        (ones(3), ones(3, dtype=np.int32), r"conform.*is lazy$"),
+        (ones(3), ones(3, dtype=np.int32), r"conform\(mds.open\(other, fields='\w+'\)\)$"),
         (ones(mask=np.ones(1)), ones(mask=np.ones(1, np.uint8)), "mask's dtype"),
         (ones(3), ones(3, pad_value=1), "pad_value is 0.0 in .*, but 1.0"),
         (ones(3), MultiDataSet(labels={"x": np.ones((1, 3), np.float32)}), "role"),

@@ -180,6 +180,11 @@ def test_unique_finds_copies_in_other_shards(held):
     assert numbers(mds.open([shard, shard]).unique()) == list(range(3000))
 
 
+def test_unique_compares_the_metadata_of_a_set_that_has_nothing_else():
+    chats = mds.from_table([{"chat": [{"user": text}]} for text in "aba"], metadata="chat")
+    assert chats.unique() == chats[:2]
+
+
 def test_unique_tells_examples_apart_by_shape_and_mask():
     rows = [[[1], [2]], [[1, 2]], [[1], [2]], [[1], [2]], [[], [1, 2]]]
     data = MultiDataSet(

@@ -86,3 +86,10 @@ def test_fields_of_those_names_keep_any_value(tmp_path, value):
     data = mds.MultiDataSet({"position_ids": field, "segment_ids": field})
     data.save(tmp_path / "set.mds", sync=False)
     assert mds.load(tmp_path / "set.mds") == data
+
+
+@pytest.mark.parametrize("name", ["labels", "loss_mask", "assistant_masks", "completion_mask"])
+def test_what_says_which_tokens_to_learn_is_packed_with_them(name):
+    data = mds.from_table({"input_ids": [[5, 6], [7]], name: [[0, 1], [1]], "other": [[1, 1], [1]]})
+    assert data.packed("input_ids", 4) == data.packed(["input_ids", name], 4)
+    assert name not in mds.open(data, fields="input_ids").packed("input_ids", 4).schema

@@ -378,3 +378,16 @@ def test_two_readings_of_one_time_can_be_mended_as_the_error_says():
 def test_windows_of_a_table_point_to_series():
     with pytest.raises(mds.SchemaError, match=r"series\(\)"):
         mds.from_table({"x": [1, 2, 3]}).windows("x", 2)
+
+
+def test_a_horizon_is_scaled_with_its_field_and_predictions_are_reverted():
+    table = mds.from_table({"t": np.arange(40), "a": 100.0 + np.arange(40), "b": np.arange(40.0)})
+    scale = mds.Normalizer.fit(series := table.series(time="t"), ["a", "b"])
+    plain, scaled = (each.windows(["a", "b"], 3, horizon=2) for each in (series, scale(series)))
+    assert scale(plain) == scaled
+    assert scale.revert(scaled).equals(plain, atol=1e-9)
+    predicted = scale.revert(mds.MultiDataSet({"a": scaled.labels["a.next"][:, 0]}))
+    assert np.allclose(predicted.features["a"], plain.labels["a.next"][:, 0])
+    for call, fields in ((scale, ["a", "a.next"]), (scale.revert, "t")):
+        with pytest.raises(mds.SchemaError, match="lacks the field"):
+            call(mds.open(plain, fields=fields))

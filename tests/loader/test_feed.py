@@ -118,9 +118,9 @@ def test_a_mix_of_two_token_types_is_mended_as_the_error_says(tmp_path):
         mds.from_table([{"t": np.array([1, top], dtype)}], ragged="t", out=tmp_path / f"{top}.mds")
         for dtype, top in (("uint16", 65_535), ("int32", 70_000))
     )
-    with pytest.raises(mds.SchemaError, match=r"one\.conform\(other\)"):
+    with pytest.raises(mds.SchemaError, match=r"one\.conform\(mds\.open\(other, fields='t'"):
         mds.Feed({"a": narrow, "b": wide}, 2)
-    (batch,) = mds.Feed({"a": narrow.conform(wide), "b": wide}, 2)
+    (batch,) = mds.Feed({"a": narrow.conform(mds.open(wide, fields="t")), "b": wide}, 2)
     assert sorted(batch.features["t"].tolist()) == [[1, 65_535], [1, 70_000]]
 
 

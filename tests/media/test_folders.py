@@ -7,6 +7,7 @@ import struct
 import tarfile
 import zipfile
 import zlib
+from contextlib import nullcontext
 from pathlib import Path
 
 import fsspec
@@ -93,9 +94,23 @@ def test_a_zip_from_a_mac():
 
 def test_splits_are_not_taken_for_classes():
     folder_of({f"{split}/{kind}/a.png": PNG for split in ("train", "val") for kind in "ab"})
-    with pytest.raises(mds.SchemaError, match=r"splits train, val, not classes.*folder.train$"):
+    with pytest.raises(mds.SchemaError, match=r"splits train, val, not classes.*folder.train, .*conform"):
         mds.read_folder("folder", labels="folder")
     assert read("folder/train", labels="folder").column("label").tolist() == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("names", "are_splits"),
+    [
+        (["seg_train", "seg_test", "seg_pred"], True),
+        (["train2017", "val2017"], True),
+        (["steam_train", "freight_train", "valley"], False),
+    ],
+)
+def test_splits_are_told_by_what_their_names_share(names, are_splits):
+    folder = folder_of({f"{name}/inner/a.png": PNG for name in names})
+    with pytest.raises(mds.SchemaError, match="not classes") if are_splits else nullcontext():
+        assert len(mds.read_folder(folder, labels="folder")) == len(names)
 
 
 @trees

@@ -202,3 +202,22 @@ def test_integer_keys_match_as_their_texts_do(seed):
             return str(error).replace("'", "")
 
     assert joined(np.asarray) == joined(lambda keys: keys.astype("U3"))
+
+
+def test_a_delivery_may_have_only_whole_numbers_or_only_blanks_in_a_column(tmp_path):
+    def table(*rows):
+        return mds.from_table([dict(zip(["who", "score", "note"], row, strict=True)) for row in rows], classes="who")
+
+    mds.append(tmp_path / "a", table(("ann", 1.5, "noisy")), sync=False)
+    both = mds.append(tmp_path / "a", table(("bo", 2, None)), sync=False)
+    assert both == table(("ann", 1.5, "noisy"), ("bo", 2, None))
+    with pytest.raises(mds.SchemaError, match="9007199254740993"):
+        mds.append(tmp_path / "a", table(("bo", 2**53 + 1, None)))
+
+    # The other way round, the corpus itself must change, as the error says.
+    one, other = table(("ann", 1, None)).commit(tmp_path / "b"), table(("bo", 2.5, "noisy"))
+    for name in ("score", "note"):
+        with pytest.raises(mds.SchemaError, match=f"one.conform.mds.open.other, fields='{name}'"):
+            mds.append(tmp_path / "b", other)
+        one = one.conform(mds.open(other, fields=name)).commit(tmp_path / "b", sync=False)
+    assert mds.append(tmp_path / "b", other) == table(("ann", 1, None), ("bo", 2.5, "noisy"))

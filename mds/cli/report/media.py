@@ -75,4 +75,4 @@ def _photo(content: bytes) -> Markup:
     with images.opened(content, upright=True) as picture:
         scale = min(1, _LONGEST_SIDE / max(picture.size))
         size = images.Size(*(max(1, round(scale * side)) for side in picture.size))
-        return png_tag(picture.first_frame(size, "RGBA"), "photo")
+        return png_tag(picture.first_page(size, "RGBA"), "photo")

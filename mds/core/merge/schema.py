@@ -154,7 +154,10 @@ def _resolve_dtype(
         dtype = dtype_of(other.field)
         common = widest([merged, dtype])
         if common is None or (dtype != first and not promote and kind(dtype) not in "USTO"):
-            remedy = "cast one set to the other's dtypes with one.conform(other), which is lazy"
+            remedy = (
+                "import one again in the other's type, or cast it lazily with "
+                f"one.conform(mds.open(other, fields={other.field.name!r}))"
+            )
             if common is not None:
                 remedy += "; or in a merge, pass promote=True to widen"
             _mismatch(inputs[0], other, what, lambda f: dtype_name(dtype_of(f)), remedy)

@@ -127,16 +127,21 @@ def _classes(root: Location, members: list[Member], prefix: str) -> list[str]:
     stores = {name for name in tops if name.lower().endswith(".zarr")}
     stores -= {names[0] for names in paths if stores and kind_of(names[-1].lower()).is_media}
     classes = sorted(tops - stores)
-    if classes and all(map(_SPLIT.fullmatch, classes)) and any(len(names) > 2 for names in paths):
+    if _are_splits(classes) and any(len(names) > 2 for names in paths):
         first = prefix + classes[0]
         inner = root.child(first).name if root.is_folder() else None
         raise SchemaError(
             f"the top subfolders of {root.name} are the splits {', '.join(classes)}, not classes",
-            f"read each on its own, as in {printable(inner)}"
-            if inner
-            else "unpack it, and read each on its own",
+            (f"read each on its own, as in {printable(inner)}" if inner else "unpack it, and read each on its own")
+            + ", and give them one set of codes with test.conform(train)",
         )
     return classes
+
+
+def _are_splits(names: list[str]) -> bool:
+    """As `train` is, or `seg_train` beside `seg_test`. But `steam_train` may be a class."""
+    rests = [_SPLIT.sub("", name) for name in names if _SPLIT.search(name)]
+    return bool(names) and (all(map(_SPLIT.fullmatch, names)) or len(set(rests)) < len(rests))
 
 
 def _labelled(

@@ -2,16 +2,26 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from mds.base.errors import SchemaError, concerning
 from mds.base.progress import Meter, Progress
 from mds.core.changes import Cast, Recode
-from mds.core.dtypes import BOOL, widest
+from mds.core.dtypes import BOOL, INT64, DType, widest
 from mds.core.field import pad_bytes, to_pad
 from mds.core.merge.rows import becomes_text
-from mds.core.schema import FieldSchema, Key, Schema
+from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.sources.base import Source
+from mds.sources.memory import no_rows
+from mds.sources.merging import with_blank_row
 from mds.sources.rewritten import Change, Rewritten
-from mds.sources.streaming import portions
+from mds.sources.selection import Selection
+from mds.sources.side_by_side import SideBySide, origins_in
+from mds.sources.streaming import portions, stream
+
+_FLOAT64 = np.dtype(np.float64)
+# What a table makes of a column that has only nulls.
+_UNTYPED = Column(_FLOAT64, ())
 
 
 def conformed(source: Source, like: Schema, progress: Progress | None) -> Source:
@@ -20,6 +30,7 @@ def conformed(source: Source, like: Schema, progress: Progress | None) -> Source
         raise SchemaError(
             f"like has none of the fields {list(source.schema)!r:.400}", "rename them first"
         )
+    source = with_nulls_typed(source, like)
     fields, changes, to_check = [], dict[Key, Change](), []
     for old in source.schema.fields:
         with concerning(f"field {old.name!r}"):
@@ -40,6 +51,36 @@ def conformed(source: Source, like: Schema, progress: Progress | None) -> Source
             for rows in meter.counting(portions(source, [key])):
                 result.take(rows, [key])
     return result
+
+
+def with_nulls_typed(source: Source, like: Schema) -> Source:
+    """A table cannot tell the type of a column that has only nulls, so it takes that of `like`."""
+    for theirs in (field for field in like.fields if field.name in source.schema):
+        if theirs.column != _UNTYPED and _has_only_nulls(source, source.schema[theirs.name]):
+            field = replace(theirs, role=source.schema[theirs.name].role)
+            row = with_blank_row(no_rows(Schema((field,))))
+            blank = Selection(row, np.zeros(source.length, np.int64))
+            schema = source.schema.with_fields(blank.schema.fields)
+            source = SideBySide(schema, source.length, origins_in(source) | origins_in(blank))
+    return source
+
+
+def _has_only_nulls(source: Source, field: FieldSchema) -> bool:
+    is_untyped = field.mask and field.column == _UNTYPED
+    return bool(is_untyped) and not any(mask.any() for mask in stream(source, field.mask_key))
+
+
+def as_delivery_to(source: Source, corpus: Schema) -> Source:
+    """For `append`: a table's column may happen to have only nulls, or only whole numbers."""
+    source = with_nulls_typed(source, corpus)
+    whole = {field.name for field in source.schema.fields if _is_plain(field, INT64)}
+    floats = (field for field in corpus.fields if field.name in whole and _is_plain(field, _FLOAT64))
+    return conformed(source, like, None) if (like := Schema(tuple(floats))).fields else source
+
+
+def _is_plain(field: FieldSchema, dtype: DType) -> bool:
+    """Whether each row is one number of this dtype."""
+    return field.column == Column(dtype, ()) and field.classes is None
 
 
 def _conformed(field: FieldSchema, like: FieldSchema) -> FieldSchema:

@@ -20,6 +20,7 @@ from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.core.spans import step_mask
 from mds.ops import row_lengths
 from mds.ops.columns import as_field, chosen_fields, row_values
+from mds.ops.token_fields import with_targets
 from mds.ops.views.grouped import Grouped
 from mds.sampling.best_fit import best_fit_in_strips
 from mds.sources.base import Source, Table, crop
@@ -47,7 +48,7 @@ def packed(
     progress: Progress | None,
 ) -> Source:
     row_lengths.check_step_counts(length=width)
-    fields = chosen_fields(source.schema, names)
+    fields = chosen_fields(source.schema, with_targets(source.schema, names))
     for field in fields:
         if field.depth != 1:
             raise SchemaError(
@@ -75,7 +76,9 @@ def _column(source: Source, name: str, taken: Schema) -> Source:
         raise SchemaError(f"the packed rows have {name!r} already", "name a column such as an id")
     field = (column := row_values(source, name)).field
     if field.depth or field.time_axis or (field.mask and field.mask.shape):
-        raise SchemaError(f"{name!r} has steps", "name a column with one value for each row")
+        raise SchemaError(
+            f"{name!r} has steps", "name a column with one value for each row, or list it in fields"
+        )
     return as_field(column, name)
 
 

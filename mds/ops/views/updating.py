@@ -17,7 +17,7 @@ from mds.core.ranges import Ranges
 from mds.core.schema import Column, FieldSchema, Schema
 from mds.ops import finding
 from mds.ops.building import with_fields
-from mds.ops.views.conforming import conformed
+from mds.ops.views.conforming import conformed, with_nulls_typed
 from mds.ops.views.joining import keys_for_each, match, named
 from mds.sources.base import Source
 from mds.sources.checkouts import with_values_from
@@ -25,9 +25,6 @@ from mds.sources.memory import no_rows
 from mds.sources.merging import merged, with_blank_row
 from mds.sources.selection import Selection, Spliced
 from mds.sources.side_by_side import SideBySide, origins_in, with_schema
-
-# What a table makes of a column that has only None.
-_UNTYPED = Column(np.dtype(np.float64), ())
 
 
 def updated(ours: Source, other: Source, on: Any, progress: Progress | None) -> Source:
@@ -83,10 +80,9 @@ def _with_rows_replaced(length: int, rows: Ints, others: Ints) -> Ranges:
 
 def _alike(other: Source, like: Schema) -> Source:
     """The other's fields in our roles and types, as a table of corrections knows neither."""
+    other = with_nulls_typed(other, like)
     for ours in like.fields:
-        if _is_only_none(other, ours.name) and like.column(ours.values_key) != _UNTYPED:
-            other = _with_blank_field(other, ours)
-        elif ours.classes is not None and other.schema[ours.name].classes is None:
+        if ours.classes is not None and other.schema[ours.name].classes is None:
             with concerning(f"field {ours.name!r} of other"):
                 other = with_fields(other, {ours.name: _with_classes(other, ours)})
     theirs = [other.schema[ours.name] for ours in like.fields]
@@ -98,20 +94,6 @@ def _alike(other: Source, like: Schema) -> Source:
     other = conformed(other, Schema(tuple(casts)), None) if casts else other
     fields = (_with_options(other.schema[ours.name], ours) for ours in like.fields)
     return SideBySide(Schema(tuple(fields)), other.length, origins_in(other))
-
-
-def _is_only_none(other: Source, name: str) -> bool:
-    theirs = other.schema[name]
-    if not theirs.mask or other.schema.column(theirs.values_key) != _UNTYPED:
-        return False
-    return not np.any(other.take_decoded(range(other.length), theirs.mask_key))
-
-
-def _with_blank_field(other: Source, ours: FieldSchema) -> Source:
-    row = with_blank_row(no_rows(Schema((ours,))))
-    blank = Selection(row, np.zeros(other.length, np.int64))
-    fields = (blank.schema[f.name] if f.name == ours.name else f for f in other.schema.fields)
-    return SideBySide(Schema(tuple(fields)), other.length, origins_in(other) | origins_in(blank))
 
 
 def _needs_cast(theirs: FieldSchema, ours: FieldSchema) -> bool:

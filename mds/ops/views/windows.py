@@ -21,6 +21,9 @@ from mds.sources.selection import excerpt
 from mds.sources.side_by_side import SideBySide, beside, with_schema
 from mds.sources.streaming import lengths_by_reading, portions
 
+NEXT = ".next"
+"""Ends the name of the label that holds a field's horizon."""
+
 
 def windows(
     source: Source,
@@ -85,7 +88,7 @@ def _mark(rows: Schema, names: list[str], span: int, stride: int, most: int) -> 
 
 def _as_labels(future: Source, taken: Schema) -> Source:
     fields = future.schema.fields
-    labels = [replace(field, name=f"{field.name}.next", role="label") for field in fields]
+    labels = [replace(field, name=field.name + NEXT, role="label") for field in fields]
     for name in (label.name for label in labels if label.name in taken):
         raise SchemaError(f"horizon: there is a field {name!r} already", "rename it")
     schema = Schema(tuple(labels))

@@ -207,6 +207,14 @@ def test_a_batch_of_empty_documents_changes_nothing(tmp_path):
     assert all(each.isfinite().all() for each in model.parameters())
 
 
+@pytest.mark.parametrize("rows", [2, 60])
+def test_a_loss_mask_of_only_zeros_is_refused(tmp_path, rows):
+    data = mds.from_table({"input_ids": [[5, 6]] * rows, "assistant_mask": [[0, 0]] * rows})
+    feed = mds.Feed(data.packed("input_ids", 2), 1)
+    with pytest.raises(mds.SchemaError, match="nothing to learn in the first"):
+        mds.transformers.Trainer(causal.model(), causal.arguments(tmp_path), None, feed).train()
+
+
 def test_fields_that_the_model_cannot_take_are_named(tmp_path):
     for table, problem in [
         ({"tokens": [[3], [4, 5]], "label": [0, 1]}, "rename a field to 'input_ids'"),

@@ -1,4 +1,4 @@
-"""A file of several pictures is imported whole, and never decoded as its first alone."""
+"""A TIFF of several pages is imported whole, and never decoded as its first alone."""
 
 import io
 
@@ -27,7 +27,7 @@ def tiff(*subfile_types):
 
 
 SEVERAL = {
-    **{kind: pictures(kind) for kind in ("TIFF", "GIF", "PNG", "WEBP")},
+    "TIFF": pictures("TIFF"),
     "a page after a thumbnail": tiff(0, 1, 0),
 }
 
@@ -38,25 +38,26 @@ def test_several_pictures_are_refused(tmp_path, kind, options):
     (tmp_path / "stack.tif").write_bytes(SEVERAL[kind])
     files = mds.read_folder(tmp_path)
     assert files.column("image").tolist() == [SEVERAL[kind]]
-    with pytest.raises(mds.SchemaError, match=r"stack\.tif.*several pages or frames; save each"):
+    with pytest.raises(mds.SchemaError, match=r"stack\.tif.*several pages; save each"):
         files.decode_images("image", **options).load()
 
 
-@pytest.mark.parametrize("content", [pictures("MPO"), tiff(0, 1, 4)], ids=["MPO", "TIFF"])
-def test_previews_and_masks_are_no_further_pictures(content):
+@pytest.mark.parametrize("kind", ["MPO", "GIF", "PNG", "TIFF"])
+def test_previews_masks_and_later_frames_are_no_pages(kind):
+    content = tiff(0, 1, 4) if kind == "TIFF" else pictures(kind)
     decoded = mds.from_table({"image": [content]}).decode_images("image", size=(4, 4))
     assert np.all(decoded.features["image"][0] == 255)
 
 
-def test_a_feed_can_train_past_an_animation():
-    files = mds.from_table({"image": [tiff(0), SEVERAL["GIF"]]})
+def test_a_feed_can_train_past_a_stack():
+    files = mds.from_table({"image": [tiff(0), SEVERAL["TIFF"]]})
     feed = mds.Feed(files.decode_images("image", size=(4, 4)), 2, on_damage="mask")
     with pytest.warns(mds.MdsWarning):
         batch = next(iter(feed))
     assert sorted(batch.features["image"].max(axis=(1, 2, 3))) == [0, 255]
 
 
-def test_a_report_shows_the_first_frame(tmp_path):
-    mds.from_table({"image": [SEVERAL["GIF"]]}).save(path := tmp_path / "a.mds")
+def test_a_report_shows_the_first_page(tmp_path):
+    mds.from_table({"image": [SEVERAL["TIFF"]]}).save(path := tmp_path / "a.mds")
     assert main(["report", str(path), "-o", str(page := tmp_path / "a.html")]) == 0
     assert 'class="photo"' in page.read_text("utf-8")

@@ -134,6 +134,23 @@ def test_damage_in_the_store_is_not_kept(server, served, cache, form):
     assert mds.load(f"{server.url}/{form}", cache=cache) == counting()
 
 
+def test_damage_that_a_merge_met_is_not_kept(tmp_path, cache):
+    """A merge copies the blocks of many files undecoded, through one reader."""
+    store, parts = fsspec.filesystem("memory"), [counting(), counting(1)]
+    urls = [f"memory://{tmp_path.name}/{number}.mds" for number in range(2)]
+    for part, url in zip(parts, urls, strict=True):
+        part.save(url)
+    whole = store.cat_file(urls[1])
+    damaged = bytearray(whole)
+    damaged[100_000] ^= 1
+    store.pipe_file(urls[1], bytes(damaged))
+    with pytest.raises(mds.CorruptFileError, match=r"1\.mds"):
+        mds.merge([mds.open(urls, cache=cache)], out=tmp_path / "merged.mds")
+    store.pipe_file(urls[1], whole)
+    merged = mds.merge([mds.open(urls, cache=cache)], out=tmp_path / "merged.mds")
+    assert merged == mds.merge(parts)
+
+
 def test_an_appended_file_has_its_new_rows(server, served, cache):
     counting().save(served / "set.mds")
     old = pickle.dumps(mds.open(f"{server.url}/set.mds", cache=cache))

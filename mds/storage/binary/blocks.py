@@ -47,9 +47,9 @@ class FileBlockReader(BlockReader):
             for block in range(a, b)
         ]
 
-    def check(self, blocks: Ints, stored: Sequence[Bytes | memoryview]) -> None:
+    def compare_checksums(self, blocks: Ints, checksums: list[int]) -> None:
         try:
-            super().check(blocks, stored)
+            super().compare_checksums(blocks, checksums)
         except BlockError:
             sizes = self.index.blocks.stored[blocks].tolist()
             self._file.forget(list(zip(self._offsets[blocks].tolist(), sizes, strict=True)))

@@ -183,10 +183,19 @@ class _JoinedFiles(ByteFile):
         if self.mapped:
             out[:] = self.mapped.buffer.data[offset : offset + len(out)]
             return len(out)
-        # No read spans two files, because a manifest and a header lie between their blocks.
-        number = bisect_right(self.starts, offset) - 1
-        self.files[number].read_into(offset - self.starts[number], out)
+        file, own_offset = self._file_at(offset)
+        file.read_into(own_offset, out)
         return len(out)
+
+    def forget(self, spans: Sequence[tuple[int, int]]) -> None:
+        for offset, size in spans:
+            file, own_offset = self._file_at(offset)
+            file.forget([(own_offset, size)])
+
+    def _file_at(self, offset: int) -> tuple[ByteFile, int]:
+        """No read spans two files, because a manifest and a header lie between their blocks."""
+        number = bisect_right(self.starts, offset) - 1
+        return self.files[number], offset - self.starts[number]
 
     def map(self) -> MemoryMap | None:
         return self.mapped

@@ -22,7 +22,7 @@ import numpy as np
 
 from mds.base.errors import LimitError
 from mds.base.progress import Meter
-from mds.base.threads import NETWORK_THREADS, ordered_map
+from mds.base.threads import ordered_map
 from mds.core.display import format_bytes
 from mds.core.dtypes import Array, Bytes, Ints
 from mds.core.rows import in_budgets, offsets_of
@@ -180,7 +180,7 @@ class _Spills:
         def fetch(number: int) -> list[Bytes]:
             return read_records(self.job.spill(number), int(self.offsets_at[number]), buckets)
 
-        threads = NETWORK_THREADS if self.job.folder.access == Access.NETWORK else 0
+        threads = self.job.folder.request_threads
         for records in zip(*ordered_map(fetch, range(len(self.offsets_at)), threads), strict=True):
             keys, rows = join_records(records, self.schema)
             yield Selection(rows, sort_order(keys, self.seed))

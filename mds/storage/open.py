@@ -8,8 +8,8 @@ from itertools import chain
 from pathlib import PurePath
 
 from mds.base.errors import RefusedError, SchemaError
-from mds.base.threads import NETWORK_THREADS, ordered_map
-from mds.sources.base import Access, Source
+from mds.base.threads import ordered_map
+from mds.sources.base import Source
 from mds.storage.formats import FORMATS, MARKERS, SUFFIXES, formats_to_try
 from mds.storage.io import globs
 from mds.storage.io.locations import Location
@@ -92,7 +92,7 @@ class Finder:
         found = search.in_order()
         for each in FORMATS:
             found = each.without_unfinished(found, self.context)
-        threads = NETWORK_THREADS if any(each.access == Access.NETWORK for each in found) else 0
+        threads = max((each.request_threads for each in found), default=0)
         return [source for sources in ordered_map(self._open, found, threads) for source in sources]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 
 from mds.base.errors import RefusedError
+from mds.base.threads import NETWORK_THREADS
 from mds.sources.base import Access
 from mds.storage.io.cache.cache import Cache
 from mds.storage.io.readers import ByteFile
@@ -38,6 +39,11 @@ class Location(ABC):
         """The path, if this is on a file system that has renames and locks."""
         return None
 
+    @property
+    def request_threads(self) -> int:
+        """How many threads to give many small requests. On a local disk, none are worth it."""
+        return NETWORK_THREADS if self.access == Access.NETWORK else 0
+
     def is_stream(self) -> bool:
         """Whether this is a file object, a pipe or a device, which cannot be opened again."""
         return False
@@ -63,6 +69,10 @@ class Location(ABC):
     def cache(self) -> Cache | None:
         """The disk cache to keep its contents in. `file()` does so by itself."""
         return None
+
+    def content(self) -> bytes | None:
+        """All bytes of this small file, or None if it is missing."""
+        return self.parent().read_children([self.base_name])[0]
 
     def read_optional(self, name: str) -> bytes | None:
         """A file in this folder, or None. Some stores deny access to a file that is missing."""

@@ -47,14 +47,14 @@ class Search(NamedTuple):
 
     def _would_find(self, output: Location) -> bool:
         where, path = self.where.resolved().split("/"), output.resolved().split("/")
-        is_chosen = _is_chosen(path[-1], self.suffixes)
+        has_data_name = is_data_name(path[-1], self.suffixes)
         if self.is_folder:
-            return is_chosen and where == path[:-1]
-        is_in_a_match = is_chosen and globs.would_match(where, path[:-1])
+            return has_data_name and where == path[:-1]
+        is_in_a_match = has_data_name and globs.would_match(where, path[:-1])
         return is_in_a_match or globs.would_match(where, path)
 
 
-def _is_chosen(name: str, suffixes: tuple[str, ...]) -> bool:
+def is_data_name(name: str, suffixes: tuple[str, ...]) -> bool:
     # Hidden names, such as the "._a.mds" that macOS leaves, are not data.
     return name.lower().endswith(suffixes) and not name.startswith(".")
 
@@ -65,7 +65,7 @@ def is_pattern(location: Location) -> bool:
 
 
 def search_folder(folder: Location, entries: Iterable[str], suffixes: tuple[str, ...]) -> Search:
-    found = [folder.child(name) for name in entries if _is_chosen(name, suffixes)]
+    found = [folder.child(name) for name in entries if is_data_name(name, suffixes)]
     return Search(folder, found, True, suffixes)
 
 
@@ -107,7 +107,7 @@ def _files(locations: Iterable[Location], suffixes: tuple[str, ...] = ()) -> lis
     for each in locations:
         if not each.is_folder():
             files.append(each)
-        elif _is_chosen(each.base_name, suffixes):
+        elif is_data_name(each.base_name, suffixes):
             raise SchemaError(
                 f"{each.name} matches, but is a folder", "list it by name, beside the files"
             )

@@ -7,6 +7,7 @@ import numpy as np
 from mds.base.errors import CorruptFileError
 from mds.core.display import counted, format_rows
 from mds.core.dtypes import INT64, Ints
+from mds.core.ranges import Ranges
 from mds.core.rows import as_array, in_steps, offsets_of
 from mds.core.schema import Key
 from mds.core.spans import gather
@@ -25,18 +26,7 @@ def lost_rows(arrays: StoredArrays, blocks: Iterable[int]) -> dict[Key, list[ran
     lost: dict[Key, list[range]] = {}
     for part, key in owners:
         lost.setdefault(key, []).extend(_lost_in_part(arrays, part, key, damaged))
-    return {key: merge_ranges(ranges) for key, ranges in lost.items()}
-
-
-def merge_ranges(ranges: Iterable[range]) -> list[range]:
-    """The same rows in order, with ranges that overlap or touch joined."""
-    result: list[range] = []
-    for adjacent in sorted(filter(None, ranges), key=lambda each: each.start):
-        if result and adjacent.start <= result[-1].stop:
-            result[-1] = range(result[-1].start, max(adjacent.stop, result[-1].stop))
-        else:
-            result.append(adjacent)
-    return result
+    return {key: Ranges.covering(map(Ranges.of, rows)).as_list() for key, rows in lost.items()}
 
 
 def _lost_in_part(arrays: StoredArrays, part: int, key: Key, damaged: Ints) -> Iterator[range]:

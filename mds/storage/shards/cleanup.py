@@ -5,7 +5,7 @@ from collections.abc import Collection, Container, Iterable
 from contextlib import suppress
 
 from mds.base.errors import CorruptFileError
-from mds.base.threads import NETWORK_THREADS, run_all
+from mds.base.threads import run_all
 from mds.storage.io.locations import Location
 from mds.storage.shards.history import History
 from mds.storage.shards.manifest import SPARE
@@ -52,5 +52,4 @@ def remove_scratch(subfolder: Location) -> None:
 
 
 def remove(folder: Location, names: Iterable[str]) -> None:
-    threads = 0 if folder.local_path else NETWORK_THREADS
-    run_all(lambda name: folder.child(name).remove(), names, threads)
+    run_all(lambda name: folder.child(name).remove(), names, folder.request_threads)

@@ -8,6 +8,7 @@ from mds.base.errors import CorruptFileError, OccupiedError, RefusedError, Schem
 from mds.core.display import counted
 from mds.sources.base import Source
 from mds.storage.io.locations import Location
+from mds.storage.io.searches import is_data_name
 from mds.storage.read.context import ReadContext
 from mds.storage.read.format import Format, Salvage
 from mds.storage.rowmaps.snapshot import Snapshot
@@ -119,7 +120,7 @@ def _is_committed(subfolder: Location, context: ReadContext) -> bool:
 
 
 def sets_among(entries: list[str]) -> list[str]:
-    return [n for n in entries if n.lower().endswith((".mds", ".zarr")) and n[0] != "."]
+    return [name for name in entries if is_data_name(name, (".mds", ".zarr"))]
 
 
 def _warn_of_ignored_sets(folder: Location) -> None:

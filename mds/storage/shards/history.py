@@ -26,11 +26,10 @@ from mds.base.errors import (
     problem_of,
 )
 from mds.base.magic import identify
-from mds.base.threads import NETWORK_THREADS, ordered_map
+from mds.base.threads import ordered_map
 from mds.core.merge.attrs import UnitedAttrs
 from mds.core.merge.itemless import resolve_leniently
 from mds.core.schema import Schema
-from mds.sources.base import Access
 from mds.sources.merging import item_count
 from mds.storage.binary.files import BinaryFile
 from mds.storage.binary.manifest import codecs_in
@@ -69,8 +68,7 @@ def read_manifest(
     with suppress(*_NO_FILE), concerning(location.name):
         size = location.file().size()
         check_limit(context.limits, "manifest_bytes", size, "the size of the manifest")
-        (data,) = location.parent().read_children([location.base_name])
-        if data is None:
+        if (data := location.content()) is None:
             return None
         if (last := context.last_manifest)[0] != data:
             last = context.last_manifest = data, decode_manifest(data, context.limits)
@@ -230,8 +228,7 @@ class History:
         return found if found and found.number == number else None
 
     def heads(self, numbers: Sequence[int]) -> Iterator[Head]:
-        threads = NETWORK_THREADS if self.folder.access == Access.NETWORK else 0
-        return filter(None, ordered_map(self.head, numbers, threads))
+        return filter(None, ordered_map(self.head, numbers, self.folder.request_threads))
 
     def number_of(self, version: int | str) -> int:
         """Of several versions that have the same rows, the newest."""

@@ -17,16 +17,15 @@ import numpy as np
 
 from mds.base.errors import CorruptFileError, FormatError, LockedError, OccupiedError, concerning
 from mds.base.progress import Meter, Progress
-from mds.base.threads import NETWORK_THREADS, ordered_map
+from mds.base.threads import ordered_map
 from mds.core import messagepack
 from mds.core.ranges import Moves, Ranges
 from mds.core.schema import METADATA, Key, Schema
-from mds.sources.base import Access, Source
+from mds.sources.base import Source
 from mds.sources.merging import Concat
 from mds.sources.selection import spliced
 from mds.storage.io import atomic
 from mds.storage.io.leases import Holder, Lease, back_off, holder_of
-from mds.storage.io.locations import Location
 from mds.storage.read.context import ReadContext
 from mds.storage.rowmaps.placements import Placement, placements_of, rowmap_of
 from mds.storage.rowmaps.rowmap import ListedFile, RowMap, edges_of
@@ -113,15 +112,10 @@ def _prune_plain(history: History) -> None:
         lock.release()
 
 
-def _threads(folder: Location) -> int:
-    return NETWORK_THREADS if folder.access == Access.NETWORK else 0
-
-
 def _newest(history: History, keep: int) -> list[VersionManifest]:
+    threads = history.folder.request_threads
     try:
-        return list(
-            ordered_map(history.manifest, history.numbers[-keep:], _threads(history.folder))
-        )
+        return list(ordered_map(history.manifest, history.numbers[-keep:], threads))
     except CorruptFileError:
         with concerning("nothing was pruned, as the files of a kept version are not known"):
             raise
@@ -147,7 +141,7 @@ def _wait_for_commits(job: HistoryJob) -> list[str]:
         return has_only_shards or claims.revoke(subfolder, None)
 
     names = set(filter(SUBFOLDER.fullmatch, job.folder.entries())) - {job.subfolder.base_name}
-    ended = ordered_map(has_ended, names, _threads(job.folder))
+    ended = ordered_map(has_ended, names, job.folder.request_threads)
     return [name for name, is_over in zip(names, ended, strict=True) if is_over]
 
 
@@ -191,7 +185,7 @@ def _remove_unlisted(
         lease.check()
         cleanup.remove_subfolder(job.folder.child(name), listed.get(name, ()))
 
-    list(ordered_map(clear, subfolders, _threads(job.folder)))
+    list(ordered_map(clear, subfolders, job.folder.request_threads))
     own = set(filter(cleanup.SHARD.fullmatch, job.subfolder.entries()))
     cleanup.remove(job.subfolder, own - listed[job.subfolder.base_name])
 
@@ -214,7 +208,8 @@ class _Rewriter:
         rowmaps = [manifest.rowmap for manifest in kept]
         used, names = _used_rows(rowmaps), _Names.of(each.schema for each in rowmaps)
         unread = [file for file in used if file not in self._schemas]
-        found = ordered_map(lambda f: self._open(f).schema, unread, _threads(self._store.folder))
+        threads = self._store.folder.request_threads
+        found = ordered_map(lambda file: self._open(file).schema, unread, threads)
         self._schemas.update(zip(unread, found, strict=True))
         plans = {
             file: list(_parts_to_keep(self._schemas[file], used[file], names.classes))

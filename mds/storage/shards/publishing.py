@@ -231,7 +231,7 @@ class _Attempt:
             except OSError as error:
                 failure = error
             with suppress(TransferError):
-                if (found := _content(location)) == data:
+                if (found := _fresh_content(location)) == data:
                     return True
                 if found is not None:
                     self._sent = None
@@ -251,15 +251,15 @@ class _Attempt:
         """COMMITTING stays if the commit may have been made, and so keeps the job's shards."""
         with suppress(OSError):
             location, data = self._sent or (None, None)
-            if not location or (location.local_path and _content(location) != data):
+            if not location or (location.local_path and _fresh_content(location) != data):
                 claims.withdraw_commit(self._job.subfolder)
         if self._lease:
             self._lease.release()
 
 
-def _content(location: Location) -> bytes | None:
+def _fresh_content(location: Location) -> bytes | None:
     location.forget_listings()
-    return location.parent().read_children([location.base_name])[0]
+    return location.content()
 
 
 @contextmanager

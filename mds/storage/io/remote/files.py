@@ -63,13 +63,16 @@ class RemoteFile(ByteFile):
                 raise
             raise source_changed(self.name) from None
 
+    def _ranges_ignored(self) -> TransferError:
+        return TransferError(f"{self.name}: the driver ignores byte ranges", "download the file")
+
     def read_some(self, offset: int, out: memoryview) -> int:
         # Appends change an .mds file's header, so its start is always asked of the store.
         is_header = not offset and self._expected_tail
         read = self._fetch if is_header else self._read
         (data,) = read([(offset, len(out))]) if len(out) else [b""]
         if len(data) > len(out):
-            raise TransferError(f"{self.name}: the driver ignores byte ranges", "download the file")
+            raise self._ranges_ignored()
         out[: len(data)] = data
         return len(data)
 
@@ -118,7 +121,7 @@ class RemoteFile(ByteFile):
         """The check comes afterwards, so that no bytes are kept under another version's name."""
         pieces = self._fetch([(span.offset, span.size) for span in spans])
         if any(len(piece) > span.size for piece, span in zip(pieces, spans, strict=True)):
-            raise TransferError(f"{self.name}: the driver ignores byte ranges", "download the file")
+            raise self._ranges_ignored()
         if self._expected_tail:
             self.check_unchanged()
         elif self._stamp() != self._first_stamp:

@@ -209,10 +209,10 @@ class RemoteLocation(Location):
         """Some servers that speak S3 ignore the condition, so it is tried once for each driver."""
         driver = self.call(lambda driver, _: driver)
         if protocols_of(driver) & _HAVE_CREATE and driver not in _refuse_to_overwrite:
-            before = self.parent().read_children([self.base_name])
+            before = self.content()
             with suppress(OSError):
                 self.create(b"overwritten", sync=False)
-            if before != [None] and self.parent().read_children([self.base_name]) == before:
+            if before is not None and self.content() == before:
                 _refuse_to_overwrite.add(driver)
         return driver in _refuse_to_overwrite
 

@@ -13,6 +13,7 @@ from mds.core.rows import ceil_divide
 from mds.core.schema import METADATA, FieldSchema, Key, Schema
 from mds.core.strings import checked_text
 from mds.sources.base import Source
+from mds.sources.checkouts import Checkouts
 from mds.sources.selection import Selection, spliced
 from mds.sources.side_by_side import SideBySide, origins_in, with_schema
 from mds.sources.streaming import total_bytes
@@ -30,7 +31,7 @@ from mds.storage.shards.manifest import (
     MAX_MESSAGE_CHARACTERS,
     SHARD_PATH,
     VersionManifest,
-    shard_name,
+    shard_path,
 )
 from mds.storage.shards.opening import ShardStore, snapshot_of
 from mds.storage.shards.publishing import HistoryJob, history_job
@@ -51,22 +52,23 @@ class ShardFolder:
     def new_job(self, inputs: JobInputs) -> AbstractContextManager[ShardJob]:
         """One that adds a version if the folder has a history, or else replaces its set."""
         if (history := self.history()).is_kept:
-            return self.history_job(history, inputs)
-        encoding, sync = self._encoding(Encoding()), self.saving.get("sync", True)
-        return replacing_job(history, encoding, sync, inputs.file_names)
+            return self.history_job(history, inputs.checkouts)
+        return replacing_job(history, self._encoding(Encoding()), self._sync, inputs.file_names)
 
     def history_job(
-        self, history: History, inputs: JobInputs | None = None
+        self, history: History, checkouts: Checkouts = ()
     ) -> AbstractContextManager[HistoryJob]:
-        encoding, sync = self._encoding(encoding_of(history)), self.saving.get("sync", True)
-        checkouts = inputs.checkouts if inputs else ()
-        return history_job(history, encoding, sync, checkouts)
+        return history_job(history, self._encoding(encoding_of(history)), self._sync, checkouts)
 
     def history(self) -> History:
         self.location.require_writable()
         if not (history := History(self.location, self.context).again()).is_kept:
             require_usable(self.location)
         return history
+
+    @property
+    def _sync(self) -> bool:
+        return self.saving.get("sync", True)
 
     def _encoding(self, usual: Encoding) -> Encoding:
         asked = to_encoding(self.saving.get("compression"), None).codec
@@ -83,10 +85,10 @@ def commit(
 ) -> Snapshot:
     """`version` is the name that the source's rows have already, if any."""
     _check_message(message)
-    with folder.history_job(folder.history(), JobInputs([], source.checkouts)) as job:
+    with folder.history_job(folder.history(), source.checkouts) as job:
         rowmap = FileWriter(job).stored(source, progress)
         manifest = job.publish(lambda history: rowmap, version, message)
-    return snapshot_of(folder.location, manifest, manifest.head.number, folder.context)
+    return snapshot_of(folder.location, manifest, folder.context)
 
 
 def append(
@@ -102,7 +104,7 @@ def append(
     def after(last: VersionManifest | None, rows: Source) -> Source:
         if last is None:
             return rows
-        both = snapshot_of(location, last, last.head.number, context), rows
+        both = snapshot_of(location, last, context), rows
         # As `as_one_input`, which would first list the files of the version.
         return merge([SideBySide(each.schema, each.length, origins_in(each)) for each in both])
 
@@ -118,7 +120,7 @@ def append(
         writer, store = FileWriter(job), ShardStore(location, context)
         rows = Snapshot(writer.stored(source, progress), store, "data", "")
         manifest = job.publish(lambda now: writer.stored(after(now.newest(), rows)), None, message)
-    return snapshot_of(location, manifest, manifest.head.number, context)
+    return snapshot_of(location, manifest, context)
 
 
 def _check_message(message: str | None) -> None:
@@ -166,7 +168,7 @@ class FileWriter:
 
     def write(self, source: Source, meter: Meter) -> ListedFile:
         shard = self._job.write_shard(next(self._numbers), source.schema, [source], meter)
-        path = f"{self._job.subfolder.base_name}/{shard_name(shard.number)}"
+        path = shard_path(self._job.subfolder.base_name, shard.number)
         return ListedFile(path, shard.rows, shard.digest)
 
 

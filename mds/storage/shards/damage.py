@@ -51,7 +51,7 @@ class DamagedManifest(Memory):
         raise self._error
 
 
-def all_files(history: History, context: ReadContext) -> Iterator[Source]:
+def all_files(history: History) -> Iterator[Source]:
     """Each file that any version lists, once, and each manifest that is damaged."""
     own, own_name = history.own_manifest, history.folder.child(MANIFEST).name
     newest, seen = history.numbers[-1], set[ListedFile]()
@@ -72,7 +72,7 @@ def all_files(history: History, context: ReadContext) -> Iterator[Source]:
             yield DamagedManifest(name, CorruptFileError(problem, f"copy {own_name} over it"))
             manifest = own
         if not seen.issuperset(listed := manifest.rowmap.files):
-            files = snapshot_of(history.folder, manifest, newest, context).files()
+            files = snapshot_of(history.folder, manifest, history.context, newest).files()
             yield from (file for file, each in zip(files, listed, strict=True) if each not in seen)
             seen.update(listed)
     if not seen:
@@ -83,27 +83,28 @@ def all_files(history: History, context: ReadContext) -> Iterator[Source]:
 
 
 def salvage(folder: Location, context: ReadContext) -> Salvage | None:
-    manifest, is_newest = _newest_readable(History(folder, context), context)
+    manifest, is_newest = _newest_readable(History(folder, context))
     if manifest is None:
         return None
-    store = snapshot_of(folder, manifest, manifest.head.number, context).store
+    store = snapshot_of(folder, manifest, context).store
     return _intact_rows(manifest.rowmap, store, context)._replace(tail_unknown=not is_newest)
 
 
-def _newest_readable(history: History, context: ReadContext) -> tuple[VersionManifest | None, bool]:
+def _newest_readable(history: History) -> tuple[VersionManifest | None, bool]:
     try:
         newest = history.newest()
     except UNREADABLE_MANIFEST:
-        if newest := _from_spare(history.folder, context):
+        if newest := _from_spare(history):
             return newest, True
         for number in history.numbers[-2::-1]:
             with suppress(*UNREADABLE_MANIFEST):
                 return history.manifest(number), False
         raise
-    return newest or _from_spare(history.folder, context), True
+    return newest or _from_spare(history), True
 
 
-def _from_spare(folder: Location, context: ReadContext) -> VersionManifest | None:
+def _from_spare(history: History) -> VersionManifest | None:
+    folder, context = history.folder, history.context
     spare = read_manifest(folder.child(SPARE), context)
     return as_version(folder, spare, context) if isinstance(spare, ShardManifest) else None
 

@@ -26,7 +26,7 @@ class ShardsFormat(Format):
         if not (history and (manifest := history.newest())):
             return None
         _warn_of_ignored_sets(location)
-        return [snapshot_of(location, manifest, manifest.head.number, context)]
+        return [snapshot_of(location, manifest, context)]
 
     def open_version(
         self, location: Location, context: ReadContext, version: int | str
@@ -35,13 +35,13 @@ class ShardsFormat(Format):
             return None
         history = History(location, context)
         manifest = history.manifest(history.number_of(version))
-        return snapshot_of(location, manifest, history.numbers[-1], context)
+        return snapshot_of(location, manifest, context, newest=history.numbers[-1])
 
     def stored_files(self, location: Location, context: ReadContext) -> Sequence[Source] | None:
         if not ((history := _history_at(location, context)) and history.numbers):
             return None
         _warn_of_ignored_sets(location)
-        return list(damage.all_files(history, context))
+        return list(damage.all_files(history))
 
     def salvage(self, location: Location, context: ReadContext) -> Salvage | None:
         return None if location.is_stream() else damage.salvage(location, context)

@@ -47,6 +47,7 @@ from mds.storage.shards.manifest import (
     VersionManifest,
     decode_manifest,
     shard_name,
+    shard_path,
 )
 
 VERSIONS_FOLDER = "mds-versions"
@@ -272,7 +273,7 @@ def encoding_of(history: History) -> Encoding:
 def as_version(folder: Location, manifest: ShardManifest, context: ReadContext) -> VersionManifest:
     """A plain shard set as version 1."""
     files = [
-        ListedFile(f"{manifest.subfolder}/{shard_name(shard.number)}", shard.rows, shard.digest)
+        ListedFile(shard_path(manifest.subfolder, shard.number), shard.rows, shard.digest)
         for shard in manifest.shards
     ]
     pairs = list(zip(files, manifest.shards, strict=True))

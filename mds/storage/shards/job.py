@@ -19,7 +19,7 @@ from mds.storage.layout.codecs import Encoding
 from mds.storage.layout.limits import check_writable
 from mds.storage.read.context import ReadContext
 from mds.storage.shards.history import History
-from mds.storage.shards.manifest import MANIFEST, Shard, ShardManifest, shard_name
+from mds.storage.shards.manifest import MANIFEST, SUBFOLDER, Shard, ShardManifest, shard_name
 from mds.storage.zarr.manifest import ROOT as ZARR_ROOT
 
 
@@ -76,6 +76,11 @@ class ShardJob(ABC):
         """The folder as it is now."""
         return History(self.folder, self.context).again()
 
+    def write(self, location: Location, data: bytes) -> None:
+        """Write or replace a manifest atomically."""
+        with location.replacing(self.sync) as sink:
+            sink.write(data)
+
     def require_written(self, names: Iterable[str]) -> None:
         if missing := set(names) - set(self.subfolder.entries()):
             raise SourceChangedError(
@@ -93,6 +98,11 @@ class ShardJob(ABC):
 
 def new_subfolder(folder: Location) -> Location:
     return folder.child(f"mds-shards-{os.urandom(8).hex()}")
+
+
+def subfolders_in(folder: Location) -> list[str]:
+    """The names of the subfolders that jobs have made."""
+    return list(filter(SUBFOLDER.fullmatch, folder.entries()))
 
 
 def require_usable(folder: Location) -> None:

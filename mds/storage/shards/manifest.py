@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Annotated
@@ -32,7 +33,7 @@ from mds.storage.layout.schema_json import (
     requirements,
     version_of,
 )
-from mds.storage.rowmaps.rowmap import MAX_FILES, RowMap
+from mds.storage.rowmaps.rowmap import MAX_FILES, ListedFile, RowMap
 
 MANIFEST = "mds-shards.json"
 SPARE = f".{MANIFEST}.spare.tmp"
@@ -57,6 +58,19 @@ class Shard(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 def shard_name(number: int) -> str:
     return f"{number:05}.mds"
+
+
+def shard_path(subfolder: str, number: int) -> str:
+    """A shard's path from the folder of its set, as a row map lists it."""
+    return f"{subfolder}/{shard_name(number)}"
+
+
+def names_by_subfolder(files: Iterable[ListedFile]) -> defaultdict[str, set[str]]:
+    names = defaultdict[str, set[str]](set)
+    for file in files:
+        subfolder, _, name = file.path.partition("/")
+        names[subfolder].add(name)
+    return names
 
 
 class _ShardsVersion(msgspec.Struct):

@@ -16,7 +16,14 @@ from mds.storage.read.deferred import Deferred, Opener
 from mds.storage.rowmaps.rowmap import ListedFile
 from mds.storage.rowmaps.snapshot import FileStore, Snapshot
 from mds.storage.shards.history import History
-from mds.storage.shards.manifest import MANIFEST, SPARE, Shard, VersionManifest, shard_name
+from mds.storage.shards.manifest import (
+    MANIFEST,
+    SPARE,
+    Shard,
+    VersionManifest,
+    shard_name,
+    shard_path,
+)
 
 _REMEDY = "restore it from a copy, write the shard set again, or save the rest with `mds recover`"
 
@@ -26,9 +33,11 @@ class MissingShardError(CorruptFileError, FileNotFoundError):
 
 
 def snapshot_of(
-    folder: Location, manifest: VersionManifest, newest: int, context: ReadContext
+    folder: Location, manifest: VersionManifest, context: ReadContext, newest: int | None = None
 ) -> Snapshot:
+    """`newest` is the number of the folder's newest version, if that may be another than this."""
     head = manifest.head
+    newest = head.number if newest is None else newest
     checkout = Checkout(folder.resolved(), folder.name, head.number, head.version, newest)
     store = ShardStore(folder, context, checkout, manifest.shard_schemas)
     return Snapshot(manifest.rowmap, store, folder.name, head.version)
@@ -100,7 +109,7 @@ class ShardOpener(Opener):
         # `prune` reads the files of all versions, and so has no checkout.
         numbers = [self.checkout.number] if self.checkout else history.numbers[::-1]
         kept = [number for number in numbers if number in history.numbers]
-        path = f"{self.subfolder.base_name}/{shard_name(self.shard.number)}"
+        path = shard_path(self.subfolder.base_name, self.shard.number)
         if any(file.path == path for n in kept for file in history.manifest(n).rowmap.files):
             return MissingShardError(f"{self.located().name}: this shard is missing", _REMEDY)
         if not (history.is_kept and self.checkout):

@@ -17,7 +17,7 @@ import numpy as np
 
 from mds.base.errors import CorruptFileError, FormatError, LockedError, OccupiedError, concerning
 from mds.base.progress import Meter, Progress
-from mds.base.threads import ordered_map
+from mds.base.threads import ordered_map, run_all
 from mds.core import messagepack
 from mds.core.ranges import Moves, Ranges
 from mds.core.schema import METADATA, Key, Schema
@@ -26,7 +26,6 @@ from mds.sources.merging import Concat
 from mds.sources.selection import spliced
 from mds.storage.io import atomic
 from mds.storage.io.leases import Holder, Lease, back_off, holder_of
-from mds.storage.read.context import ReadContext
 from mds.storage.rowmaps.placements import Placement, placements_of, rowmap_of
 from mds.storage.rowmaps.rowmap import ListedFile, RowMap, edges_of
 from mds.storage.rowmaps.snapshot import Snapshot
@@ -34,7 +33,14 @@ from mds.storage.shards import claims, cleanup
 from mds.storage.shards.committing import FileWriter, ShardFolder
 from mds.storage.shards.format import sets_among
 from mds.storage.shards.history import VERSIONS_FOLDER, History, version_name
-from mds.storage.shards.manifest import MANIFEST, SPARE, SUBFOLDER, VersionManifest
+from mds.storage.shards.job import subfolders_in
+from mds.storage.shards.manifest import (
+    MANIFEST,
+    SPARE,
+    SUBFOLDER,
+    VersionManifest,
+    names_by_subfolder,
+)
 from mds.storage.shards.opening import ShardStore
 from mds.storage.shards.publishing import HistoryJob, lease_folder
 from mds.storage.shards.replacing import remove_leftovers
@@ -85,7 +91,7 @@ def _prune_history(
     folder: ShardFolder, history: History, keep: int, progress: Progress | None
 ) -> None:
     with folder.history_job(history) as job:
-        rewriter, lease = _Rewriter(job, folder.context), Lease(lease_folder(job.folder))
+        rewriter, lease = _Rewriter(job), Lease(lease_folder(job.folder))
         rewriter.cleaned(_newest(history, keep), progress)
         try:
             lease.acquire(waits=True)
@@ -140,7 +146,7 @@ def _wait_for_commits(job: HistoryJob) -> list[str]:
         has_only_shards = bool(entries) and all(map(cleanup.SHARD.fullmatch, entries))
         return has_only_shards or claims.revoke(subfolder, None)
 
-    names = set(filter(SUBFOLDER.fullmatch, job.folder.entries())) - {job.subfolder.base_name}
+    names = set(subfolders_in(job.folder)) - {job.subfolder.base_name}
     ended = ordered_map(has_ended, names, job.folder.request_threads)
     return [name for name, is_over in zip(names, ended, strict=True) if is_over]
 
@@ -176,16 +182,13 @@ def _remove_unlisted(
     half_written = filter(atomic.is_temporary, history.versions_folder.entries())
     cleanup.remove(history.versions_folder, [*pruned, *half_written])
     cleanup.remove(job.folder, [SPARE, atomic.staging_name(MANIFEST), atomic.staging_name(SPARE)])
-    listed = defaultdict[str, set[str]](set)
-    for file in {file for rowmap in rowmaps for file in rowmap.files}:
-        subfolder, _, name = file.path.partition("/")
-        listed[subfolder].add(name)
+    listed = names_by_subfolder({file for rowmap in rowmaps for file in rowmap.files})
 
     def clear(name: str) -> None:
         lease.check()
         cleanup.remove_subfolder(job.folder.child(name), listed.get(name, ()))
 
-    list(ordered_map(clear, subfolders, job.folder.request_threads))
+    run_all(clear, subfolders, job.folder.request_threads)
     own = set(filter(cleanup.SHARD.fullmatch, job.subfolder.entries()))
     cleanup.remove(job.subfolder, own - listed[job.subfolder.base_name])
 
@@ -198,8 +201,8 @@ class _Piece(NamedTuple):
 
 
 class _Rewriter:
-    def __init__(self, job: HistoryJob, context: ReadContext) -> None:
-        self._store, self._writer = ShardStore(job.folder, context), FileWriter(job)
+    def __init__(self, job: HistoryJob) -> None:
+        self._store, self._writer = ShardStore(job.folder, job.context), FileWriter(job)
         self._schemas: dict[ListedFile, Schema] = {}
         self._written: dict[Hashable, ListedFile] = {}
 

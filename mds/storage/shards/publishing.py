@@ -11,7 +11,6 @@ only if no one has that lease.
 from __future__ import annotations
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -36,14 +35,14 @@ from mds.storage.rowmaps.rowmap import RowMap
 from mds.storage.shards import claims, cleanup
 from mds.storage.shards.damage import lost_manifest
 from mds.storage.shards.history import VERSIONS_FOLDER, History, as_version, encoding_of
-from mds.storage.shards.job import ShardJob, new_subfolder
+from mds.storage.shards.job import ShardJob, new_subfolder, subfolders_in
 from mds.storage.shards.manifest import (
     MANIFEST,
     SPARE,
-    SUBFOLDER,
     Head,
     ShardManifest,
     VersionManifest,
+    names_by_subfolder,
 )
 
 # After a rival has won, a job waits for up to this many times as long as its try took.
@@ -74,7 +73,7 @@ class HistoryJob(ShardJob):
             attempt.wait_for_turn()
             for tries in count(1):
                 started, history = time.monotonic(), self._begun_history()
-                require_unmoved(history, self.checkouts)
+                _require_unmoved(history, self.checkouts)
                 rowmap = next_rows(history)
                 self._require_files(rowmap, history)
                 numbers, name = history.numbers, version or rowmap.digest()
@@ -95,19 +94,12 @@ class HistoryJob(ShardJob):
             raise
         return manifest
 
-    def write(self, location: Location, data: bytes) -> None:
-        with location.replacing(self.sync) as sink:
-            sink.write(data)
-
     def _require_files(self, rowmap: RowMap, history: History) -> None:
         """Those that the newest version lists are there. `prune` may have deleted any other."""
         unknown = set(rowmap.files)
         with suppress(CorruptFileError):
             unknown.difference_update(newest.rowmap.files if (newest := history.newest()) else ())
-        by_subfolder = defaultdict[str, set[str]](set)
-        for file in unknown:
-            subfolder, _, name = file.path.partition("/")
-            by_subfolder[subfolder].add(name)
+        by_subfolder = names_by_subfolder(unknown)
         if own := by_subfolder.pop(self.subfolder.base_name, None):
             self.require_written(own)
         for subfolder, names in by_subfolder.items():
@@ -122,17 +114,15 @@ class HistoryJob(ShardJob):
         if (history := self.history()).is_kept:
             return history
         self._require_no_replacing_commit()
-        # On some stores, of two jobs that write one file at once, one fails.
+        # On some stores, of two jobs that write one file at once, one fails. So try twice.
         with suppress(SourceChangedError):
-            if not (history := self.history()).is_kept:
-                self._begin(history)
-        if not (history := self.history()).is_kept:
-            self._begin(history)
+            self._begin_history_if_none()
+        self._begin_history_if_none()
         return self.history()
 
     def _require_no_replacing_commit(self) -> None:
         """A job that replaces the set stops at our lease, unless it has looked already."""
-        for name in filter(SUBFOLDER.fullmatch, self.folder.entries()):
+        for name in subfolders_in(self.folder):
             entries = (subfolder := self.folder.child(name)).entries()
             if claims.COMMITTING in entries and holder_of(subfolder, entries) == Holder.NONE:
                 lock = claims.folder_lock(self.folder)
@@ -145,8 +135,10 @@ class HistoryJob(ShardJob):
                 if may_commit and not self.history().is_kept:
                     raise claims.another_job(self.folder)
 
-    def _begin(self, history: History) -> None:
+    def _begin_history_if_none(self) -> None:
         """Make a plain shard set version 1. Jobs that do so at once write the same."""
+        if (history := self.history()).is_kept:
+            return
         if history.listed_numbers[1:] and not self.history().is_kept:
             raise CorruptFileError(
                 f"{history.versions_folder.name} holds a history, but {MANIFEST} is that of "
@@ -164,7 +156,7 @@ class HistoryJob(ShardJob):
         self.write(self.folder.child(MANIFEST), first.encode())
 
 
-def require_unmoved(history: History, checkouts: Checkouts) -> None:
+def _require_unmoved(history: History, checkouts: Checkouts) -> None:
     for each in checkouts if history.numbers else ():  # A folder that is gone has nothing to lose.
         newest = history.numbers.stop - 1
         head = history.head(newest) if newest == each.number else None
@@ -198,7 +190,7 @@ class _Attempt:
             )
             self._lease = Lease(self._leases)
             self._lease.acquire(waits=True)
-        while self._begin():
+        while self._begin_commit():
             if self._lease or holder_of(self._leases, self._leases.entries()) != Holder.RUNNING:
                 return
             claims.withdraw_commit(subfolder)
@@ -206,7 +198,7 @@ class _Attempt:
         cleanup.remove_subfolder(subfolder)
         raise self._job.overtaken()
 
-    def _begin(self) -> bool:
+    def _begin_commit(self) -> bool:
         self._began = time.time()
         return claims.begin_commit(self._job.subfolder)
 
@@ -271,7 +263,7 @@ def history_job(
     if not (history.is_kept or history.plain_manifest()) and folder.child(SPARE).exists():
         raise lost_manifest(folder)
     own = tuple(each for each in checkouts if each.folder == folder.resolved())
-    require_unmoved(history, own)
+    _require_unmoved(history, own)
     lease, has_failed = Lease(subfolder), True
     try:
         subfolder.make_folder(sync)
@@ -288,10 +280,8 @@ def history_job(
 def _end(subfolder: Location, lease: Lease, has_failed: bool) -> None:
     """What cannot be deleted now is left to `prune`."""
     with suppress(OSError, MdsError):
-        markers = {claims.RUNNING, claims.COMMITTING} & set(
-            subfolder.entries() if has_failed else ()
-        )
-        if markers == {claims.RUNNING}:
+        entries = subfolder.entries() if has_failed else []
+        if claims.RUNNING in entries and claims.COMMITTING not in entries:
             cleanup.remove_subfolder(subfolder)
     # The lease goes before COMMITTING, so that `prune` waits for this job and does not skip it.
     lease.release()

@@ -14,8 +14,8 @@ from mds.storage.layout.codecs import Encoding
 from mds.storage.layout.limits import SPARE_FROM_BYTES
 from mds.storage.shards import claims, cleanup
 from mds.storage.shards.history import History
-from mds.storage.shards.job import ShardJob, new_subfolder
-from mds.storage.shards.manifest import MANIFEST, SPARE, SUBFOLDER, ShardManifest, shard_name
+from mds.storage.shards.job import ShardJob, new_subfolder, subfolders_in
+from mds.storage.shards.manifest import MANIFEST, SPARE, ShardManifest, shard_name
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,8 @@ class ReplacingJob(ShardJob):
         """Check that this job may still commit, and replace the manifest. It deletes no shard."""
         if not claims.begin_commit(self.subfolder):
             raise self.overtaken()
-        _require_no_history_job(self.folder, set(_subfolders(self.folder)) - {manifest.subfolder})
+        others = set(subfolders_in(self.folder)) - {manifest.subfolder}
+        _require_no_history_job(self.folder, others)
         history = self.history()
         if _committed(history) != self.replaces or history.is_kept:
             raise self.overtaken()
@@ -48,12 +49,7 @@ class ReplacingJob(ShardJob):
         # Delete the spare first, so that it never names a set that is gone.
         self.folder.child(SPARE).remove()
         for name in [MANIFEST, SPARE] if is_large else [MANIFEST]:
-            with self.folder.child(name).replacing(self.sync) as sink:
-                sink.write(encoded)
-
-
-def _subfolders(folder: Location) -> Iterator[str]:
-    return filter(SUBFOLDER.fullmatch, folder.entries())
+            self.write(self.folder.child(name), encoded)
 
 
 def _committed(history: History) -> str | None:
@@ -73,7 +69,7 @@ def _require_no_history_job(folder: Location, names: Iterable[str]) -> None:
 def remove_leftovers(history: History, lock: FileLock, spared: Collection[str] = ()) -> None:
     """Stop the other jobs, and delete what they and killed ones wrote. The lock must be held."""
     folder = history.folder
-    others = [name for name in _subfolders(folder) if name not in spared]
+    others = [name for name in subfolders_in(folder) if name not in spared]
     revoked = {name for name in others if claims.revoke(folder.child(name), lock)}
     _require_no_history_job(folder, set(others) - revoked)
     cleanup.remove_uncommitted(history, revoked)

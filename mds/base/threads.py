@@ -30,13 +30,15 @@ LARGE_READ_BYTES = 96 << 20
 CPU_THREADS = min(os.cpu_count() or 1, 4)
 NETWORK_THREADS = 8
 
+_PATIENCE_SECONDS = 60
+
 
 def ordered_map(
     function: Callable[[T], R],
     items: Iterable[T],
     threads: int = CPU_THREADS,
     *,
-    patience: float | None = 60,
+    patience: float | None = _PATIENCE_SECONDS,
 ) -> Generator[R, None, None]:
     """`map` on threads, never more than a few items ahead of the consumer.
 
@@ -67,28 +69,33 @@ def ordered_map(
 
 
 def chain_ahead(streams: Iterable[Iterator[T]], ahead: int) -> Iterator[T]:
-    """`chain`, with the current stream and the next each some items ahead, on a thread of its own.
+    """`chain`, with the current stream and the next each read `ahead` items early on a thread.
 
     No item may be None.
     """
     started: deque[tuple[_Pool[T | None], Callable[[], T | None]]] = deque()
+
+    def finish_oldest() -> Iterator[T]:
+        pool, take = started[0]
+        while (item := pool.next_result()) is not None:
+            pool.submit(take)
+            yield item
+        pool.join()
+        started.popleft()
+
     try:
-        for stream in chain(streams, [None]):
-            if stream is not None:
-                started.append((_Pool(1, caller_helps=False), partial(next, stream, None)))
-                pool, take = started[-1]
-                for _ in range(ahead):
-                    pool.submit(take)
-            if len(started) > (stream is not None):
-                pool, take = started[0]
-                while (item := pool.next_result()) is not None:
-                    pool.submit(take)
-                    yield item
-                pool.join()
-                started.popleft()
+        for stream in streams:
+            pool, take = _Pool[T | None](1, caller_helps=False), partial(next, stream, None)
+            started.append((pool, take))
+            for _ in range(ahead):
+                pool.submit(take)
+            if len(started) > 1:
+                yield from finish_oldest()
+        if started:
+            yield from finish_oldest()
     except BaseException:
         for pool, _ in started:
-            pool.abandon(patience=60)
+            pool.abandon(_PATIENCE_SECONDS)
         raise
 
 

@@ -162,10 +162,10 @@ class _RunCopier:
         counts = np.diff(index.run_block_starts)[runs]
         blocks = expand(index.run_block_starts[runs], counts)
         columns = table.checksums, table.stored, table.decoded, table.codecs
-        self._entries = np.rec.fromarrays([each[blocks] for each in columns], BLOCK).view(
-            np.ndarray
-        )
-        self._stored, self._decoded = (offsets_of(each[blocks]) for each in columns[1:3])
+        entries = np.rec.fromarrays([each[blocks] for each in columns], BLOCK)
+        self._entries = entries.view(np.ndarray)
+        self._stored = offsets_of(table.stored[blocks])
+        self._decoded = offsets_of(table.decoded[blocks])
         edges = pairwise(offsets_of(counts).tolist())
         self._runs = zip(index.run_counts[runs].tolist(), edges, strict=True)
 

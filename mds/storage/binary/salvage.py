@@ -125,7 +125,8 @@ def _readable(
         source = _SalvagedCommits(file, file_index, context)
         first = commits[0].trailer.rows - int(file_index.commit_rows[0])
         if first >= 0 and first + source.length == commits[-1].trailer.rows:
-            yield from [(first, source)] if source.length else []
+            if source.length:
+                yield first, source
             return
     if middle := len(commits) // 2:
         yield from _readable(commits[:middle], schema, file, context)

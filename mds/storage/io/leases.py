@@ -51,7 +51,8 @@ def _holder(folder: Location, name: str) -> Holder:
         return Holder.NONE
     tag = found["tag"]
     is_from_here = tag.partition("-")[2] == atomic.process_tag().partition("-")[2]
-    if tag not in _held_here if is_from_here else atomic.process_has_ended(tag):
+    has_ended = tag not in _held_here if is_from_here else atomic.process_has_ended(tag)
+    if has_ended:
         return Holder.ENDED
     renewed = int(written) if written.isdigit() else folder.child(name).modified()
     return Holder.SILENT if renewed and time.time() - renewed > _EXPIRY_SECONDS else Holder.RUNNING

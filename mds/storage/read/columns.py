@@ -102,7 +102,7 @@ class ColumnReader:
         if (read := readers.get(keys)) is None:
             columns = {key: self._index.schema.columns[key] for key in keys if key in self.uniform}
             dense = {key: c for key, c in columns.items() if c.item_bytes and not c.depth}
-            if (read := _direct_reader(self._arrays, dense) if dense else lambda rows: {}) is None:
+            if (read := _direct_reader(self._arrays, dense)) is None:
                 return {}
             readers[keys] = read
         return read(rows)
@@ -120,13 +120,13 @@ def _needs_no_conversion(layout: Schema, schema: Schema, key: Key) -> bool:
     return part.column == whole.column if whole.depth else part.shape == whole.shape
 
 
-def _direct_reader(
-    arrays: StoredArrays, columns: dict[Key, Column]
-) -> Callable[[Ints], Table] | None:
+def _direct_reader(arrays: StoredArrays, columns: dict[Key, Column]) -> _DirectRead | None:
     """A function that copies rows of dense, uniform columns straight from the map.
 
     It checks no block, so the result is None until all blocks of these columns have been checked.
     """
+    if not columns:
+        return lambda rows: {}
     views = []
     for key in columns:
         view = arrays[key, 0].view()
@@ -190,9 +190,8 @@ class PaddedParts:
         self._fill = np.zeros((), self._column.dtype) if is_mask else field.fill()
         layouts = arrays.block_reader.index.part_layouts
         self._steps = np.array([part.shape[self._axis] for part in parts])[layouts]
-        self._has_array = np.array([not is_mask or part.mask is not None for part in parts])[
-            layouts
-        ]
+        has_array = [not is_mask or part.mask is not None for part in parts]
+        self._has_array = np.array(has_array)[layouts]
 
     @staticmethod
     def can_read(key: Key, field: FieldSchema, parts: list[FieldSchema]) -> bool:

@@ -116,12 +116,8 @@ class PartRange(Source):
     ) -> ragged.Ragged:
         levels, parts, low, high = self._follow_offsets(rows, parts, key, steps)
         if key.kind == "mask":
-            self._check_mask_lengths(
-                rows,
-                parts,
-                key,
-                (self._follow_offsets(rows, parts, key).levels if steps else levels)[0],
-            )
+            of_whole_rows = self._follow_offsets(rows, parts, key).levels if steps else levels
+            self._check_mask_lengths(rows, parts, key, of_whole_rows[0])
         array = self._arrays[key, column.depth]
         data = _entries(array, parts, low, high - low, column.item_bytes, isinstance(rows, range))
         items = from_bytes(data, column.dtype, (levels[-1][-1], *column.shape))

@@ -139,19 +139,26 @@ class _Tracer:
         schema, keys = task.source.schema, dict[Key, Key]()
         for key, (own, before) in task.sought.items():
             if before is None:
-                keys |= {key: METADATA} if own == METADATA or not schema.has_metadata else {}
+                if own == METADATA or not schema.has_metadata:
+                    keys[key] = METADATA
                 continue
             if own == METADATA:
                 continue
             stored, wanted = schema[own.field], self._schema[key.field]
             if key.kind == "values":
-                keys |= {key: own} if own.kind == "values" and _same_values(stored, before) else {}
+                if own.kind == "values" and _same_values(stored, before):
+                    keys[key] = own
             elif own.kind == "values" and before.mask is not None:
                 plain = FieldSchema(own.field, stored.role, *before.mask)
-                keys |= {key: own} if before is wanted and _same_values(stored, plain) else {}
+                if before is wanted and _same_values(stored, plain):
+                    keys[key] = own
             # A file's mask is listed only with its values, so that pruning can erase either whole.
-            elif keys.get(wanted.values_key) == stored.values_key and _same_mask(stored, before):
-                keys |= {key: stored.mask_key} if can_be_read_as(stored, wanted) else {}
+            elif (
+                keys.get(wanted.values_key) == stored.values_key
+                and _same_mask(stored, before)
+                and can_be_read_as(stored, wanted)
+            ):
+                keys[key] = stored.mask_key
         return keys
 
     def _place_in_snapshot(self, task: _Task, source: Snapshot, keys: dict[Key, Key]) -> list[Key]:
@@ -186,13 +193,14 @@ class _Tracer:
             moves, numbers = placement.by_file()
             moves = moves._replace(rows=moves.rows + edges_of(files)[numbers])
             is_kept = np.array(is_allowed)[numbers]
-            self._give_up(task._replace(moves=moves.at(~is_kept)), list(placement.keys), True)
+            refused = task._replace(moves=moves.at(~is_kept))
+            self._give_up(refused, list(placement.keys), is_out_of_reach=True)
             moves = moves.at(is_kept)
         if placement.keys and len(moves.rows):
             self._trace.placements.append(Placement(placement.keys, files, moves))
 
     def _path_of(self, folder: Location, file: ListedFile) -> str | None:
-        """The shortest one. Joining two paths could lead out of our folder and back into it."""
+        """The shortest path. Joining two paths could lead out of our folder and back into it."""
         subfolder, name = posixpath.split(file.path)
         prefix = self._path_to(folder, subfolder)
         return prefix and posixpath.normpath(f"{prefix}/{name}")

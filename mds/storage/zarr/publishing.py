@@ -94,9 +94,8 @@ def _staged_remotely(location: RemoteLocation, write: WriteArrays) -> Iterator[N
         lease.acquire()
         old = _replaceable_root(location)
         is_first = old is None or old.manifest is None
-        with (_staged_in_new_prefix if is_first else _staged_over_old_store)(
-            location, write, lease
-        ):
+        stage = _staged_in_new_prefix if is_first else _staged_over_old_store
+        with stage(location, write, lease):
             yield
         lease.release()
     except BaseException:

@@ -14,9 +14,9 @@ from mds.base.errors import ArgumentError
 from mds.storage.io.cache.cache import Cache, temporary_cache
 
 _LINK = re.compile(r"(simplecache|filecache)(://)?::")
-# Besides two of use: when to check the remote file, and how to name copies, which are ignored.
-_OPTIONS = {"cache_storage", "target_options"}
-_OPTIONS |= {"cache_check", "check_files", "expiry_time", "same_names", "cache_mapper"}
+# These say when to check the remote file and how to name copies, which a `Cache` decides itself.
+_IGNORED_OPTIONS = {"cache_check", "check_files", "expiry_time", "same_names", "cache_mapper"}
+_OPTIONS = {"cache_storage", "target_options", *_IGNORED_OPTIONS}
 
 
 def split_off_cache(
@@ -25,7 +25,9 @@ def split_off_cache(
     """The URL and options without such a link; and the cache that was given, else the link's."""
     if not (found := _LINK.match(url)):
         return url, dict(options), given
-    for name in (own := options.get(link := found[1], {})).keys() - _OPTIONS:
+    link = found[1]
+    own = options.get(link, {})
+    for name in own.keys() - _OPTIONS:
         raise ArgumentError(
             f"storage_options: {link} has no option {name!r}",
             "name its folder with cache_storage, or pass cache=mds.Cache(folder, max_bytes)",

@@ -50,7 +50,8 @@ def public_options(options: Mapping[str, Any]) -> dict[str, Any]:
         if value is None or isinstance(value, int | float):
             public[name] = value
         elif _SECRET_NAME.search(str(name)) or "header" in str(name).lower():
-            public |= {name: value} if isinstance(value, str) and value in _LOGIN_METHODS else {}
+            if isinstance(value, str) and value in _LOGIN_METHODS:
+                public[name] = value
         elif isinstance(value, Mapping):
             public[name] = public_options(value)
         elif isinstance(value, str):

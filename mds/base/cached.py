@@ -21,7 +21,7 @@ class cached(Generic[T]):
 
 
 class computed(cached[T]):
-    """A read-only `property` that IPython, which evaluates no property, completes the keys of."""
+    """A read-only `property`. IPython completes the keys of its value, but not of a real one's."""
 
     def __get__(self, instance: Any, owner: type | None = None) -> T:
         return self if instance is None else self._compute(instance)  # type: ignore[return-value]

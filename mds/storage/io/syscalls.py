@@ -317,13 +317,13 @@ else:
 
     def _lock(descriptor: Descriptor) -> None:
         if is_on_smb(descriptor):
-            _lock_last_byte(descriptor, fcntl.F_WRLCK)
+            _lock_one_byte(descriptor, fcntl.F_WRLCK)
         else:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def _unlock(descriptor: Descriptor) -> None:
         if is_on_smb(descriptor):
-            _lock_last_byte(descriptor, fcntl.F_UNLCK)
+            _lock_one_byte(descriptor, fcntl.F_UNLCK)
         else:
             fcntl.flock(descriptor, fcntl.LOCK_UN)
 
@@ -339,7 +339,7 @@ else:
     def _c_fstatfs() -> Any:
         return ctypes.CDLL(None).fstatfs
 
-    def _lock_last_byte(descriptor: Descriptor, how: int) -> None:
+    def _lock_one_byte(descriptor: Descriptor, how: int) -> None:
         """Like `flock`, such a lock belongs to the open file. The two exclude each other on SMB."""
         request = struct.pack("hhqqi4x", how, os.SEEK_SET, _LOCKED_BYTE, 1, 0)
         try:

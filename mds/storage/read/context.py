@@ -29,7 +29,7 @@ class ReadContext:
         self.open_files: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
         """Files that a row map lists, so that one is opened once for all of its columns."""
         self.last_manifest: tuple[bytes | None, Any] = None, None
-        """That of a shard set, and what it decodes to. A commit reads it more than once."""
+        """A shard set's manifest as bytes and decoded, since a commit reads it more than once."""
         self.searches: list[Search] = []
         """The patterns and folders that found the files, so that no output is written there."""
 

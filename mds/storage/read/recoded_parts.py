@@ -14,7 +14,7 @@ from mds.storage.read.stored_array import StoredArrays
 
 
 class RecodedParts(Source):
-    """It recodes the rows of all parts in one pass, where a merge would take each on its own.
+    """Recodes the rows of all parts in one pass, where a merge would take each on its own.
 
     Args:
         stored: All parts with their own codes.
@@ -52,7 +52,10 @@ class RecodedParts(Source):
         return self._stored.lengths(rows, key)
 
     def _recoded(self, values: ragged.Values, rows: Ints) -> ragged.Values | None:
-        """None if a code has no name, which the slow way reports."""
+        """None if a code has no name, which the slow way reports.
+
+        The rule is that of `check_codes`, but here each part has its own number of classes.
+        """
         levels, items = ragged.unnest(values)
         parts = np.broadcast_to(self._arrays.parts_of(rows), rows.shape)
         for offsets in levels:

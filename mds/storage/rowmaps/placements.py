@@ -42,7 +42,7 @@ class Placement(NamedTuple):
 
 
 def placements_of(rowmap: RowMap, moves: Moves | None = None) -> Iterator[Placement]:
-    """Those of a set that takes these rows of the row map, by default all."""
+    """The placements of a set that takes these rows of the row map, by default all."""
     moves = Moves.to(Ranges.of(range(rowmap.length))) if moves is None else moves
     for group in rowmap.groups:
         edges = offsets_of([each.length for each in group.inputs])

@@ -113,7 +113,7 @@ class RowMap:
 
     @classmethod
     def of_files(cls, schema: Schema, files: list[ListedFile]) -> RowMap:
-        """That of whole files, end to end."""
+        """The row map of whole files, end to end."""
         keys, length = tuple(possible_keys(schema)), sum(file.rows for file in files)
         inputs = [GroupInput([file for file in files if file.rows], keys)] if length else []
         return cls(schema, length, files, [ColumnGroup(keys, inputs, Ranges.of(range(length)))])

@@ -50,7 +50,7 @@ class ShardFolder:
     context: ReadContext
 
     def new_job(self, inputs: JobInputs) -> AbstractContextManager[ShardJob]:
-        """One that adds a version if the folder has a history, or else replaces its set."""
+        """A job that adds a version if the folder has a history, or else replaces its set."""
         if (history := self.history()).is_kept:
             return self.history_job(history, inputs.checkouts)
         return replacing_job(history, self._encoding(Encoding()), self._sync, inputs.file_names)
@@ -105,7 +105,7 @@ def append(
         if last is None:
             return rows
         both = snapshot_of(location, last, context), rows
-        # As `as_one_input`, which would first list the files of the version.
+        # Keep each side one input of the merge. `as_one_input` would first list its files.
         return merge([SideBySide(each.schema, each.length, origins_in(each)) for each in both])
 
     _check_message(message)

@@ -78,7 +78,8 @@ def read_manifest(
     return None
 
 
-def _first_line(location: Location) -> bytes | None:
+def _read_start(location: Location) -> bytes | None:
+    """Enough of a manifest to hold its head, or None if there is no such file."""
     with suppress(*_NO_FILE):
         start = (file := location.file()).read(0, _HEAD_BYTES)
         if not location.is_listable and identify(start):
@@ -91,7 +92,7 @@ def _first_line(location: Location) -> bytes | None:
 def _read_head(location: Location) -> Head | None:
     """None if it is missing or damaged."""
     with suppress(CorruptFileError), concerning(location.name):
-        return Head.decode(_first_line(location) or b"")
+        return Head.decode(_read_start(location) or b"")
     return None
 
 
@@ -121,7 +122,7 @@ class History:
 
     @cached
     def copied_head(self) -> Head | None:
-        """That of the copy, if there is a history. No row map is read for it."""
+        """The head of the folder's own manifest, if there is a history. It reads no row map."""
         if "own_manifest" not in vars(self) and (head := _read_head(self.folder.child(MANIFEST))):
             return head
         own = self.own_manifest
@@ -135,7 +136,7 @@ class History:
         return bool(self.listed_numbers)
 
     def plain_manifest(self) -> ShardManifest | None:
-        """That of a folder that keeps no history. None if it holds no shard set."""
+        """The manifest of a shard set without a history, or None if the folder holds none."""
         own = None if self.is_kept else self.own_manifest
         if isinstance(own, CorruptFileError):
             recover = "try `mds recover` on the folder, " * self.folder.child(SPARE).exists()
@@ -160,7 +161,7 @@ class History:
 
     @cached
     def numbers(self) -> range:
-        """Those of the versions that are kept. The manifest of one may be damaged or missing."""
+        """The numbers of the kept versions. The manifest of one may be damaged or missing."""
         if not self.is_kept:
             return range(1, 2 if self.plain_manifest() else 1)
         if not (copy := self.copied_head):
@@ -173,7 +174,7 @@ class History:
 
     def _has(self, number: int) -> bool:
         with suppress(RefusedError):  # So answers a store that may not be listed.
-            return _first_line(self.location_of(number)) is not None
+            return _read_start(self.location_of(number)) is not None
         return False
 
     # Versions
@@ -206,7 +207,7 @@ class History:
         try:
             found = read_manifest(location, self.context)
             if found is None:
-                self.again().require(number)  # It may have been pruned just now.
+                self.again().require_version(number)  # It may have been pruned just now.
                 raise CorruptFileError(f"{location.name}: this manifest is missing")
             with concerning(location.name):
                 is_right = isinstance(found, VersionManifest) and found.head.number == number
@@ -232,9 +233,9 @@ class History:
         return filter(None, ordered_map(self.head, numbers, self.folder.request_threads))
 
     def number_of(self, version: int | str) -> int:
-        """Of several versions that have the same rows, the newest."""
+        """If several versions have the same rows, and so the same name, this gives the newest."""
         if isinstance(version, int) or (version.isdecimal() and len(version) < VERSION_DIGITS):
-            return self.require(int(version))
+            return self.require_version(int(version))
         for head in self.heads(self.require_some()[::-1]):
             if head.version == version:
                 return head.number
@@ -243,7 +244,7 @@ class History:
             "it may have been pruned, or be that of a view; mds.versions lists those that are left",
         )
 
-    def require(self, number: int) -> int:
+    def require_version(self, number: int) -> int:
         if number not in (numbers := self.require_some()):
             state = "was pruned" if 0 < number < numbers[0] else "does not exist"
             left = f"{numbers[0]} to {numbers[-1]}" if numbers[1:] else f"only {numbers[0]}"

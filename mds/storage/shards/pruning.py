@@ -109,7 +109,7 @@ def _prune_history(
 
 
 def _prune_plain(history: History) -> None:
-    """Its one version is all of its shards, so only what failed jobs left can go."""
+    """A set without a history uses all its shards, so only what failed jobs left can go."""
     lock = claims.folder_lock(history.folder)
     try:
         claims.acquire(lock, history.folder, sync=False)
@@ -260,8 +260,10 @@ def _attrs_of(schema: Schema) -> set[tuple[str, bytes]]:
 
 
 def _used_rows(rowmaps: list[RowMap]) -> dict[ListedFile, _Used]:
-    """The rows of all files are numbered end to end, so that this takes no step for each version
-    of each file."""
+    """What these row maps use of each file.
+
+    The rows of all files are numbered end to end, to avoid a loop over each file of each version.
+    """
     files = list(dict.fromkeys(file for rowmap in rowmaps for file in rowmap.files))
     edges, all_rows = edges_of(files), defaultdict[Key, set[Ranges]](set)
     starts = dict(zip(files, edges.tolist(), strict=False))

@@ -95,7 +95,7 @@ class HistoryJob(ShardJob):
         return manifest
 
     def _require_files(self, rowmap: RowMap, history: History) -> None:
-        """Those that the newest version lists are there. `prune` may have deleted any other."""
+        """The newest version's files are sure to be there. `prune` may have deleted any other."""
         unknown = set(rowmap.files)
         with suppress(CorruptFileError):
             unknown.difference_update(newest.rowmap.files if (newest := history.newest()) else ())

@@ -74,7 +74,7 @@ def find_spare(folder: Location) -> FoundRoot | None:
     return None
 
 
-class _Snapshot:
+class _OneSave:
     """One save of a store. Its chunks may be replaced, which only reading the root again shows."""
 
     def __init__(self, found: FoundRoot, name: str) -> None:
@@ -101,12 +101,12 @@ class ZarrStore(Stored):
         data = found.data
         with concerning(self.name):
             check_limit(context.limits, "manifest_bytes", len(data), "the size of the manifest")
-            self._snapshot = _Snapshot(found, self.name)
-            self._manifest = self._snapshot.root.checked_manifest()
+            self._save = _OneSave(found, self.name)
+            self._manifest = self._save.root.checked_manifest()
             self.schema = decode_schema(msgspec.json.encode(self._manifest.schema), context.limits)
             self.length = self._manifest.examples
             check_limit(context.limits, "examples", self.length, "the number of examples")
-        self.version, self.digest = self._snapshot.root.version, str(self._snapshot.root.checksum)
+        self.version, self.digest = self._save.root.version, str(self._save.root.checksum)
         self._root_bytes = len(data)
         self.check_index()
 
@@ -139,7 +139,7 @@ class ZarrStore(Stored):
             ),
         )
         check_index(index, self.context.limits)
-        return ChunkReader(index, self.context, self._snapshot, chunkings)
+        return ChunkReader(index, self.context, self._save, chunkings)
 
     def _block_sizes(self, entry: ArrayEntry, chunking: Chunking, key: Key) -> Ints:
         """Check an entry, and say how many of the array's bytes each chunk holds."""
@@ -171,10 +171,10 @@ class ZarrStore(Stored):
         """Check each array's zarr.json. `mds` does not use it, but other Zarr readers do."""
         listed = list(zip(arrays_of(self.schema), self._manifest.arrays, strict=False))
         paths = [f"{entry.path}/{ROOT}" for _, entry in listed]
-        documents = self._snapshot.folder.read_children(paths)
+        documents = self._save.folder.read_children(paths)
         for (array, entry), path, document in zip(listed, paths, documents, strict=True):
             if document is None or hex_checksum(document) != entry.metadata_checksum:
-                self._snapshot.check_unchanged()
+                self._save.check_unchanged()
                 problem = "is missing" if document is None else "was edited or damaged"
                 raise damaged(f"{self.name}: damage in {array.key}: {path} {problem}")
 
@@ -182,9 +182,9 @@ class ZarrStore(Stored):
         self.check_documents()
         super().verify(meter)
         for entry in self._manifest.arrays[:1]:
-            spare = self._snapshot.folder.read_optional(path := f"{entry.path}/{SPARE}")
-            if spare is not None and not self._snapshot.root.matches_spare(spare):
-                self._snapshot.check_unchanged()
+            spare = self._save.folder.read_optional(path := f"{entry.path}/{SPARE}")
+            if spare is not None and not self._save.root.matches_spare(spare):
+                self._save.check_unchanged()
                 problem = f"{path}, the copy of {ROOT}, is damaged, though the data is whole"
                 raise damaged(f"{self.name}: {problem}")
 
@@ -230,10 +230,10 @@ class StoreOpener(Opener):
 
 class ChunkReader(BlockReader):
     def __init__(
-        self, index: Index, context: ReadContext, snapshot: _Snapshot, chunkings: list[Chunking]
+        self, index: Index, context: ReadContext, save: _OneSave, chunkings: list[Chunking]
     ) -> None:
-        super().__init__(index, context.cache, snapshot.folder.access)
-        self._snapshot, self._chunkings = snapshot, chunkings
+        super().__init__(index, context.cache, save.folder.access)
+        self._save, self._chunkings = save, chunkings
 
     def _locate(self, block: int) -> tuple[Chunking, str]:
         starts = self.index.run_block_starts
@@ -241,7 +241,7 @@ class ChunkReader(BlockReader):
         return self._chunkings[run], self._chunkings[run].chunk_path(block - int(starts[run]))
 
     def fetch(self, blocks: Ints) -> Sequence[Bytes]:
-        if not (cache := (folder := self._snapshot.folder).cache):
+        if not (cache := (folder := self._save.folder).cache):
             return self._read_chunks(blocks)
         table = self.index.blocks
         named = {f"{folder.name} {b} {table.checksums[b]}": b for b in blocks.tolist()}
@@ -257,7 +257,7 @@ class ChunkReader(BlockReader):
 
     def _read_chunks(self, blocks: Ints) -> list[Bytes]:
         numbers = blocks.tolist()
-        chunks = self._snapshot.folder.read_children([self._locate(each)[1] for each in numbers])
+        chunks = self._save.folder.read_children([self._locate(each)[1] for each in numbers])
         for block, chunk in zip(numbers, chunks, strict=True):
             if not chunk:
                 raise BlockError(block, "is missing" if chunk is None else "is empty")
@@ -290,7 +290,7 @@ class ChunkReader(BlockReader):
         if chunking.strings:
             return False
         try:
-            with open(os.path.join(self._snapshot.folder.name, path), "rb", buffering=0) as file:
+            with open(os.path.join(self._save.folder.name, path), "rb", buffering=0) as file:
                 if file.readinto(out.data) != chunking.chunk_bytes:
                     return False
                 crc = file.read(CRC_SIZE + 1)
@@ -300,7 +300,7 @@ class ChunkReader(BlockReader):
         return len(crc) == CRC_SIZE and checksum_of_pieces((out.data, crc)) == expected
 
     def check_unchanged(self) -> None:
-        self._snapshot.check_unchanged()
+        self._save.check_unchanged()
 
     def describe(self, block: int) -> str:
         return f"the chunk {self._locate(block)[1]}"

@@ -59,7 +59,7 @@ def require_usable(cache: Cache) -> None:
 
 
 def temporary_cache(owner: object, max_bytes: int | None) -> Cache:
-    """One in a private folder, which is deleted with its owner, or when this process ends."""
+    """A cache in a private folder, which is deleted with its owner, or when this process ends."""
     import tempfile
 
     folder, process = tempfile.mkdtemp(prefix="mds-cache-"), os.getpid()

@@ -47,7 +47,7 @@ class Segment(NamedTuple):
         return found
 
     def open(self) -> Descriptor:
-        """To lock and to add to. It is made if need be."""
+        """Open the file to lock it and add pages. It is made if need be."""
         syscalls.open_or_create(self.path).close()
         return syscalls.open_to_update(self.path)
 

@@ -57,7 +57,7 @@ def remote_location(text: str, options: Mapping[str, Any], cache: Cache | None) 
 
 @picklable
 class RemoteLocation(Location):
-    """A URL. Only pickles of 1.1 give a `version`, which is of no use any more."""
+    """A URL. `version` is ignored, but pickles of 1.1 pass it, so it must stay."""
 
     access = Access.NETWORK
 

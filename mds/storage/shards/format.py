@@ -8,6 +8,7 @@ from mds.base.errors import CorruptFileError, OccupiedError, RefusedError, Schem
 from mds.core.display import counted
 from mds.sources.base import Source
 from mds.storage.io.locations import Location
+from mds.storage.io.searches import is_data_name
 from mds.storage.read.context import ReadContext
 from mds.storage.read.format import Format, Salvage
 from mds.storage.rowmaps.snapshot import Snapshot
@@ -25,7 +26,7 @@ class ShardsFormat(Format):
         if not (history and (manifest := history.newest())):
             return None
         _warn_of_ignored_sets(location)
-        return [snapshot_of(location, manifest, manifest.head.number, context)]
+        return [snapshot_of(location, manifest, context)]
 
     def open_version(
         self, location: Location, context: ReadContext, version: int | str
@@ -34,13 +35,13 @@ class ShardsFormat(Format):
             return None
         history = History(location, context)
         manifest = history.manifest(history.number_of(version))
-        return snapshot_of(location, manifest, history.numbers[-1], context)
+        return snapshot_of(location, manifest, context, newest=history.numbers[-1])
 
     def stored_files(self, location: Location, context: ReadContext) -> Sequence[Source] | None:
         if not ((history := _history_at(location, context)) and history.numbers):
             return None
         _warn_of_ignored_sets(location)
-        return list(damage.all_files(history, context))
+        return list(damage.all_files(history))
 
     def salvage(self, location: Location, context: ReadContext) -> Salvage | None:
         return None if location.is_stream() else damage.salvage(location, context)
@@ -119,7 +120,7 @@ def _is_committed(subfolder: Location, context: ReadContext) -> bool:
 
 
 def sets_among(entries: list[str]) -> list[str]:
-    return [n for n in entries if n.lower().endswith((".mds", ".zarr")) and n[0] != "."]
+    return [name for name in entries if is_data_name(name, (".mds", ".zarr"))]
 
 
 def _warn_of_ignored_sets(folder: Location) -> None:

@@ -17,17 +17,15 @@ import numpy as np
 
 from mds.base.errors import CorruptFileError, FormatError, LockedError, OccupiedError, concerning
 from mds.base.progress import Meter, Progress
-from mds.base.threads import NETWORK_THREADS, ordered_map
+from mds.base.threads import ordered_map, run_all
 from mds.core import messagepack
 from mds.core.ranges import Moves, Ranges
 from mds.core.schema import METADATA, Key, Schema
-from mds.sources.base import Access, Source
+from mds.sources.base import Source
 from mds.sources.merging import Concat
 from mds.sources.selection import spliced
 from mds.storage.io import atomic
 from mds.storage.io.leases import Holder, Lease, back_off, holder_of
-from mds.storage.io.locations import Location
-from mds.storage.read.context import ReadContext
 from mds.storage.rowmaps.placements import Placement, placements_of, rowmap_of
 from mds.storage.rowmaps.rowmap import ListedFile, RowMap, edges_of
 from mds.storage.rowmaps.snapshot import Snapshot
@@ -35,7 +33,14 @@ from mds.storage.shards import claims, cleanup
 from mds.storage.shards.committing import FileWriter, ShardFolder
 from mds.storage.shards.format import sets_among
 from mds.storage.shards.history import VERSIONS_FOLDER, History, version_name
-from mds.storage.shards.manifest import MANIFEST, SPARE, SUBFOLDER, VersionManifest
+from mds.storage.shards.job import subfolders_in
+from mds.storage.shards.manifest import (
+    MANIFEST,
+    SPARE,
+    SUBFOLDER,
+    VersionManifest,
+    names_by_subfolder,
+)
 from mds.storage.shards.opening import ShardStore
 from mds.storage.shards.publishing import HistoryJob, lease_folder
 from mds.storage.shards.replacing import remove_leftovers
@@ -86,7 +91,7 @@ def _prune_history(
     folder: ShardFolder, history: History, keep: int, progress: Progress | None
 ) -> None:
     with folder.history_job(history) as job:
-        rewriter, lease = _Rewriter(job, folder.context), Lease(lease_folder(job.folder))
+        rewriter, lease = _Rewriter(job), Lease(lease_folder(job.folder))
         rewriter.cleaned(_newest(history, keep), progress)
         try:
             lease.acquire(waits=True)
@@ -104,7 +109,7 @@ def _prune_history(
 
 
 def _prune_plain(history: History) -> None:
-    """Its one version is all of its shards, so only what failed jobs left can go."""
+    """A set without a history uses all its shards, so only what failed jobs left can go."""
     lock = claims.folder_lock(history.folder)
     try:
         claims.acquire(lock, history.folder, sync=False)
@@ -113,15 +118,10 @@ def _prune_plain(history: History) -> None:
         lock.release()
 
 
-def _threads(folder: Location) -> int:
-    return NETWORK_THREADS if folder.access == Access.NETWORK else 0
-
-
 def _newest(history: History, keep: int) -> list[VersionManifest]:
+    threads = history.folder.request_threads
     try:
-        return list(
-            ordered_map(history.manifest, history.numbers[-keep:], _threads(history.folder))
-        )
+        return list(ordered_map(history.manifest, history.numbers[-keep:], threads))
     except CorruptFileError:
         with concerning("nothing was pruned, as the files of a kept version are not known"):
             raise
@@ -146,8 +146,8 @@ def _wait_for_commits(job: HistoryJob) -> list[str]:
         has_only_shards = bool(entries) and all(map(cleanup.SHARD.fullmatch, entries))
         return has_only_shards or claims.revoke(subfolder, None)
 
-    names = set(filter(SUBFOLDER.fullmatch, job.folder.entries())) - {job.subfolder.base_name}
-    ended = ordered_map(has_ended, names, _threads(job.folder))
+    names = set(subfolders_in(job.folder)) - {job.subfolder.base_name}
+    ended = ordered_map(has_ended, names, job.folder.request_threads)
     return [name for name, is_over in zip(names, ended, strict=True) if is_over]
 
 
@@ -182,16 +182,13 @@ def _remove_unlisted(
     half_written = filter(atomic.is_temporary, history.versions_folder.entries())
     cleanup.remove(history.versions_folder, [*pruned, *half_written])
     cleanup.remove(job.folder, [SPARE, atomic.staging_name(MANIFEST), atomic.staging_name(SPARE)])
-    listed = defaultdict[str, set[str]](set)
-    for file in {file for rowmap in rowmaps for file in rowmap.files}:
-        subfolder, _, name = file.path.partition("/")
-        listed[subfolder].add(name)
+    listed = names_by_subfolder({file for rowmap in rowmaps for file in rowmap.files})
 
     def clear(name: str) -> None:
         lease.check()
         cleanup.remove_subfolder(job.folder.child(name), listed.get(name, ()))
 
-    list(ordered_map(clear, subfolders, _threads(job.folder)))
+    run_all(clear, subfolders, job.folder.request_threads)
     own = set(filter(cleanup.SHARD.fullmatch, job.subfolder.entries()))
     cleanup.remove(job.subfolder, own - listed[job.subfolder.base_name])
 
@@ -204,8 +201,8 @@ class _Piece(NamedTuple):
 
 
 class _Rewriter:
-    def __init__(self, job: HistoryJob, context: ReadContext) -> None:
-        self._store, self._writer = ShardStore(job.folder, context), FileWriter(job)
+    def __init__(self, job: HistoryJob) -> None:
+        self._store, self._writer = ShardStore(job.folder, job.context), FileWriter(job)
         self._schemas: dict[ListedFile, Schema] = {}
         self._written: dict[Hashable, ListedFile] = {}
 
@@ -214,7 +211,8 @@ class _Rewriter:
         rowmaps = [manifest.rowmap for manifest in kept]
         used, names = _used_rows(rowmaps), _Names.of(each.schema for each in rowmaps)
         unread = [file for file in used if file not in self._schemas]
-        found = ordered_map(lambda f: self._open(f).schema, unread, _threads(self._store.folder))
+        threads = self._store.folder.request_threads
+        found = ordered_map(lambda file: self._open(file).schema, unread, threads)
         self._schemas.update(zip(unread, found, strict=True))
         plans = {
             file: list(_parts_to_keep(self._schemas[file], used[file], names.classes))
@@ -262,8 +260,10 @@ def _attrs_of(schema: Schema) -> set[tuple[str, bytes]]:
 
 
 def _used_rows(rowmaps: list[RowMap]) -> dict[ListedFile, _Used]:
-    """The rows of all files are numbered end to end, so that this takes no step for each version
-    of each file."""
+    """What these row maps use of each file.
+
+    The rows of all files are numbered end to end, to avoid a loop over each file of each version.
+    """
     files = list(dict.fromkeys(file for rowmap in rowmaps for file in rowmap.files))
     edges, all_rows = edges_of(files), defaultdict[Key, set[Ranges]](set)
     starts = dict(zip(files, edges.tolist(), strict=False))

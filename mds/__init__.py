@@ -5,7 +5,7 @@ import lazy_loader as _lazy_loader
 from mds import old_names as _old_names
 from mds.base import threads as _threads  # noqa: F401  # Too late to import in an exit handler.
 
-__version__ = "1.1.0"
+__version__ = "2.0.0"
 
 __getattr__, _, _names = _lazy_loader.attach_stub(__name__, __file__)
 

@@ -5,6 +5,7 @@ A page's Python blocks run in order, as one script, in an empty folder. To leave
 """
 
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import pytest
 import mds
 from tests.support import ROOT
 from tests.support.manual import PAGES, pages_with_code, run_page
-from tests.support.media import audio_file, folder_of
+from tests.support.media import audio_file, folder_of, image_file
 
 
 @pytest.mark.parametrize("page", pages_with_code(frameworks=False), ids=lambda page: page.name)
@@ -45,12 +46,16 @@ def test_our_side_of_the_comparisons_runs(tmp_path, monkeypatch):
     names |= {"table": [row | {"audio": np.ones(2)} for row in table], "augment": lambda b, _: b}
     names["folder"] = folder_of({"ann/1.wav": audio_file()})
     names["clips"] = mds.read_folder(names["folder"])
+    pictures = {f"{kind}/{n}.png": image_file() for kind in "ab" for n in range(5)}
+    names["photos"] = mds.read_folder(folder_of(pictures, "photos"), labels="folder")
+    names["tars"] = shutil.make_archive("train", "tar", "photos")
+    ds.save(names.setdefault("url", f"memory://{tmp_path.name}/set.mds"))
     names["fn"] = lambda batch: {"n": np.arange(len(batch))}
 
     page = (ROOT / "docs/coming-from.md").read_text("utf-8").partition("## ND4J")[0]
     ours = " ".join(re.findall(r"(?m)^\|.*\| (.*) \|$", page))
     calls = [code for code in ours.split("`")[1::2] if "(" in code and "torch" not in code]
-    assert len(calls) > 30
+    assert len(calls) > 50
     for call in calls:
         eval(call, names)
 

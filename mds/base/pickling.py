@@ -5,9 +5,13 @@ Users keep pickles of sets in memory, so those classes must keep their names and
 """
 
 import inspect
+import pickle
 from collections.abc import Callable
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, SupportsIndex, TypeVar
+
+import xxhash
 
 C = TypeVar("C", bound=type)
 
@@ -36,6 +40,15 @@ def reduced(instance: object, protocol: SupportsIndex, without: str | None = Non
         return object.__reduce_ex__(instance, protocol)
     parameters = (each for each in _parameters(name) if each != without)
     return _restore, (name, {each: _attribute(instance, each) for each in parameters})
+
+
+def digest(value: object, pickler: type[pickle.Pickler] = pickle.Pickler) -> bytes:
+    """That of the value's pickle. It is the same in every process, on any Python."""
+    hasher = xxhash.xxh3_128()
+    own = pickler(SimpleNamespace(write=hasher.update), protocol=4)
+    own.fast = True  # Or the result would depend on which equal objects are the same one.
+    own.dump(value)
+    return hasher.digest()
 
 
 @cache

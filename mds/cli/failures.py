@@ -64,6 +64,7 @@ _IN_SHELL: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"read it with mds\.(load or mds\.)?open": "it needs no import, so use `mds convert`",
     r"mds\.read_(\w+)(\(.*?\))?": r"`mds import \1`",
     r"mds\.(reshard|append)": r"`mds \1`",
+    r"save_view": "`mds split`",
     r"mds\.versions": "`mds log`",
     r"version=(\d+)": r"--version \1",
 }

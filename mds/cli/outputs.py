@@ -20,7 +20,7 @@ from mds.storage.io.locations import Location
 from mds.storage.io.remote.urls import shown
 from mds.storage.io.searches import Search
 from mds.storage.io.targets import to_location
-from mds.storage.save import Destination, SaveOptions
+from mds.storage.save import VIEW_SUFFIX, Destination, SaveOptions
 
 
 class CompressionName(StrEnum):
@@ -164,8 +164,12 @@ class SetOutput(Output):
         )
         with self.clearing_up(), ExitStack() as staged:
             with terminal.progress("writing") as progress:
-                destination = Destination(self.output, saving, progress)
-                staged.enter_context(destination.staged(source_of(dataset)))
+                source, is_view = source_of(dataset), self.suffix == VIEW_SUFFIX and not format
+                destination = Destination(self.output, saving, progress, is_view)
+                if is_view:
+                    staged.enter_context(destination.staged_view(source, dataset.version))
+                else:
+                    staged.enter_context(destination.staged(source))
             yield
 
 

@@ -53,7 +53,7 @@ class Resumable:
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Make the next iteration go on from a state, on any number of ranks and workers.
 
-        `strict=False` accepts other rows. If their number or lengths differ, the epoch restarts.
+        `strict=False` accepts other rows. If the epoch's plan then differs, the epoch restarts.
         """
         self._engine.tracker.restore(state, check("strict", strict, bool))
 

@@ -876,8 +876,9 @@ class LazyDataSet(DataSet[LazyArray]):
         self, target: PathLike, *, sync: bool = True, storage_options: StorageOptions = None
     ) -> None:
         """Write a small file that `mds.open` reads as this set. It only names its rows."""
-        destination = Destination(target, SaveOptions(sync=sync, storage_options=storage_options))
-        destination.save_view(self._source, self.version)
+        saving = SaveOptions(sync=sync, storage_options=storage_options)
+        with Destination(target, saving, is_view=True).staged_view(self._source, self.version):
+            pass
 
     def close(self) -> None:
         """Release open files and cached blocks. A later read opens the files again."""

@@ -12,6 +12,7 @@ from mds.core.field import TimeAxis
 from mds.core.merge.attrs import DropAttrs
 from mds.dataset.api import Sources, to_sources
 from mds.dataset.sets import LazyDataSet
+from mds.ops.views.conforming import as_delivery_to
 from mds.sources.merging import NO_SOURCES, merged
 from mds.storage.io.targets import PathLike, StorageOptions, to_location
 from mds.storage.layout.codecs import FileOptions
@@ -68,9 +69,8 @@ def append(
     check_storable(source, location, EXAMPLE_SHARD)
     with_names = partial(merge, names=[location.name, "data"])
     target = ShardFolder(location, saving, context)
-    return LazyDataSet(
-        committing.append(source, target, with_names, message, progress), context.limits
-    )
+    version = committing.append(source, target, as_delivery_to, with_names, message, progress)
+    return LazyDataSet(version, context.limits)
 
 
 @checked

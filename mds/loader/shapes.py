@@ -211,5 +211,5 @@ def require_ragged(schema: Schema, names: Collection[str], option: str) -> None:
             raise SchemaError(
                 f"{option}: field {field.name!r}, {field.column}, has the same shape in every "
                 "batch",
-                "name a ragged field",
+                "name a ragged field" + ", or give batch_size" * (option == "max_tokens"),
             )

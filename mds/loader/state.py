@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
 import xxhash
@@ -17,7 +17,7 @@ from mds.core.dtypes import Classes
 from mds.core.rows import ceil_divide
 from mds.core.schema import Schema
 from mds.ops.identity import RowRecord, SourceRows, StoredCount
-from mds.ops.views.packed import may_be_packed_otherwise
+from mds.ops.views.packed import may_be_packed_otherwise, packed_from
 from mds.sampling.plans.mixture import Counts, Mixture
 from mds.sampling.plans.plan import PoolAssignment, Position
 from mds.sampling.plans.source_orders import SourceOrder, StripOrder
@@ -36,7 +36,9 @@ Facts: TypeAlias = dict[str, Any]
 _VIEW = "view"
 STRIPS, _OLD_WINDOW = "the strips by window_bytes", "window"
 _SAME = "use the same sets and settings"
+_SAME_ROWS = "use the same set, and give shuffle and sample a seed"
 _OVERRULE = "to go on all the same, pass strict=False"
+_RESTART = "to start the epoch again, pass strict=False"
 
 
 @picklable
@@ -66,12 +68,31 @@ class Description:
         return {name: SourceRows(source) for name, source in self.sources.items()}
 
     @cached
+    def documents(self) -> dict[str, SourceRows]:
+        found = {name: packed_from(source) for name, source in self.sources.items()}
+        return {name: SourceRows(each) for name, each in found.items() if each}
+
+    @cached
     def classes(self) -> dict[str, Classes]:
         return {field.name: field.classes for field in self.schema.fields if field.classes}
 
     @cached
     def class_digests(self) -> dict[str, tuple[int, str]]:
         return {name: (len(each), _digest(each)) for name, each in self.classes.items()}
+
+
+@picklable
+class Pace(NamedTuple):
+    """What decides the size of a run's steps, so that a resume can tell if they have changed."""
+
+    sizes: tuple[int, ...] = ()
+    since: StoredCount = 0
+    """The first epoch that has had only such steps."""
+
+    def with_sizes(self, sizes: list[int], resumed_at: Position) -> "Pace":
+        if self.sizes in ((), tuple(sizes)):
+            return Pace(tuple(sizes), self.since)
+        return Pace(tuple(sizes), resumed_at.epoch + resumed_at.is_mid_epoch)
 
 
 _Positive: TypeAlias = Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)]
@@ -92,6 +113,8 @@ class _SourceState(msgspec.Struct):
     """The `WindowShuffle` of a state of 1.1, and the number of passes that still have its order."""
     stretch: _Positive = 1
     """That of its `StripOrder`, which a copy of the set in another format would not have."""
+    documents: RowRecord | None = None
+    """Those of lazily packed rows, which are packed otherwise once there are more."""
 
     @property
     def length(self) -> int:
@@ -118,13 +141,17 @@ class _FeedState(msgspec.Struct, rename={"version": "mds_feed", "assignments": "
     assignments: list[_Assignment]
     classes: dict[str, tuple[StoredCount, str]] = {}
     """For each field: how many it has, and their digest."""
+    step: StoredCount = 0
+    pace: Pace = Pace()
 
     @property
     def is_mid_epoch(self) -> bool:
         return bool(self.offset or self.assignments)
 
 
-def encode(own: Description, mixture: Mixture, at: Position, version: int) -> dict[str, Any]:
+def encode(
+    own: Description, mixture: Mixture, at: Position, pace: Pace, version: int
+) -> dict[str, Any]:
     pool = [at.pool_start, *(each.counts for each in at.assignments)] if at.assignments else []
     sources = {
         name: _SourceState(
@@ -135,6 +162,7 @@ def encode(own: Description, mixture: Mixture, at: Position, version: int) -> di
             *_rows_in_state(own.rows.get(name)),
             _old_order_of(order := mixture.sources[number].order),
             order.stretch if isinstance(order, StripOrder) else 1,
+            documents.record() if (documents := own.documents.get(name)) else None,
         )
         for number, (name, facts) in enumerate(own.source_facts.items())
     }
@@ -147,6 +175,8 @@ def encode(own: Description, mixture: Mixture, at: Position, version: int) -> di
         at.offset,
         [_Assignment(*each[1:]) for each in at.assignments],
         own.class_digests,
+        at.step,
+        pace,
     )
     return dict(msgspec.json.decode(msgspec.json.encode(state)))
 
@@ -163,8 +193,8 @@ def _old_order_of(order: SourceOrder) -> tuple[int, int, int] | None:
 
 def decode(
     state: Any, own: Description, mixture: Mixture, strict: bool
-) -> tuple[Mixture, Position, int]:
-    """The mixture to go on with, which keeps its weights; the position; and the state's version."""
+) -> tuple[Mixture, Position, Pace, int]:
+    """The mixture to go on with, which keeps its weights; and the state's place and version."""
     saved, facts = _parsed(state), own.source_facts
     _take_over_old_windows(saved, own)
     _check_settings(saved, own)
@@ -186,11 +216,13 @@ def decode(
         raise SchemaError(
             f"its offset is {saved.offset}, past the {mixture.per_epoch} rows of an epoch"
         )
-    position = Position(saved.epoch, saved.offset, pool[0] if assignments else (), assignments)
+    pool_start = pool[0] if assignments else ()
+    position = Position(saved.epoch, saved.offset, pool_start, assignments, saved.step)
     continued = _continued(mixture, saved, list(facts))
     return (
         _with_saved_orders(continued, saved, entries, list(facts.values())),
         position,
+        saved.pace,
         saved.version,
     )
 
@@ -289,7 +321,7 @@ def _parsed(state: Any) -> _FeedState:
 
 def _at_start_of_epoch(saved: _FeedState) -> _FeedState:
     sources = {name: msgspec.structs.replace(s, pool=[]) for name, s in saved.sources.items()}
-    return msgspec.structs.replace(saved, sources=sources, offset=0, assignments=[])
+    return msgspec.structs.replace(saved, sources=sources, offset=0, assignments=[], step=0)
 
 
 def _check_settings(saved: _FeedState, own: Description) -> None:
@@ -318,17 +350,20 @@ def _check_sources(saved: _FeedState, own: Description) -> None:
             refused = _changes(source, facts)
         else:
             refused = ["length"] if facts["length"] < source.length else []
-        remedy = f"{_SAME}, though at the end of an epoch a set may have grown; or {_OVERRULE}"
+        overrule = _RESTART if saved.is_mid_epoch and refused else _OVERRULE
         rows = own.rows.get(name)
         reopen = _line_that_reopens(source, rows) if rows else None
-        require_equal(source.facts, facts, ["schema", *refused], reopen or remedy, owner)
+        remedy = reopen or f"{_SAME}, though at the end of an epoch a set may have grown"
+        require_equal(source.facts, facts, ["schema", *refused], f"{remedy}; or {overrule}", owner)
+        if not saved.is_mid_epoch and _has_more_documents(source, own.documents.get(name)):
+            continue
         # A sample would miss a few corrected rows.
         is_edited = reopen and source.length == facts["length"]
         if is_edited or _has_other_rows(source, facts, rows):
             raise SchemaError(
                 f"the rows{owner} are not those that the state was saved with, or are in another "
                 "order",
-                reopen or f"use the same set, and give shuffle and sample a seed; or {_OVERRULE}",
+                f"{reopen or _SAME_ROWS}; or {overrule}",
             )
 
 
@@ -339,10 +374,19 @@ def _line_that_reopens(saved: _SourceState, rows: SourceRows) -> str | None:
     others = [each for each in rows.checkouts if each.version not in then and each.newest > 1]
     for (number, version), other in zip(gone, others, strict=False):
         return (
-            f"it was saved on version {number} ({version:.40}), not {other.number}, so start from "
-            f"mds.open({other.name!r}, version={number}); or {_OVERRULE}"
+            f"it was saved on version {number} ({version:.40}), not {other.number}, so unless that "
+            f"was pruned, keep your options and start from mds.open({other.name!r}, "
+            f"version={number})"
         )
     return None
+
+
+def _has_more_documents(saved: _SourceState, documents: SourceRows | None) -> bool:
+    if not (saved.documents and documents):
+        return False
+    return documents.record().length > saved.documents.length and documents.starts_with(
+        saved.documents
+    )
 
 
 def _has_other_rows(saved: _SourceState, facts: Facts, rows: SourceRows | None) -> bool:

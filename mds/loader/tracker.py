@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,7 +12,7 @@ from mds.base.pickling import picklable
 from mds.compat.schedule import Schedule, is_old_state
 from mds.core.dtypes import Ints
 from mds.loader import state
-from mds.loader.state import Description
+from mds.loader.state import Description, Pace
 from mds.sampling.plans.mixture import Mixture
 from mds.sampling.plans.plan import Plan, Position, Ranking, RoundGroup, SequentialPlan
 from mds.sampling.plans.pools import PooledPlan
@@ -19,11 +20,26 @@ from mds.sampling.plans.pools import PooledPlan
 LazyPosition: TypeAlias = Position | tuple[RoundGroup, int]
 """A position; or a group and how many of its rounds are done, which is cheaper to note."""
 
-_START = Position(0)
+_START, _NO_PACE = Position(0), Pace()
 
 
 def resolved(position: LazyPosition) -> Position:
     return position if isinstance(position, Position) else position[0].after(position[1])
+
+
+def _later(position: Position, start: Position, rounds: int) -> Position:
+    """With its step, as it is so many rounds after `start`."""
+    return position._replace(step=start.step + rounds) if position.is_mid_epoch else position
+
+
+def _counted(groups: Iterator[RoundGroup], start: Position) -> Iterator[RoundGroup]:
+    def after(group: RoundGroup, before: int, done: int) -> Position:
+        return _later(group.after(done), start, before + done)
+
+    before = 0
+    for group in groups:
+        yield group._replace(after=partial(after, group, before))
+        before += group.rounds
 
 
 class _Peeks(NamedTuple):
@@ -47,6 +63,7 @@ class Tracker:
         version_1_epoch: The epoch that a loaded state of version 1 is in the middle of.
         schedule: Replaces the plan, if a loaded state is one that `batches` gave before 2.0.
         resumed_at: The position of the last state that was loaded.
+        pace: What the run's steps have been made of.
     """
 
     def __init__(
@@ -61,12 +78,14 @@ class Tracker:
         version_1_epoch: int | None = None,
         schedule: Schedule | None = None,
         resumed_at: Position = _START,
+        pace: Pace = _NO_PACE,
     ) -> None:
         self.plan, self.mixture, self.description = plan, mixture, description
         self.latest: LazyPosition = position
         self.next_start, self.loaded, self.is_delegated = next_start, loaded, is_delegated
         self._version_1_epoch, self._schedule = version_1_epoch, schedule
-        self._resumed_at, self.generation = resumed_at, 0
+        self._resumed_at, self._pace = resumed_at, pace
+        self.generation = 0
         """Rises with each iteration and each loaded state, which outdate all earlier iterators."""
         self.skipped_in: int | None = None
         """The generation whose iterator may go on, since only skips have come after it."""
@@ -86,18 +105,17 @@ class Tracker:
         return (self._schedule or self.plan).rounds_of_rank(self.mixture, ranking)
 
     def rounds_left(self, world_size: int, start: Position) -> int:
-        start, rounds = self._plan_of(start.epoch).leap(
-            self.mixture, world_size, start, sys.maxsize
-        )
+        start, rounds = self._leap(world_size, start, sys.maxsize)
         return rounds + sum(group.rounds for group in self.groups(world_size, start))
 
     def advanced(self, world_size: int, at: Position, rounds: int) -> Position:
         """The position so many rounds later, in whichever epoch."""
+        self._note_pace(world_size)
         while rounds and (per_epoch := self.rounds(world_size)):
             if not at.is_mid_epoch:
                 epochs, rounds = divmod(rounds, per_epoch)
                 at = Position(at.epoch + epochs)
-            at, leapt = self._plan_of(at.epoch).leap(self.mixture, world_size, at, rounds)
+            at, leapt = self._leap(world_size, at, rounds)
             if not (rounds := rounds - leapt):
                 break
             for group in self.groups(world_size, at):
@@ -109,10 +127,9 @@ class Tracker:
 
     def rows_at(self, world_size: int, epoch: int, step: int) -> dict[str, Ints]:
         """For each source, the rows of a round. A step past the epoch's end is in a later one."""
-        if not (per_epoch := self.rounds(world_size)):
+        if not self.rounds(world_size):
             raise SchemaError("the feed has no batches", "give it more rows, or smaller batches")
-        at = self._before(world_size, epoch + step // per_epoch, step % per_epoch)
-        group = next(self.groups(world_size, at))
+        group = next(self.groups(world_size, self._before(world_size, epoch, step)))
         rows = np.concatenate([group.batch(0, rank) for rank in range(world_size)])
         sources = zip(self.description.plan_facts, self.mixture.sources, strict=True)
         return {
@@ -122,25 +139,48 @@ class Tracker:
 
     def _before(self, world_size: int, epoch: int, step: int) -> Position:
         """After a resume with other ranks or weights, an epoch is not that of an unbroken run."""
+        self._note_pace(world_size)
         start, resumed = Position(epoch), self._resumed_at
-        is_known = self.mixture.since <= (epoch, 0)
+        is_known = self._pace.since <= epoch and self.mixture.since <= (epoch, 0)
         if resumed.epoch == epoch and resumed.is_mid_epoch:
-            done = self.rounds(world_size) - self.rounds_left(world_size, resumed)
+            # A state of 1.1 has no count, so take the one that these ranks would have.
+            done = resumed.step or self.rounds(world_size) - self.rounds_left(world_size, resumed)
             if step >= done:
                 return self.advanced(world_size, resumed, step - done)
-            is_known = is_known and self.advanced(world_size, start, done) == resumed
+            replayed = self.advanced(world_size, start, done)._replace(step=resumed.step)
+            is_known = is_known and replayed == resumed
         if not is_known:
             raise SchemaError(
-                f"step {step} of epoch {epoch} came before a resume with other ranks or weights",
-                "ask a feed that has the ranks and weights of that time",
+                f"step {step} of epoch {epoch} came before a resume with other ranks, batches or "
+                "sets, or is counted from there",
+                "for a later step, count from the start of its own epoch, with epoch=; for an "
+                f"earlier one, ask a feed as it was before epoch {resumed.epoch}, step "
+                f"{resumed.step}",
             )
         return self.advanced(world_size, start, step)
 
+    def _note_pace(self, world_size: int) -> None:
+        if isinstance(self.plan, SequentialPlan):
+            sizes = [world_size * self.plan.batch_size]
+        else:
+            budgets = self.description.settings.get("max_tokens", {})
+            own = self.plan.capacities if isinstance(self.plan, PooledPlan) else None
+            sizes = [world_size, own if isinstance(own, int) else 0, *sorted(budgets.values())]
+        self._pace = self._pace.with_sizes(sizes, self._resumed_at)
+
+    def _leap(self, world_size: int, start: Position, most: int) -> tuple[Position, int]:
+        at, rounds = self._plan_of(start.epoch).leap(self.mixture, world_size, start, most)
+        return _later(at, start, rounds), rounds
+
     def groups(self, world_size: int, start: Position) -> Iterator[RoundGroup]:
-        return self._plan_of(start.epoch).groups(self.mixture, world_size, start)
+        self._note_pace(world_size)
+        plan, place = self._plan_of(start.epoch), start._replace(step=0)
+        return _counted(plan.groups(self.mixture, world_size, place), start)
 
     def groups_of_rank(self, ranking: Ranking, start: Position) -> Iterator[RoundGroup]:
-        return self._plan_of(start.epoch).groups_of_rank(self.mixture, ranking, start)
+        self._note_pace(ranking[1])
+        plan, place = self._plan_of(start.epoch), start._replace(step=0)
+        return _counted(plan.groups_of_rank(self.mixture, ranking, place), start)
 
     def _plan_of(self, epoch: int) -> Plan:
         if self._schedule:
@@ -211,7 +251,7 @@ class Tracker:
         if self._schedule:
             return self._schedule.state_at(self.position)
         version = self._version_of(self.position.epoch)
-        return state.encode(self.description, self.mixture, self.position, version)
+        return state.encode(self.description, self.mixture, self.position, self._pace, version)
 
     def restore(self, saved: Any, strict: bool) -> None:
         """Go to a state's position. A refusal changes nothing."""
@@ -222,7 +262,9 @@ class Tracker:
         self.loaded, self.generation, self.is_delegated = position, self.generation + 1, False
 
     def _adopt(self, saved: Any, strict: bool) -> Position:
-        mixture, position, version = state.decode(saved, self.description, self.mixture, strict)
+        mixture, position, pace, version = state.decode(
+            saved, self.description, self.mixture, strict
+        )
         if position.is_mid_epoch and version > self.description.version:
             raise SchemaError(
                 "this feed was pickled by an older release than the one that saved the state",
@@ -235,7 +277,7 @@ class Tracker:
                 "exactly once",
                 "to evaluate, use a feed that has loaded no state",
             )
-        self.mixture, self._schedule = mixture, None
+        self.mixture, self._schedule, self._pace = mixture, None, pace
         self._version_1_epoch = position.epoch if position.is_mid_epoch and version == 1 else None
         return position
 
@@ -248,7 +290,8 @@ class Tracker:
         own = description.source_facts.get("", {}) | description.settings
         if isinstance(plan, SequentialPlan):
             own["batch_size"] = plan.batch_size
-        names = ["length", "schema", "shuffle", "batch_size", "bucket_by", "balance", "max_tokens"]
+        names = ["length", "shuffle", "batch_size", "bucket_by", "balance", "max_tokens"]
+        names += ["schema"] * strict
         own["max_tokens"] = own.get("max_tokens") or None  # The old order knows neither of these.
         state.require_equal({**saved, "schema": saved["schema"][: state.SCHEMA_DIGITS]}, own, names)
         self._schedule = schedule

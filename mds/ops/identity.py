@@ -5,16 +5,15 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import groupby
-from types import SimpleNamespace
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
 import xxhash
 
+from mds.base import pickling
 from mds.base.cached import cached
 from mds.base.errors import CorruptFileError
-from mds.base.pickling import reduced
 from mds.core.dtypes import Ints, as_bytes
 from mds.core.rows import as_array, in_steps, offsets_of
 from mds.core.schema import Schema
@@ -99,13 +98,13 @@ def _identity(
             if isinstance(value, Memory):
                 return str, (digest_of(value),)
             # Where and when a folder was opened says nothing of the rows.
-            return reduced(value, 4, without="checkouts") if value is source else NotImplemented
+            return (
+                pickling.reduced(value, 4, without="checkouts")
+                if value is source
+                else NotImplemented
+            )
 
-    digest = xxhash.xxh3_128()
-    pickler = Identifier(SimpleNamespace(write=digest.update), protocol=4)
-    pickler.fast = True  # Or the result would depend on which equal objects are the same one.
-    pickler.dump(source)
-    return digest.hexdigest()
+    return pickling.digest(source, Identifier).hex()
 
 
 class RowRecord(msgspec.Struct):

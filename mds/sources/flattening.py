@@ -12,7 +12,6 @@ and merging the parts of a split doubles the paths to each file. So once the vie
 A shallow set stays as it was built, which keeps its fast paths and the digests in stored states.
 """
 
-import pickle
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from mds.base import pickling
 from mds.base.cached import cached
 from mds.base.errors import LimitError
 from mds.base.pickling import picklable
@@ -128,7 +128,7 @@ class Rewrite:
 
     @cached
     def digest(self) -> bytes:
-        return xxhash.xxh3_128_digest(pickle.dumps(self))
+        return pickling.digest(self)
 
     def applied(self, length: int, columns: Sequence[object]) -> Table:
         """`columns` are the field's values and then its mask, if it has one."""

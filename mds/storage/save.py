@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
@@ -35,6 +35,7 @@ from mds.storage.read.stored import Stored
 
 SchemaChange: TypeAlias = Callable[[Schema], Schema]
 
+VIEW_SUFFIX = ".view"
 _OTHER_FORMATS = (
     *(".nd4j", ".npy", ".npz", ".h5", ".hdf5", ".hdf", ".nc", ".mat", ".ark", ".safetensors"),
     *(".parquet", ".pq", ".arrow", ".feather", ".orc", ".avro", ".lance", ".tfrecord"),
@@ -61,7 +62,11 @@ class Destination:
     """A target with the options of `save`, checked before any work is done."""
 
     def __init__(
-        self, target: Target, saving: SaveOptions, progress: Progress | None = None
+        self,
+        target: Target,
+        saving: SaveOptions,
+        progress: Progress | None = None,
+        is_view: bool = False,
     ) -> None:
         self.location = to_location(target, saving.get("storage_options"))
         format = saving.get("format")
@@ -80,7 +85,7 @@ class Destination:
             for each in FORMATS:
                 each.check_new_file(self.location)
             if not format:
-                _require_own_suffix(self.location)
+                _require_own_suffix(self.location, is_view)
 
     @contextmanager
     def staged(self, source: Source, *, keeps_parts: bool = False) -> Iterator[None]:
@@ -123,11 +128,12 @@ class Destination:
             schema = recoded(source.schema) if recoded else source.schema
             self.save(Concat([source], schema), keeps_parts=True)
 
-    def save_view(self, source: Source, version: str | None) -> None:
+    def staged_view(self, source: Source, version: str | None) -> AbstractContextManager[None]:
+        """As `staged`, for a file that only names the rows."""
         if self.format is not DEFAULT or self.location.is_stream():
             raise SchemaError(f"{self.location.name}: a view is one file", "end its name in .view")
         check_apart(source, self.location)
-        DEFAULT.save_view(source, version, self.location, self._sync)
+        return DEFAULT.staged_view(source, version, self.location, self._sync)
 
     def scratch_folder(self) -> str | None:
         """For temporary files: the target's folder, as the system's may be small or in memory."""
@@ -181,7 +187,12 @@ def _require_outside_sets(location: Location) -> None:
             each.check_new_entry(location)
 
 
-def _require_own_suffix(location: Location) -> None:
+def _require_own_suffix(location: Location, is_view: bool = False) -> None:
+    if location.base_name.lower().endswith(VIEW_SUFFIX) and not is_view:
+        raise SchemaError(
+            f"{location.name} is named as a view, but would hold a copy of the rows",
+            "end the name in .mds or .zarr, or use save_view",
+        )
     if location.base_name.lower().endswith(_OTHER_FORMATS):
         raise SchemaError(
             f"{location.name} is named as another format, but would be an .mds file",

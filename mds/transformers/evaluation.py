@@ -13,8 +13,8 @@ from mds.dataset.feed import feed_of
 from mds.loader.engine import Engine
 from mds.loader.reading import BatchTask
 from mds.loader.tracker import Tracker
-from mds.torch.data_loader import Loader
 from mds.ops.token_fields import LABELS
+from mds.torch.data_loader import Loader
 from mds.transformers.inputs import IGNORED
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from mds.base.errors import SchemaError
-from mds.storage.layout.narrowing import POSITIONS, SEGMENTS
 from mds.ops.token_fields import LABELS, TOKENS
+from mds.storage.layout.narrowing import POSITIONS, SEGMENTS
 from mds.transformers.inputs import causal_lm
 
 # Beside the effect of a document's own tokens, that of another's may be this much rounding.

@@ -190,6 +190,13 @@ def test_split_in_order_replaces_its_outputs(run, suffix):
     assert sorted(os.listdir()) == ["a.mds", f"x.{suffix}", "y.mds"]
 
 
+def test_split_writes_views_and_no_copy_is_named_as_one(run):
+    run("split a.mds --sizes 4,8 --no-shuffle -o x.view -o y.mds")
+    assert mds.open("x.view") == speech()[:4]
+    assert speech().features["audio"][0].tobytes() not in Path("x.view").read_bytes()
+    assert "is named as a view" in run("merge a.mds y.mds -o z.view", code=1).err
+
+
 def test_split_of_overlapping_windows_names_flags_that_work(run):
     series = mds.MultiDataSet({"x": mds.Ragged(np.arange(20), [0, 10, 20]), "id": [0, 1]})
     series.windows("x", 4, stride=1).save("w.mds")

@@ -287,16 +287,23 @@ def test_a_loop_may_skip_as_it_runs(plan):
     assert feed.epochs_completed == 2
 
 
-def test_rows_at_follows_a_resume_and_refuses_what_it_cannot_know():
-    chosen = {"data": sequences(200), "batch_size": 4, "shuffle": "blocks"}
-    steps = (first := Ranks(2, **chosen)).epoch(3)
-    same, other = Ranks(2, first.state(), **chosen), Ranks(3, first.state(), **chosen)
+@pytest.mark.parametrize("shuffle", [True, "blocks"])
+def test_rows_at_follows_a_resume_and_refuses_what_it_cannot_know(shuffle):
+    chosen = {"data": sequences(200), "batch_size": 4, "shuffle": shuffle}
+    steps = (first := Ranks(3, **chosen)).epoch(4)
+    same, other = Ranks(3, first.state(), **chosen), Ranks(2, first.state(), **chosen)
     assert sorted(same.feeds[0].rows_at(1)) == sorted(drawn(steps[1:2]))
-    feed, rest = other.feeds[0], other.epoch()
-    for step, batches in enumerate(rest, len(feed) - len(rest)):
-        assert sorted(feed.rows_at(step)) == sorted(drawn([batches]))
-    with pytest.raises(SchemaError, match="before a resume with other ranks"):
-        feed.rows_at(0)
+    steps += other.epoch(3)
+    feed, again = other.feeds[0], Ranks(2, other.state(), **chosen)
+    steps += again.epoch() + again.epoch(2)
+    for step in range(4, len(steps)):  # As the run itself counts them.
+        assert sorted(feed.rows_at(step)) == sorted(drawn([steps[step]]))
+    assert sorted(again.feeds[0].rows_at(7)) == sorted(drawn([steps[7]]))
+    later = Ranks(2, again.state(), **chosen).feeds[0]
+    assert sorted(later.rows_at(1, epoch=1)) == sorted(drawn(steps[-1:]))
+    for each, step in ((feed, 3), (again.feeds[0], 3), (later, len(steps))):
+        with pytest.raises(SchemaError, match="before a resume with other ranks"):
+            each.rows_at(step)
 
 
 def test_a_step_among_a_trillion_rows_is_found_at_once():

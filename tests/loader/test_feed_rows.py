@@ -106,10 +106,24 @@ def test_at_the_end_of_an_epoch_a_set_may_have_grown(tmp_path, shuffle):
         with pytest.raises(SchemaError, match=problem):
             Feed(data, 10, shuffle=shuffle).load_state_dict(at_end)
     grown = Feed(mds.open(path), 10, shuffle=shuffle)
-    with pytest.raises(SchemaError, match=r"length is 35.*at the end of an epoch"):
+    with pytest.raises(SchemaError, match=r"length is 35.*at the end of an epoch.*epoch again"):
         grown.load_state_dict(midway)
     grown.load_state_dict(midway, strict=False)
     assert sorted(row for rows in ids(grown) for row in rows) == list(range(47))
+
+
+def test_lazily_packed_rows_may_have_more_documents_between_epochs(tmp_path):
+    def packed(documents):
+        return documents.packed("tokens", 9, keep="id")
+
+    old = mds.append(tmp_path, speech(35), sync=False)
+    list(feed := Feed(packed(old), 4))
+    new = mds.append(tmp_path, speech(12, first=35), sync=False)
+    (grown := Feed(packed(new), 4)).load_state_dict(feed.state_dict())
+    assert grown.epochs_completed == 1
+    for other in (packed(new.shuffle(0)), packed(new).select(slice(1, None))):
+        with pytest.raises(SchemaError, match="are not those"):
+            Feed(other, 4).load_state_dict(feed.state_dict())
 
 
 def test_a_mix_keeps_its_class_codes():

@@ -96,3 +96,12 @@ def test_a_new_state_brings_back_the_new_order():
     batches.load_state_dict(OF_1_0["shuffled"]["state"])
     batches.load_state_dict(start)
     assert ids(batches) == ids(DATA.batches(4, **make.LOADERS["shuffled"]))
+
+
+def test_strict_false_overrules_the_schema_of_an_old_state_too():
+    kept = OF_1_0["plain"]
+    batches = DATA.replace(features={"name": ["a"] * 43}).batches(4)
+    with pytest.raises(mds.SchemaError, match="schema is"):
+        batches.load_state_dict(kept["state"])
+    batches.load_state_dict(kept["state"], strict=False)
+    assert ids(batches) == kept["rest"]

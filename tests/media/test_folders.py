@@ -94,7 +94,9 @@ def test_a_zip_from_a_mac():
 
 def test_splits_are_not_taken_for_classes():
     folder_of({f"{split}/{kind}/a.png": PNG for split in ("train", "val") for kind in "ab"})
-    with pytest.raises(mds.SchemaError, match=r"splits train, val, not classes.*folder.train, .*conform"):
+    with pytest.raises(
+        mds.SchemaError, match=r"splits train, val, not classes.*folder.train, .*conform"
+    ):
         mds.read_folder("folder", labels="folder")
     assert read("folder/train", labels="folder").column("label").tolist() == ["a", "b"]
 

@@ -206,7 +206,9 @@ def test_integer_keys_match_as_their_texts_do(seed):
 
 def test_a_delivery_may_have_only_whole_numbers_or_only_blanks_in_a_column(tmp_path):
     def table(*rows):
-        return mds.from_table([dict(zip(["who", "score", "note"], row, strict=True)) for row in rows], classes="who")
+        return mds.from_table(
+            [dict(zip(["who", "score", "note"], row, strict=True)) for row in rows], classes="who"
+        )
 
     mds.append(tmp_path / "a", table(("ann", 1.5, "noisy")), sync=False)
     both = mds.append(tmp_path / "a", table(("bo", 2, None)), sync=False)

@@ -533,6 +533,19 @@ def test_a_prune_is_refused_beside_a_file_that_it_cannot_erase_from(corpus):
     assert len(mds.versions(corpus)) == 1
 
 
+@pytest.mark.parametrize("root", ["{}", "memory://{}"])
+def test_a_prune_looks_for_views_and_sets_in_subfolders(root, tmp_path):
+    folder = root.format(tmp_path.as_posix()) + "/corpus [1]"
+    corpus = speech(12).commit(folder, **QUICK)
+    corpus.select([0]).save_view(f"{folder}/splits/may/test.view")
+    corpus.select([0]).trim_classes().commit(folder, **QUICK)
+    with pytest.raises(mds.MdsError, match=r"holds splits.may.test\.view, from"):
+        mds.prune(folder)
+    mds.open(folder).save_view(f"{folder}/splits/may/test.view")
+    mds.prune(folder)
+    assert len(mds.versions(folder)) == 1
+
+
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_the_name_of_the_pad_class_is_erased_too(tmp_path, is_padded):
     codes = mds.Ragged.from_rows([[0, 0], [1]], np.uint8)

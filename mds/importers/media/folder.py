@@ -132,7 +132,11 @@ def _classes(root: Location, members: list[Member], prefix: str) -> list[str]:
         inner = root.child(first).name if root.is_folder() else None
         raise SchemaError(
             f"the top subfolders of {root.name} are the splits {', '.join(classes)}, not classes",
-            (f"read each on its own, as in {printable(inner)}" if inner else "unpack it, and read each on its own")
+            (
+                f"read each on its own, as in {printable(inner)}"
+                if inner
+                else "unpack it, and read each on its own"
+            )
             + ", and give them one set of codes with test.conform(train)",
         )
     return classes

@@ -74,7 +74,9 @@ def as_delivery_to(source: Source, corpus: Schema) -> Source:
     """For `append`: a table's column may happen to have only nulls, or only whole numbers."""
     source = with_nulls_typed(source, corpus)
     whole = {field.name for field in source.schema.fields if _is_plain(field, INT64)}
-    floats = (field for field in corpus.fields if field.name in whole and _is_plain(field, _FLOAT64))
+    floats = (
+        field for field in corpus.fields if field.name in whole and _is_plain(field, _FLOAT64)
+    )
     return conformed(source, like, None) if (like := Schema(tuple(floats))).fields else source
 
 

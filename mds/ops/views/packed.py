@@ -82,6 +82,12 @@ def _column(source: Source, name: str, taken: Schema) -> Source:
     return as_field(column, name)
 
 
+def packed_from(source: Source) -> Source | None:
+    """The documents, if the source is all the rows of one packing."""
+    found = [each for each in source.walk() if isinstance(each, PackedRows)]
+    return found[0].children()[0] if [each.length for each in found] == [source.length] else None
+
+
 def may_be_packed_otherwise(source: Source) -> bool:
     """Whether release 1.1, which packed a set as a whole, may have given other rows."""
     return any(map(_may_have_strips, source.walk()))

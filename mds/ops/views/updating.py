@@ -14,16 +14,15 @@ from mds.core.masks import valid_items
 from mds.core.merge.attrs import UnitedAttrs
 from mds.core.merge.window_mark import series_columns, with_series
 from mds.core.ranges import Ranges
-from mds.core.schema import Column, FieldSchema, Schema
+from mds.core.schema import FieldSchema, Schema
 from mds.ops import finding
 from mds.ops.building import with_fields
 from mds.ops.views.conforming import conformed, with_nulls_typed
 from mds.ops.views.joining import keys_for_each, match, named
 from mds.sources.base import Source
 from mds.sources.checkouts import with_values_from
-from mds.sources.memory import no_rows
-from mds.sources.merging import merged, with_blank_row
-from mds.sources.selection import Selection, Spliced
+from mds.sources.merging import merged
+from mds.sources.selection import Spliced
 from mds.sources.side_by_side import SideBySide, origins_in, with_schema
 
 

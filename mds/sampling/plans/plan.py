@@ -54,6 +54,8 @@ class Position(NamedTuple):
     pool_start: Counts = ()
     """How many draws each source had given before the open pool, if there is one."""
     assignments: tuple[PoolAssignment, ...] = ()
+    step: int = 0
+    """The rounds that the run has taken in this epoch. The tracker counts them, not the plans."""
 
     @property
     def is_mid_epoch(self) -> bool:

@@ -84,7 +84,7 @@ class PooledPlan(Plan):
         self, mixture: Mixture, world_size: int, at: Position, quotas: Mapping[int, int] | None
     ) -> Position:
         """The position with a new pool; or with the open one, topped up for this world size."""
-        epoch, offset, pool_start, assignments = at
+        epoch, offset, pool_start, assignments, _ = at
         left, unit = mixture.per_epoch - offset, self._unit(world_size)
         if assignments:
             size = -len(self._rows_left(mixture, at)) % unit

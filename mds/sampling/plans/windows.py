@@ -86,7 +86,7 @@ class WindowPlan(PooledPlan):
     def _assigned(
         self, mixture: Mixture, world_size: int, at: Position, quotas: Mapping[int, int] | None
     ) -> Position:
-        epoch, offset, pool_start, earlier = at
+        epoch, offset, pool_start, earlier, _ = at
         left, unit = mixture.per_epoch - offset, self._unit(world_size)
         if not earlier:
             pool_start = mixture.counts(epoch, offset)

@@ -94,11 +94,15 @@ def commit(
 def append(
     source: Source,
     folder: ShardFolder,
+    fit: Callable[[Source, Schema], Source],
     merge: Callable[[Sequence[Source]], Source],
     message: str | None,
     progress: Progress | None,
 ) -> Snapshot:
-    """The rows are written once. Only the manifest is made anew if a rival comes first."""
+    """The rows are written once, after `fit` has suited them to the folder's schema.
+
+    Only the manifest is made anew if a rival comes first.
+    """
     location, context = folder.location, folder.context
 
     def after(last: VersionManifest | None, rows: Source) -> Source:
@@ -110,7 +114,9 @@ def append(
 
     _check_message(message)
     history = folder.history()
-    after(newest := history.newest(), source)  # Refuse rows that do not fit, before writing them.
+    if newest := history.newest():
+        source = fit(source, newest.rowmap.schema)
+    after(newest, source)  # Refuse rows that do not fit, before writing them.
     if newest is None and (names := sets_among(location.entries())):
         raise SchemaError(
             f"{location.name} holds {min(names)}, which a version would not include",

@@ -26,6 +26,7 @@ from mds.sources.merging import Concat
 from mds.sources.selection import spliced
 from mds.storage.io import atomic
 from mds.storage.io.leases import Holder, Lease, back_off, holder_of
+from mds.storage.io.locations import Location
 from mds.storage.rowmaps.placements import Placement, placements_of, rowmap_of
 from mds.storage.rowmaps.rowmap import ListedFile, RowMap, edges_of
 from mds.storage.rowmaps.snapshot import Snapshot
@@ -49,6 +50,8 @@ from mds.storage.shards.views import FileOrViewFormat
 _Used: TypeAlias = dict[Key, Ranges]
 """For each column of a file, the rows that some version uses."""
 
+_SUFFIXES = (".mds", ".zarr", ".view")
+
 
 def prune(folder: ShardFolder, keep: int, progress: Progress | None) -> None:
     history = folder.history()
@@ -63,14 +66,13 @@ def prune(folder: ShardFolder, keep: int, progress: Progress | None) -> None:
 
 def _require_no_other_data(history: History, keep: int) -> None:
     """The user's own files are not ours to change, but could hold what is taken for erased."""
-    folder, entries = history.folder, history.folder.entries()
+    folder = history.folder
     kept = cache(lambda: _Names.of(each.rowmap.schema for each in _newest(history, keep)))
 
-    def holds_more(name: str) -> bool:
-        if name in (MANIFEST, SPARE, VERSIONS_FOLDER) or SUBFOLDER.fullmatch(name):
-            return False
+    def holds_more(location: Location) -> bool:
+        name = location.base_name
         try:
-            found = FileOrViewFormat().open(folder.child(name), history.context)
+            found = FileOrViewFormat().open(location, history.context)
         except FormatError:
             found = None
         except CorruptFileError:
@@ -79,12 +81,23 @@ def _require_no_other_data(history: History, keep: int) -> None:
             return not kept().cover(found[0].schema)
         return bool(found or sets_among([name]))
 
-    if names := sorted(filter(holds_more, filterfalse(atomic.is_temporary, entries))):
+    if found := list(filter(holds_more, _other_entries(folder))):
+        names = sorted(each.name.removeprefix(folder.name)[1:] for each in found)
         raise OccupiedError(
             f"{folder.name} also holds {', '.join(names):.400}, from which prune cannot erase, so "
             "nothing was pruned",
             "move them out of the folder, or delete them",
         )
+
+
+def _other_entries(folder: Location) -> Iterator[Location]:
+    """All that is not ours at the top; and further down, what is named as a set or a view."""
+    for name in filterfalse(atomic.is_temporary, folder.entries()):
+        if name not in (MANIFEST, SPARE, VERSIONS_FOLDER) and not SUBFOLDER.fullmatch(name):
+            yield (entry := folder.child(name))
+            if not sets_among([name]) and entry.is_folder():
+                below = entry.child("**").matches()
+                yield from (each for each in below if each.name.lower().endswith(_SUFFIXES))
 
 
 def _prune_history(

@@ -6,7 +6,7 @@ checked and replaced as any file is, and earlier releases say "upgrade".
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from posixpath import join, normpath
 
@@ -121,7 +121,10 @@ def _refusal(key: Key, unplaced: Unplaced, target: Location) -> SchemaError:
 
 
 class FileOrViewFormat(BinaryFormat):
-    def save_view(self, source: Source, version: str | None, target: Location, sync: bool) -> None:
+    @contextmanager
+    def staged_view(
+        self, source: Source, version: str | None, target: Location, sync: bool
+    ) -> Iterator[None]:
         rowmap = _rowmap_of_view(source, target)
         origins = list(_origins(source, _folder_of(target)))
         head = msgspec.json.encode(_Head(version or rowmap.digest(), origins))
@@ -129,6 +132,7 @@ class FileOrViewFormat(BinaryFormat):
             sink.write(Header.new(VERSIONS[2]).encode())
             document = rowmap.encode(VIEW).removesuffix(b"}") + b"," + head.removeprefix(b"{")
             Encoder(sink, Encoding()).finish_with(document)
+            yield
 
     def open(self, location: Location, context: ReadContext) -> Sequence[Source] | None:
         try:
@@ -199,7 +203,8 @@ class ViewedFileOpener(Opener):
         if found is None and not self.location.exists():
             raise SourceChangedError(
                 f"{self.view} is a view of {self.location.name}, which was pruned or moved",
-                "put the file back beside the view, or save the view again from what is left",
+                "put it back if it was moved; or choose the rows again from the newest version, "
+                "and save a new view",
             )
         if found is None or (found.digest, found.length) != (self.file.digest, self.file.rows):
             raise SourceChangedError(

@@ -122,6 +122,9 @@ class Connection:
         ):
             remedy = "check the keys in storage_options or the environment, or the URL's signature"
             return RefusedError(f"{name}: the store refused access ({message})", remedy)
+        if isinstance(error, TypeError) and "unexpected keyword argument" in message:
+            problem = f"{name}: its driver lacks one of the storage_options ({message})"
+            return TransferError(problem, "correct it; for a cache, pass cache=mds.Cache(folder)")
         is_past_the_end = status == 416 or getattr(error, "errno", None) == errno.EINVAL
         return (PastTheEndError if is_past_the_end else TransferError)(
             f"{name}: the transfer failed ({type(error).__name__}: {message})",

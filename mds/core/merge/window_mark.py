@@ -45,14 +45,19 @@ def may_share_steps(schema: Schema) -> bool:
     return (mark := mark_of(schema)) is not None and mark.cut is None
 
 
+def single_columns(schema: Schema) -> list[str | None]:
+    """The fields with one value for each row, then `None` if there is metadata."""
+    names = [field.name for field in schema.fields if field.is_single]
+    return [*names, None] if schema.has_metadata else [*names]
+
+
 def series_columns(schema: Schema) -> list[str | None]:
-    """Those of the mark that the set still has, with one value for each row."""
+    """The mark's series columns that the set still has, with one value for each row."""
     mark = mark_of(schema)
-    own: list[str | None] = [field.name for field in schema.fields if field.is_single]
-    return [each for each in own + [None] * schema.has_metadata if mark and each in mark.series]
+    return [each for each in single_columns(schema) if each in mark.series] if mark else []
 
 
 def with_series(schema: Schema, columns: Iterable[str | None]) -> Schema:
-    """For a change that gives columns new values or names. Other rows than windows are left be."""
+    """The schema with these series columns in its mark, if it has a mark."""
     mark = mark_of(schema)
     return mark._replace(series=list(columns)).put_on(schema) if mark else schema

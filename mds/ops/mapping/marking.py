@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mds.core.merge.window_mark import mark_of, series_columns
+from mds.core.merge.window_mark import mark_of, series_columns, single_columns
 from mds.core.schema import METADATA, Key
 from mds.ops.distinct import row_digests
 from mds.sources.base import Source
@@ -20,10 +20,7 @@ class BatchMark:
         if not (self._mark and result.length):
             return result
         schema = result.schema
-        columns: list[str | None] = [field.name for field in schema.fields if field.is_single]
-        series = [
-            c for c in columns + [None] * schema.has_metadata if self._tells_series(result, c)
-        ]
+        series = [each for each in single_columns(schema) if self._tells_series(result, each)]
         mark = self._mark.merged_with(mark_of(schema) or self._mark)
         return with_schema(result, mark._replace(series=series).put_on(schema))
 

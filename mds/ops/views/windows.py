@@ -10,7 +10,7 @@ from mds.base.errors import SchemaError, warn
 from mds.base.progress import Meter, Progress
 from mds.core import ragged
 from mds.core.dtypes import Array, Ints
-from mds.core.merge.window_mark import WindowMark, mark_of
+from mds.core.merge.window_mark import WindowMark, mark_of, single_columns
 from mds.core.rows import Rows, Steps, as_array, offsets_of
 from mds.core.schema import Column, FieldSchema, Key, Schema
 from mds.ops import row_lengths
@@ -79,11 +79,9 @@ def _mark(rows: Schema, names: list[str], span: int, stride: int, most: int) -> 
     earlier = mark_of(rows) or WindowMark([], [])
     if earlier.cut is None:
         return earlier
-    repeated: list[str | None] = [
-        f.name for f in rows.fields if f.is_single and f.name not in names
-    ]
+    repeated = [each for each in single_columns(rows) if each not in names]
     cut = None if span > stride and most > 1 else [*earlier.cut, span, stride]
-    return WindowMark(repeated + [None] * rows.has_metadata, cut)
+    return WindowMark(repeated, cut)
 
 
 def _as_labels(future: Source, taken: Schema) -> Source:

@@ -142,7 +142,7 @@ class Concat(Source):
     @cached
     def _multi_file(self) -> Source | None:
         """The same rows, with the files of each kind under one reader. None if none combine."""
-        if whole := self._combined(self._sources, mapped=True):
+        if whole := _combined(self._sources, self.schema, mapped=True):
             return whole
         kinds = defaultdict[object, list[int]](list)
         for number, source in enumerate(self._sources):
@@ -164,13 +164,7 @@ class Concat(Source):
         axes = {field.name: field.time_axis for field in self.schema.fields if field.time_axis}
         with suppress(MdsError):
             own = merged(sources, fields=self.schema, time_axis=axes, promote=True, drop_attrs=True)
-            return Concat(sources, own.schema)._combined(sources, mapped=True)
-        return None
-
-    def _combined(self, sources: Sequence[Source], mapped: bool) -> Source | None:
-        if all(each.access != Access.NETWORK for each in sources):
-            with suppress(MdsError, OSError):  # The reads that need a bad file raise its error.
-                return sources[0].combined(sources, self.schema, mapped)
+            return _combined(sources, own.schema, mapped=True)
         return None
 
     def _reader_of(self, rows: Rows | Steps) -> tuple[Source | None, Rows | Steps]:
@@ -182,7 +176,7 @@ class Concat(Source):
             return None, rows
         first, last = self._starts.searchsorted([rows.start, rows.stop - 1], "right") - 1
         files, origin = self._sources[first : last + 1], int(self._starts[first])
-        reader = self._combined(files, mapped=False) if len(files) >= _MANY_FILES else None
+        reader = _combined(files, self.schema, mapped=False) if len(files) >= _MANY_FILES else None
         return reader, range(rows.start - origin, rows.stop - origin)
 
     def drop_caches(self) -> None:
@@ -257,6 +251,14 @@ class Concat(Source):
         reads = self.sub_reads(rows)
         joined = Concat([excerpt(read.source, read.rows) for read in reads], self.schema)
         return joined, range(len(rows)) if isinstance(rows, range) else order_of(reads)
+
+
+def _combined(sources: Sequence[Source], schema: Schema, mapped: bool) -> Source | None:
+    """One reader of these sources, if they are all local files of a format that has one."""
+    if all(each.access != Access.NETWORK for each in sources):
+        with suppress(MdsError, OSError):  # The reads that need a bad file raise its error.
+            return sources[0].combined(sources, schema, mapped)
+    return None
 
 
 def _kind_of(source: Source) -> object:

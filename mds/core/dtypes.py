@@ -135,6 +135,12 @@ def widest(dtypes: Iterable[DType]) -> DType | None:
     return np.dtype(np.float32) if kinds == {"f"} and largest.itemsize == 2 else largest
 
 
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether `wide` is of the same kind as `narrow`, and has room for all its values."""
+    # Test for None first, since NumPy finds None equal to float64.
+    return (common := widest([wide, narrow])) is not None and common == wide
+
+
 def family(dtype: DType) -> str:
     """Such as "numbers" or "text". Values of different families never share a column."""
     return _FAMILIES.get(of_any_width(dtype).kind, "numbers")

@@ -15,7 +15,7 @@ import numpy as np
 from mds.base.errors import CorruptFileError, SchemaError, concerning, problem_of, reword
 from mds.core.ragged import Ragged, wrap
 from mds.core.rows import offsets_of
-from mds.core.strings import checked_text
+from mds.core.strings import checked_key, checked_text
 
 MAX_DEPTH = 64
 NO_ATTRS = msgspec.msgpack.encode({})
@@ -47,7 +47,7 @@ def to_plain(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [to_plain(item, depth + 1) for item in value]
     if isinstance(value, dict | Mapping):
-        return {_key(key): to_plain(item, depth + 1) for key, item in value.items()}
+        return {checked_key(key): to_plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, np.generic) and (value.dtype.kind in "biu" or _is_float(value)):
         return to_plain(value.item())
     raise SchemaError(
@@ -58,12 +58,6 @@ def to_plain(value: Any, depth: int = 0) -> Any:
 
 def _is_float(value: np.generic) -> bool:
     return value.dtype.name in ("float16", "float32", "bfloat16")
-
-
-def _key(key: object) -> str:
-    if not isinstance(key, str):
-        raise SchemaError(f"the key {key!r:.40} is not text", "convert it with str()")
-    return checked_text(key)
 
 
 def encode_attrs(attrs: Mapping[str, Any] | None) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mds.core.dtypes import INT64, Ints
+from mds.core.dtypes import INT64, UINT64, Ints
 
 Rows: TypeAlias = range | Ints
 """Row numbers that are in bounds: a range with step 1, or an array in any order."""
@@ -23,14 +23,11 @@ class Steps(NamedTuple):
         return Steps(*(each[as_index(positions)] for each in self))
 
 
-_UNSIGNED = np.dtype(np.uint64)
-
-
 def to_rows(index: Any, length: int) -> Rows:
     """The rows that an integer, a slice, integers or booleans choose out of `length`."""
     # The usual batch, checked in one pass: viewed as unsigned, a negative row is huge.
     if type(index) is np.ndarray and index.dtype == INT64 and index.ndim == 1 and len(index):
-        unsigned = index.view(_UNSIGNED)
+        unsigned = index.view(UINT64)
         if unsigned.item(unsigned.argmax()) < length:
             return index
     if isinstance(index, slice):

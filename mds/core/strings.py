@@ -32,6 +32,13 @@ def checked_text(text: str) -> str:
     return str.__str__(text)
 
 
+def checked_key(key: object) -> str:
+    """As `checked_text`, for a dict's key of any type."""
+    if not isinstance(key, str):
+        raise SchemaError(f"the key {key!r:.40} is not text", "convert it with str()")
+    return checked_text(key)
+
+
 def _each(strings: Array) -> Iterator[bytes]:
     flat = strings.reshape(-1)
     return map(str.encode, flat) if strings.dtype.kind == "T" else map(_checked_bytes, flat)

@@ -57,7 +57,7 @@ from mds.core.dtypes import (
     to_storable,
 )
 from mds.core.rows import offsets_of
-from mds.core.strings import checked_text
+from mds.core.strings import checked_key
 
 # Keys that are data, such as ids, would each become a column as long as the table.
 MOST_COLUMNS = 10_000
@@ -198,9 +198,7 @@ class ValueType:
                 )
 
     def reads(self, key: object) -> bool:
-        if not isinstance(key, str):
-            raise SchemaError(f"the key {key!r:.40} is not text", "convert it with str()")
-        return self._choices.reads((*self._path, checked_text(key)))
+        return self._choices.reads((*self._path, checked_key(key)))
 
     def _member(self, key: str) -> ValueType:
         if key not in self._members:

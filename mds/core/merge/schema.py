@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from mds.base.errors import SchemaError, concerning
-from mds.core.dtypes import BOOL, Classes, DType, dtype_name, kind, to_python, widest
+from mds.core.dtypes import BOOL, Classes, DType, dtype_name, holds, kind, to_python, widest
 from mds.core.field import TimeAxis, declare_time_axes, pad_bytes
 from mds.core.schema import ADDED_OPTIONS, UNNAMED_PADS, Column, FieldSchema, Schema, Shape
 
@@ -230,15 +230,10 @@ def _mask_shape(fields: Sequence[FieldSchema], merged: FieldSchema, padded: bool
     return ()
 
 
-def _holds(wide: DType, narrow: DType) -> bool:
-    # Test for None first, since NumPy finds None equal to float64.
-    return (common := widest([wide, narrow])) is not None and common == wide
-
-
 def fits(part: FieldSchema, whole: FieldSchema) -> bool:
     """Whether rows stored as `part` can be read as `whole` with nothing lost."""
     if (
-        not _holds(whole.dtype, part.dtype)
+        not holds(whole.dtype, part.dtype)
         or _without(part.shape, whole.time_axis) != _without(whole.shape, whole.time_axis)
         or part.shape > whole.shape
         or _mask_depth(part) > _mask_depth(whole)
@@ -246,7 +241,7 @@ def fits(part: FieldSchema, whole: FieldSchema) -> bool:
         return False
     if whole.mask is None:
         return part.mask is None and part.shape == whole.shape
-    if _mask_dtype(part) != BOOL and not _holds(whole.mask.dtype, _mask_dtype(part)):
+    if _mask_dtype(part) != BOOL and not holds(whole.mask.dtype, _mask_dtype(part)):
         return False
     axes = zip(part.shape, part.mask_axes(), whole.shape, whole.mask_axes(), strict=True)
     return all(

@@ -7,7 +7,7 @@ import numpy as np
 from mds.base.errors import SchemaError, concerning
 from mds.base.progress import Meter, Progress
 from mds.core.changes import Cast, Recode
-from mds.core.dtypes import BOOL, INT64, DType, widest
+from mds.core.dtypes import BOOL, FLOAT64, INT64, DType, holds, widest
 from mds.core.field import pad_bytes, to_pad
 from mds.core.merge.rows import becomes_text
 from mds.core.schema import Column, FieldSchema, Key, Schema
@@ -19,9 +19,8 @@ from mds.sources.selection import Selection
 from mds.sources.side_by_side import SideBySide, origins_in
 from mds.sources.streaming import portions, stream
 
-_FLOAT64 = np.dtype(np.float64)
 # What a table makes of a column that has only nulls.
-_UNTYPED = Column(_FLOAT64, ())
+_UNTYPED = Column(FLOAT64, ())
 
 
 def conformed(source: Source, like: Schema, progress: Progress | None) -> Source:
@@ -74,9 +73,7 @@ def as_delivery_to(source: Source, corpus: Schema) -> Source:
     """For `append`: a table's column may happen to have only nulls, or only whole numbers."""
     source = with_nulls_typed(source, corpus)
     whole = {field.name for field in source.schema.fields if _is_plain(field, INT64)}
-    floats = (
-        field for field in corpus.fields if field.name in whole and _is_plain(field, _FLOAT64)
-    )
+    floats = (field for field in corpus.fields if field.name in whole and _is_plain(field, FLOAT64))
     return conformed(source, like, None) if (like := Schema(tuple(floats))).fields else source
 
 
@@ -102,8 +99,7 @@ def _conformed(field: FieldSchema, like: FieldSchema) -> FieldSchema:
 
 
 def _always_fits(old: FieldSchema, new: FieldSchema) -> bool:
-    common = widest([old.dtype, new.dtype])
-    widens = common is not None and common == new.dtype and not becomes_text(old, new)
+    widens = holds(new.dtype, old.dtype) and not becomes_text(old, new)
     loses_negatives = new.classes is not None and new.dtype.kind == "u"
     return widens and old.codes.keys() <= new.codes.keys() and not loses_negatives
 

@@ -85,6 +85,7 @@ class Ranges:
         rows, _, counts = Moves.to(Ranges.of(positions)).through(self)
         if len(rows) > 1:
             return expand(rows, counts)
+        # There is one range or none, so each sum is that range's own number, or 0.
         return range(int(rows.sum()), int(rows.sum() + counts.sum()))
 
     def positions_of(self, rows: Ints) -> Ints:

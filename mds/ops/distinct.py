@@ -35,7 +35,8 @@ def first_rows(column: RowValues, meter: Meter | None = None) -> Ints:
     if column.is_single and not is_string(field.dtype):
         values = without_bfloat16(column.all_stored(meter).reshape(-1))
     else:
-        keys = [field.values_key, *[field.mask_key] * bool(field.mask and not column.is_single)]
+        is_mask_read = field.mask and not column.is_single
+        keys = [field.values_key, field.mask_key] if is_mask_read else [field.values_key]
         values = _digests(column.source, keys, meter, by_value=True)
     firsts, present = np.arange(len(rows)), np.flatnonzero(column.has_value(rows))
     firsts[present] = present[_firsts(values[present])]

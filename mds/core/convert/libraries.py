@@ -69,10 +69,9 @@ def shared_array(data: Any) -> Array | None:
     types = set(map(_numpy_type, columns.values()))
     if None in types or len(types) > 1:
         return None
-    if () not in columns and any(
-        map(_is_polars_array, columns.values())
-    ):  # NumPy would get objects.
-        return None
+    is_table = () not in columns
+    if is_table and any(map(_is_polars_array, columns.values())):
+        return None  # NumPy would get objects.
     array = np.asarray(data)
     return None if array.dtype == object else to_storable(array)
 

@@ -71,12 +71,9 @@ class Checkpoint:
             if not self._entries:
                 atomic.remove(str(self._folder))
                 self._folder.mkdir()
+            lines = [f"{json.dumps(each)}\n" for each in [self._job, *self._entries]]
             with LocalLocation(str(self._log)).replacing(sync=False) as sink:
-                sink.write(
-                    "".join(
-                        f"{json.dumps(each)}\n" for each in [self._job, *self._entries]
-                    ).encode()
-                )
+                sink.write("".join(lines).encode())
         except BaseException:
             self._lock.release()
             raise
@@ -149,10 +146,8 @@ class Checkpoint:
         with naming_os_errors(str(self._folder)):
             if self._open is None or self._open[0] != name:
                 self._close_file()
-                self._open = (
-                    name,
-                    GrowingFile(str(self._folder / name), Encoding(), replace=False, sync=False),
-                )
+                path = str(self._folder / name)
+                self._open = name, GrowingFile(path, Encoding(), replace=False, sync=False)
                 self._open[1].open()
             file = self._open[1]
             file.append(part)

@@ -110,9 +110,8 @@ def _require_aligned(ours: Source, other: Source, progress: Progress | None) -> 
             f"this set has {ours.length} examples, but other has {other.length}",
             "to match rows by a key, name its column with on=",
         )
-    with Meter(
-        progress, sum(side.length * side.schema.has_metadata for side in (ours, other))
-    ) as meter:
+    total = sum(side.length for side in (ours, other) if side.schema.has_metadata)
+    with Meter(progress, total) as meter:
         shared = column_names(ours, meter) & column_names(other, meter)
     for name in sorted(shared):
         if difference := _difference(ours, other, name):

@@ -117,7 +117,7 @@ def _is_gap(times: Array, max_gap: Any) -> Array:
     found: Array
     if is_duration:
         found = np.diff(times) > _duration(max_gap)
-    elif times.dtype.kind == "f":  # 0.3 - 0.2 is a little more than 0.1, but no gap.
+    elif times.dtype.kind == "f":  # 0.4 - 0.3 is a little more than 0.1, but no gap.
         rounding = 2 * np.spacing(np.maximum(abs(times[1:]), abs(times[:-1])))
         found = np.diff(times.astype(np.float64)) > max_gap + rounding
     else:  # Unsigned, no difference overflows.
@@ -134,9 +134,8 @@ def _duration(gap: Any) -> np.timedelta64:
 
 def _check_gap(gap: Any) -> None:
     is_duration = isinstance(gap, datetime.timedelta | np.timedelta64)
-    is_number = isinstance(gap, int | float | np.integer | np.floating) and not isinstance(
-        gap, bool
-    )
+    is_real = isinstance(gap, int | float | np.integer | np.floating)
+    is_number = is_real and not isinstance(gap, bool)
     if gap is not None and not (_duration(gap) >= 0 if is_duration else is_number and gap >= 0):
         raise ArgumentError(f"max_gap must be a number or a timedelta, from 0, found {gap!r:.40}")
 
@@ -157,12 +156,10 @@ def _without_nan(source: Source, field: FieldSchema, meter: Meter) -> Source:
     bare = with_schema(alone, Schema((replace(field, pad_bytes=values.field.pad_bytes),)))
     filled = Rewritten(bare, Schema((field,)), {field.values_key: partial(_filled, field.fill())})
     flags = FieldSchema(field.name, field.role, mask.dtype, ())
+    masks = Memory(Schema((flags,)), len(mask), {flags.values_key: mask})
     origins = {
         field.values_key: (filled, field.values_key),
-        field.mask_key: (
-            Memory(Schema((flags,)), len(mask), {flags.values_key: mask}),
-            flags.values_key,
-        ),
+        field.mask_key: (masks, flags.values_key),
     }
     return SideBySide(Schema((replace(field, mask=Column(mask.dtype, ())),)), len(mask), origins)
 

@@ -31,7 +31,7 @@ _SHARED = {
 def stacked(source: Source, names: list[str], into: str) -> Source:
     """The stacked field takes the place of the first of its parts."""
     schema = source.schema
-    chosen_fields(schema, names)
+    chosen_fields(schema, names)  # Only for its checks: it does not keep the order of `names`.
     if checked_text(into) in schema and into not in names:
         raise SchemaError(f"into: there is a field {into!r} already", "choose another name")
     parts = Schema(tuple(schema[name] for name in dict.fromkeys(names)))

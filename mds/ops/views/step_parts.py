@@ -1,6 +1,7 @@
 """`ds.split_steps`: each example cut in time."""
 
 from collections.abc import Collection, Sequence
+from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -27,9 +28,10 @@ def split_steps(source: Source, sizes: Any, gap: int, progress: Progress | None)
     require_own_steps(source)
     fractions, lengths = to_fractions(sizes, "split_steps"), _lengths(source, progress)
     distinct, inverse = np.unique(lengths, return_inverse=True)
+    # Each edge is a fraction of the row's length, rounded to the nearest step, and a half up.
     edges = [
         np.array([int(n * total * 2 + 1) // 2 for n in distinct.tolist()], np.int64)[inverse]
-        for total in accumulate(fractions, initial=0 * fractions[0])
+        for total in accumulate(fractions, initial=Fraction(0))
     ]
     parts = []
     for number, (starts, stops) in enumerate(pairwise(edges)):

@@ -48,7 +48,8 @@ def trimmed(source: Source, names: list[str] | None, progress: Progress | None) 
 
 
 def _used_classes(source: Source, field: FieldSchema, meter: Meter) -> _Used:
-    classes, keys = field.classes or (), [field.values_key, *[field.mask_key] * bool(field.mask)]
+    classes = field.classes or ()
+    keys = [field.values_key, field.mask_key] if field.mask else [field.values_key]
     is_used = np.zeros((2, len(classes)), np.bool_)
     for rows in meter.counting(portions(source, keys)):
         table = source.take(rows, keys)

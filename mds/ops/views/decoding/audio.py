@@ -49,7 +49,7 @@ class _Request(NamedTuple):
 def decoded_audio(
     source: Source, name: str, rate: int | None, channels: int | None, progress: Progress | None
 ) -> Source:
-    audio.soundfile()
+    audio.soundfile()  # Report a missing library now, not at the first read.
     files = files_in(source, name)
     files = with_size_fields(files, source, name, Size._fields) or with_measured_sizes(
         files, Size._fields, audio.size_of, progress

@@ -43,7 +43,7 @@ def decoded_images(
     upright: bool,
     progress: Progress | None,
 ) -> Source:
-    images.pillow()
+    images.pillow()  # Report a missing library now, not at the first read.
     scale, files = _to_scale(size), files_in(source, name)
     dtype, channels = (BYTE, len(mode)) if mode else _type_of_first(files, name)
     if isinstance(scale, tuple):

@@ -190,6 +190,6 @@ def _ignoring(labels: _Dense, ignore_label: Any) -> Array:
     if field.mask is None and not _is_sequence(field):
         return values.copy()
     with concerning(f"ignore_label for field {field.name!r}"):
-        if kind(field.dtype) in "bu" and ignore_label < 0:
+        if kind(field.dtype) in "bu" and not isinstance(ignore_label, str) and ignore_label < 0:
             values = cast_exactly(values, INT64)
         return np.where(valid, values, cast_exactly(np.array([ignore_label]), values.dtype)[0])

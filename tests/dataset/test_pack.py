@@ -125,3 +125,10 @@ def test_ragged_labels_past_padded_data_are_refused():
     data = mds.MultiDataSet({"x": rows([[1, 2, 3], [4, 5]])}).padded()
     with pytest.raises(mds.SchemaError, match="row 1 has 2 steps"):
         mds.pack(data.replace(labels={"y": rows([[1, 2], [3, 4, 5]])}), "x", label="y")
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint8", "bool"])
+def test_text_is_no_ignore_label_for_numbers(dtype):
+    data = mds.MultiDataSet({"x": FEATURES["ragged"]}, {"y": ragged(TAGS.astype(dtype))})
+    with pytest.raises(mds.SchemaError, match=f"ignore_label.*{dtype} cannot hold 'none'"):
+        mds.pack(data, "x", label="y", ignore_label="none")

@@ -8,6 +8,7 @@ import pytest
 
 import mds
 from fixtures.release_2_0 import make
+from tests.test_pickles import names_in
 
 FACTS = json.loads((make.FOLDER / "facts.json").read_text())
 PICKLES = pickle.loads((make.FOLDER / "things.pickle").read_bytes())
@@ -53,3 +54,8 @@ def test_packed_rows_and_an_iterator_go_on():
 def test_saved_windows_are_still_split_only_by_series():
     with pytest.raises(mds.SchemaError, match=r"may overlap.*\['speaker'\]"):
         mds.open("windows.mds").split([0.5, 0.5])
+
+
+def test_no_pickle_names_a_module_that_may_move():
+    for pickled in (each for kind in ("sets", "feeds") for each in PICKLES[kind].values()):
+        assert names_in(pickle.loads(pickled))[0] == {"mds._restore"}

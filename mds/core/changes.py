@@ -1,4 +1,4 @@
-"""What `conform` and `Normalizer` do to items as they are read."""
+"""What `conform`, `Normalizer` and `series` do to items as they are read."""
 
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ from mds.core.dtypes import (
     is_string,
     kind,
     of_any_width,
+    without_bfloat16,
 )
 from mds.core.masks import names_a_class
 from mds.core.rows import as_index, in_steps
@@ -129,3 +130,17 @@ class Scale:
             np.copyto(values, self.pad.astype(np.float64), where=~valid)
         with concerning("once scaled", "convert the field to a wider dtype first"):
             return cast_exactly(values, self.dtype)
+
+
+@picklable
+@dataclass(frozen=True, eq=False)
+class FillNans:
+    """A row that has a NaN anywhere becomes all padding."""
+
+    pad: Array
+
+    def __call__(self, items: Array, valid: Array | None) -> Array:
+        is_nan = np.isnan(without_bfloat16(items))
+        return np.where(
+            is_nan.any(axis=tuple(range(1, is_nan.ndim)), keepdims=True), self.pad, items
+        )

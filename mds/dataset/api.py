@@ -14,6 +14,7 @@ from mds.core.merge.attrs import DropAttrs
 from mds.dataset.options import MergeOptions
 from mds.dataset.sets import DataSet, LazyDataSet, MultiDataSet, source_of
 from mds.ops import comparing
+from mds.ops.views.overlaps import marked_if_shared
 from mds.sources.base import Source
 from mds.sources.flattening import flatten_if_deep
 from mds.sources.merging import NO_SOURCES, merged
@@ -56,7 +57,10 @@ def _merged(
         folder = to_location(_only_folder(sources), storage_options, cache)
         opened = [Finder(context).open_version(folder, version)]
     names = None if fields is None else listed(fields)
-    return merged(opened, fields=names, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs)
+    whole = merged(
+        opened, fields=names, time_axis=time_axis, promote=promote, drop_attrs=drop_attrs
+    )
+    return marked_if_shared(whole) if opened[1:] else whole
 
 
 def _only_folder(sources: Any) -> Any:

@@ -106,7 +106,7 @@ class Normalizer:
         own = self._state.fields
         known = {name + NEXT: scaling for name, scaling in own.items()} | own
         found = {name: scaling for name, scaling in known.items() if name in schema}
-        missing = [name for name in own if name not in found and name + NEXT not in found]
+        missing = [name for name in own if name not in found]
         if missing and not (is_inverse and found):
             raise SchemaError(
                 f"the set lacks the field {missing[0]!r}, which this Normalizer scales",

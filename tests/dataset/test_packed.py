@@ -93,3 +93,10 @@ def test_what_says_which_tokens_to_learn_is_packed_with_them(name):
     data = mds.from_table({"input_ids": [[5, 6], [7]], name: [[0, 1], [1]], "other": [[1, 1], [1]]})
     assert data.packed("input_ids", 4) == data.packed(["input_ids", name], 4)
     assert name not in mds.open(data, fields="input_ids").packed("input_ids", 4).schema
+
+
+def test_labels_that_are_not_one_for_each_token_name_the_way_to_drop_them():
+    ds = mds.from_table({"input_ids": [[1, 2, 3], [4]], "labels": [[1], [2, 3]]})
+    with pytest.raises(mds.SchemaError, match="packed with the tokens") as caught:
+        ds.packed("input_ids", 5)
+    assert len(eval(str(caught.value).rpartition("pack ")[2]).packed("input_ids", 5)) == 1

@@ -293,6 +293,8 @@ def test_a_column_that_was_overwritten_no_longer_tells_the_series(overwrite):
     [
         lambda w, out: w.rename({"series": "id"}),
         lambda w, out: w.map(lambda b: {"id": b.features["series"]}, batch_size=5, out=out),
+        lambda w, out: w.map(lambda b: b.shuffle(0).rename({"series": "id"})),
+        lambda w, out: w.rename({"series": "id"}).map(lambda b: {"id": b.features["id"][::2]}),
         lambda w, out: w.map(lambda b: b[1:].rename({"series": "id"}), batch_size=11, out=out),
     ],
 )
@@ -302,9 +304,10 @@ def test_a_column_that_was_carried_over_still_tells_the_series(change, tmp_path)
     assert sorted(set(part.column("id").tolist()) for part in parts) in ([{0}, {1}], [{1}, {0}])
 
 
-def test_windows_of_a_file_that_was_opened_twice_are_compared(tmp_path):
+@pytest.mark.parametrize("merge", [mds.open, mds.merge])
+def test_windows_of_a_file_that_was_opened_twice_are_compared(tmp_path, merge):
     counting(20).save(tmp_path / "a.mds")
-    both = mds.open([mds.open(tmp_path / "a.mds").windows("step", 4) for _ in range(2)])
+    both = merge([mds.open(tmp_path / "a.mds").windows("step", 4) for _ in range(2)])
     with pytest.raises(mds.SchemaError, match="overlap"):
         both.split([0.5, 0.5], shuffle=False)
 
@@ -388,6 +391,12 @@ def test_a_horizon_is_scaled_with_its_field_and_predictions_are_reverted():
     assert scale.revert(scaled).equals(plain, atol=1e-9)
     predicted = scale.revert(mds.MultiDataSet({"a": scaled.labels["a.next"][:, 0]}))
     assert np.allclose(predicted.features["a"], plain.labels["a.next"][:, 0])
-    for call, fields in ((scale, ["a", "a.next"]), (scale.revert, "t")):
+    for call, fields in ((scale, ["a", "a.next", "b.next"]), (scale.revert, "t")):
         with pytest.raises(mds.SchemaError, match="lacks the field"):
             call(mds.open(plain, fields=fields))
+
+
+def test_the_pickle_of_a_series_with_nans_names_no_module():
+    series = mds.open(mds.MultiDataSet({"t": [0, 1], "v": [1.0, np.nan]})).series(time="t")
+    assert b"mds." not in (pickled := pickle.dumps(series))
+    assert pickle.loads(pickled) == series

@@ -544,6 +544,9 @@ def test_a_prune_looks_for_views_and_sets_in_subfolders(root, tmp_path):
     mds.open(folder).save_view(f"{folder}/splits/may/test.view")
     mds.prune(folder)
     assert len(mds.versions(folder)) == 1
+    speech(1).save(f"{folder}/old/copy", format="zarr", **QUICK)
+    with pytest.raises(mds.MdsError, match=r"holds old.copy."):
+        mds.prune(folder)
 
 
 @pytest.mark.parametrize("is_padded", [False, True])

@@ -1,7 +1,10 @@
 """What `map` computes from windows shares steps as they do, so it keeps their mark."""
 
+from itertools import groupby
+
 import numpy as np
 
+from mds.core.dtypes import Array
 from mds.core.merge.window_mark import mark_of, series_columns, single_columns
 from mds.core.schema import METADATA, Key
 from mds.ops.distinct import row_digests
@@ -13,8 +16,7 @@ class BatchMark:
     """Made before `fn` gets the batch, which it may change in place."""
 
     def __init__(self, batch: Source) -> None:
-        self._mark, self._length = mark_of(batch.schema), batch.length
-        self._series = [row_digests(batch, _key(each)) for each in series_columns(batch.schema)]
+        self._batch, self._mark, self._series = batch, mark_of(batch.schema), _series_digests(batch)
 
     def put_on(self, result: Source) -> Source:
         if not (self._mark and result.length):
@@ -25,12 +27,29 @@ class BatchMark:
         return with_schema(result, mark._replace(series=series).put_on(schema))
 
     def _tells_series(self, result: Source, column: str | None) -> bool:
-        """Whether it has a series column of the batch, row for row or as `fn` chose its rows."""
+        """Whether each row has the value of a series column in the row that it was made from."""
         values = row_digests(result, _key(column))
-        if result.length == self._length:
-            return any(np.array_equal(values, each) for each in self._series)
-        is_from_batch = column in series_columns(result.schema)
-        return is_from_batch and any(np.isin(values, each).all() for each in self._series)
+        if any(np.array_equal(values, each) for each in self._series.values()):
+            return True
+        if column in series_columns(result.schema) and self._is_unaltered():
+            # `fn` has chosen rows of the batch by the set's own methods.
+            return any(np.isin(values, each).all() for each in self._series.values())
+        has_other_rows = result.length != self._batch.length and column in self._series
+        return has_other_rows and _keeps_order(values, self._series[column])
+
+    def _is_unaltered(self) -> bool:
+        now = _series_digests(self._batch)
+        return all(np.array_equal(now[column], each) for column, each in self._series.items())
+
+
+def _series_digests(batch: Source) -> dict[str | None, Array]:
+    return {column: row_digests(batch, _key(column)) for column in series_columns(batch.schema)}
+
+
+def _keeps_order(values: Array, original: Array) -> bool:
+    """Whether `values` could be made by dropping and repeating entries of the original."""
+    remaining = iter(original.tolist())
+    return all(value in remaining for value, _ in groupby(values.tolist()))
 
 
 def _key(column: str | None) -> Key:

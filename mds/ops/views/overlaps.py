@@ -13,7 +13,7 @@ import numpy as np
 
 from mds.base.errors import SchemaError
 from mds.core.dtypes import Ints
-from mds.core.merge.window_mark import WINDOWS, may_share_steps, series_columns
+from mds.core.merge.window_mark import WINDOWS, mark_of, may_share_steps, series_columns
 from mds.core.rows import Rows, as_array, as_index
 from mds.ops.distinct import first_alike
 from mds.ops.identity import version_of
@@ -21,6 +21,7 @@ from mds.ops.views.windows import Windows
 from mds.sources.base import Source
 from mds.sources.merging import Concat
 from mds.sources.selection import ChosenRows
+from mds.sources.side_by_side import with_schema
 
 _SHARED = "these windows overlap, so steps of one part would be in another too"
 _UNKNOWN = (
@@ -67,6 +68,14 @@ def require_own_steps(source: Source) -> None:
         raise SchemaError(_UNKNOWN, f"{remedy}; {_OVERRULE}")
 
 
+def marked_if_shared(merge: Source) -> Source:
+    """Windows that were cut alike may still be the same ones, which only their views can tell."""
+    mark = mark_of(merge.schema)
+    if mark and mark.cut and _shares_steps(list(_uses_in(merge)), np.arange(merge.length)):
+        return with_schema(merge, mark._replace(cut=None).put_on(merge.schema))
+    return merge
+
+
 def _series_of(view: Windows) -> object:
     (series,) = view.children()
     return version_of(series) or series  # One file may have been opened twice.
@@ -89,6 +98,8 @@ class _Uses(NamedTuple):
 
 
 def _uses_in(source: Source) -> Iterator[_Uses]:
+    if not _has_windows(source):
+        return
     everything = np.arange(source.length)
     waiting = [(source, everything, everything)]
     while waiting:

@@ -6,6 +6,7 @@ What is packed is a *piece*: a whole sequence, or a part of one that is longer t
 import math
 import sys
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
@@ -58,7 +59,11 @@ def packed(
             raise SchemaError(
                 f"fields: packing makes its own {field.name!r}", "leave it out, or rename it"
             )
-    pieces = _pieces(row_lengths.common_lengths(source, fields, progress), width, overlong)
+    added = [field.name for field in fields if field.name not in names]
+    remedy = f"{added} are packed with the tokens; to drop them, pack mds.open(ds, fields={names})"
+    with concerning("fields", remedy) if added else nullcontext():
+        lengths = row_lengths.common_lengths(source, fields, progress)
+    pieces = _pieces(lengths, width, overlong)
     strip_size = max(strip_steps or sys.maxsize, _FEWEST_STRIP_ROWS * width)
     order, offsets, edges = best_fit_in_strips(pieces.counts, width, strip_size)
     schema = Schema(fields, False, source.schema.encoded_attrs)

@@ -2,13 +2,13 @@
 
 import datetime
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from mds.base.errors import ArgumentError, SchemaError, concerning
 from mds.base.progress import Meter, Progress
+from mds.core.changes import FillNans
 from mds.core.dtypes import BOOL, Array, Ints, kind, without_bfloat16
 from mds.core.rows import as_index
 from mds.core.schema import Column, FieldSchema, Schema
@@ -154,7 +154,7 @@ def _without_nan(source: Source, field: FieldSchema, meter: Meter) -> Source:
     pad = None if np.isnan(field.fill()) else field.pad_bytes
     field = replace(field, mask=None, pad_bytes=pad)
     bare = with_schema(alone, Schema((replace(field, pad_bytes=values.field.pad_bytes),)))
-    filled = Rewritten(bare, Schema((field,)), {field.values_key: partial(_filled, field.fill())})
+    filled = Rewritten(bare, Schema((field,)), {field.values_key: FillNans(field.fill())})
     flags = FieldSchema(field.name, field.role, mask.dtype, ())
     masks = Memory(Schema((flags,)), len(mask), {flags.values_key: mask})
     origins = {
@@ -162,8 +162,3 @@ def _without_nan(source: Source, field: FieldSchema, meter: Meter) -> Source:
         field.mask_key: (masks, flags.values_key),
     }
     return SideBySide(Schema((replace(field, mask=Column(mask.dtype, ())),)), len(mask), origins)
-
-
-def _filled(pad: Array, values: Array, valid: Array | None) -> Array:
-    is_nan = np.isnan(without_bfloat16(values))
-    return np.where(is_nan.any(axis=tuple(range(1, is_nan.ndim)), keepdims=True), pad, values)

@@ -50,7 +50,7 @@ from mds.storage.shards.views import FileOrViewFormat
 _Used: TypeAlias = dict[Key, Ranges]
 """For each column of a file, the rows that some version uses."""
 
-_SUFFIXES = (".mds", ".zarr", ".view")
+_SUFFIXES = (".mds", ".zarr", ".view", "zarr.json")
 
 
 def prune(folder: ShardFolder, keep: int, progress: Progress | None) -> None:
@@ -79,7 +79,7 @@ def _require_no_other_data(history: History, keep: int) -> None:
             return name.lower().endswith((".mds", ".view"))
         if found and isinstance(found[0], Snapshot):
             return not kept().cover(found[0].schema)
-        return bool(found or sets_among([name]))
+        return bool(found or sets_among([name])) or name == "zarr.json"
 
     if found := list(filter(holds_more, _other_entries(folder))):
         names = sorted(each.name.removeprefix(folder.name)[1:] for each in found)

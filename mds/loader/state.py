@@ -203,8 +203,8 @@ def decode(
             require_old_packing(own)
         _check_sources(saved, own)
         _check_classes(saved, own)
-    elif any(_changes(source, facts[name]) for name, source in saved.sources.items()):
-        saved = _at_start_of_epoch(saved)  # An offset into another plan would mean nothing.
+    if _has_other_plan(saved, own):  # In mid-epoch, only `strict=False` gets this far.
+        saved = _at_start_of_epoch(saved)
     absent = _SourceState({}, 0, 0, [0] * (len(saved.assignments) + 1))
     entries = [saved.sources.get(name, absent) for name in facts]
     pool: list[Counts] = list(zip(*(each.pool for each in entries), strict=False))
@@ -319,9 +319,19 @@ def _parsed(state: Any) -> _FeedState:
     return saved
 
 
+def _has_other_plan(saved: _FeedState, own: Description) -> bool:
+    if not saved.is_mid_epoch and saved.settings != own.settings:
+        return True
+    return any(_changes(source, own.source_facts[name]) for name, source in saved.sources.items())
+
+
 def _at_start_of_epoch(saved: _FeedState) -> _FeedState:
+    """Under another plan, the offset and the steps of earlier epochs would mean nothing."""
     sources = {name: msgspec.structs.replace(s, pool=[]) for name, s in saved.sources.items()}
-    return msgspec.structs.replace(saved, sources=sources, offset=0, assignments=[], step=0)
+    pace = saved.pace._replace(since=saved.epoch)
+    return msgspec.structs.replace(
+        saved, sources=sources, offset=0, assignments=[], step=0, pace=pace
+    )
 
 
 def _check_settings(saved: _FeedState, own: Description) -> None:

@@ -28,8 +28,12 @@ def resolved(position: LazyPosition) -> Position:
 
 
 def _later(position: Position, start: Position, rounds: int) -> Position:
-    """With its step, as it is so many rounds after `start`."""
-    return position._replace(step=start.step + rounds) if position.is_mid_epoch else position
+    """The position with its step, given that it is so many rounds after `start`."""
+    if not position.is_mid_epoch:
+        return position
+    if start.is_mid_epoch and not start.step:  # Release 1.1 began this epoch, and kept no count.
+        return position
+    return position._replace(step=start.step + rounds)
 
 
 def _counted(groups: Iterator[RoundGroup], start: Position) -> Iterator[RoundGroup]:
@@ -129,7 +133,10 @@ class Tracker:
         """For each source, the rows of a round. A step past the epoch's end is in a later one."""
         if not self.rounds(world_size):
             raise SchemaError("the feed has no batches", "give it more rows, or smaller batches")
-        group = next(self.groups(world_size, self._before(world_size, epoch, step)))
+        at = self._before(world_size, epoch, step)
+        if (group := next(self.groups(world_size, at), None)) is None:
+            # After a resume with larger rounds, `last="drop"` may drop all the rest of an epoch.
+            group = next(self.groups(world_size, Position(at.epoch + 1)))
         rows = np.concatenate([group.batch(0, rank) for rank in range(world_size)])
         sources = zip(self.description.plan_facts, self.mixture.sources, strict=True)
         return {

@@ -306,6 +306,35 @@ def test_rows_at_follows_a_resume_and_refuses_what_it_cannot_know(shuffle):
             each.rows_at(step)
 
 
+def test_rows_at_goes_on_to_the_next_epoch_if_a_resume_drops_the_rest_of_its_own():
+    chosen = {"data": sequences(20), "batch_size": 4, "last": "drop"}
+    (first := Ranks(1, **chosen)).epoch(4)
+    more = Ranks(2, first.state(), **chosen)
+    assert not more.epoch()
+    assert more.feeds[0].rows_at(4).tolist() == drawn(more.epoch(1))
+
+
+def test_rows_at_does_not_count_from_a_state_of_1_1_as_if_it_began_the_epoch():
+    chosen = {"data": sequences(40), "batch_size": 4}
+    steps = (first := Ranks(1, **chosen)).epoch(4)
+    old = {name: value for name, value in first.state().items() if name not in ("step", "pace")}
+    steps += (second := Ranks(1, old | {"mds_feed": 1}, **chosen)).epoch(2)
+    steps += (third := Ranks(1, second.state(), **chosen)).epoch()
+    assert [third.feeds[0].rows_at(n).tolist() for n in range(10)] == [drawn([s]) for s in steps]
+
+
+@pytest.mark.parametrize("change", [{"bucket_by": np.arange(42)}, {"last": "drop"}])
+def test_rows_at_refuses_the_epochs_before_a_resume_with_another_plan(change):
+    chosen = {"data": sequences(42), "batch_size": 4, "bucket_by": "tokens"}
+    steps = (first := Ranks(1, **chosen)).epoch()
+    same, other = Ranks(1, first.state(), **chosen), Ranks(1, first.state(), **chosen | change)
+    assert same.feeds[0].rows_at(0).tolist() == drawn(steps[:1])
+    assert other.feeds[0].rows_at(0, epoch=1).tolist() == drawn(other.epoch(2)[:1])
+    for each in (other, Ranks(1, other.state(), **chosen | change)):
+        with pytest.raises(SchemaError, match="before a resume with other ranks"):
+            each.feeds[0].rows_at(0)
+
+
 def test_a_step_among_a_trillion_rows_is_found_at_once():
     feed = Feed(MultiDataSet({"id": np.broadcast_to(np.int8(1), 10**12)}), 4, with_rows=True)
     feed.skip(step := 10**11)

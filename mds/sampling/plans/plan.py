@@ -55,7 +55,10 @@ class Position(NamedTuple):
     """How many draws each source had given before the open pool, if there is one."""
     assignments: tuple[PoolAssignment, ...] = ()
     step: int = 0
-    """The rounds that the run has taken in this epoch. The tracker counts them, not the plans."""
+    """The rounds that the run has taken in this epoch. The tracker counts them, not the plans.
+
+    It stays 0 throughout an epoch that release 1.1 began.
+    """
 
     @property
     def is_mid_epoch(self) -> bool:

@@ -1,8 +1,9 @@
 """The order that `shuffle="blocks"` had in releases 1.0 and 1.1: all ranks shared each window."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import msgspec
 import numpy as np
 
 from mds.base.cached import cached
@@ -11,6 +12,10 @@ from mds.core.dtypes import Array, Ints
 from mds.core.rows import ceil_divide, expand
 from mds.sampling.plans.permutation import hashed_generator
 from mds.sampling.plans.source_orders import SourceOrder, StripOrder, excess_of_strips
+from mds.sampling.states import StoredCount, StoredPositive, parsing_state
+
+OldOrder: TypeAlias = tuple[StoredPositive, StoredPositive, StoredCount]
+"""In a state: a `WindowShuffle`, and the number of passes that still have its order."""
 
 
 @picklable
@@ -77,3 +82,16 @@ class OldPassesFirst(StripOrder):
         old = min(count, max(0, self.old_passes * self.length - start))
         earlier = self._old.rows(start, old) if old else np.empty(0, np.int64)
         return np.append(earlier, super().rows(start + old, count - old))
+
+
+def old_order_of(order: SourceOrder) -> OldOrder | None:
+    return (*order.windows, order.old_passes) if isinstance(order, OldPassesFirst) else None
+
+
+def pop_old_order(facts: dict[str, Any]) -> OldOrder | None:
+    """Take the order out of a source's facts, which is where a state of 1.1 has it."""
+    if "window" not in facts:
+        return None
+    with parsing_state():
+        windows = msgspec.convert(facts.pop("window"), tuple[StoredPositive, StoredPositive])
+    return *windows, 0

@@ -19,25 +19,23 @@ from mds.core.rows import Rows, as_array, ceil_divide
 from mds.sampling import orders
 from mds.sampling.plans.mixture import Mixture
 from mds.sampling.plans.plan import BatchKey, Plan, Position, Ranking, RoundGroup
-
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
-_Positive = Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)]
+from mds.sampling.states import StoredCount, StoredPositive, parsing_state
 
 
 class _ScheduleState(msgspec.Struct):
     version: Literal[1]
-    length: _Count
-    batch_size: _Positive
+    length: StoredCount
+    batch_size: StoredPositive
     last: Literal["keep", "drop", "overlap"]
     shuffle: bool | Literal["blocks"]
     seed: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] | None
-    window: tuple[_Positive, _Positive] | None
-    pool: _Positive | None
+    window: tuple[StoredPositive, StoredPositive] | None
+    pool: StoredPositive | None
     """With `bucket_by`, the batches that were sorted together."""
-    rank: _Count
-    world_size: _Positive
+    rank: StoredCount
+    world_size: StoredPositive
     schema: str
-    position: _Count
+    position: StoredCount
     """The batches that were consumed, over all epochs."""
 
     def __post_init__(self) -> None:
@@ -50,10 +48,8 @@ def is_old_state(state: Any) -> bool:
 
 
 def _parsed(state: Mapping[str, Any]) -> _ScheduleState:
-    try:
+    with parsing_state():
         return msgspec.convert(state, _ScheduleState)
-    except msgspec.ValidationError as error:
-        raise SchemaError(f"state must be what state_dict() returned ({error})") from None
 
 
 @picklable

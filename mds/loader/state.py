@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 import xxhash
@@ -10,17 +10,18 @@ import xxhash
 from mds.base.cached import cached
 from mds.base.errors import SchemaError
 from mds.base.pickling import picklable
-from mds.compat.blocks import OldPassesFirst, WindowShuffle
+from mds.compat.blocks import OldOrder, OldPassesFirst, WindowShuffle, old_order_of, pop_old_order
 from mds.compat.schedule import is_old_state
 from mds.core import messagepack
 from mds.core.dtypes import Classes
 from mds.core.rows import ceil_divide
 from mds.core.schema import Schema
-from mds.ops.identity import RowRecord, SourceRows, StoredCount
+from mds.ops.identity import RowRecord, SourceRows
 from mds.ops.views.packed import may_be_packed_otherwise, packed_from
 from mds.sampling.plans.mixture import Counts, Mixture
 from mds.sampling.plans.plan import PoolAssignment, Position
 from mds.sampling.plans.source_orders import SourceOrder, StripOrder
+from mds.sampling.states import StoredCount, StoredPositive, parsing_state
 from mds.sources.base import Source
 from mds.sources.compare import schema_digest
 
@@ -34,7 +35,7 @@ Facts: TypeAlias = dict[str, Any]
 
 # All that a state of version 1 knows of the rows is this fact: a digest of a view's row numbers.
 _VIEW = "view"
-STRIPS, _OLD_WINDOW = "the strips by window_bytes", "window"
+STRIPS = "the strips by window_bytes"
 _SAME = "use the same sets and settings"
 _SAME_ROWS = "use the same set, and give shuffle and sample a seed"
 _OVERRULE = "to go on all the same, pass strict=False"
@@ -86,6 +87,7 @@ class Pace(NamedTuple):
     """What decides the size of a run's steps, so that a resume can tell if they have changed."""
 
     sizes: tuple[int, ...] = ()
+    """Empty until the world size is known."""
     since: StoredCount = 0
     """The first epoch that has had only such steps."""
 
@@ -93,9 +95,6 @@ class Pace(NamedTuple):
         if self.sizes in ((), tuple(sizes)):
             return Pace(tuple(sizes), self.since)
         return Pace(tuple(sizes), resumed_at.epoch + resumed_at.is_mid_epoch)
-
-
-_Positive: TypeAlias = Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)]
 
 
 class _SourceState(msgspec.Struct):
@@ -109,12 +108,11 @@ class _SourceState(msgspec.Struct):
     """The source's own. It is there to be seen, as `rows` decides."""
     opened: list[tuple[StoredCount, str]] = []
     """The number and `version` of each shard set that it reads from."""
-    old_order: tuple[_Positive, _Positive, StoredCount] | None = None
-    """The `WindowShuffle` of a state of 1.1, and the number of passes that still have its order."""
-    stretch: _Positive = 1
+    old_order: OldOrder | None = None
+    stretch: StoredPositive = 1
     """That of its `StripOrder`, which a copy of the set in another format would not have."""
     documents: RowRecord | None = None
-    """Those of lazily packed rows, which are packed otherwise once there are more."""
+    """What a lazy `packed` was made from. More documents change all of its rows."""
 
     @property
     def length(self) -> int:
@@ -124,7 +122,7 @@ class _SourceState(msgspec.Struct):
 class _Assignment(msgspec.Struct, array_like=True):
     """A `PoolAssignment` without its counts."""
 
-    world_size: _Positive
+    world_size: StoredPositive
     rounds: StoredCount
     done: StoredCount
     rows: StoredCount = 0
@@ -160,7 +158,7 @@ def encode(
             mixture.origin[number],
             [counts[number] for counts in pool],
             *_rows_in_state(own.rows.get(name)),
-            _old_order_of(order := mixture.sources[number].order),
+            old_order_of(order := mixture.sources[number].order),
             order.stretch if isinstance(order, StripOrder) else 1,
             documents.record() if (documents := own.documents.get(name)) else None,
         )
@@ -187,16 +185,16 @@ def _rows_in_state(rows: SourceRows | None) -> tuple[Any, Any, Any]:
     return rows.record(), rows.version, [(each.number, each.version) for each in rows.checkouts]
 
 
-def _old_order_of(order: SourceOrder) -> tuple[int, int, int] | None:
-    return (*order.windows, order.old_passes) if isinstance(order, OldPassesFirst) else None
-
-
 def decode(
     state: Any, own: Description, mixture: Mixture, strict: bool
 ) -> tuple[Mixture, Position, Pace, int]:
-    """The mixture to go on with, which keeps its weights; and the state's place and version."""
+    """The mixture to go on with, which keeps its weights; the position, pace and version."""
     saved, facts = _parsed(state), own.source_facts
-    _take_over_old_windows(saved, own)
+    for name, source in saved.sources.items():
+        if STRIPS in facts.get(name, {}) and (old_order := pop_old_order(source.facts)):
+            # A state of 1.1 brings its own order, and has no strips to agree on.
+            source.old_order, source.facts[STRIPS] = old_order, facts[name][STRIPS]
+            saved.settings.setdefault("last", own.settings["last"])
     _check_settings(saved, own)
     if strict:
         if saved.is_mid_epoch and not any(each.rows for each in saved.sources.values()):
@@ -225,19 +223,6 @@ def decode(
         saved.pace,
         saved.version,
     )
-
-
-def _take_over_old_windows(saved: _FeedState, own: Description) -> None:
-    """Change a state of 1.1 with `shuffle="blocks"`, so that it brings its own order."""
-    for name, source in saved.sources.items():
-        if _OLD_WINDOW in source.facts and STRIPS in (facts := own.plan_facts.get(name, {})):
-            try:
-                order = [*source.facts.pop(_OLD_WINDOW), 0]
-                source.old_order = msgspec.convert(order, tuple[_Positive, _Positive, int])
-            except (msgspec.ValidationError, TypeError) as error:
-                raise SchemaError(f"state must be what state_dict() returned ({error})") from None
-            source.facts[STRIPS] = facts[STRIPS]
-            saved.settings.setdefault("last", own.settings["last"])
 
 
 def _with_saved_orders(
@@ -307,15 +292,13 @@ def _parsed(state: Any) -> _FeedState:
     version = state.get("mds_feed") if isinstance(state, Mapping) else None
     if isinstance(version, int) and not 1 <= version <= VERSION:
         raise SchemaError(f"the state has version {version}", "use the release that saved it")
-    try:
+    with parsing_state():
         saved = msgspec.convert(state, _FeedState)
         counts = len(saved.assignments) + bool(saved.assignments)
         if {len(each.pool) for each in saved.sources.values()} != {counts}:
             raise msgspec.ValidationError("the lengths of `pool` and `deals` disagree")
         for each in saved.sources.values():
             msgspec.convert(each.facts.get("length"), StoredCount)
-    except msgspec.ValidationError as error:
-        raise SchemaError(f"state must be what state_dict() returned ({error})") from None
     return saved
 
 

@@ -141,7 +141,7 @@ class _KerasBatches(keras.utils.PyDataset):
     def _unlike(self, first: Memory, batch: Memory) -> Memory:
         """The batch, a step wider on each varying axis where it agrees with the first."""
         fields, arrays = [], dict(batch.arrays)
-        for field in self._reader.varying_fields():
+        for field in self._reader.varying_fields:
             if field.name in batch.schema and field.name in first.schema:
                 own, other = (each.schema[field.name] for each in (batch, first))
                 sizes = [

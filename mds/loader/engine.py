@@ -42,7 +42,6 @@ class Engine:
         whole = _merged(sources)
         shapes = Shapes.of(whole, options.crop, options.pad, options.pad_multiple)
         tracker = planning.tracker(sources, whole, shapes, options)
-        shapes.known_lengths.clear()
         is_remote_by_blocks = whole.access == Access.NETWORK and isinstance(
             tracker.plan, WindowPlan
         )

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fractions import Fraction
+from functools import cache, partial
 from itertools import accumulate, pairwise, starmap
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -31,6 +32,8 @@ from mds.sources.base import Source
 from mds.sources.memory import Memory
 
 Shuffle: TypeAlias = bool | Literal["blocks"]
+_LengthsOf: TypeAlias = Callable[[str], Ints]
+"""For a field's name, the steps of each row once it is cropped."""
 
 # A quarter of the default cache, since a window also touches part of a block at each end of each
 # strip, in every column.
@@ -64,6 +67,9 @@ def tracker(
     sources: Mapping[str, Source], whole: Source, shapes: Shapes, options: EngineOptions
 ) -> Tracker:
     """A tracker before the first batch. `whole` is the merge of the sources."""
+    # Several options may need a field's lengths, and each read of them may be a download.
+    lengths_of = cache(partial(shapes.lengths, whole))
+    _check_fixed_widths(shapes, lengths_of)
     _check(options)
     lengths = [source.length for source in sources.values()]
     spans = dict(
@@ -82,10 +88,11 @@ def tracker(
     if options.weigh_by is not None:
         (field,) = fields_with_steps(whole.schema, [options.weigh_by], "weigh_by")
         if options.weights is not None:
-            steps = _steps_of_rows(whole, shapes, field)
+            steps = _steps_of_rows(whole, shapes, lengths_of, field)
             means = {n: _mean_steps(steps[spans[n]], orders[n], n) for n in sources if weights[n]}
             weights = _weights(sources, {n: weights[n] / means.get(n, 1) for n in sources})
-    plan, settings, by_row = _plan(whole, shapes, _window_rows(strips, weights, options), options)
+    window_rows = _window_rows(strips, weights, options)
+    plan, settings, by_row = _plan(whole, shapes, lengths_of, window_rows, options)
     mixed, facts = [], {}
     for name in sorted(sources):  # So that the order of a dict decides nothing.
         own = {what: values[spans[name]] for what, values in by_row.items()}
@@ -117,9 +124,11 @@ def _window_rows(
     return options.window_bytes // max(1, total // max(1, sum(weights.values()))) + 1
 
 
-def _steps_of_rows(whole: Source, shapes: Shapes, field: FieldSchema) -> Ints:
+def _steps_of_rows(
+    whole: Source, shapes: Shapes, lengths_of: _LengthsOf, field: FieldSchema
+) -> Ints:
     if field.depth or field.masks_steps:
-        return shapes.lengths(whole, field.name)
+        return lengths_of(field.name)
     return np.full(whole.length, min(field.steps, shapes.crop.get(field.name, field.steps)))
 
 
@@ -129,6 +138,17 @@ def _mean_steps(steps: Ints, order: SourceOrder, name: str) -> float:
     if not mean:
         raise SchemaError(f"weigh_by: the set {name!r} has no steps", "give it the weight 0")
     return mean
+
+
+def _check_fixed_widths(shapes: Shapes, lengths_of: _LengthsOf) -> None:
+    for name in filter(shapes.is_fixed, shapes.pad):
+        lengths, width = lengths_of(name), shapes.pad[name]
+        if (is_long := lengths > width).any():
+            raise SchemaError(
+                f"pad: row {is_long.argmax()} has {lengths[is_long][0]} steps in {name!r}, "
+                f"more than {width}",
+                "give a greater width, or crop it",
+            )
 
 
 def _check(options: EngineOptions) -> None:
@@ -184,7 +204,11 @@ def _facts(order: SourceOrder, by_row: Mapping[str, Ints]) -> Facts:
 
 
 def _plan(
-    whole: Source, shapes: Shapes, window_rows: int | None, options: EngineOptions
+    whole: Source,
+    shapes: Shapes,
+    lengths_of: _LengthsOf,
+    window_rows: int | None,
+    options: EngineOptions,
 ) -> tuple[Plan, Facts, dict[str, Ints]]:
     """The plan, and what a state must agree on: its settings, and its numbers for each row."""
     batch_size, max_tokens, bucket_by = options.batch_size, options.max_tokens, options.bucket_by
@@ -198,12 +222,12 @@ def _plan(
         plan = WindowPlan(options.last, batch_size, no_lengths, seed, window_rows, keeps_order=True)
         return plan, {"last": options.last}, {}
     require_ragged(whole.schema, max_tokens, "max_tokens")
-    widths = {name: shapes.widths(name, shapes.lengths(whole, name)) for name in sorted(max_tokens)}
+    widths = {name: shapes.widths(name, lengths_of(name)) for name in sorted(max_tokens)}
     by_row = {f"widths in {name!r}": each for name, each in widths.items()}
     if bucket_by is None:
         lengths = next(iter(widths.values()))
     else:
-        lengths = by_row["bucket_by"] = _bucket_lengths(whole, shapes, bucket_by)
+        lengths = by_row["bucket_by"] = _bucket_lengths(whole, shapes, lengths_of, bucket_by)
     pooled = (WindowPlan if has_windows else PooledPlan)(
         options.last,
         _capacities(widths, options) if widths else int(batch_size or 0),
@@ -216,10 +240,10 @@ def _plan(
     return pooled, settings, by_row
 
 
-def _bucket_lengths(whole: Source, shapes: Shapes, bucket_by: Any) -> Ints:
+def _bucket_lengths(whole: Source, shapes: Shapes, lengths_of: _LengthsOf, bucket_by: Any) -> Ints:
     if not (isinstance(bucket_by, str) and bucket_by in whole.schema):
         return row_lengths.lengths(whole, bucket_by)
-    lengths = shapes.lengths(whole, bucket_by)
+    lengths = lengths_of(bucket_by)
     if shapes.pad.get(bucket_by) is True:  # Rows that are padded to one width may as well mix.
         lengths = shapes.widths(bucket_by, lengths)
     return lengths

@@ -97,6 +97,7 @@ class BatchReader:
     def schema(self) -> Schema:
         return self._with_filler.schema
 
+    @cached
     def varying_fields(self) -> list[FieldSchema]:
         """The fields whose padded shape may differ between batches. It reads their lengths."""
         shapes, fields = self.shapes, self.source.schema.ragged_fields

@@ -47,20 +47,7 @@ class Shapes:
         # No row is longer than an int64 can say, so a greater crop keeps every step too.
         crop = {name: min(steps, sys.maxsize) for name, steps in crop.items()}
         nested = (field for field in schema.ragged_fields if field.depth > 1 and pads[field.name])
-        shapes = cls(crop, pads, multiple, {f.name: _inner_widths(source, f) for f in nested})
-        for name in filter(shapes.is_fixed, pads):
-            if (is_long := (lengths := shapes.lengths(source, name)) > pads[name]).any():
-                raise SchemaError(
-                    f"pad: row {is_long.argmax()} has {lengths[is_long][0]} steps in {name!r}, "
-                    f"more than {pads[name]}",
-                    "give a greater width, or crop it",
-                )
-        return shapes
-
-    @cached
-    def known_lengths(self) -> dict[tuple[Source, str], Ints]:
-        """Several options may need them while a feed is planned, and each read is a download."""
-        return {}
+        return cls(crop, pads, multiple, {f.name: _inner_widths(source, f) for f in nested})
 
     @cached
     def pads(self) -> bool:
@@ -77,11 +64,8 @@ class Shapes:
 
     def lengths(self, source: Source, name: str) -> Ints:
         """The steps of each row, once it is cropped."""
-        if (lengths := self.known_lengths.get((source, name))) is None:
-            lengths = row_lengths.lengths(source, name)
-            lengths = np.minimum(lengths, self.crop[name]) if name in self.crop else lengths
-            self.known_lengths[source, name] = lengths
-        return lengths
+        lengths = row_lengths.lengths(source, name)
+        return np.minimum(lengths, self.crop[name]) if name in self.crop else lengths
 
     def widths(self, name: str, lengths: Any) -> Any:
         """For each length, the width of a batch whose longest row has that length."""

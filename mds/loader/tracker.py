@@ -37,6 +37,8 @@ def _later(position: Position, start: Position, rounds: int) -> Position:
 
 
 def _counted(groups: Iterator[RoundGroup], start: Position) -> Iterator[RoundGroup]:
+    """The groups from `start` on, changed so that their positions have their steps."""
+
     def after(group: RoundGroup, before: int, done: int) -> Position:
         return _later(group.after(done), start, before + done)
 
@@ -67,7 +69,7 @@ class Tracker:
         version_1_epoch: The epoch that a loaded state of version 1 is in the middle of.
         schedule: Replaces the plan, if a loaded state is one that `batches` gave before 2.0.
         resumed_at: The position of the last state that was loaded.
-        pace: What the run's steps have been made of.
+        pace: The size of the run's steps, and since when they have had it.
     """
 
     def __init__(
@@ -145,7 +147,10 @@ class Tracker:
         }
 
     def _before(self, world_size: int, epoch: int, step: int) -> Position:
-        """After a resume with other ranks or weights, an epoch is not that of an unbroken run."""
+        """The position before a step, as this run has counted its steps.
+
+        After a resume with other ranks or weights, an epoch is not that of an unbroken run.
+        """
         self._note_pace(world_size)
         start, resumed = Position(epoch), self._resumed_at
         is_known = self._pace.since <= epoch and self.mixture.since <= (epoch, 0)
@@ -170,9 +175,9 @@ class Tracker:
         if isinstance(self.plan, SequentialPlan):
             sizes = [world_size * self.plan.batch_size]
         else:
+            assert isinstance(self.plan, PooledPlan)
             budgets = self.description.settings.get("max_tokens", {})
-            own = self.plan.capacities if isinstance(self.plan, PooledPlan) else None
-            sizes = [world_size, own if isinstance(own, int) else 0, *sorted(budgets.values())]
+            sizes = [world_size, self.plan.batch_size, *sorted(budgets.values())]
         self._pace = self._pace.with_sizes(sizes, self._resumed_at)
 
     def _leap(self, world_size: int, start: Position, most: int) -> tuple[Position, int]:

@@ -106,6 +106,13 @@ def to_torch(values: Any) -> Any:
     return torch.from_numpy(values)
 
 
+def as_tensor(value: Any) -> Any:
+    """As `to_torch`, for whatever a user's function returned. What is no array stays as it is."""
+    if isinstance(value, np.ndarray):  # Torch takes no reversed view, such as a flipped image.
+        return to_torch(np.require(value, requirements=["C", "W"]))
+    return to_torch(value) if isinstance(value, Ragged) else value
+
+
 def columns_of(rows: Memory) -> dict[str, dict[str, Any]]:
     """For each of `GROUPS`, its columns by name."""
     groups: dict[str, dict[str, Any]] = {group: {} for group in GROUPS}

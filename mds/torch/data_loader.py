@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias, overload
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Sampler, get_worker_info
@@ -25,7 +24,6 @@ from typing_extensions import TypeVar
 from mds.base.arguments import Count, Positive, check, checked
 from mds.base.errors import MisuseError, SchemaError
 from mds.core.dtypes import Array
-from mds.core.ragged import Ragged
 from mds.dataset.feed import FEED_OPTIONS, Feed, Resumable, as_memory, engine_for
 from mds.dataset.sets import DataSet, MultiDataSet
 from mds.distributed.workers import picklable_call
@@ -37,7 +35,7 @@ from mds.sampling.plans.permutation import hashed
 from mds.sampling.plans.plan import Ranking, RoundGroup
 from mds.storage.io.cache.cache import share_with_other_workers
 from mds.torch import lightning
-from mds.torch.batches import Batch, RaggedTensor, to_batch, to_torch
+from mds.torch.batches import Batch, RaggedTensor, as_tensor, to_batch
 
 B = TypeVar("B", covariant=True, default=Batch)
 R = TypeVar("R")
@@ -257,14 +255,8 @@ class _TaskDataset:
             share_with_other_workers(task.worker_cache)
         result, damage = self._reader.result(task)
         if isinstance(result, Mapping):
-            return {name: _as_tensor(value) for name, value in result.items()}, damage
+            return {name: as_tensor(value) for name, value in result.items()}, damage
         return to_batch(as_memory(result, pad=False)), damage
-
-
-def _as_tensor(value: Any) -> Any:
-    if isinstance(value, np.ndarray):  # Torch takes no reversed view, such as a flipped image.
-        return to_torch(np.require(value, requirements=["C", "W"]))
-    return to_torch(value) if isinstance(value, Ragged) else value
 
 
 class _Collate:

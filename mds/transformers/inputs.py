@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from mds.core.ragged import Ragged
 from mds.dataset.sets import MultiDataSet
 from mds.ops.token_fields import ATTENTION, LABELS, TOKENS, is_loss_mask
 from mds.storage.layout.narrowing import POSITIONS, SEGMENTS
-from mds.torch.batches import Batch, RaggedTensor, to_torch
+from mds.torch.batches import Batch, RaggedTensor, as_tensor
 
 AnyBatch: TypeAlias = Batch[Any] | MultiDataSet[Any] | Mapping[str, Any]
 
@@ -39,8 +38,7 @@ class _Columns:
         """Integers are int64, which is all that embeddings and losses take."""
         if isinstance(value := self.values[name], Ragged | RaggedTensor):
             raise SchemaError(f"{name!r} is not padded", "leave pad out of the Feed")
-        if isinstance(value, np.ndarray):
-            value = to_torch(np.require(value, requirements=["C", "W"]))
+        value = as_tensor(value)
         is_masked = name.endswith("_mask") or f"{name}_mask" in self
         if is_masked and torch.is_tensor(value) and value.shape[1:2] == (0,):
             value = value.new_zeros(len(value), 1, *value.shape[2:])  # Few models take no steps.

@@ -269,9 +269,8 @@ class Trainer(transformers.Trainer):
         if is_packed(inputs) and not self._keeps_documents_apart:
             require_keeps_apart(model, self._prepare_inputs)
             self._keeps_documents_apart = True
-        items = (
-            None if self._evaluation is not None else num_items_in_batch
-        )  # It weighs the batches itself.
+        # An evaluation weighs the batches itself.
+        items = None if self._evaluation is not None else num_items_in_batch
         return super().compute_loss(model, inputs, return_outputs, items)
 
     def prediction_step(self, model: Any, inputs: Any, *more: Any, **options: Any) -> Any:

@@ -54,6 +54,11 @@ class PooledPlan(Plan):
     _spreads: dict[tuple[int, ...], tuple[Ints, Array]] = field(default_factory=dict, init=False)
     _totals: dict[tuple[Mixture, int], int] = field(default_factory=dict, init=False)
 
+    @property
+    def batch_size(self) -> int:
+        """0 under a token budget."""
+        return self.capacities if isinstance(self.capacities, int) else 0
+
     def in_version_1(self) -> Plan:
         return replace(self, keeps_order=False, rotates=False)
 

@@ -75,12 +75,8 @@ class WindowPlan(PooledPlan):
 
     # Assigning rows to ranks.
 
-    @property
-    def _batch_size(self) -> int:
-        return self.capacities if isinstance(self.capacities, int) else 0
-
     def _goes_on(self, assignment: PoolAssignment, world_size: int) -> bool:
-        is_alike = (assignment.world_size, assignment.batch_size) == (world_size, self._batch_size)
+        is_alike = (assignment.world_size, assignment.batch_size) == (world_size, self.batch_size)
         return is_alike and assignment.done != assignment.rounds
 
     def _assigned(
@@ -98,9 +94,9 @@ class WindowPlan(PooledPlan):
                 draws = left if left < -waiting % unit + unit else -waiting % unit
                 size = waiting + draws
         counts = mixture.counts(epoch, offset + draws)
-        new = PoolAssignment(counts, world_size, 0, 0, size, self._batch_size)
+        new = PoolAssignment(counts, world_size, 0, 0, size, self.batch_size)
         at = Position(epoch, offset + draws, pool_start, (*earlier, new))
-        if self._batch_size:
+        if self.batch_size:
             rounds = self._rounds_for(size, unit)
         else:
             rounds = self._need(self._offered(mixture, at).between(0, size), world_size)
@@ -172,7 +168,7 @@ class WindowPlan(PooledPlan):
                 rounds, self._edges_by_cost(offered.between(0, size), world_size)
             )
         # An earlier assignment may have had another batch size.
-        plan = self if batch_size == self._batch_size else replace(self, capacities=batch_size)
+        plan = self if batch_size == self.batch_size else replace(self, capacities=batch_size)
 
         def window_of(rank: int) -> _Window:
             start, stop = edges[rank : rank + 2].tolist()
@@ -190,7 +186,7 @@ class WindowPlan(PooledPlan):
     def _batches_of_window(
         self, rows: Ints, order: Ints, rounds: int, pool_key: tuple[int, ...]
     ) -> list[Ints]:
-        if self.last == "drop" and (self._batch_size or len(rows) <= rounds + 1):
+        if self.last == "drop" and (self.batch_size or len(rows) <= rounds + 1):
             order = order[: self._most_rows_in(rows[order], rounds)]
         if not self.keeps_order:
             order = order[self._longest_first(rows[order])]
@@ -204,14 +200,14 @@ class WindowPlan(PooledPlan):
 
     def _most_rows_in(self, rows: Ints, rounds: int) -> int:
         """Under a budget, one row too many is dropped only if it would need a round of its own."""
-        if self._batch_size:
-            return rounds * self._batch_size
+        if self.batch_size:
+            return rounds * self.batch_size
         return len(rows) if self._batches_for(rows) <= rounds else rounds
 
     # The sizes of pools, and their rounds.
 
     def _pool_size(self, mixture: Mixture, world_size: int, left: int) -> int:
-        fewest = self._batch_size if self.keeps_order else self._fewest_to_sort(mixture)
+        fewest = self.batch_size if self.keeps_order else self._fewest_to_sort(mixture)
         return self._even_pool(left, world_size * max(self.most_rows or 0, fewest), world_size)
 
     def _edges_by_cost(self, rows: Ints, world_size: int) -> Ints:

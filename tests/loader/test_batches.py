@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import mds
 from mds.dataset.sets import source_of
-from mds.loader import prefetch
+from mds.loader import prefetch, reading
 from mds.sampling.plans import plan, pools
 from mds.sources.base import Access
 from mds.sources.memory import Memory
@@ -452,6 +452,19 @@ def test_prefetches_are_bounded_when_long_rows_come_together(small_prefetches):
     watched = Watched(mds.MultiDataSet(mds.Ragged.from_rows(rows)))
     assert sum(map(len, watched.batches(2, pad=False))) == 1000
     assert max(sum(len(rows[row]) for row in read) for read in watched.reads) <= 400 + 600
+
+
+@pytest.mark.parametrize(("most_tasks", "expected"), [(100, [40]), (6, [12, 12, 12, 4])])
+def test_a_window_is_one_prefetch_unless_it_has_very_many_batches(
+    monkeypatch, most_tasks, expected
+):
+    monkeypatch.setattr(prefetch, "_MEASURED_ROWS", 4)
+    monkeypatch.setattr(prefetch, "_MOST_TASKS", most_tasks)
+    monkeypatch.setattr(Watched, "access", Access.NETWORK)
+    monkeypatch.setattr(reading, "fetch_ahead", lambda source, window, keys: None)
+    watched = Watched(numbered(40))
+    assert sorted(flat(watched.batches(2, shuffle="blocks"))) == list(range(40))
+    assert sorted(map(len, watched.reads), reverse=True) == expected
 
 
 def test_an_iterator_outlives_a_fork_and_does_not_hold_up_the_exit(path):

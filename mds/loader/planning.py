@@ -22,7 +22,7 @@ from mds.loader.tracker import Tracker
 from mds.ops import row_lengths
 from mds.ops.columns import row_values
 from mds.ops.distinct import first_rows
-from mds.ops.identity import digest_of_integers
+from mds.ops.row_records import digest_of_integers
 from mds.sampling.plans.mixture import Mixture, WeightedSource
 from mds.sampling.plans.plan import Last, Plan, SequentialPlan
 from mds.sampling.plans.pools import MOST_POOL_ROWS, PooledPlan

@@ -16,7 +16,7 @@ from mds.core import messagepack
 from mds.core.dtypes import Classes
 from mds.core.rows import ceil_divide
 from mds.core.schema import Schema
-from mds.ops.identity import RowRecord, SourceRows
+from mds.ops.row_records import RowRecord, SourceRows
 from mds.ops.views.packed import may_be_packed_otherwise, packed_from
 from mds.sampling.plans.mixture import Counts, Mixture
 from mds.sampling.plans.plan import PoolAssignment, Position

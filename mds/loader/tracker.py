@@ -173,7 +173,7 @@ class Tracker:
 
     def _note_pace(self, world_size: int) -> None:
         if isinstance(self.plan, SequentialPlan):
-            sizes = [world_size * self.plan.batch_size]
+            sizes = [world_size * self.plan.batch_size, int(self.plan.last == "drop")]
         else:
             assert isinstance(self.plan, PooledPlan)
             budgets = self.description.settings.get("max_tokens", {})
@@ -262,8 +262,10 @@ class Tracker:
         self._require_position()
         if self._schedule:
             return self._schedule.state_at(self.position)
-        version = self._version_of(self.position.epoch)
-        return state.encode(self.description, self.mixture, self.position, self._pace, version)
+        at, pace, old = self.position, self._pace, self._version_1_epoch
+        if old is not None and old < at.epoch:  # The state no longer tells that epoch's order.
+            pace = pace._replace(since=max(pace.since, old + 1))
+        return state.encode(self.description, self.mixture, at, pace, self._version_of(at.epoch))
 
     def restore(self, saved: Any, strict: bool) -> None:
         """Go to a state's position. A refusal changes nothing."""
@@ -289,6 +291,8 @@ class Tracker:
                 "exactly once",
                 "to evaluate, use a feed that has loaded no state",
             )
+        if version == 1:  # Its earlier epochs may have had another order.
+            pace = Pace(since=position.epoch)
         self.mixture, self._schedule, self._pace = mixture, None, pace
         self._version_1_epoch = position.epoch if position.is_mid_epoch and version == 1 else None
         return position

@@ -16,7 +16,7 @@ from mds.loader.planning import WINDOW_BYTES, EngineOptions, Shuffle
 from mds.loader.reading import BatchReader
 from mds.loader.state import Description
 from mds.loader.tracker import Tracker
-from mds.ops.identity import digest_of_integers
+from mds.ops.row_records import digest_of_integers
 from mds.sampling.plans import mixture
 from mds.sampling.plans.plan import Plan, PoolAssignment, Position, Ranking, SequentialPlan
 from mds.sampling.plans.pools import PooledPlan

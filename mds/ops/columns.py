@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from mds.base.errors import ArgumentError, SchemaError, concerning
-from mds.base.progress import Meter
+from mds.base.progress import Meter, Progress
 from mds.core import ragged
 from mds.core.convert.values import one_array
 from mds.core.dtypes import Array, blanks
@@ -100,6 +100,11 @@ def chosen_fields(schema: Schema, names: list[str]) -> tuple[FieldSchema, ...]:
 def passes(source: Source, column: Any) -> int:
     """How often a job on this column goes through the rows: a metadata key is gathered first."""
     return 1 + (isinstance(column, str) and column not in source.schema)
+
+
+def column_meter(source: Source, progress: Progress | None, *names: Any) -> Meter:
+    """A meter for a job that goes through the rows of these columns."""
+    return Meter(progress, source.length * sum(passes(source, name) for name in names))
 
 
 def column_names(source: Source, meter: Meter) -> set[str]:

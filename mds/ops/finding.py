@@ -13,8 +13,7 @@ from mds.base.errors import MissingKeyError, SchemaError, concerning
 from mds.base.progress import Meter, Progress
 from mds.core import ragged
 from mds.core.dtypes import ATTOSECONDS, Array, Ints, without_bfloat16
-from mds.ops.columns import RowValues, hashable, of_array, row_values
-from mds.ops.reading import column_meter
+from mds.ops.columns import RowValues, column_meter, hashable, of_array, row_values
 from mds.sources.base import Source
 
 Missing: TypeAlias = Literal["error", "drop"]

@@ -24,13 +24,8 @@ def require_room(source: Source, limits: Limits, size: int) -> None:
     check_limit(limits, "load_bytes", size, f"the size of {source.name or 'the set'} in memory")
 
 
-def column_meter(source: Source, progress: Progress | None, *names: Any) -> Meter:
-    """A meter for a job that goes through the rows of these columns."""
-    return Meter(progress, source.length * sum(columns.passes(source, name) for name in names))
-
-
 def column(source: Source, name: Any, progress: Progress | None) -> Any:
-    with concerning("name"), column_meter(source, progress, name) as meter:
+    with concerning("name"), columns.column_meter(source, progress, name) as meter:
         return columns.as_array(columns.row_values(source, name, meter).preloaded(meter))
 
 

@@ -15,8 +15,7 @@ from mds.core.dtypes import TEXT, Array, Ints, dtype_name, is_string, without_bf
 from mds.core.rows import Rows
 from mds.core.sorting import ranks, stable_order, string_ranks
 from mds.ops import distinct, row_lengths
-from mds.ops.columns import RowValues, row_values
-from mds.ops.reading import column_meter
+from mds.ops.columns import RowValues, column_meter, row_values
 from mds.sources.base import Source, to_copy
 from mds.sources.memory import Memory, read_batch
 from mds.sources.streaming import portions

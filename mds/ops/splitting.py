@@ -11,9 +11,8 @@ from mds.base.progress import Meter, Progress
 from mds.core.display import counted
 from mds.core.dtypes import Ints, without_bfloat16
 from mds.core.rows import Rows, as_index
-from mds.ops.columns import row_values
+from mds.ops.columns import column_meter, row_values
 from mds.ops.distinct import first_rows
-from mds.ops.reading import column_meter
 from mds.ops.views.overlaps import require_no_shared_step
 from mds.sampling import splits
 from mds.sampling.orders import to_seed

@@ -15,8 +15,7 @@ from mds.core.dtypes import Array, Ints, kind
 from mds.core.masks import names_a_class, valid_items
 from mds.core.rows import Rows
 from mds.core.schema import FieldSchema
-from mds.ops.columns import RowValues, row_values
-from mds.ops.reading import column_meter
+from mds.ops.columns import RowValues, column_meter, row_values
 from mds.sources.base import Source
 from mds.sources.streaming import portions
 

@@ -321,6 +321,8 @@ def test_rows_at_does_not_count_from_a_state_of_1_1_as_if_it_began_the_epoch():
     steps += (second := Ranks(1, old | {"mds_feed": 1}, **chosen)).epoch(2)
     steps += (third := Ranks(1, second.state(), **chosen)).epoch()
     assert [third.feeds[0].rows_at(n).tolist() for n in range(10)] == [drawn([s]) for s in steps]
+    with pytest.raises(SchemaError, match="counted from there"):
+        Ranks(1, third.state(), **chosen).feeds[0].rows_at(0)
 
 
 @pytest.mark.parametrize("change", [{"bucket_by": np.arange(42)}, {"last": "drop"}])
@@ -333,6 +335,15 @@ def test_rows_at_refuses_the_epochs_before_a_resume_with_another_plan(change):
     for each in (other, Ranks(1, other.state(), **chosen | change)):
         with pytest.raises(SchemaError, match="before a resume with other ranks"):
             each.feeds[0].rows_at(0)
+
+
+@pytest.mark.parametrize(("last", "version"), [("drop", 2), ("repeat", 1)])
+def test_steps_are_not_counted_from_an_epoch_that_was_planned_otherwise(last, version):
+    list(feed := Feed(data := sequences(42), 4))
+    (resumed := Feed(data, 4, last=last)).load_state_dict(feed.state_dict() | {"mds_feed": version})
+    assert list(resumed.rows_at(0, epoch=1)) == list(feed.rows_at(11))
+    with pytest.raises(SchemaError, match="counted from there"):
+        resumed.rows_at(11)
 
 
 def test_a_step_among_a_trillion_rows_is_found_at_once():

@@ -69,11 +69,14 @@ def require_own_steps(source: Source) -> None:
 
 
 def marked_if_shared(merge: Source) -> Source:
-    """Windows that were cut alike may still be the same ones, which only their views can tell."""
-    mark = mark_of(merge.schema)
-    if mark and mark.cut and _shares_steps(list(_uses_in(merge)), np.arange(merge.length)):
-        return with_schema(merge, mark._replace(cut=None).put_on(merge.schema))
-    return merge
+    """Windows that were cut alike may be the same ones twice, which only their views can tell."""
+    if not ((mark := mark_of(merge.schema)) and mark.cut):
+        return merge
+    # A horizon is a view of its own, which starts at a later step.
+    views = (each for each in merge.walk() if isinstance(each, Windows) and not each.offset)
+    cut = [(_series_of(view), *view.names) for view in views]
+    is_shared = len(set(cut)) < len(cut)
+    return with_schema(merge, mark._replace(cut=None).put_on(merge.schema)) if is_shared else merge
 
 
 def _series_of(view: Windows) -> object:
@@ -98,8 +101,6 @@ class _Uses(NamedTuple):
 
 
 def _uses_in(source: Source) -> Iterator[_Uses]:
-    if not _has_windows(source):
-        return
     everything = np.arange(source.length)
     waiting = [(source, everything, everything)]
     while waiting:

@@ -115,7 +115,7 @@ class Windows(Source):
         offset: int = 0,
         span: int | None = None,
     ) -> None:
-        self._offset, self._span = offset, size if span is None else span
+        self.offset, self._span = offset, size if span is None else span
         self._source, self.names, self._size, self._stride = source, names, size, stride
         self._first_windows = offsets_of(counts)
         self.schema = source.schema.with_fields(with_steps(source.schema[n], size) for n in names)
@@ -134,7 +134,7 @@ class Windows(Source):
         """Which steps of which of the source's rows these windows are."""
         windows = as_array(windows)
         rows = self._first_windows.searchsorted(windows, "right") - 1
-        starts = self._offset + (windows - self._first_windows[rows]) * self._stride
+        starts = self.offset + (windows - self._first_windows[rows]) * self._stride
         return Steps(rows, starts, np.full(len(rows), self._size))
 
     def rows_below(self, windows: Rows) -> Ints:
@@ -166,9 +166,9 @@ class Windows(Source):
         steps = self._steps(rows)
         used, positions = np.unique(steps.rows, return_inverse=True)
         counts = self._first_windows[used + 1] - self._first_windows[used]
-        shape = self._size, self._stride, counts, self._offset, self._span
+        shape = self._size, self._stride, counts, self.offset, self._span
         own = Windows(excerpt(self._source, used), self.names, *shape)
-        return own, own._first_windows[positions] + (steps.starts - self._offset) // self._stride
+        return own, own._first_windows[positions] + (steps.starts - self.offset) // self._stride
 
 
 def dense_steps(source: Source, steps: Steps, key: Key, size: int) -> Array:

@@ -11,6 +11,7 @@ import s3fs
 import zarr
 
 import mds
+from mds.storage.io.targets import to_location
 from tests.support import run_python, speech
 from tests.support.places import Behaviour, Place
 from tests.support.servers import proxy, s3, web
@@ -296,3 +297,9 @@ def test_a_pinned_version_is_read_and_never_written(bucket, direct, files):
         with pytest.raises(OSError, match=name):
             mds.open(f"{several}?versionId={version}", **direct)
     assert mds.load(url, **direct) == speech(5)
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, 64), ({"max_pool_connections": 3}, 3)])
+def test_a_window_s_requests_each_get_a_connection_unless_the_user_says_otherwise(given, expected):
+    location = to_location("s3://bucket/a.mds", s3.storage_options(9) | {"config_kwargs": given})
+    assert location.call(lambda driver, _: driver.config_kwargs["max_pool_connections"]) == expected

@@ -1,5 +1,6 @@
 """Writing a source's arrays into a new folder."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
@@ -9,7 +10,7 @@ from mds.base.progress import Meter
 from mds.base.threads import CPU_THREADS, NETWORK_THREADS, ordered_map
 from mds.core.dtypes import BYTE, INT64, Bytes, DType
 from mds.sources.base import Access, Source
-from mds.sources.streaming import total_bytes
+from mds.sources.streaming import column_bytes
 from mds.storage.io.locations import Location
 from mds.storage.io.syscalls import Buffer
 from mds.storage.layout import codecs
@@ -51,9 +52,9 @@ def write_arrays(
         folder.child(path).put(pieces, sync)
 
     threads = NETWORK_THREADS if sync or folder.access == Access.NETWORK else CPU_THREADS
-    total = total_bytes(source)
+    roots = sum(math.sqrt(column_bytes(source, key)) for key in schema.columns)
     entries = [
-        _write_array(run, _chunk_bytes(run, total), source, put, codec, threads, meter)
+        _write_array(run, _chunk_bytes(run, roots), source, put, codec, threads, meter)
         for key in schema.columns
         for run in serialize(source, key)
     ]
@@ -66,8 +67,9 @@ def write_arrays(
     return root
 
 
-def _chunk_bytes(run: Run, total: int) -> int:
-    share = _CHUNKS_IN_ALL * run.size / max(1, total)
+def _chunk_bytes(run: Run, roots: float) -> int:
+    """Shares by the square root of size make the fewest files. `roots` is the sum of those."""
+    share = _CHUNKS_IN_ALL * math.sqrt(run.size) / max(1, roots)
     return int(CHUNK_BYTES * min(1, max(share, _SMALLEST_SHARE)))
 
 

@@ -12,7 +12,8 @@ from mds.core.field import TimeAxis
 from mds.core.merge.attrs import DropAttrs
 from mds.dataset.api import Sources, to_sources
 from mds.dataset.sets import LazyDataSet
-from mds.ops.views.conforming import as_delivery_to
+from mds.ops.views.conforming import as_delivery_to, with_nulls_typed
+from mds.sources.base import Source
 from mds.sources.merging import NO_SOURCES, merged
 from mds.storage.io.targets import PathLike, StorageOptions, to_location
 from mds.storage.layout.codecs import FileOptions
@@ -67,9 +68,12 @@ def append(
     if source.schema is NO_SOURCES:
         raise SchemaError("data is an empty list", "check the pattern that made it")
     check_storable(source, location, EXAMPLE_SHARD)
-    with_names = partial(merge, names=[location.name, "data"])
+
+    def joined(corpus: Source, rows: Source) -> Source:
+        return merge([with_nulls_typed(corpus, rows.schema), rows], names=[location.name, "data"])
+
     target = ShardFolder(location, saving, context)
-    version = committing.append(source, target, as_delivery_to, with_names, message, progress)
+    version = committing.append(source, target, as_delivery_to, joined, message, progress)
     return LazyDataSet(version, context.limits)
 
 

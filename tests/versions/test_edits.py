@@ -216,10 +216,9 @@ def test_a_delivery_may_have_only_whole_numbers_or_only_blanks_in_a_column(tmp_p
     with pytest.raises(mds.SchemaError, match="9007199254740993"):
         mds.append(tmp_path / "a", table(("bo", 2**53 + 1, None)))
 
-    # The other way round, the corpus itself must change, as the error says.
+    # The other way round, the corpus's nulls take the new type, but its integers are the user's.
     one, other = table(("ann", 1, None)).commit(tmp_path / "b"), table(("bo", 2.5, "noisy"))
-    for name in ("score", "note"):
-        with pytest.raises(mds.SchemaError, match=f"one.conform.mds.open.other, fields='{name}'"):
-            mds.append(tmp_path / "b", other)
-        one = one.conform(mds.open(other, fields=name)).commit(tmp_path / "b", sync=False)
+    with pytest.raises(mds.SchemaError, match=r"one.conform.mds.open.other, fields='score'"):
+        mds.append(tmp_path / "b", other)
+    one.conform(mds.open(other, fields="score")).commit(tmp_path / "b", sync=False)
     assert mds.append(tmp_path / "b", other) == table(("ann", 1, None), ("bo", 2.5, "noisy"))

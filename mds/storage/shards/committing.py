@@ -1,7 +1,7 @@
 """Making a source a folder's next version, or adding its rows to the newest."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
@@ -95,7 +95,7 @@ def append(
     source: Source,
     folder: ShardFolder,
     fit: Callable[[Source, Schema], Source],
-    merge: Callable[[Sequence[Source]], Source],
+    merge: Callable[[Source, Source], Source],
     message: str | None,
     progress: Progress | None,
 ) -> Snapshot:
@@ -110,7 +110,7 @@ def append(
             return rows
         both = snapshot_of(location, last, context), rows
         # Keep each side one input of the merge. `as_one_input` would first list its files.
-        return merge([SideBySide(each.schema, each.length, origins_in(each)) for each in both])
+        return merge(*(SideBySide(each.schema, each.length, origins_in(each)) for each in both))
 
     _check_message(message)
     history = folder.history()

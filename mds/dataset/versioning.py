@@ -70,10 +70,12 @@ def append(
     check_storable(source, location, EXAMPLE_SHARD)
 
     def joined(corpus: Source, rows: Source) -> Source:
-        return merge([with_nulls_typed(corpus, rows.schema), rows], names=[location.name, "data"])
+        corpus = with_nulls_typed(corpus, rows.schema, promote)
+        return merge([corpus, rows], names=[location.name, "data"])
 
     target = ShardFolder(location, saving, context)
-    version = committing.append(source, target, as_delivery_to, joined, message, progress)
+    fit = partial(as_delivery_to, promote=promote)
+    version = committing.append(source, target, fit, joined, message, progress)
     return LazyDataSet(version, context.limits)
 
 

@@ -86,6 +86,24 @@ def assert_reads_as(lazy, plain):
     assert pickle.loads(pickle.dumps(lazy)) == plain
 
 
+def is_fitted_by_append(corpus, new):
+    """Whether a column has only nulls, or integers for floats. test_edits.py appends those."""
+
+    def is_plain(data, name, dtype):
+        return data.schema[name].column == (np.dtype(dtype), (), 0)
+
+    def is_blank(data, name):
+        mask = data.fields[name].mask
+        return is_plain(data, name, float) and mask is not None and not mask.any()
+
+    return any(
+        is_blank(corpus, name)
+        or is_blank(new, name)
+        or (is_plain(corpus, name, float) and is_plain(new, name, np.int64))
+        for name in set(corpus.schema) & set(new.schema)
+    )
+
+
 @pytest.mark.parametrize("first", sampled(STEPS, every=6), ids=lambda step: step.__name__)
 @settings(max_examples=max(10, settings().max_examples // 6))  # It has a case for each step.
 @given(sets=strategies.shards(least=2, promote=True), choices=st.data())
@@ -108,8 +126,9 @@ def test_commits_appends_and_a_prune_keep_every_version(first, sets, choices):
         try:
             versions.append(mds.merge([versions[-1], new], promote=True))
         except mds.SchemaError:
-            with pytest.raises(mds.SchemaError):
-                mds.append(folder, new, promote=True, sync=False)
+            if not is_fitted_by_append(versions[-1], new):
+                with pytest.raises(mds.SchemaError):
+                    mds.append(folder, new, promote=True, sync=False)
         else:
             mds.append(folder, new, promote=True, sync=False)
         for keep in (len(versions), draw(st.integers(1, len(versions))), 1):

@@ -222,3 +222,14 @@ def test_a_delivery_may_have_only_whole_numbers_or_only_blanks_in_a_column(tmp_p
         mds.append(tmp_path / "b", other)
     one.conform(mds.open(other, fields="score")).commit(tmp_path / "b", sync=False)
     assert mds.append(tmp_path / "b", other) == table(("ann", 1, None), ("bo", 2.5, "noisy"))
+
+
+@pytest.mark.parametrize("hidden", [0.0, 2.5])
+def test_masked_floats_are_appended_as_a_merge_takes_them(tmp_path, hidden):
+    masked = mds.MultiDataSet({"y": mds.Field([hidden], mask=[False])})
+    narrow = mds.MultiDataSet({"y": np.float32([1])})
+    for number, (first, second) in enumerate([(masked, narrow), (narrow, masked)]):
+        first.commit(folder := tmp_path / str(number), sync=False)
+        both = mds.append(folder, second, promote=True, sync=False)
+        assert both == mds.merge([first, second], promote=True)
+    assert masked.conform(narrow).features["y"].tolist() == [hidden]

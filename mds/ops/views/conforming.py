@@ -52,10 +52,15 @@ def conformed(source: Source, like: Schema, progress: Progress | None) -> Source
     return result
 
 
-def with_nulls_typed(source: Source, like: Schema) -> Source:
-    """A table cannot tell the type of a column that has only nulls, so it takes that of `like`."""
+def with_nulls_typed(source: Source, like: Schema, promote: bool = False) -> Source:
+    """A table cannot tell the type of a column that has only nulls, so it takes that of `like`.
+
+    With `promote`, floats are left to the merge, which widens them.
+    """
     for theirs in (field for field in like.fields if field.name in source.schema):
-        if theirs.column != _UNTYPED and _has_only_nulls(source, source.schema[theirs.name]):
+        dtype = widest([theirs.dtype, FLOAT64]) if promote else theirs.dtype
+        merges = dtype is not None and theirs.column._replace(dtype=dtype) == _UNTYPED
+        if not merges and _has_only_nulls(source, source.schema[theirs.name]):
             field = replace(theirs, role=source.schema[theirs.name].role)
             row = with_blank_row(no_rows(Schema((field,))))
             blank = Selection(row, np.zeros(source.length, np.int64))
@@ -65,13 +70,16 @@ def with_nulls_typed(source: Source, like: Schema) -> Source:
 
 
 def _has_only_nulls(source: Source, field: FieldSchema) -> bool:
-    is_untyped = field.mask and field.column == _UNTYPED
-    return bool(is_untyped) and not any(mask.any() for mask in stream(source, field.mask_key))
+    """As a table gives them. Another type would lose values under the mask, or its weights."""
+    if (field.column, field.mask) != (_UNTYPED, Column(BOOL, ())):
+        return False
+    keys = field.mask_key, field.values_key
+    return not any(portion.any() for key in keys for portion in stream(source, key))
 
 
-def as_delivery_to(source: Source, corpus: Schema) -> Source:
+def as_delivery_to(source: Source, corpus: Schema, promote: bool) -> Source:
     """For `append`: a table's column may happen to have only nulls, or only whole numbers."""
-    source = with_nulls_typed(source, corpus)
+    source = with_nulls_typed(source, corpus, promote)
     whole = {field.name for field in source.schema.fields if _is_plain(field, INT64)}
     floats = (field for field in corpus.fields if field.name in whole and _is_plain(field, FLOAT64))
     return conformed(source, like, None) if (like := Schema(tuple(floats))).fields else source

@@ -4,19 +4,17 @@ import os
 import pickle
 import threading
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, wait
-from contextlib import AbstractContextManager, closing, suppress
-from functools import partial
+from contextlib import AbstractContextManager, closing
 from itertools import islice
 from types import ModuleType
-from typing import Any, Generic, Literal, NoReturn, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypeAlias, TypeVar
 
-from mds.base.cached import cached
-from mds.base.errors import SchemaError, TransferError, WorkerDiedError, import_extra
+from mds.base.errors import TransferError, WorkerDiedError, import_extra
 from mds.base.threads import CPU_THREADS, ordered_map
+from mds.distributed.shipping import Shipped, installer_of
 
 R = TypeVar("R")
 Tasks: TypeAlias = Iterable[Callable[[], R]]
@@ -38,7 +36,7 @@ def results_in_order(
     tasks: Tasks[R],
     workers: int = 0,
     executor: ExecutorChoice = None,
-    shipped: Sequence["Shipped"] = (),
+    shipped: Sequence[Shipped] = (),
     *,
     threads: int = 0,
     window: int | None = None,
@@ -170,21 +168,18 @@ def _on_ray(tasks: Tasks[R], window: int | None, memory: int) -> Generator[R, No
 
 
 def _on_processes(
-    tasks: Tasks[R], workers: int, shipped: Sequence["Shipped"], window: int | None
+    tasks: Tasks[R], workers: int, shipped: Sequence[Shipped], window: int | None
 ) -> Generator[R, None, None]:
     """loky starts new interpreters. A fork could hang on a lock that a thread of torch holds."""
     import loky
 
     threads = str(max(1, loky.cpu_count() // workers))
-    pickles = {each._token: each.pickled for each in shipped}
     pool = loky.ProcessPoolExecutor(
         workers,
         initializer=_start_worker,
-        initargs=(os.getpid(), pickles),
+        initargs=(os.getpid(), installer_of(shipped)),
         env={name: threads for name in _THREAD_SETTINGS if name not in os.environ},
     )
-    for each in shipped:
-        each.is_installed = True
     window = window or _TASKS_PER_WORKER * workers
     try:
         # Nothing needs cancelling, since the workers are killed.
@@ -193,9 +188,8 @@ def _on_processes(
         pool.shutdown(kill_workers=True)
 
 
-def _start_worker(parent: int, pickles: dict[str, bytes]) -> None:
-    for token, pickled in pickles.items():
-        _receive(token, pickled)
+def _start_worker(parent: int, install: Callable[[], None]) -> None:
+    install()
     if os.name == "posix":
         threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
 
@@ -205,94 +199,3 @@ def _exit_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(1)
-
-
-# In a worker: the values that its latest job shipped, by token.
-_received: dict[str, "Shipped"] = {}
-_MOST_RECEIVED = 2  # A job ships at most its function and its set.
-_SMALL_BYTES = 1 << 20
-
-
-class Shipped:
-    """A value, such as a lambda that holds a tokenizer, which each worker unpickles only once."""
-
-    def __init__(self, value: Any, what: str) -> None:
-        vars(self)["value"] = value
-        self._what, self._token = what, os.urandom(16).hex()
-        self.is_installed = False
-        """Whether every worker has the value already, so that a task need only name it."""
-
-    @cached
-    def value(self) -> Any:
-        return pickle.loads(self.pickled)
-
-    @cached
-    def pickled(self) -> bytes:
-        import cloudpickle
-
-        try:
-            return bytes(cloudpickle.dumps(self.value))
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise SchemaError(
-                f"{self._what} cannot be sent to another process ({error})",
-                "open files and connections inside fn, or use neither workers nor an executor",
-            ) from error
-
-    def is_small(self) -> bool:
-        """Whether the value is cheap enough to send with every task."""
-        with suppress(SchemaError):
-            return len(self.pickled) < _SMALL_BYTES
-        return False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _receive, (self._token, None if self.is_installed else self.pickled)
-
-
-def _receive(token: str, pickled: bytes | None) -> Shipped:
-    if (shipped := _received.get(token)) is None:
-        shipped = _received[token] = object.__new__(Shipped)
-        vars(shipped)["pickled"] = pickled
-        for old in list(_received)[:-_MOST_RECEIVED]:
-            _received.pop(old, None)
-    return shipped
-
-
-def picklable_call(function: Callable[..., Any], what: str) -> Callable[..., Any]:
-    """The function itself, or if `pickle` cannot name it, as a lambda, one that is sent whole."""
-    try:
-        pickle.dumps(function)
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError):
-        return partial(_call_shipped, Shipped(function, what))
-    return function
-
-
-def _call_shipped(function: Shipped, *arguments: Any) -> Any:
-    return function.value(*arguments)
-
-
-class Failure:
-    """Carries a worker's error and its traceback to the caller, even if the error won't pickle."""
-
-    def __init__(self, error: Exception | bytes | None, trace: str = "") -> None:
-        self._error, self._trace = error, trace
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        import cloudpickle
-
-        assert isinstance(self._error, Exception)
-        trace, pickled = "".join(traceback.format_exception(self._error)), None
-        with suppress(Exception):
-            pickled = cloudpickle.dumps(self._error)
-        return Failure, (pickled, trace)
-
-    def raise_here(self) -> NoReturn:
-        if isinstance(self._error, Exception):
-            raise self._error
-        error: Exception = RuntimeError(self._trace)
-        with suppress(Exception):  # An error whose class needs two arguments does not unpickle.
-            error = pickle.loads(self._error or b"")
-        raise error from _WorkerTracebackError(f"\n{self._trace}")
-
-
-class _WorkerTracebackError(Exception):
-    pass

@@ -13,7 +13,8 @@ from mds.base.errors import SchemaError
 from mds.base.threads import ordered_map
 from mds.dataset.feed import Feed, as_memory, engine_for
 from mds.dataset.sets import DataSet
-from mds.distributed.workers import Shipped, results_in_order
+from mds.distributed.shipping import Shipped
+from mds.distributed.workers import results_in_order
 from mds.keras.arrays import Roles, keras
 from mds.keras.fitting import BatchIndex, FitTracker
 from mds.loader.engine import Engine

@@ -14,7 +14,7 @@ from mds.core.dtypes import Array, Ints
 from mds.core.ranges import Ranges
 from mds.core.rows import as_array, pick
 from mds.core.schema import FieldSchema, Key, Schema
-from mds.distributed.workers import Shipped
+from mds.distributed.shipping import Shipped
 from mds.loader.shapes import Shapes
 from mds.loader.strips import fetch_ahead
 from mds.sampling.plans.permutation import hashed

@@ -26,7 +26,7 @@ from mds.base.errors import MisuseError, SchemaError
 from mds.core.dtypes import Array
 from mds.dataset.feed import FEED_OPTIONS, Feed, Resumable, as_memory, engine_for
 from mds.dataset.sets import DataSet, MultiDataSet
-from mds.distributed.workers import picklable_call
+from mds.distributed.shipping import picklable_call
 from mds.loader.engine import Engine
 from mds.loader.iterators import EpochIterator
 from mds.loader.launchers import torch_ranking

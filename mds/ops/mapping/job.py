@@ -11,7 +11,8 @@ from mds.base.progress import Meter, Progress
 from mds.core.dtypes import DType, refuse_integers_beside_floats
 from mds.core.rows import pick
 from mds.core.schema import Schema
-from mds.distributed.workers import ExecutorChoice, Shipped, results_in_order
+from mds.distributed.shipping import Shipped
+from mds.distributed.workers import ExecutorChoice, results_in_order
 from mds.ops.mapping import Resume
 from mds.ops.mapping.checkpoint import Checkpoint
 from mds.ops.mapping.results import Forms, united

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from mds.base.errors import concerning
 from mds.core.dtypes import DType
 from mds.core.rows import Rows, in_steps
-from mds.distributed.workers import Failure, Shipped
+from mds.distributed.shipping import Failure, Shipped
 from mds.ops.mapping.marking import BatchMark
 from mds.ops.mapping.results import numpy_rows, to_source
 from mds.sources.base import Source, to_copy

@@ -72,6 +72,7 @@ def test_series_are_the_sorted_groups_cut_at_gaps(roles, rows, max_gap, is_lazy)
         ),
     ],
 )
+@pytest.mark.filterwarnings("error::DeprecationWarning")
 def test_a_gap_is_measured_in_the_times_own_kind(times, max_gap):
     found = mds.MultiDataSet({"t": times[::-1]}).series(time="t", max_gap=max_gap)
     assert found.features["t"].lengths.tolist() == [3, 1]
@@ -95,7 +96,10 @@ def test_no_rows_give_no_series():
         ({"t": [1]}, {"max_gap": np.timedelta64(1, "s")}, "give a number"),
         ({"t": np.array([1], "M8[s]")}, {"max_gap": 5}, "give a timedelta"),
         ({"t": np.array([1], "M8[s]")}, {"max_gap": np.timedelta64(1, "M")}, "weeks, days"),
-        ({"t": [1]}, {"max_gap": -1}, "max_gap must be"),
+        *(
+            ({"t": [1]}, {"max_gap": gap}, "max_gap must be")
+            for gap in (-1, np.timedelta64(-1, "s"), np.timedelta64("NaT", "s"))
+        ),
     ],
 )
 def test_a_table_that_is_no_series_is_refused(table, options, problem):

@@ -136,7 +136,8 @@ def _check_gap(gap: Any) -> None:
     is_duration = isinstance(gap, datetime.timedelta | np.timedelta64)
     is_real = isinstance(gap, int | float | np.integer | np.floating)
     is_number = is_real and not isinstance(gap, bool)
-    if gap is not None and not (_duration(gap) >= 0 if is_duration else is_number and gap >= 0):
+    is_valid = _duration(gap).astype(int) >= 0 if is_duration else is_number and gap >= 0
+    if gap is not None and not is_valid:
         raise ArgumentError(f"max_gap must be a number or a timedelta, from 0, found {gap!r:.40}")
 
 

@@ -79,6 +79,28 @@ def test_a_block_cache_is_left_to_fsspec(tmp_path):
     assert mds.load(url, storage_options=options) == WIDE
 
 
+def test_a_chain_may_end_in_a_plain_path(tmp_path):
+    zipped(tmp_path / "files").write(WIDE, "set.mds")
+    assert mds.load(f"zip://set.mds::{tmp_path}/files.zip") == WIDE
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda url: WIDE.save(f"{url}.mds"),
+        lambda url: WIDE.save(url, format="zarr"),
+        lambda url: mds.reshard(WIDE, url, shards=2),
+        lambda url: mds.append(url, WIDE),
+        WIDE.commit,
+    ],
+)
+def test_a_name_is_not_cut_at_a_question_mark(write, tmp_path):
+    with pytest.raises(mds.SchemaError, match="has a query") as refusal:
+        write(f"memory://{tmp_path.name}/run?key=TOKEN")
+    assert "TOKEN" not in str(refusal.value)
+    assert not fsspec.filesystem("memory").find(tmp_path.name)
+
+
 def test_a_pattern_at_the_top_of_an_archive(tmp_path):
     place = zipped(tmp_path / "files")
     for number in range(2):

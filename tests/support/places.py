@@ -82,6 +82,15 @@ class Behaviour:
         if place.has_globs:
             assert place.open("run[[]1]/s*") == place.open("run[1]/s*") == speech(5)
 
+    def test_two_colons_in_a_name_are_no_chain(self, place, form):
+        if place.url("").startswith("zip://"):
+            pytest.skip("in an archive's URL, they are")
+        for rows in (3, 4):
+            place.write(speech(rows), f"run::{rows}/{form}")
+        assert place.open(f"run::3/{form}") == speech(3)
+        if place.has_globs and "memory://" not in place.url(""):  # Its driver lists no such name.
+            assert place.open(f"run*/{form}") == mds.merge([speech(3), speech(4)])
+
     def test_patterns_and_folders(self, place, form):
         if not place.has_globs:
             pytest.skip("it cannot be listed")

@@ -100,7 +100,7 @@ class Connection:
             if self._url.is_web:
                 driver = web.new_driver(self._options)
             else:
-                driver, _ = fsspec.url_to_fs(self._url.in_full, **options)
+                driver, _ = fsspec.url_to_fs(self._url.for_driver, **options)
             if _listings_dropped.get(driver, -1) < self._made:
                 drop_listings(driver)
             self._drivers[os.getpid()] = driver

@@ -191,6 +191,13 @@ class RemoteLocation(Location):
             lambda driver, path: [name.removeprefix(f"{path}/") for name in driver.find(path)]
         )
 
+    def require_writable(self) -> None:
+        if self._url.query:  # It is no part of the path, so "run?a=1" and "run?a=2" are one object.
+            raise SchemaError(
+                f"the URL {self.name} has a query, which a store does not take for part of a name",
+                "choose a name without '?', and pass any keys in storage_options",
+            )
+
     def make_folder(self, sync: bool) -> None:
         self.call(
             lambda driver, path: _is_object_store(driver) or driver.makedirs(path, exist_ok=True)

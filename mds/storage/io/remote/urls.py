@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from dataclasses import dataclass, replace
 
@@ -33,6 +34,17 @@ def shown(name: str) -> str:
     return str(Url.parse(name)) if is_url(name) else name
 
 
+def _is_store(link: str) -> bool:
+    """Whether its driver holds files itself. That of an archive or a cache reads another's."""
+    import fsspec
+
+    try:
+        driver = fsspec.get_filesystem_class(link.partition("://")[0])
+    except (ImportError, ValueError):  # The first call to the driver reports that.
+        return False
+    return not {"fo", "target_protocol"} & inspect.signature(driver.__init__).parameters.keys()
+
+
 @dataclass(frozen=True, repr=False)
 class Url:
     """A URL that fsspec may chain from several links with `::`.
@@ -52,6 +64,9 @@ class Url:
         own = next((n for n, link in enumerate(links) if re.search("://.", link)), 0)
         if links[0].endswith("://") and not links[0].endswith("cache://"):
             own = 0  # The root of an archive, as in zip://::s3://bucket/z.zip.
+        rest = links[own + 1 :]
+        if rest and "://" not in "".join(rest) and _is_store(links[own]):
+            links[own:] = ["::".join(links[own:])]  # A name such as s3://bucket/run::3.mds.
         link, query = links[own], ""
         if found := re.search(r"\?.*" if link.startswith(_WEB) else r"\?.*=.*", link):
             link, query = link[: found.start()], found[0]
@@ -77,6 +92,11 @@ class Url:
     @property
     def in_full(self) -> str:
         return self.before + self.link + self.query + self.after
+
+    @property
+    def for_driver(self) -> str:
+        """Enough to choose the driver. fsspec would take a `::` in the path for a further link."""
+        return replace(self, link=_BETWEEN_LINKS.split(self.link)[0]).in_full
 
     def child(self, name: str) -> Url:
         """The query is kept, since one signature often covers a whole folder."""

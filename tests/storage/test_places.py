@@ -92,6 +92,7 @@ def test_a_chain_may_end_in_a_plain_path(tmp_path):
         lambda url: mds.reshard(WIDE, url, shards=2),
         lambda url: mds.append(url, WIDE),
         WIDE.commit,
+        mds.prune,
     ],
 )
 def test_a_name_is_not_cut_at_a_question_mark(write, tmp_path):
@@ -99,6 +100,17 @@ def test_a_name_is_not_cut_at_a_question_mark(write, tmp_path):
         write(f"memory://{tmp_path.name}/run?key=TOKEN")
     assert "TOKEN" not in str(refusal.value)
     assert not fsspec.filesystem("memory").find(tmp_path.name)
+
+
+def test_a_driver_that_cuts_names_at_a_question_mark_never_reaches_another_set(tmp_path):
+    mds.reshard(WIDE, tmp_path / "run", shards=2)
+    mds.reshard(WIDE[:3], tmp_path / "run1", shards=2)
+    folder = f"plain://host{tmp_path}"
+    assert mds.load(f"{folder}/run?") == WIDE[:3]
+    for name in ("run?3.mds", "run?3/set.mds", "run?3.zarr"):
+        with pytest.raises(FileNotFoundError, match=r"name with '\?'"):
+            WIDE[:1].save(f"{folder}/{name}")
+    assert mds.load(tmp_path / "run") == WIDE
 
 
 def test_a_pattern_at_the_top_of_an_archive(tmp_path):

@@ -58,6 +58,10 @@ class PastTheEndError(TransferError):
     """A range starts past the end of an object. Object stores treat that as an error."""
 
 
+class _UnreachableNameError(MdsError, FileNotFoundError):
+    """It counts as missing, so that a reader goes on to take the name for a pattern."""
+
+
 class Connection:
     """The driver for a URL and all locations derived from it. Each process makes its own.
 
@@ -78,7 +82,7 @@ class Connection:
         """Return `action(driver, path)`. Any error of the driver is raised as an `OSError`."""
         try:
             driver = self._driver()
-            call = partial(action, driver, driver._strip_protocol(url.link + url.version))
+            call = partial(action, driver, _path_for(driver, url))
             is_safe = is_asynchronous(driver) or protocols_of(driver) & _THREAD_SAFE
             return call() if is_safe else _one_at_a_time.call(call)
         except (MdsError, ImportError, MemoryError):
@@ -130,6 +134,15 @@ class Connection:
             f"{name}: the transfer failed ({type(error).__name__}: {message})",
             "check the URL, storage_options and the connection, then try again",
         )
+
+
+def _path_for(driver: Any, url: Url) -> str:
+    path: str = driver._strip_protocol(url.link + url.version)
+    if "?" in url.link and "?" not in path:  # SFTP's would reach "run" for "run?3/set.mds".
+        raise _UnreachableNameError(
+            f"{url}: its driver cannot reach a name with '?'", "choose another name"
+        )
+    return path
 
 
 def _with_more_connections(options: dict[str, Any]) -> dict[str, Any]:

@@ -98,6 +98,15 @@ def test_files_in_another_store_are_refused(corpus, tmp_path):
             lazy.save_view(target)
 
 
+def test_a_view_of_a_folder_with_two_colons_is_saved_as_the_refusal_says(tmp_path):
+    rows, folder = mds.MultiDataSet([1, 2]), f"memory://{tmp_path.name}/run::1"
+    lazy = rows.commit(folder)
+    with pytest.raises(mds.SchemaError, match="no '::'"):
+        lazy.save_view(f"memory://{tmp_path.name}/a.view")
+    lazy.save_view(f"{folder}/a.view")
+    assert mds.load(f"{folder}/a.view") == rows
+
+
 def test_a_view_does_not_replace_its_own_rows(tmp_path):
     speech().save(path := tmp_path / "a.mds")
     with pytest.raises(mds.SchemaError, match="holds its rows"):

@@ -115,7 +115,8 @@ def _refusal(key: Key, unplaced: Unplaced, target: Location) -> SchemaError:
     if unplaced.is_out_of_reach:
         return SchemaError(
             f"no relative path leads from {target.name} to {reached.name}",
-            "save the view on the same disk or in the same bucket as its files",
+            "save the view on the same disk or in the same bucket as its files, with no '::' or "
+            "backslash in the path between them",
         )
     return SchemaError(f"{problem} is not used as {reached.name} stores it", _STORE_IT)
 

@@ -88,7 +88,7 @@ class Behaviour:
         for rows in (3, 4):
             place.write(speech(rows), f"run::{rows}/{form}")
         assert place.open(f"run::3/{form}") == speech(3)
-        if place.has_globs and "memory://" not in place.url(""):  # Its driver lists no such name.
+        if place.has_globs:
             assert place.open(f"run*/{form}") == mds.merge([speech(3), speech(4)])
 
     def test_patterns_and_folders(self, place, form):

@@ -142,7 +142,8 @@ def _path_for(driver: Any, url: Url) -> str:
         raise _UnreachableNameError(
             f"{url}: its driver cannot reach a name with '?'", "choose another name"
         )
-    return path
+    # The driver of memory:// leaves the root off a path with "::", and then never lists the file.
+    return driver.root_marker + path.removeprefix(driver.root_marker) if "::" in path else path
 
 
 def _with_more_connections(options: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from tests.support import ids
 FACTS = json.loads((make.FOLDER / "facts.json").read_text())
 LAZY = json.loads((make.FOLDER / "lazy.json").read_text())
 PICKLES = pickle.loads((make.FOLDER / "lazy.pickle").read_bytes())
+LOADERS = pickle.loads(make_loaders.FILE.read_bytes())["plain"]
 DATA = make.make_set()
 
 
@@ -80,10 +81,14 @@ def test_the_state_of_a_feed_s_loader_resumes_in_mid_epoch(files, name):
     assert rest == kept["rest"]
 
 
-def test_an_old_state_of_another_view_is_refused(files):
-    state, data = LAZY["feeds"]["plain"]["state"], mds.open("shards")
+def state_of_another_view():
+    state = LAZY["feeds"]["plain"]["state"]
     source = state["sources"][""]
-    state = state | {"sources": {"": source | {"facts": source["facts"] | {"view": "0" * 16}}}}
+    return state | {"sources": {"": source | {"facts": source["facts"] | {"view": "0" * 16}}}}
+
+
+def test_an_old_state_of_another_view_is_refused(files):
+    state, data = state_of_another_view(), mds.open("shards")
     with pytest.raises(mds.SchemaError, match="are not those"):
         mds.Feed(data.shuffle(0), 4).load_state_dict(state)
 
@@ -96,17 +101,12 @@ def test_only_the_epoch_of_an_old_state_keeps_an_order_that_has_changed(files):
 
 
 def test_an_old_state_is_accepted_on_a_view_that_has_since_been_flattened(files):
-    state, data = LAZY["feeds"]["plain"]["state"], mds.open("shards")
-    source = state["sources"][""]
-    state = state | {"sources": {"": source | {"facts": source["facts"] | {"view": "0" * 16}}}}
+    state, data = state_of_another_view(), mds.open("shards")
     for seed in range(20):
         data = data.shuffle(seed).rename({})
     feed = mds.Feed(data, 4)
     feed.load_state_dict(state)
     assert len(list(feed)) < len(data) // 4
-
-
-LOADERS = pickle.loads(make_loaders.FILE.read_bytes())["plain"]
 
 
 @pytest.mark.parametrize("name", LOADERS)

@@ -1,6 +1,5 @@
 """Each message is provoked, and then its way out is followed to the letter."""
 
-import json
 import re
 import shlex
 import warnings
@@ -58,7 +57,7 @@ def message(call, *arguments):
 def call_in(advice, **names):
     """Run the call of `from_table` that the advice spells out."""
     code = re.search(r"mds\.from_table\(.*\)", advice)[0]
-    return eval(code, {"mds": mds, "pandas": pandas, "json": json, **names})
+    return eval(code, {"mds": mds, "pandas": pandas, **names})
 
 
 @pytest.mark.parametrize("header", ["", "sentence\tlabel\n"])

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mds
+from tests.support.damage.forge import saved
 from tests.support.media import audio_file
 
 READINGS = st.lists(
@@ -183,9 +184,8 @@ def test_what_cannot_be_cut_is_refused(call, problem):
         call()
 
 
-def saved(data):
-    data.save(file := io.BytesIO())
-    return io.BytesIO(file.getvalue())
+def as_file(data):
+    return io.BytesIO(saved(data))
 
 
 VIEWS = {
@@ -202,7 +202,7 @@ VIEWS = {
     ),
     "loaded and merged": lambda data: mds.merge([data[:9], data[9:]]),
     "loaded and pickled": lambda data: pickle.loads(pickle.dumps(data.load())),
-    "saved": lambda data: mds.open(saved(data)),
+    "saved": lambda data: mds.open(as_file(data)),
     "through Arrow": lambda data: mds.from_table(data.to_arrow()),
     "mapped": lambda data: data.map(lambda batch: dict(batch.fields), batch_size=7),
     "with what was mapped": lambda data: data.join(data.map(lambda b: {"n": np.ones(len(b))})),
@@ -253,7 +253,7 @@ def test_what_map_writes_of_windows_is_not_split_at_random(tmp_path):
 
 def test_stored_windows_tell_their_series_by_metadata_too():
     data = counting(20, 20).replace(metadata=[{"who": "a"}, {"who": "b"}])
-    windows = mds.load(saved(data.windows("step", 4, stride=1)), fields="step")
+    windows = mds.load(as_file(data.windows("step", 4, stride=1)), fields="step")
     assert list(map(len, windows.split([0.5, 0.5], group="who"))) == [17, 17]
 
 
@@ -322,7 +322,7 @@ def test_padded_codes_that_have_no_pad_value_are_cut():
     assert data.split_steps([0.5, 0.5])[1].features[0].tolist() == [[1, 1], [1, 0]]
 
 
-@pytest.mark.parametrize("kept", [lambda w: w, lambda w: w.load(), saved])
+@pytest.mark.parametrize("kept", [lambda w: w, lambda w: w.load(), as_file])
 @pytest.mark.parametrize("merge", [mds.open, mds.merge])
 def test_two_kinds_of_windows_of_one_series_are_compared(merge, kept):
     data = counting(60, 60)

@@ -234,15 +234,17 @@ def test_a_writer_whose_work_may_have_failed_replaces_nothing(path, call):
     def job(fail=lambda: dict()[0]):
         writer = mds.Writer(sys.argv[1])
         writer.append(mds.MultiDataSet([1]))
+        print("appended", flush=True)
         fail()
     def steps():
         writer = mds.Writer(sys.argv[1])
         writer.append(mds.MultiDataSet([1]))
+        print("appended", flush=True)
         yield
     {call}
     """
     done = subprocess.run(python_command(code, path), capture_output=True, text=True)
-    assert done.returncode == 1
+    assert (done.returncode, done.stdout) == (1, "appended\n")
     assert mds.load(path) == speech()
 
 

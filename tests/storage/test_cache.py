@@ -18,9 +18,8 @@ from mds.storage.io import syscalls
 from mds.storage.io.cache import cache as caching
 from mds.storage.io.cache.cache import Span, read_through
 from tests.support import flip, posix_only, python_command
+from tests.support.places import FORMS
 from tests.support.servers import web
-
-FORMS = ["set.mds", "set.zarr", "shards"]
 
 
 def counting(first=0, rows=300):
@@ -223,11 +222,12 @@ def test_by_default_a_tenth_of_the_disk_stays_free(server, served, tmp_path, mon
 @pytest.mark.parametrize("call", ["write_at", "open_or_create"])
 def test_a_full_disk_only_costs_the_copy(server, served, cache, monkeypatch, call):
     def fail(*arguments):
-        if call == "write_at" and len(arguments[1]) > 1:
-            real(arguments[0], arguments[1][:1], arguments[2])
-        if call != "write_at" or len(arguments[1]) > 1:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        real(*arguments)
+        if call == "write_at":  # There is room for the first piece alone.
+            descriptor, pieces, offset = arguments
+            real(descriptor, pieces[:1], offset)
+            if len(pieces) <= 1:
+                return
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     counting().save(served / "set.mds")
     real = getattr(syscalls, call)

@@ -44,7 +44,7 @@ def results(lazy: mds.LazyDataSet) -> None:
     lazy.filter(lambda batch: batch.colunm("x"))  # type: ignore[attr-defined]
 
 
-def new_in_2(data: mds.MultiDataSet, lazy: mds.LazyDataSet) -> None:
+def histories_series_and_media(data: mds.MultiDataSet, lazy: mds.LazyDataSet) -> None:
     assert_type(data.commit("corpus"), mds.LazyDataSet)
     assert_type(mds.append("corpus", data).version, str | None)
     assert_type(mds.versions("corpus")[0].number, int)

@@ -51,10 +51,8 @@ def test_a_batch_that_fails_is_not_counted():
             raise KeyboardInterrupt
         return batch
 
-    failures, batches = (
-        iter([True]),
-        iter(feed := Feed(speech(), 4, shuffle=False, transform=fail_once)),
-    )
+    failures = iter([True])
+    batches = iter(feed := Feed(speech(), 4, shuffle=False, transform=fail_once))
     next(batches)
     with pytest.raises(KeyboardInterrupt):
         next(batches)
@@ -208,12 +206,8 @@ def test_only_cropped_steps_and_unskipped_rows_are_read(damaged):
 
 @pytest.mark.filterwarnings("ignore:the feed masks")
 def test_what_still_raises(damaged):
-    feed, seen = (
-        Feed(
-            mds.open(damaged).select([3] * 99 + [0] + [3] * 100), 1, shuffle=False, on_damage="mask"
-        ),
-        [],
-    )
+    data = mds.open(damaged).select([3] * 99 + [0] + [3] * 100)
+    feed, seen = Feed(data, 1, shuffle=False, on_damage="mask"), []
     with pytest.raises(mds.CorruptFileError, match="100 batches in a row"):
         seen.extend(feed)
     assert (len(seen), seen[0].features["x"].shape) == (199, (1, 1))

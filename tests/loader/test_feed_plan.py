@@ -161,9 +161,8 @@ def test_new_weights_and_sources_go_on_where_each_source_was(chosen, count, worl
     assert not any(row // 1000 == 1 for row in later)
     for number, (name, data) in enumerate(sorted(new["data"].items()) if world_size == 1 else ()):
         own = Counter(row for row in rows + later if row // 1000 == number)
-        if (
-            chosen["shuffle"] == "blocks" and not chosen["balance"]
-        ):  # Windows hide the draws' order.
+        # A block-wise shuffle hides the order of the draws.
+        if chosen["shuffle"] == "blocks" and not chosen["balance"]:
             assert np.ptp([own[row] for row in data.features["id"]]) <= 1
             continue
         alone = Feed(
@@ -421,7 +420,9 @@ def test_a_shuffle_is_a_permutation(length):
 
 
 def test_a_shuffle_of_very_many_stays_within_them():
-    entries = permuted(np.arange(length := 2**48 - 5 - 9999, 2**48 - 5), 2**48 - 5, hashed(0))
+    length = 2**48 - 5
+    entries = permuted(np.arange(length - 9999, length), length, hashed(0))
+    assert 0 <= entries.min() <= entries.max() < length
     assert len(set(entries)) == 9999
     assert np.histogram(entries, 10, (0, length))[0] == pytest.approx(1000, abs=150)
 

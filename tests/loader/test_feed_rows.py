@@ -87,6 +87,8 @@ def test_every_file_is_sampled_and_none_is_read_whole(make, tmp_path, monkeypatc
 def test_a_state_is_saved_and_resumed_in_spite_of_damage(tmp_path):
     numbered(100).save(path := tmp_path / "set.mds")
     flip(path, 70)
+    with pytest.raises(mds.CorruptFileError):
+        mds.open(path)[0]
     Feed(mds.open(path), 10).load_state_dict(Feed(mds.open(path), 10).state_dict())
 
 
@@ -156,4 +158,5 @@ def test_classes_are_digested_once(monkeypatch):
     calls, digest = [], feed_state._digest
     monkeypatch.setattr(feed_state, "_digest", lambda each: calls.append(each) or digest(each))
     feed = Feed(MultiDataSet(labels={"y": Field([0] * 4, classes=["a"])}), 2)
-    assert (feed.state_dict(), len(calls)) == (feed.state_dict(), 1)
+    assert feed.state_dict() == feed.state_dict()
+    assert len(calls) == 1

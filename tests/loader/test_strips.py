@@ -175,6 +175,7 @@ def test_the_bound_holds_at_the_usual_sizes(server, tmp_path, name):
 
 
 @pytest.mark.sweep
+@pytest.mark.filterwarnings("error::mds.MdsWarning")
 def test_a_store_of_too_many_arrays_names_the_window_that_suits_it(server, tmp_path):
     data = mds.MultiDataSet({f"c{n}": np.arange(300_000) for n in range(30)})
     data.save(tmp_path / "set.zarr", sync=False)

@@ -323,10 +323,11 @@ def test_nothing_to_read():
 
 def test_the_files_are_never_opened_again():
     pets = mds.read_folder(folder_of(PETS), out="pets.mds")
+    expected = mds.read_folder("folder").decode_images("image", size=(4, 4)).load()
     shutil.rmtree("folder")
-    assert (
-        pets.decode_images("image", size=(4, 4)).load().features["image"].all(axis=(1, 2, 3)).any()
-    )
+    found = pets.decode_images("image", size=(4, 4)).load()
+    assert found == expected
+    assert found.features["image"].all(axis=(1, 2, 3)).any()
 
 
 def test_progress_counts_examples():

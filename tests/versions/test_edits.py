@@ -205,23 +205,23 @@ def test_integer_keys_match_as_their_texts_do(seed):
 
 
 def test_a_delivery_may_have_only_whole_numbers_or_only_blanks_in_a_column(tmp_path):
-    def table(*rows):
+    def delivery(*rows):
         return mds.from_table(
             [dict(zip(["who", "score", "note"], row, strict=True)) for row in rows], classes="who"
         )
 
-    mds.append(tmp_path / "a", table(("ann", 1.5, "noisy")), sync=False)
-    both = mds.append(tmp_path / "a", table(("bo", 2, None)), sync=False)
-    assert both == table(("ann", 1.5, "noisy"), ("bo", 2, None))
+    mds.append(tmp_path / "a", delivery(("ann", 1.5, "noisy")), sync=False)
+    both = mds.append(tmp_path / "a", delivery(("bo", 2, None)), sync=False)
+    assert both == delivery(("ann", 1.5, "noisy"), ("bo", 2, None))
     with pytest.raises(mds.SchemaError, match="9007199254740993"):
-        mds.append(tmp_path / "a", table(("bo", 2**53 + 1, None)))
+        mds.append(tmp_path / "a", delivery(("bo", 2**53 + 1, None)))
 
     # The other way round, the corpus's nulls take the new type, but its integers are the user's.
-    one, other = table(("ann", 1, None)).commit(tmp_path / "b"), table(("bo", 2.5, "noisy"))
+    one, other = delivery(("ann", 1, None)).commit(tmp_path / "b"), delivery(("bo", 2.5, "noisy"))
     with pytest.raises(mds.SchemaError, match=r"one.conform.mds.open.other, fields='score'"):
         mds.append(tmp_path / "b", other)
     one.conform(mds.open(other, fields="score")).commit(tmp_path / "b", sync=False)
-    assert mds.append(tmp_path / "b", other) == table(("ann", 1, None), ("bo", 2.5, "noisy"))
+    assert mds.append(tmp_path / "b", other) == delivery(("ann", 1, None), ("bo", 2.5, "noisy"))
 
 
 @pytest.mark.parametrize("hidden", [0.0, 2.5])

@@ -155,9 +155,10 @@ def test_two_jobs_that_both_stop_on_the_way(tmp_path, race):
 
 @pytest.mark.parametrize("error", [OSError("no"), mds.SourceChangedError("another job wrote")])
 def test_an_append_that_has_landed_does_not_fail_on_the_copy(tmp_path, monkeypatch, error):
-    corpus = Corpus(tmp_path)
-    monkeypatch.setattr("mds.storage.shards.publishing.HistoryJob.write", Mock(side_effect=error))
+    corpus, write = Corpus(tmp_path), Mock(side_effect=error)
+    monkeypatch.setattr("mds.storage.shards.publishing.HistoryJob.write", write)
     corpus.append()
+    write.assert_called()
     assert corpus.words() == [*corpus.old, 7]
 
 

@@ -77,14 +77,13 @@ def test_it_does_without_a_damaged_copy(tmp_path):
 
 def test_it_does_not_import_mds():
     code = """
-        sys.path.insert(0, sys.argv[1])
         for name in [name for name in sys.modules if name.partition(".")[0] == "mds"]:
             del sys.modules[name]
         sys.modules["mds"] = None  # Importing it now fails.
         from spec import versions_reader
-        print(versions_reader.read(sys.argv[2], 1)["examples"])
+        print(versions_reader.read(sys.argv[1], 1)["examples"])
         """
-    assert run_python(code, ROOT, FOLDER / "edited").split() == ["4"]
+    assert run_python(code, FOLDER / "edited").split() == ["4"]
 
 
 @pytest.mark.parametrize("seed", range(4))

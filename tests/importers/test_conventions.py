@@ -9,7 +9,8 @@ import pytest
 import xarray
 
 import mds
-from mds import Field, MultiDataSet, Ragged
+from mds import Field, Ragged
+from tests.importers.helpers import x
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -30,10 +31,6 @@ def hdf5(tmp_path):
 
 def of_matlab(values, name="double", **attributes):
     return np.asarray(values).T, {"MATLAB_class": np.bytes_(name), **attributes}
-
-
-def x(values, **options):
-    return MultiDataSet({"x": Field(values, **options)})
 
 
 CUBE = np.arange(24.0).reshape(2, 3, 4)

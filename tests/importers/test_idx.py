@@ -1,49 +1,39 @@
 import gzip
 import lzma
-import struct
 
 import numpy as np
 import pytest
 
 import mds
+from tests.importers.helpers import IDX_CODES, idx_header, idx_of
 from tests.support import importing, peak_bytes
 from tests.support.importing import expected_of
 
 write = importing.write
 
-CODES = {"u1": 0x08, "i1": 0x09, "i2": 0x0B, "i4": 0x0C, "f4": 0x0D, "f8": 0x0E}
 PACKERS = [bytes, gzip.compress, lzma.compress]
 IMAGES = np.array([0, 51, 255, 1, 2, 3] * 3, np.uint8).reshape(3, 2, 3)
 LABELS = np.array([7, 2, 1], np.uint8)
 
 
-def header(code, *shape):
-    return struct.pack(f">2xBB{len(shape)}I", code, len(shape), *shape)
-
-
-def encode(array):
-    name = array.dtype.str[1:]
-    return header(CODES[name], *array.shape) + array.astype(f">{name}").tobytes()
-
-
 @pytest.mark.parametrize("pack", PACKERS)
-@pytest.mark.parametrize("dtype", CODES)
+@pytest.mark.parametrize("dtype", IDX_CODES)
 def test_every_type_and_packing_whatever_the_suffix(write, dtype, pack):
     array = (np.arange(24).reshape(2, 3, 4) * 5 - 3).astype(dtype)
-    data = mds.read_idx(write(pack(encode(array)), "images.gz"))
+    data = mds.read_idx(write(pack(idx_of(array)), "images.gz"))
     assert data == mds.MultiDataSet({"image": array})
     assert data.features["image"].flags.writeable
 
 
 def test_no_examples(write):
-    assert mds.read_idx(write(header(8, 0, 28, 28))).features[0].shape == (0, 28, 28)
+    assert mds.read_idx(write(idx_header(8, 0, 28, 28))).features[0].shape == (0, 28, 28)
 
 
 @pytest.mark.parametrize(("split", "prefix"), [("train", "train"), ("test", "t10k")])
 @pytest.mark.parametrize("name", ["-idx{}-ubyte", ".idx{}-ubyte", "-idx{}-ubyte.gz"])
 def test_mnist_names(write, tmp_path, split, prefix, name):
-    write(encode(IMAGES), f"{prefix}-images{name.format(3)}")
-    write(encode(LABELS), f"{prefix}-labels{name.format(1)}")
+    write(idx_of(IMAGES), f"{prefix}-images{name.format(3)}")
+    write(idx_of(LABELS), f"{prefix}-labels{name.format(1)}")
     assert mds.read_mnist(tmp_path, split) == mds.MultiDataSet({"image": IMAGES}, {"label": LABELS})
     scaled = mds.read_mnist(tmp_path, split, normalize=True).features["image"]
     assert scaled.dtype == np.float32
@@ -62,14 +52,14 @@ def test_mnist_says_what_it_looked_for(tmp_path):
 
 @pytest.mark.parametrize("pack", PACKERS)
 def test_every_cut_is_refused(write, pack):
-    whole = pack(encode(IMAGES))
+    whole = pack(idx_of(IMAGES))
     for end in range(0 if pack is bytes else 6, len(whole)):
         with pytest.raises(mds.CorruptFileError, match=f"cut.idx: .*cut short at byte {end}"):
             mds.read_idx(write(whole[:end], "cut.idx"))
 
 
 def test_a_gzip_checksum_is_compared(write):
-    packed = bytearray(gzip.compress(encode(IMAGES), compresslevel=0))
+    packed = bytearray(gzip.compress(idx_of(IMAGES), compresslevel=0))
     packed[-10] ^= 1
     with pytest.raises(mds.CorruptFileError, match="damaged"):
         mds.read_idx(write(packed))
@@ -81,11 +71,11 @@ def test_a_gzip_checksum_is_compared(write):
         (b"\n<!DOCTYPE html><title>403</title>", mds.FormatError, "HTML"),
         (b"PK\3\4 and so on", mds.FormatError, "not an IDX file"),
         (b"P", mds.FormatError, "not an IDX file"),
-        (header(0x0A, 1) + b"\0", mds.FormatError, "not an IDX file"),
-        (header(8) + b"\0", mds.FormatError, "not an IDX file"),
-        (encode(LABELS) + b"\0", mds.CorruptFileError, "more data follows"),
-        (header(8, 3 << 24) + b"abc", mds.CorruptFileError, "3 written little-endian"),
-        (header(8, 0, 2**32 - 1, 2**32 - 1), mds.LimitError, "memory"),
+        (idx_header(0x0A, 1) + b"\0", mds.FormatError, "not an IDX file"),
+        (idx_header(8) + b"\0", mds.FormatError, "not an IDX file"),
+        (idx_of(LABELS) + b"\0", mds.CorruptFileError, "more data follows"),
+        (idx_header(8, 3 << 24) + b"abc", mds.CorruptFileError, "3 written little-endian"),
+        (idx_header(8, 0, 2**32 - 1, 2**32 - 1), mds.LimitError, "memory"),
     ],
 )
 def test_bad_files(write, content, error, words):
@@ -95,20 +85,20 @@ def test_bad_files(write, content, error, words):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_a_false_claim_is_not_allocated(write, pack):
-    path = write(pack(header(8, 1000, 1000, 1000) + bytes(100)))
+    path = write(pack(idx_header(8, 1000, 1000, 1000) + bytes(100)))
     with peak_bytes() as peak, pytest.raises(mds.CorruptFileError, match="only 100 follow"):
         mds.read_idx(path)
     assert peak() < 10e6
 
 
 def test_mismatched_arguments(write):
-    images, labels = write(encode(IMAGES), "images"), write(encode(LABELS), "labels")
+    images, labels = write(idx_of(IMAGES), "images"), write(idx_of(LABELS), "labels")
     with pytest.raises(mds.SchemaError, match=r"3 images, but .*two has 2 labels"):
-        mds.read_idx(images, write(encode(LABELS[:2]), "two"))
+        mds.read_idx(images, write(idx_of(LABELS[:2]), "two"))
     with pytest.raises(mds.SchemaError, match="swap"):
         mds.read_idx(labels, images)
     with pytest.raises(mds.SchemaError, match="found float32"):
-        mds.read_idx(write(encode(IMAGES.astype("f4"))), normalize=True)
+        mds.read_idx(write(idx_of(IMAGES.astype("f4"))), normalize=True)
 
 
 def test_sample_mnist(samples):

@@ -17,6 +17,7 @@ import mds
 from mds.base.threads import ordered_map
 from mds.importers.pipeline import Import
 from mds.storage.read.blocks import BlockReader
+from tests.importers.helpers import idx_of, written
 from tests.support import ROOT, peak_bytes, sampled, speech
 
 CASES = {}
@@ -32,24 +33,15 @@ def values(rows, *shape):
     return np.random.default_rng(0).integers(1, 99, (rows, *(shape or (8, 32)))).astype("f4")
 
 
-def written(name, content):
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return name
-
-
-def idx_of(array, code):
-    return struct.pack(f">2xBB{array.ndim}I", code, array.ndim, *array.shape) + array.tobytes()
-
-
 @case
 def idx(rows):
-    return partial(mds.read_idx, written("data", idx_of(values(rows).astype(">f4"), 0x0D)))
+    return partial(mds.read_idx, written("data", idx_of(values(rows))))
 
 
 @case
 def mnist(rows):
-    written("train-images-idx3-ubyte.gz", gzip.compress(idx_of(values(rows).astype("u1"), 8), 1))
-    written("train-labels-idx1-ubyte", idx_of(np.arange(rows).astype("u1"), 8))
+    written("train-images-idx3-ubyte.gz", gzip.compress(idx_of(values(rows).astype("u1")), 1))
+    written("train-labels-idx1-ubyte", idx_of(np.arange(rows).astype("u1")))
     return partial(mds.read_mnist, ".", normalize=True)
 
 
@@ -246,9 +238,9 @@ def test_an_error_at_the_end_leaves_the_old_set(name):
 
 
 def test_files_of_unequal_length_are_counted_to_their_ends():
-    images = written("images", idx_of(values(30).astype("u1"), 8))
+    images = written("images", idx_of(values(30).astype("u1")))
     with pytest.raises(mds.SchemaError, match=r"30 images, but .*labels has 9 labels"):
-        mds.read_idx(images, written("labels", idx_of(np.ones(9, "u1"), 8)), out="out.mds")
+        mds.read_idx(images, written("labels", idx_of(np.ones(9, "u1"))), out="out.mds")
     assert not os.path.exists("out.mds")
 
 
@@ -289,7 +281,7 @@ READERS = {
         ("open", lambda: speech().save("file")),
         ("read_table", lambda: mds.write_parquet(speech(), "file")),
         ("read_arrays", lambda: h5py.File("file", "w").close()),
-        ("read_idx", lambda: written("file", idx_of(np.ones(9, "u1"), 8))),
+        ("read_idx", lambda: written("file", idx_of(np.ones(9, "u1")))),
         ("read_nd4j", lambda: mds.write_nd4j(mds.MultiDataSet([1]), "file")),
     ],
 )

@@ -17,7 +17,8 @@ import pytest
 import zarr
 
 import mds
-from tests.support import sampled
+from tests.importers.helpers import idx_of, written
+from tests.support import posix_only, sampled
 
 ROWS = 4000
 VALUES = np.random.default_rng(0).random((ROWS, 16), np.float32)
@@ -25,7 +26,7 @@ KEYS = [f"k{row}" for row in range(ROWS)]
 TEXTS = [" ".join(map(str, row)) for row in VALUES]
 ARK_HEADER = b"\0BFV \4" + struct.pack("<i", 16)
 CONTENTS = {
-    "idx": struct.pack(">3I", 0xD02, *VALUES.shape) + VALUES.astype(">f4").tobytes(),
+    "idx": idx_of(VALUES),
     "sequences": "".join(f"1\t{text}\n" for text in TEXTS).encode(),
     "vectors": "".join(map("{} {}\n".format, KEYS, TEXTS)).encode(),
     "kaldi": b"".join(f"k{n} ".encode() + ARK_HEADER + v.tobytes() for n, v in enumerate(VALUES)),
@@ -41,12 +42,6 @@ def case(make):
     return make
 
 
-def written(name, content):
-    with open(name, "wb") as file:
-        file.write(content)
-    return name
-
-
 def one_file(kind, pack):
     return partial(getattr(mds, f"read_{kind}"), written("data", pack(CONTENTS[kind])))
 
@@ -58,7 +53,7 @@ for kind in CONTENTS:
 @case
 def mnist():
     written("train-images-idx3-ubyte.gz", gzip.compress(CONTENTS["idx"]))
-    written("train-labels-idx1-ubyte", struct.pack(">2I", 0x801, ROWS) + bytes(ROWS))
+    written("train-labels-idx1-ubyte", idx_of(np.zeros(ROWS, "u1")))
     return partial(mds.read_mnist, ".")
 
 
@@ -232,7 +227,7 @@ def test_what_progress_raises_passes_through_and_leaves_nothing(name, tmp_path):
         assert os.listdir() == inputs
 
 
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@posix_only("named pipes")
 @pytest.mark.parametrize("pack", ["plain", "gzip"])
 @pytest.mark.parametrize("kind", CONTENTS)
 def test_a_pipe_is_read(kind, pack):
@@ -246,10 +241,10 @@ def test_a_pipe_is_read(kind, pack):
     assert {total for _, total in calls} == {calls[-1][0]}
 
 
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+@posix_only("named pipes")
 def test_a_long_pipe_gives_chances_to_cancel():
     os.mkfifo("pipe")
-    content = struct.pack(">2I", 0x801, 3 << 20) + bytes(3 << 20)
+    content = idx_of(np.zeros(3 << 20, "u1"))
     threading.Thread(target=written, args=("pipe", content), daemon=True).start()
     _, calls = recorded(partial(mds.read_idx, "pipe"))
     assert calls[:2] == [(0, 1), (0, 1)]

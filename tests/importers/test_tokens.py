@@ -59,9 +59,10 @@ def test_every_cut_and_a_longer_file_are_refused():
     megatron(DOCUMENTS)
     for path in map(Path, ("a.text.idx", "a.text.bin")):
         whole = path.read_bytes()
-        for content in [whole[:end] for end in range(len(whole))] + [whole * 2] * (
-            path.suffix == ".bin"
-        ):
+        contents = [whole[:end] for end in range(len(whole))]
+        if path.suffix == ".bin":
+            contents.append(whole * 2)
+        for content in contents:
             path.write_bytes(content)
             with pytest.raises((mds.CorruptFileError, mds.FormatError), match=path.name):
                 mds.read_tokens("a.text")

@@ -13,6 +13,7 @@ import pytest
 
 import mds
 from mds import Field, MultiDataSet, Ragged
+from tests.importers.helpers import x
 from tests.support import text
 
 NOON = datetime.datetime(2020, 1, 2, 12)
@@ -34,10 +35,6 @@ def by_parquet(values, **options):
 @pytest.fixture(params=[by_rows, by_column, by_parquet])
 def read(request):
     return request.param
-
-
-def x(values, **options):
-    return MultiDataSet({"x": Field(values, **options)})
 
 
 @pytest.mark.parametrize(

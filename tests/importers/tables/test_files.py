@@ -25,6 +25,7 @@ from mds.importers.tables.arrow import parquet
 from mds.importers.tables.files import open_file
 from mds.storage.io.targets import to_location
 from mds.tables.batches import BATCH_BYTES
+from tests.importers.helpers import x
 from tests.support import speech, text
 from tests.support.servers import web
 
@@ -246,10 +247,6 @@ def in_files(folder, *tables, **options):
         table = table.to_arrow() if isinstance(table, MultiDataSet) else pa.table(table)
         pq.write_table(table, folder / f"{number}.parquet")
     return mds.read_table(folder, out=folder / "set.mds", **options)
-
-
-def x(values, **options):
-    return MultiDataSet({"x": Field(values, **options)})
 
 
 NOON = np.array(["2020-01-01T12"], "M8[us]")

@@ -13,11 +13,8 @@ from hypothesis import strategies as st
 
 import mds
 from mds import Field, MultiDataSet, Ragged
+from tests.importers.helpers import x
 from tests.support import peak_bytes, run_python, text
-
-
-def field(values, **options):
-    return MultiDataSet({"x": Field(values, **options)})
 
 
 def by_rows(values, **options):
@@ -44,25 +41,25 @@ T, F = True, False
 NOON = datetime.datetime(2020, 1, 1, 12)
 BERLIN = datetime.timezone(datetime.timedelta(hours=1))
 ALIKE = [
-    ([2**62 + 1, None], field([2**62 + 1, 0], mask=[T, F])),
-    ([1, 2.5], field([1.0, 2.5])),
-    ([True, None], field([T, F], mask=[T, F])),
-    (["a\0", "", None], field(text("a\0", "", ""), mask=[T, T, F])),
-    ([b"\xff\0", None], field(np.array([b"\xff\0", b""], object), mask=[T, F])),
-    ([None, None], field([0.0, 0.0], mask=[F, F])),
-    ([[1, 2], [3, 4]], field(Ragged([1, 2, 3, 4], [0, 2, 4]))),
-    ([[], None, [3]], field(Ragged([3], [0, 0, 0, 1]), mask=[T, F, T])),
-    ([[1, None], []], field(Ragged([1, 0], [0, 2, 2]), mask=Ragged([T, F], [0, 2, 2]))),
-    ([{}, None], field([0.0, 0.0], mask=[F, F])),
+    ([2**62 + 1, None], x([2**62 + 1, 0], mask=[T, F])),
+    ([1, 2.5], x([1.0, 2.5])),
+    ([True, None], x([T, F], mask=[T, F])),
+    (["a\0", "", None], x(text("a\0", "", ""), mask=[T, T, F])),
+    ([b"\xff\0", None], x(np.array([b"\xff\0", b""], object), mask=[T, F])),
+    ([None, None], x([0.0, 0.0], mask=[F, F])),
+    ([[1, 2], [3, 4]], x(Ragged([1, 2, 3, 4], [0, 2, 4]))),
+    ([[], None, [3]], x(Ragged([3], [0, 0, 0, 1]), mask=[T, F, T])),
+    ([[1, None], []], x(Ragged([1, 0], [0, 2, 2]), mask=Ragged([T, F], [0, 2, 2]))),
+    ([{}, None], x([0.0, 0.0], mask=[F, F])),
     (
         [[["a"], None]],
-        field(Ragged(Ragged(text("a"), [0, 1, 1]), [0, 2]), mask=Ragged([T, F], [0, 2])),
+        x(Ragged(Ragged(text("a"), [0, 1, 1]), [0, 2]), mask=Ragged([T, F], [0, 2])),
     ),
-    ([NOON.replace(tzinfo=BERLIN)], field(np.array(["2020-01-01T11"], "M8[us]"))),
-    ([NOON.date(), None], field(np.array(["2020-01-01", 0], "M8[D]"), mask=[T, F])),
-    ([decimal.Decimal("0.07")], field([0.07])),
-    ([datetime.time(0, 0, 1)], field(np.array([10**6], "m8[us]"))),
-    ([datetime.timedelta(seconds=1)], field(np.array([10**6], "m8[us]"))),
+    ([NOON.replace(tzinfo=BERLIN)], x(np.array(["2020-01-01T11"], "M8[us]"))),
+    ([NOON.date(), None], x(np.array(["2020-01-01", 0], "M8[D]"), mask=[T, F])),
+    ([decimal.Decimal("0.07")], x([0.07])),
+    ([datetime.time(0, 0, 1)], x(np.array([10**6], "m8[us]"))),
+    ([datetime.timedelta(seconds=1)], x(np.array([10**6], "m8[us]"))),
     (
         [{"a": 1, "b": {"c": "u"}}, {"a": None, "b": None}],
         MultiDataSet(
@@ -93,26 +90,24 @@ def test_classes_are_sorted_and_a_null_has_none(read, tmp_path, suffix):
     for out in (None, tmp_path / f"new/set.{suffix}"):
         assert read(["b", None, "a"], labels="x", classes="x", out=out) == expected
     assert os.listdir(tmp_path / "new") == [f"set.{suffix}"]
-    assert read([[10, 9], [10]], classes="x") == field(
-        Ragged([1, 0, 1], [0, 2, 3]), classes=[9, 10]
-    )
+    assert read([[10, 9], [10]], classes="x") == x(Ragged([1, 0, 1], [0, 2, 3]), classes=[9, 10])
 
 
 @pytest.mark.parametrize("read", [by_rows, by_column, by_pandas])
 def test_numpy_arrays_are_dense_unless_named(read):
     one, two = np.ones((1, 3), np.float32), np.ones((2, 3), np.float32)
-    assert read([two, None]) == field(np.stack([two, 0 * two]), mask=[T, F])
+    assert read([two, None]) == x(np.stack([two, 0 * two]), mask=[T, F])
     assert (
         read([one, two], ragged="x")
         == read([list(one), list(two)])
-        == field(Ragged.from_rows([one, two]))
+        == x(Ragged.from_rows([one, two]))
     )
-    assert read([np.array(["a", "bc"])]) == field(text("a", "bc")[None])
-    assert read([np.int8(1), np.int16(2)]) == field(np.array([1, 2], np.int16))
-    assert read([[], one, np.array([])], ragged="x") == field(Ragged(one, [0, 0, 1, 1]))
-    assert read([[], one[:0]], ragged="x") == field(Ragged(one[:0], [0, 0, 0]))
-    assert read(list(np.ma.masked_array([1, 2], [F, T]))) == field([1, 0], mask=[T, F])
-    assert read([1, 2**63]) == field(np.array([1, 2**63], np.uint64))
+    assert read([np.array(["a", "bc"])]) == x(text("a", "bc")[None])
+    assert read([np.int8(1), np.int16(2)]) == x(np.array([1, 2], np.int16))
+    assert read([[], one, np.array([])], ragged="x") == x(Ragged(one, [0, 0, 1, 1]))
+    assert read([[], one[:0]], ragged="x") == x(Ragged(one[:0], [0, 0, 0]))
+    assert read(list(np.ma.masked_array([1, 2], [F, T]))) == x([1, 0], mask=[T, F])
+    assert read([1, 2**63]) == x(np.array([1, 2**63], np.uint64))
     with pytest.raises(mds.SchemaError, match=r"row 1: column 'x'.*shapes.*ragged="):
         read([one, two])
 
@@ -236,39 +231,39 @@ PAIRS = pa.list_(pa.int64(), 2)
 @pytest.mark.parametrize(
     ("array", "expected"),
     [
-        (pa.array([[1, 2], None], PAIRS), field([[1, 2], [0, 0]], mask=[T, F])),
-        (pa.array([[1, None], None], PAIRS), field([[1, 0], [0, 0]], mask=[[T, F], [F, F]])),
+        (pa.array([[1, 2], None], PAIRS), x([[1, 2], [0, 0]], mask=[T, F])),
+        (pa.array([[1, None], None], PAIRS), x([[1, 0], [0, 0]], mask=[[T, F], [F, F]])),
         (
             pa.array([[[1, 2], None]], pa.list_(PAIRS)),
-            field(Ragged([[1, 2], [0, 0]], [0, 2]), mask=Ragged([T, F], [0, 2])),
+            x(Ragged([[1, 2], [0, 0]], [0, 2]), mask=Ragged([T, F], [0, 2])),
         ),
         (
             pa.array([[[1], []]], pa.list_(pa.list_(pa.int64()), 2)),
-            field(Ragged.from_rows([[[1], []]])),
+            x(Ragged.from_rows([[[1], []]])),
         ),
-        (pa.FixedShapeTensorArray.from_numpy_ndarray(GRID), field(GRID)),
+        (pa.FixedShapeTensorArray.from_numpy_ndarray(GRID), x(GRID)),
         (
             pa.FixedShapeTensorArray.from_numpy_ndarray(GRID.transpose(0, 2, 1)),
-            field(GRID.transpose(0, 2, 1)),
+            x(GRID.transpose(0, 2, 1)),
         ),
         (
             pa.DictionaryArray.from_arrays([2, None, 1], ["z", None, "a"]),
-            field([1, -1, -1], classes=["z", "a"], mask=[T, F, F]),
+            x([1, -1, -1], classes=["z", "a"], mask=[T, F, F]),
         ),
-        (pa.array([0.5]).dictionary_encode(), field([0.5])),
-        (pa.array(["a", None], pa.string_view()), field(text("a", ""), mask=[T, F])),
+        (pa.array([0.5]).dictionary_encode(), x([0.5])),
+        (pa.array(["a", None], pa.string_view()), x(text("a", ""), mask=[T, F])),
         (
             pa.array([[1], None], pa.list_view(pa.int64())),
-            field(Ragged([1], [0, 1, 1]), mask=[T, F]),
+            x(Ragged([1], [0, 1, 1]), mask=[T, F]),
         ),
         (
             pa.array(np.array([1, 2], "f2"), mask=np.array([F, T])),
-            field(np.array([1, 0], "f2"), mask=[T, F]),
+            x(np.array([1, 0], "f2"), mask=[T, F]),
         ),
-        (pa.array([decimal.Decimal("0.07")]), field([0.07])),
-        (pa.array([2**62 + 1], pa.decimal128(38, 0)), field([2**62 + 1])),
-        (pa.array([datetime.time(0, 1)], pa.time32("s")), field(np.array([60], "m8[s]"))),
-        (pa.RunEndEncodedArray.from_arrays([2], [7]), field([7, 7])),
+        (pa.array([decimal.Decimal("0.07")]), x([0.07])),
+        (pa.array([2**62 + 1], pa.decimal128(38, 0)), x([2**62 + 1])),
+        (pa.array([datetime.time(0, 1)], pa.time32("s")), x(np.array([60], "m8[s]"))),
+        (pa.RunEndEncodedArray.from_arrays([2], [7]), x([7, 7])),
         (
             pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int64())),
             MultiDataSet({"x.key": Ragged(text("k"), [0, 1]), "x.value": Ragged([1], [0, 1])}),
@@ -294,9 +289,7 @@ def test_a_tensor_of_variable_shape_is_ragged_on_its_first_axis():
         rows = [{"data": list(range(a * b)), "shape": [a, b]} for a, b in shapes]
         return pa.table([rows], schema=pa.schema([pa.field("x", storage, metadata=marks)]))
 
-    assert mds.from_table(table([(2, 2), (1, 2)])) == field(
-        Ragged([[0, 1], [2, 3], [0, 1]], [0, 2, 3])
-    )
+    assert mds.from_table(table([(2, 2), (1, 2)])) == x(Ragged([[0, 1], [2, 3], [0, 1]], [0, 2, 3]))
     with pytest.raises(mds.SchemaError, match=r"row 1: column 'x': .*differ in shape"):
         mds.from_table(table([(2, 2), (1, 3)]))
 
@@ -314,7 +307,7 @@ def test_columns_of_any_kind_side_by_side():
     assert data == MultiDataSet(
         {"a": Field([1, 0], mask=[T, F]), "b": tokens, "c": [1, 2], "d": text("u", "v")}
     )
-    assert mds.from_table({"x": GRID}, ragged="x") == field(Ragged.from_rows(GRID))
+    assert mds.from_table({"x": GRID}, ragged="x") == x(Ragged.from_rows(GRID))
 
 
 def test_pandas_both_ways():

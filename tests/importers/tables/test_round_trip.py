@@ -236,8 +236,8 @@ def test_the_keys_of_the_metadata_are_columns(items, columns):
 
 def test_a_column_of_the_metadata_may_be_edited_or_made_a_field():
     table = speech(2).to_arrow()
-    edited = table.set_column(table.column_names.index("utt"), "utt", [["new", None]])
-    assert list(mds.from_table(edited).metadata) == [{"utt": "new"}, {}]
+    back = mds.from_table(edited(table, "utt", [["new", None]]))
+    assert list(back.metadata) == [{"utt": "new"}, {}]
     assert mds.from_table(table, labels="utt").labels["utt"].tolist() == ["u0", "u1"]
     frame = speech(2).to_pandas()[["utt"]]
     assert list(mds.from_table(frame, metadata="utt").metadata) == list(speech(2).metadata)

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib.util
 import os
 import tempfile
 from pathlib import Path
@@ -28,6 +29,8 @@ def main():
                 growth.run(Path(folder), options.megabytes * MB)
             elif job.startswith("compress") and "MDS_MNIST" not in os.environ:
                 print(f"{job} is skipped: set MDS_MNIST to a folder of MNIST files")
+            elif job == "mixing" and not importlib.util.find_spec("streaming"):
+                print(f"{job} is skipped: pip install --no-deps mosaicml-streaming")
             else:
                 for result in JOBS[job](Path(folder), options.megabytes * MB):
                     print(result, flush=True)

@@ -332,7 +332,7 @@ JOBS = {
     "shares": clusters.shares,
     "cached": clusters.cached,
     "mixing": clusters.mixing,
-    "many_ranks": clusters.many_ranks,
+    "many-ranks": clusters.many_ranks,
     "cropping": operations.cropping,
     "budgets": feeding.budgets,
     "starting": feeding.starting,

@@ -12,8 +12,7 @@ import pytest
 import mds
 from mds import MultiDataSet
 from mds.storage.io import syscalls
-from tests.storage import slow
-from tests.support import ROOT, WINDOWS, posix_only, python_command, run_python, speech
+from tests.support import ROOT, WINDOWS, posix_only, python_command, run_python, slow, speech
 from tests.support.damage.faults import intercepted
 
 

@@ -6,7 +6,7 @@ import sys
 
 from mds.storage.io import syscalls
 from tests.support import ROOT
-from tests.support.damage.rivals import check_every_race, check_every_zarr_race
+from tests.support.damage.rivals import check_every_reshard_race, check_every_zarr_race
 
 
 def test_an_interrupt_at_every_line():
@@ -18,20 +18,20 @@ def test_an_interrupt_at_every_line():
 
 
 def test_every_race_in_memory(tmp_path):
-    check_every_race(f"memory://{tmp_path.name}/set", {})
+    check_every_reshard_race(f"memory://{tmp_path.name}/set", {})
 
 
 def test_every_race_on_a_local_disk(tmp_path):
-    check_every_race(tmp_path, {}, stride=3)
+    check_every_reshard_race(tmp_path, {}, stride=3)
 
 
 def test_every_race_on_a_disk_without_locks(tmp_path, monkeypatch):
     monkeypatch.setattr(syscalls, "try_lock", lambda descriptor: syscalls.Locking.UNSUPPORTED)
-    check_every_race(tmp_path, {})
+    check_every_reshard_race(tmp_path, {})
 
 
 def test_races_on_s3(bucket):
-    check_every_race(bucket.url, {"storage_options": bucket.options}, stride=13)
+    check_every_reshard_race(bucket.url, {"storage_options": bucket.options}, stride=13)
 
 
 def test_every_race_of_two_zarr_saves(tmp_path, bucket):

@@ -16,8 +16,7 @@ import pytest
 
 import mds
 from mds.storage.io import syscalls
-from tests.storage import slow
-from tests.support import python_command, run_python, speech
+from tests.support import python_command, run_python, slow, speech
 from tests.support.damage.faults import Disk, Failure, intercepted, lay_out
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, signals and rlimits")

@@ -12,8 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mds
-from tests.storage import quick_and_full, slow
-from tests.support import flip, speech
+from tests.support import flip, quick_and_full, slow, speech
 from tests.support.damage import pages
 from tests.support.damage.flips import check_every_flip_and_cut, every_flip, outcomes
 from tests.support.damage.forge import saved

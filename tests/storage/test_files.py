@@ -13,8 +13,7 @@ import pytest
 import mds
 from mds import Field, MultiDataSet, Ragged
 from mds.storage.read import blocks
-from tests.storage import slow
-from tests.support import WINDOWS, peak_bytes, posix_only, python_command, run_python, speech
+from tests.support import WINDOWS, peak_bytes, posix_only, python_command, run_python, slow, speech
 from tests.support.damage.forge import EditableFile, saved
 
 

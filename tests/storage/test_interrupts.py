@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mds
-from tests.storage import quick_and_full
+from tests.support import quick_and_full
 from tests.support.damage.interrupts import Breaker, in_own_thread, moments, open_descriptors
 
 pytestmark = [

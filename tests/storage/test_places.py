@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mds
-from tests.storage import slow
+from tests.support import slow
 from tests.support.places import WIDE, Behaviour, Place, zipped
 from tests.support.servers import drivers, web
 
@@ -77,6 +77,11 @@ def test_a_block_cache_is_left_to_fsspec(tmp_path):
     WIDE.save(tmp_path / "set.mds")
     url, options = f"blockcache::ahead://host{tmp_path}/set.mds", {"cache_storage": f"{tmp_path}/c"}
     assert mds.load(url, storage_options=options) == WIDE
+
+
+def test_a_percent_sign_in_a_file_url_is_written_as_its_code(tmp_path):
+    WIDE.save(f"{tmp_path.as_uri()}/top%2541.mds")
+    assert mds.load(tmp_path / "top%41.mds") == WIDE
 
 
 def test_a_chain_may_end_in_a_plain_path(tmp_path):

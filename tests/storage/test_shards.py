@@ -9,9 +9,8 @@ import pytest
 from xxhash import xxh3_64_hexdigest
 
 import mds
-from tests.storage import quick_and_full
-from tests.support import ROOT, WINDOWS, flip, python_command, speech
-from tests.support.damage.rivals import check_every_race
+from tests.support import ROOT, WINDOWS, flip, python_command, quick_and_full, speech
+from tests.support.damage.rivals import check_every_reshard_race
 from tests.support.shards import Inline, files, numbers, reshard, shard_paths, shuffled
 
 MANIFEST = "mds-shards.json"
@@ -277,4 +276,4 @@ def test_a_job_that_another_has_overtaken_does_not_commit(tmp_path):
 
 @quick_and_full(103, full=5)
 def test_no_race_of_two_jobs_loses_the_set_where_there_are_no_locks(tmp_path, stride):
-    check_every_race(f"memory://{tmp_path.name}/set", {}, stride)
+    check_every_reshard_race(f"memory://{tmp_path.name}/set", {}, stride)

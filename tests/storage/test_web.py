@@ -14,8 +14,7 @@ import mds
 from mds.cli import main
 from mds.storage.io.remote import secrets
 from mds.storage.io.remote.urls import shown
-from tests.storage import slow
-from tests.support import posix_only, run_python, speech
+from tests.support import posix_only, run_python, slow, speech
 from tests.support.places import FORMS, WIDE, Place
 from tests.support.servers import web
 

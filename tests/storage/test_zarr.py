@@ -14,8 +14,7 @@ import zarr
 import mds
 from fixtures import make_v1
 from mds.core.ragged import unnest
-from tests.storage import quick_and_full
-from tests.support import speech
+from tests.support import quick_and_full, speech
 from tests.support.damage import rivals
 
 PORTABLE = {"M": np.int64, "m": np.int64, "V": np.uint16, "S": np.uint8}

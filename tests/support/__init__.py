@@ -84,6 +84,16 @@ def peak_bytes():
         tracemalloc.stop()
 
 
+def slow(*values):
+    """These values of a parameter run only with --thorough."""
+    return [pytest.param(value, marks=pytest.mark.sweep) for value in values]
+
+
+def quick_and_full(quick, full=1):
+    """Run a sweep at every `quick`-th case, and with --thorough also at every `full`-th."""
+    return pytest.mark.parametrize("stride", [quick, *slow(full)])
+
+
 def sampled(cases, every):
     """Parameters of which plain `pytest` runs one in `every`, and `--thorough` all."""
     return [

@@ -18,8 +18,7 @@ import pytest
 
 import mds
 from mds.storage.io import syscalls
-from tests.storage import quick_and_full
-from tests.support import python_command, sampled
+from tests.support import python_command, quick_and_full, sampled
 from tests.support.damage.faults import Disk, Failure, intercepted, lay_out
 from tests.support.damage.interrupts import Breaker, in_own_thread, moments
 from tests.support.histories import ADDED, Corpus, check_every_fault, check_every_race, race, words

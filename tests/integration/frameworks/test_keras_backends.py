@@ -1,6 +1,5 @@
 """Run once for each back end of Keras, as KERAS_BACKEND names it."""
 
-import socket
 import subprocess
 import sys
 from itertools import islice
@@ -11,6 +10,7 @@ import pytest
 
 import mds
 from tests.support import ROOT
+from tests.support.servers.s3 import free_ports
 
 DATA = mds.MultiDataSet({"x": np.arange(12, dtype=np.float32)[:, None]}, {"y": np.zeros((12, 1))})
 OPTIONS = {"shuffle": True, "seed": 0}
@@ -237,8 +237,7 @@ def test_jax_compiles_once_for_each_of_a_few_shapes(options, most):
 
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="test_trainers.py has that of torch")
 def test_two_processes_of_jax_see_each_row_once():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{free_ports(1)[0]}"
     command = [sys.executable, "-m", "tests.integration.frameworks.trainers.keras_jax", address]
     ranks = [subprocess.Popen([*command, rank], cwd=ROOT) for rank in "01"]
     try:

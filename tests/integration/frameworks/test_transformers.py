@@ -71,13 +71,17 @@ def test_predictions_line_up_with_the_rows(tmp_path, data):
     causal.check_predictions(tmp_path, data)
 
 
-def test_a_classifier_sees_no_padding_and_no_masked_label(tmp_path):
+def bert(kind):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
     config = transformers.BertConfig(
         vocab_size=50, initializer_range=0.5, num_hidden_layers=1, **sizes
     )
-    model = transformers.BertForSequenceClassification(config).eval()
+    return kind(config)
+
+
+def test_a_classifier_sees_no_padding_and_no_masked_label(tmp_path):
+    model = bert(transformers.BertForSequenceClassification).eval()
     label = mds.Field(np.arange(23, dtype=np.uint8) % 2, mask=np.arange(23) % 3 > 0)
     data = causal.documents("tokens").replace(labels={"label": label, "text": ["unused"] * 23})
     alone = [
@@ -157,13 +161,8 @@ def test_flat_examples_suit_the_stock_collators():
     assert flattened["position_ids"].tolist() == [[0, 1, 2, 0]]
 
 
-def bert_trainer(folder, kind=transformers.BertForSequenceClassification, data=None):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
-    config = transformers.BertConfig(
-        vocab_size=50, initializer_range=0.5, num_hidden_layers=1, **sizes
-    )
-    return mds.transformers.Trainer(kind(config), causal.arguments(folder), None, data)
+def bert_trainer(folder, kind=transformers.BertForSequenceClassification):
+    return mds.transformers.Trainer(bert(kind), causal.arguments(folder))
 
 
 @pytest.mark.parametrize("has_mask", [False, True])

@@ -54,11 +54,8 @@ def moments(trial, delicate=()):
     seen, runs, chosen = Counter(), Counter(counting.lines), []
     for number, line in enumerate(counting.lines):
         seen[line] += 1
-        is_chosen = any(part in line for part in (*_DELICATE, *delicate)) and seen[line] in (
-            1,
-            runs[line],
-        )
-        if is_chosen or os.environ.get("MDS_EVERY_LINE"):
+        is_delicate = any(part in line for part in (*_DELICATE, *delicate))
+        if (is_delicate and seen[line] in (1, runs[line])) or os.environ.get("MDS_EVERY_LINE"):
             chosen.append(number)
     assert chosen
     return chosen

@@ -67,7 +67,7 @@ def _counting_steps():
         yield
 
 
-def check_every_race(folder, options, stride=1):
+def check_every_reshard_race(folder, options, stride=1):
     """The first job stops at a step, the second runs to a step, and then both finish."""
     reshard = partial(mds.reshard, folder, folder, shards=1, sync=False, **options)
     with _counting_steps():

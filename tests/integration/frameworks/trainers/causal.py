@@ -13,11 +13,11 @@ LABELS = [np.where(a, t.astype(np.int32), -100) for t, a in zip(DOCUMENTS, ANSWE
 KINDS = ["tokens", "mask", "labels", "assistant_masks"]
 
 
-def model(kind=transformers.LlamaConfig, attention="sdpa", **options):
+def model(kind=transformers.LlamaConfig, attention="sdpa"):
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
     sizes |= {"intermediate_size": 32} if kind is transformers.LlamaConfig else {}
-    config = kind(vocab_size=50, initializer_range=0.5, **sizes, **options)
+    config = kind(vocab_size=50, initializer_range=0.5, **sizes)
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
 
 
@@ -44,9 +44,9 @@ def arguments(folder, **options):
     return transformers.TrainingArguments(folder, use_cpu=True, **quiet | options)
 
 
-def check_one_step(folder, kind, is_packed, world_size=1, **of_model):
+def check_one_step(folder, kind, is_packed, world_size=1):
     """An epoch in one step of plain gradient descent, and an evaluation before it."""
-    data, ours, theirs = documents(kind, is_packed), model(**of_model), model(**of_model)
+    data, ours, theirs = documents(kind, is_packed), model(), model()
     (expected := loss_alone(theirs, kind)).backward()
     options = {"per_device_train_batch_size": 3, "per_device_eval_batch_size": 2}
     options |= {"gradient_accumulation_steps": 8, "num_train_epochs": 1, "max_grad_norm": 0}

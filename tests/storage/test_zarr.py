@@ -1,5 +1,6 @@
 """What is particular to Zarr. The other modules run over both formats."""
 
+import asyncio
 import json
 import os
 import time
@@ -10,14 +11,29 @@ import pytest
 import tensorstore
 import xarray
 import zarr
+import zarr.core.sync
 
 import mds
 from fixtures import make_v1
 from mds.core.ragged import unnest
-from tests.support import quick_and_full, speech
+from tests.support import WINDOWS, quick_and_full, speech
 from tests.support.damage import rivals
 
 PORTABLE = {"M": np.int64, "m": np.int64, "V": np.uint16, "S": np.uint8}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def zarrs_loop_stays_awake():
+    """Under Wine, asyncio can miss a wake-up, and zarr-python would then wait for ever."""
+
+    def tick():
+        asyncio.get_running_loop().call_later(0.5, tick)
+
+    async def start():
+        tick()
+
+    if WINDOWS:
+        zarr.core.sync.sync(start())
 
 
 def arrays_by_path(dataset):
